@@ -1,0 +1,126 @@
+# The default policy. docs/policy.md explains every key.
+version: 1
+extends: [parts/vllm.yaml, parts/causes.yaml, parts/remedies.yaml]
+
+probes:
+  interval: 2s
+  timeout: 5s
+  canary_after: 5s
+  canary_timeout: 1m
+  # Without metrics the canary is the only witness, so it keeps its place in a long queue.
+  canary_timeout_without_metrics: 1h
+  stacks_after: 3s
+  gpu_interval: 1m
+  longest_gap: 10s
+
+# Less than this does not explain a stall.
+work:
+  compiler_cpu: 0.05
+  read_rate: 256KiB/s
+  write_rate: 32KiB/s
+  memory_growth: 1MiB/s
+
+# A serving target that matches one of these, or any hang rule, is suspect and not ready.
+doubts:
+  stalled:
+    when: {unexplained_for: 15s}
+    without: {metrics: 9m}
+  rank-stopped: {when: {rank_stopped_for: 2s}}
+  engine-stopped: {when: {engine_stopped_for: 2s}}
+  frontend-stopped: {when: {frontend_stopped_for: 2s}}
+  frontend-silent: {when: {frontend_silent_for: 15s}}
+  rank-apart:
+    when: {rank_apart_for: 6s, unexplained_for: 6s}
+    without: {metrics: 30s}
+  fatal-error: {when: {error_for: 2s, unanswered_for: 2s}}
+
+# The first rule that matches gives the verdict. Each limit is shorter than the deadline that
+# docs/detection.md promises, by the time that the canary and the probes may take.
+hangs:
+  rank-stopped:
+    cause: silent-rank
+    when: {rank_stopped_for: 6s}
+  rank-gone:
+    cause: worker-died
+    when: {rank_gone_for: 6s, unexplained_for: 3s}
+  engine-stopped:
+    cause: engine-stall
+    when: {engine_stopped_for: 6s}
+  engine-gone:
+    cause: engine-died
+    when: {engine_gone_for: 6s, unexplained_for: 3s}
+  frontend-stopped:
+    cause: frontend-stall
+    when: {frontend_stopped_for: 6s}
+  frontend-gone:
+    cause: frontend-stall
+    when: {frontend_gone_for: 6s, unexplained_for: 3s}
+  rank-raised:
+    cause: silent-rank
+    when: {state: [warming, serving], rank_raised_for: 6s, unexplained_for: 4s}
+  fatal-error:
+    cause: unknown # the error's own cause replaces it
+    when: {state: [warming, serving], error_for: 6s, unexplained_for: 4s}
+    without: {metrics: 1m}
+
+  # Not during start-up, where one rank may well do slow work alone.
+  silent-rank:
+    when: {state: [warming, serving], rank_apart_for: 12s, unexplained_for: 12s}
+    without: {metrics: 1m}
+
+  frontend-stall:
+    when: {frontend_silent_for: 60s, unexplained_for: 55s}
+    without: {stacks: 105s}
+  nccl-init-hang:
+    when: {state: starting, phase: distributed, unexplained_for: 170s}
+    without: {stacks: 590s}
+  startup-stall:
+    when: {state: starting, unexplained_for: 170s}
+    without: {stacks: 590s}
+  stuck-first-request:
+    when: {state: warming, unexplained_for: 80s}
+    without: {stacks: 590s}
+  engine-stall:
+    when: {state: serving, unexplained_for: 108s}
+    without: {metrics: 590s}
+
+  # Not during start-up either: healthy compilation prints the same warning.
+  first-request-shm-timeout:
+    cause: stuck-first-request
+    when: {state: warming, shm_warnings: 3}
+  shm-timeout:
+    when: {state: serving, shm_warnings: 3}
+
+  # Ceilings, which no explanation resets.
+  starting-ceiling:
+    cause: startup-stall
+    when: {state: starting, unanswered_for: 2h}
+  warming-ceiling:
+    cause: stuck-first-request
+    when: {state: warming, unanswered_for: 30m}
+  serving-ceiling:
+    cause: engine-stall
+    when: {state: serving, unanswered_for: 15m}
+    without: {metrics: 1h}
+
+# After an unexplained stall clears by itself, `unexplained_for` limits grow to outlast it.
+patience:
+  shortest: 10s
+  factor: 2
+  longest: 15m
+  forget_after: 7d
+
+recovery:
+  fallback: true
+  budget: {restarts: 8, window: 1h, failed_starts: 3}
+  backoff: {first: 1s, factor: 2, longest: 2m, jitter: 0.2}
+  recurrence: 24h
+  probation: 10m
+  retry_after: 30m
+
+stop:
+  evidence_timeout: 5s
+  grace: 8s
+  failed_grace: 3s
+  kill_timeout: 1m
+  release_timeout: 30s

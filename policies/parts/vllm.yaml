@@ -1,0 +1,183 @@
+# What vLLM 0.4 to 0.35 looks like from outside.
+version: 1
+extends: []
+
+# Start-up phases in their usual order, each with the lines that begin it.
+phases:
+  launch: 'vLLM API server version|^non-default args:|^args: Namespace'
+  engine: '^Initializing an? (V[01] )?LLM engine'
+  distributed: '^world_size=\d+ rank=|^vLLM is using nccl==|NCCL INFO Bootstrap|is assigned as DP rank'
+  load: '^Starting to load model|^Loading model from scratch|^Using model weights format|^Loading \w+ checkpoint shards'
+  profile: '^Model loading took|^Loading model weights took'
+  compile: '^Dynamo bytecode transform time|torch_compile_cache.* for vLLM.s torch\.compile'
+  kv-cache: '^Available KV cache memory|KV cache size: |^# GPU blocks: '
+  warm-up: '^DeepGEMM warmup|^JIT kernel warmup starting|^Running FlashInfer autotune'
+  graphs: '^Capturing (the model|cudagraphs|CUDA graph)'
+  http: '^init engine \(profile|^Starting vLLM (API )?server'
+
+logs:
+  # Clients choose some of the text in these lines, so nothing in them is believed or kept.
+  ignore:
+    request: '^(Received|Added|Aborted|Generated) (request|response)|^Request \S+ (details|JSON body):'
+    access: '^\S* - "[A-Z]+ .* HTTP/[\d.]+" \d+'
+  version:
+    banner: '(█ +version|^vLLM (API )?server version) (?P<version>\d\S+)'
+    engine: '^Initializing an? (V[01] )?LLM engine \(v(?P<version>\d[^)]+)\)'
+  rank:
+    init: '^world_size=\d+ rank=(?P<rank>\d+)'
+    assigned: '^rank (?P<rank>\d+) in world size \d+ is assigned'
+    torch: '^\[rank(?P<rank>\d+)\]:'
+    nccl: 'NCCL INFO .*comm 0x\w+ rank (?P<rank>\d+) n[rR]anks'
+  listening:
+    uvicorn: '^Application startup complete'
+    rust: 'OpenAI server is ready to accept requests'
+  tokens:
+    throughput: '^(Engine (?P<engine>\d+): )?Avg .*(throughput|tput): (0\.0*)?[1-9]'
+  progress_bar:
+    tqdm: '^(?P<name>[^|]*?) *(?P<position>\d+%( Completed)? ?\|([^|]*\|)? *[\d.]+\w*)/'
+  work:
+    jit: 'JIT compilation during inference'
+    ray-placement: '^Waiting for creating a placement group'
+  shm_warning:
+    broadcast: '^No available (shared memory broadcast )?block found in \d+ second'
+  hold:
+    pause: '^setting pause state to PAUSED'
+    sleep: '^It took [\d.]+ seconds to fall asleep'
+  release:
+    resume: '^setting pause state to UNPAUSED'
+  raised:
+    worker: '^WorkerProc hit an exception|^Exception in worker \S+ while processing method'
+  exception:
+    python: '^(\[rank\d+\]: ?)?([A-Za-z_][\w.]*)?(Error|Exception|Interrupt)(: |$)'
+
+frames:
+  # Only code that compiles. Compiled code runs under other _dynamo and _inductor frames.
+  work:
+    torch.compile: 'torch/(_dynamo/convert_frame|_inductor/(compile_fx|async_compile|cpp_builder|select_algorithm))\.py:'
+    triton: 'triton/(compiler/compiler\.py:compile|runtime/build\.py:)'
+    autotuning: 'autotuner\.py:(_bench|_profile_single_kernel)$|triton_heuristics\.py:(autotune_to_one_config|precompile)$'
+    flashinfer: 'flashinfer/jit/.*:(build|build_and_load|run_ninja)$'
+    cpp-extension: 'torch/utils/cpp_extension\.py:'
+    deep-gemm: 'deep_gemm_warmup\.py:'
+    sleep-or-wake: 'vllm/v1/worker/\w+\.py:(sleep|wake_up)$'
+  collective:
+    torch: 'torch/distributed/(distributed_c10d|rendezvous)\.py:'
+    nccl: '/device_communicators/pynccl(_wrapper)?\.py:'
+    by-name: ':(\w+_)?(all_reduce|all_gather|reduce_scatter|all_to_all|barrier|broadcast_tensor_dict)$'
+  # NCCL calls return at once; on a GPU the wait shows where results are fetched.
+  device_wait:
+    synchronize: ':(synchronize|_sync_device)$'
+    output: 'vllm/v1/(worker|sample)/.*:(_to_list|_bookkeeping_sync|parse_output|get_output)$'
+  idle:
+    queue: ':dequeue$|shm_broadcast\.py:'
+    engine: ':_process_input_queue$'
+
+processes:
+  # Matched against log prefixes and against what follows "::" in a process title.
+  names:
+    worker:
+      match: '^(RayWorker[A-Za-z]*|Worker)(_DP(?P<dp>\d+))?(_PP(?P<pp>\d+))?(_PCP(?P<pcp>\d+))?(_TP(?P<tp>\d+))?(_DCP\d+)?(_EP\d+)?$'
+      role: worker
+    numbered-worker:
+      match: '^VllmWorker( rank=|-| TP)(?P<rank>\d+)$'
+      role: worker
+    v0-worker:
+      match: '^VllmWorkerProcess$'
+      role: worker
+      parent_is_rank_0: true
+    engine:
+      match: '^(DP(MoE)?)?EngineCore(Actor)?(_(DP)?(?P<dp>\d+))?$'
+      role: engine
+    frontend:
+      match: '^(APIServer|ApiServer|RustFrontend|DPSupervisor)'
+      role: frontend
+    coordinator:
+      match: '^DPCoordinator$'
+      role: helper
+  unnamed_child: 'from multiprocessing\.spawn import spawn_main'
+  compilers:
+    build-tool: '^(\S*/)?(?P<name>ninja|make|cmake)( |$)'
+    cuda: '^(\S*/)?(?P<name>nvcc|cicc|ptxas|cudafe\+\+|fatbinary|nvlink|hipcc)( |$)'
+    c: '^(\S*/)?(\w+-linux-gnu-)?(?P<name>cc|c\+\+|gcc|g\+\+|cc1|cc1plus|clang|clang\+\+|ld|lld)(-\d+)?( |$)'
+    inductor: 'torch[./]_inductor[./](?P<name>compile_worker)'
+  resource_tracker: 'from multiprocessing\.resource_tracker import main'
+  shm_files: '^(psm_|sem\.mp-|nccl-|vllm_(offload|ec)_.*\.mmap$)'
+
+metrics:
+  # Not request_success_total: it counts aborts.
+  tokens: ['vllm:generation_tokens_total', 'vllm:prompt_tokens_total']
+  cache_usage: ['vllm:kv_cache_usage_perc', 'vllm:gpu_cache_usage_perc']
+  requests: ['vllm:num_requests_running', 'vllm:num_requests_waiting']
+  sleep_state: 'vllm:engine_sleep_state'
+
+http:
+  # Tried in order until the model accepts one.
+  canaries:
+    generate:
+      path: /v1/completions
+      body: '{"prompt": "ping", "max_tokens": 2, "ignore_eos": true, "temperature": 0}'
+      answer: choices
+    embed:
+      path: /v1/embeddings
+      body: '{"input": "ping"}'
+      answer: data
+    score:
+      path: /v1/score
+      body: '{"text_1": "ping", "text_2": "pong"}'
+      answer: data
+    pool:
+      path: /pooling
+      body: '{"input": "ping"}'
+      answer: data
+  hold_checks:
+    /is_sleeping: is_sleeping
+    /is_paused: is_paused
+
+command_line:
+  aliases:
+    -tp: {flag: --tensor-parallel-size}
+    -pp: {flag: --pipeline-parallel-size}
+    -pcp: {flag: --prefill-context-parallel-size}
+    -dcp: {flag: --decode-context-parallel-size}
+    -dp: {flag: --data-parallel-size}
+    -dpn: {flag: --data-parallel-rank}
+    -dpr: {flag: --data-parallel-start-rank}
+    -dpl: {flag: --data-parallel-size-local}
+    -dpa: {flag: --data-parallel-address}
+    -dpp: {flag: --data-parallel-rpc-port}
+    -dpb: {flag: --data-parallel-backend}
+    -dph: {flag: --data-parallel-hybrid-lb}
+    -dpe: {flag: --data-parallel-external-lb}
+    -dpm: {flag: --data-parallel-multi-port-external-lb}
+    -ep: {flag: --enable-expert-parallel}
+    -asc: {flag: --api-server-count}
+    -q: {flag: --quantization}
+    -n: {flag: --nnodes}
+    -r: {flag: --node-rank}
+    -cc: {flag: --compilation-config}
+    -ac: {flag: --attention-config}
+    -sc: {flag: --speculative-config}
+    -dc: {flag: --diffusion-config}
+    -O: {flag: --compilation-config, bare_key: level, before: 0.12}
+    --device-memory-utilization: {flag: --gpu-memory-utilization}
+  # vLLM accepts any unique prefix of a flag. These are flags themselves, not short for another.
+  whole_names:
+    - --chat-template
+    - --config
+    - --data-parallel-size
+    - --grpc
+    - --kv-cache-dtype
+    - --kv-cache-metrics
+    - --long-prefill-token-threshold
+    - --model
+    - --numa-bind
+    - --quantization
+    - --reasoning-parser
+    - --tokenizer
+    - --watermark
+  negation_since: 0.10 # --no-FLAG exists
+  config_false_since: 0.32 # `false` in a --config file means --no-FLAG
+  # A change to one of these is a new launch, which starts without remedies.
+  launch_variables: '^(VLLM|NCCL|CUDA|TORCH|PYTORCH|HIP|ROCR|GLOO|RAY|FLASHINFER|TRITON)_|^MAX_JOBS$'
+  # The values of flags, variables and JSON keys with such names are never written by us.
+  secret_names: '(?i)(^|[-_.])(api[-_]?keys?|token|secret|password|passwd|credentials?|access[-_]key(_id)?|secret[-_]key)$'

@@ -1,0 +1,3 @@
+from vllm_supervisor.cli import main
+
+main()

@@ -1,0 +1,32 @@
+"""The command line: one small module for each command.
+
+Commands import the heavy packages only when they run, so that `status` starts quickly.
+"""
+
+import sys
+
+import typer
+
+from vllm_supervisor.cli import check, demo, incidents, run, status
+from vllm_supervisor.cli.common import EXIT_USAGE
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.report.text import printable
+
+app = typer.Typer(
+    help="Keeps vLLM servers answering: finds hangs, names the rank, restarts or falls back.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # it would print local variables, secrets among them
+)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+for command in (status.status, incidents.incidents, check.check, demo.demo):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="vllm-supervisor")
+    except UsageError as error:
+        print(f"vllm-supervisor: {printable(str(error))}", file=sys.stderr)
+        sys.exit(EXIT_USAGE)

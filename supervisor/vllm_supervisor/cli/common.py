@@ -1,0 +1,20 @@
+"""Options and exit codes that commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+EXIT_USAGE = 2
+EXIT_GAVE_UP = 3
+
+StateDir = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        envvar="STATE_DIRECTORY",
+        readable=False,  # we give the better message
+        help="Where state and incidents are kept.  [default: ~/.local/state/vllm-supervisor]",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,112 @@
+"""`demo`: watch the real daemon save a simulated server."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.simulator.faults import Fault, encode
+
+INTRODUCTION = """\
+The server in this demo is simulated: four ranks, no GPU and no vLLM. The supervisor is the real
+one, with deadlines cut to seconds. The server will compile for longer than a silent start-up is
+allowed to last. Then rank 2 will hang on the first request, at every start, until the launch has
+NCCL_P2P_DISABLE=1. These are the supervisor's events; the server's own log is hidden.
+"""
+TIME_LIMIT = 120
+_ROUTINE = {"start", "starting", "recovering", "phase", "probe", "patience"}
+_CURE = "NCCL_P2P_DISABLE=1"
+_SUPERVISOR = (sys.executable, "-m", "vllm_supervisor")
+
+
+def demo() -> None:
+    """See a hang found and cured, on a simulated server. Needs no GPU and no vLLM."""
+    if sys.platform != "linux":
+        raise UsageError("the demo needs Linux")
+    from vllm_supervisor.report.events import readable_event
+
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    print(INTRODUCTION, flush=True)
+    port = _free_port()
+    with tempfile.TemporaryDirectory() as folder, _daemon(Path(folder), port) as events:
+        for event in events:
+            if event.get("state", event["event"]) not in _ROUTINE:
+                print(readable_event(event, colour=colour), flush=True)
+            if event["event"] == "recovered":
+                break
+        else:
+            print("The demo failed: the server never recovered.", file=sys.stderr)
+            raise typer.Exit(1)
+        print(f"\nA request now gets its answer: {_complete(port)!r}")
+        for command in ("status", "incidents"):
+            print(f"\n$ vllm-supervisor {command}", flush=True)
+            subprocess.run([*_SUPERVISOR, command, "--state-dir", folder], check=True)
+
+
+@contextmanager
+def _daemon(folder: Path, port: int) -> Iterator[Iterator[dict[str, Any]]]:
+    cold_cache = folder / "cold-cache"
+    cold_cache.touch()
+    faults = encode(
+        Fault("compile", "warm-up", rank=1, seconds=12, token=str(cold_cache)),
+        Fault("spin" if _can_read_stacks() else "freeze", "first-request", 2, unless=_CURE),
+    )
+    env = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_")}
+    policy = Path(__file__).parents[1] / "simulator" / "demo-policy.yaml"
+    argv = [
+        *(*_SUPERVISOR, "run", "--name", "demo", "--policy", str(policy)),
+        *("--state-dir", str(folder), "--listen", "127.0.0.1:0", "--"),
+        *(sys.executable, "-m", "vllm_supervisor.simulator", "serve", "simulated-model"),
+        *("-tp", "4", "--port", str(port)),
+    ]
+    with subprocess.Popen(
+        argv, env=env | faults, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as daemon:
+        limit = threading.Timer(TIME_LIMIT, daemon.terminate)
+        limit.start()
+        try:
+            yield (json.loads(line) for line in daemon.stderr or () if line.startswith("{"))
+        finally:
+            limit.cancel()
+            daemon.terminate()
+            daemon.communicate()
+
+
+def _can_read_stacks() -> bool:
+    """Without that right a spinning rank cannot be named, so the demo freezes one instead."""
+    import asyncio
+
+    from vllm_supervisor.probes.stacks import StackReader
+    from vllm_supervisor.simulator.process import allow_stack_reading
+    from vllm_supervisor.system.children import Children
+
+    async def read_own_stack() -> bool:
+        with Children() as children:
+            return bool((await StackReader(children).sample([os.getpid()], 5)).stacks)
+
+    allow_stack_reading()
+    return asyncio.run(read_own_stack())
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _complete(port: int) -> str:
+    from http.client import HTTPConnection
+
+    connection = HTTPConnection("127.0.0.1", port, timeout=10)
+    connection.request("POST", "/v1/completions", json.dumps({"prompt": "Hi", "max_tokens": 3}))
+    with connection.getresponse() as response:
+        return str(json.load(response)["choices"][0]["text"])

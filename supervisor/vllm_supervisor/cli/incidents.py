@@ -1,0 +1,33 @@
+"""`incidents`: list the failures, or show one."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from vllm_supervisor.cli.common import AsJson, StateDir
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.report.incident_text import incident_table, incident_text
+from vllm_supervisor.store.database import read_incidents
+from vllm_supervisor.store.directory import StateDirectory
+
+
+def incidents(
+    number: Annotated[
+        int | None, typer.Argument(metavar="[ID]", help="Show this one in full.")
+    ] = None,
+    state_dir: StateDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """List past failures, oldest first, with what was done about each."""
+    records = read_incidents(StateDirectory.at(state_dir).database)
+    if number is None:
+        print(json.dumps(records, indent=2) if as_json else incident_table(records))
+        return
+    record = next((record for record in records if record["id"] == number), None)
+    if record is None:
+        known = (
+            f"they run from {records[0]['id']} to {records[-1]['id']}" if records else "none yet"
+        )
+        raise UsageError(f"there is no incident {number}: {known}")
+    print(json.dumps(record, indent=2) if as_json else incident_text(record))

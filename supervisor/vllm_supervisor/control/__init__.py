@@ -1,0 +1,1 @@
+"""The lifecycle of one target: observations in, actions out. No I/O and no clock."""

@@ -1,0 +1,68 @@
+"""From a diagnosis to a stopped server and a plan for the next launch."""
+
+from dataclasses import replace
+from random import Random
+from signal import SIGTERM
+
+from vllm_supervisor.control.incidents import add_evidence, open_incident
+from vllm_supervisor.control.target import Actions, Target, Task
+from vllm_supervisor.detect.view import View
+from vllm_supervisor.model.actions import Announce, GatherEvidence, StopServer
+from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
+from vllm_supervisor.model.incident import Response
+from vllm_supervisor.model.observations import EvidenceGathered
+from vllm_supervisor.model.states import Role, Stage, State
+from vllm_supervisor.model.words import duration
+from vllm_supervisor.recover.budget import backoff
+from vllm_supervisor.recover.decide import Decision, decide
+
+
+def fail_running(target: Target, view: View, diagnosis: Diagnosis, now: float) -> Actions:
+    yield from fail(target, diagnosis, now)
+    target.task = Task.GATHERING
+    yield GatherEvidence(tuple(m.pid for m in view.live_members() if m.role is not Role.HELPER))
+
+
+def evidence_gathered(target: Target, view: View, evidence: EvidenceGathered) -> Actions:
+    yield from add_evidence(target, view, evidence)
+    target.task = Task.STOPPING
+    yield StopServer(SIGTERM, target.policy.stop.failed_grace)
+
+
+def fail(target: Target, diagnosis: Diagnosis, now: float) -> Actions:
+    decision = decide(diagnosis, target.history, target.command, target.policy, now)
+    yield from _carry_out(target, diagnosis, decision, now)
+
+
+def survived(target: Target, survivors: tuple[int, ...], now: float) -> Actions:
+    reason = f"pid {', '.join(map(str, survivors))} is still there after SIGKILL"
+    stage = target.view.stage if target.view else Stage.STARTING
+    diagnosis = Diagnosis(CoreCause.UNKILLABLE.value, reason, stage)
+    advice = target.policy.causes[diagnosis.cause].advice
+    history = replace(target.history, last_cause=diagnosis.cause)
+    why = "a second server must not start beside it"
+    decision = Decision(Response.GIVE_UP, why, history, (advice,) if advice else ())
+    yield from _carry_out(target, diagnosis, decision, now)
+
+
+def _carry_out(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
+    recovery, target.history = target.policy.recovery, decision.history
+    yield from open_incident(target, diagnosis, decision, now)
+    verdict = {"cause": diagnosis.cause, "ranks": list(diagnosis.ranks), "rule": diagnosis.rule}
+    yield Announce("verdict", diagnosis.reason, "error", verdict)
+
+    plan = decision.reason
+    if decision.response is Response.GIVE_UP:
+        retries = target.stays_alive and not decision.permanent
+        target.pause = recovery.retry_after if retries else None
+        plan += f"; trying again in {duration(recovery.retry_after)}" if retries else ""
+        target.history = replace(target.history, gave_up=f"{diagnosis.cause}: {decision.reason}")
+        yield Announce(decision.response, plan, "error", {"advice": list(decision.advice)})
+        yield from target.enter(State.FAILED, f"{diagnosis.cause}: {plan}", now)
+    else:
+        chance = Random(f"{target.name} {now}").random()  # seeded, so that a replay agrees
+        target.pause = backoff(target.history, recovery, now, chance)
+        remedies = [applied.remedy for applied in target.history.remedies]
+        details = {"remedies": remedies, "backoff_seconds": round(target.pause, 1)}
+        yield Announce(decision.response, plan, "warning", details)
+        yield from target.enter(State.RECOVERING, f"{diagnosis.cause}: {plan}", now)

@@ -1,0 +1,94 @@
+"""When to look at a running server, and taking in what was seen."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.detect.facts import Facts
+from vllm_supervisor.detect.observe import observe
+from vllm_supervisor.detect.view import View
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import (
+    Announce,
+    CheckHold,
+    ProbeAction,
+    SampleGpus,
+    SampleProcesses,
+    SampleStacks,
+    Scrape,
+    SendCanary,
+)
+from vllm_supervisor.model.states import Probe
+
+_ANSWERS: dict[type, type] = {
+    seen.ProcessesSampled: SampleProcesses,
+    seen.StacksSampled: SampleStacks,
+    seen.GpusSampled: SampleGpus,
+    seen.Scraped: Scrape,
+    seen.HoldChecked: CheckHold,
+}
+
+
+def receive(target: Target, view: View, finding: seen.Finding, now: float) -> Actions:
+    if asked_by := _ANSWERS.get(type(finding)):
+        target.schedule.in_flight.discard(asked_by)
+    if isinstance(finding, seen.CanaryReturned):
+        target.canary_counts[finding.reply] += 1
+    probes, phase = dict(view.probes), view.phase
+    observe(view, now, finding)
+    if view.version and view.version != target.history.version:
+        target.history = replace(target.history, version=view.version)
+    if view.phase and view.phase != phase:
+        yield Announce("phase", f"start-up is at {view.phase}", details={"phase": view.phase})
+    for probe, status in view.probes.items():
+        worked = probes[probe].working if probe in probes else True
+        if status.working != worked:
+            problem = f"unavailable: {status.problem}" if status.problem else "working again"
+            needed = status.problem and probe is not Probe.GPUS
+            yield Announce("probe", problem, "warning" if needed else "info", {"probe": probe})
+
+
+def send_probes(target: Target, view: View, engines: Sequence[Facts], now: float) -> Actions:
+    timing, schedule = target.policy.probes, target.schedule
+    wanted: list[tuple[ProbeAction, float]] = [
+        (SampleProcesses(), timing.interval),
+        (SampleGpus(), timing.gpu_interval),
+    ]
+    if view.has_http:
+        wanted.append((Scrape(), timing.interval))
+    if view.held:
+        wanted.append((CheckHold(), timing.interval))
+    if pids := _stacks_wanted(view, engines):
+        wanted.append((SampleStacks(pids), timing.interval))
+    for action, interval in wanted:
+        kind, sent_at = type(action), schedule.sent_at.get(type(action))
+        # A little early, or the jitter of ticks would add a tick to every other interval.
+        if kind not in schedule.in_flight and (sent_at is None or now - sent_at >= 0.95 * interval):
+            schedule.in_flight.add(kind)
+            schedule.sent_at[kind] = now
+            yield action
+    if view.up_at is not None and not view.held:
+        yield from _send_canaries(view, now)
+
+
+def _stacks_wanted(view: View, engines: Sequence[Facts]) -> tuple[int, ...]:
+    """Those of engines whose stall nothing else explains; and all, once, to try the probe."""
+    untried = view.up_at is not None and Probe.STACKS not in view.probes
+    after = view.policy.probes.stacks_after
+    stalled = [
+        f.engine for f in engines if untried or f.seconds.get("unexplained_for", -1) >= after
+    ]
+    return tuple({member.pid: None for engine in stalled for member in view.processes_of(engine)})
+
+
+def _send_canaries(view: View, now: float) -> Actions:
+    timing = view.policy.probes
+    for place, (index, engine) in enumerate(sorted(view.engines.items())):
+        returned_at = engine.canary_returned_at
+        untried = returned_at is None and engine.first_token_at is None
+        quiet = now - max(engine.advanced_at, returned_at or 0) >= timing.canary_after
+        if engine.canary_sent_at is None and (untried or quiet):
+            engine.canary_sent(now)
+            blind = engine.metrics is None
+            timeout = timing.canary_timeout_without_metrics if blind else timing.canary_timeout
+            yield SendCanary(index, place if len(view.engines) > 1 else None, timeout)

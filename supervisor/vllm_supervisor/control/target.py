@@ -1,0 +1,82 @@
+"""The whole state of one supervised server."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from vllm_supervisor.detect.view import View
+from vllm_supervisor.model.actions import Action, Announce
+from vllm_supervisor.model.history import History
+from vllm_supervisor.model.incident import Incident
+from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.states import State
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.versions import parse_version
+
+Actions = Iterator[Action]
+
+
+class Task(Enum):
+    """What the supervisor is busy with. A server can exist only from LAUNCHING to STOPPING.
+
+    NEW -> LAUNCHING -> WATCHING -> GATHERING -> STOPPING -> WAITING -> LAUNCHING ...
+    """
+
+    NEW = auto()
+    LAUNCHING = auto()
+    WATCHING = auto()
+    GATHERING = auto()
+    STOPPING = auto()
+    WAITING = auto()
+    DONE = auto()
+
+
+@dataclass
+class Schedule:
+    """The periodic probes of one launch, by the type of their action."""
+
+    sent_at: dict[type, float] = field(default_factory=dict)
+    in_flight: set[type] = field(default_factory=set)
+
+
+@dataclass
+class Target:
+    name: str
+    policy: Policy
+    launch: Launch  # as the user gave it
+    history: History = field(default_factory=History)
+    stays_alive: bool = False  # after giving up: wait unready, rather than finish
+    has_url: bool = False  # the user said where to find the server
+
+    task: Task = Task.NEW
+    generation: int = 0
+    state: State = State.STARTING
+    reason: str = "not launched yet"
+    since: float | None = None
+    ticked_at: float | None = None
+
+    view: View | None = None
+    schedule: Schedule = field(default_factory=Schedule)
+    pid: int | None = None
+    has_served: bool = False  # in this launch
+    canary_counts: Counter[str] = field(default_factory=Counter)
+
+    incident: Incident | None = None  # the latest, while its outcome may still change
+    incident_counts: Counter[str] = field(default_factory=Counter)
+    pause: float | None = None  # between the stop and the next launch; None if there is none
+    launch_at: float | None = None
+    stop_signal: int | None = None  # the operator's
+
+    @property
+    def command(self) -> Command:
+        return Command(self.launch, self.policy.command_line, parse_version(self.history.version))
+
+    def enter(self, state: State, reason: str, now: float) -> Actions:
+        changed = state is not self.state or self.since is None
+        self.state, self.reason = state, reason
+        if changed:
+            self.since = now
+            worrying = state in (State.SUSPECT, State.RECOVERING, State.FAILED)
+            yield Announce("state", reason, "warning" if worrying else "info", {"state": state})

@@ -1,0 +1,125 @@
+"""One look at a running server: what state is it in, and is it time to act?"""
+
+from collections.abc import Sequence
+
+from vllm_supervisor.control.failures import fail_running
+from vllm_supervisor.control.incidents import close_incident
+from vllm_supervisor.control.probing import send_probes
+from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.detect.facts import Facts, facts_of
+from vllm_supervisor.detect.judge import Match, judge
+from vllm_supervisor.detect.naming import describe, diagnose_hang
+from vllm_supervisor.detect.view import View
+from vllm_supervisor.model.actions import Announce
+from vllm_supervisor.model.incident import Outcome
+from vllm_supervisor.model.observations import Reply
+from vllm_supervisor.model.states import Stage, State
+from vllm_supervisor.model.words import duration
+from vllm_supervisor.recover.memory import after_cleared_stall, after_serving, patience
+
+_UNREACHABLE = "no HTTP endpoint is in reach (see --url); watching its processes only"
+
+
+def tick(target: Target, view: View, now: float) -> Actions:
+    policy = target.policy
+    gap = 0 if target.ticked_at is None else now - target.ticked_at
+    target.ticked_at = now
+    if gap > policy.probes.longest_gap:
+        view.restart_clocks(now)
+        yield Announce("gap", f"we saw nothing for {duration(gap)}; deadlines restart", "warning")
+
+    engines = [facts_of(view, engine, now) for engine in view.engines.values()]
+    yield from _remember_cleared_stalls(target, engines, now)
+    judgement = judge(policy, engines, patience(target.history, policy.patience, now))
+    # Doubt first: a server that is ready turns suspect before it is judged.
+    if judgement.hang and target.state is not State.SERVING:
+        yield from fail_running(target, view, diagnose_hang(view, judgement.hang, now), now)
+        return
+
+    if view.unreachable and target.reason != _UNREACHABLE:
+        yield Announce("endpoint", _UNREACHABLE, "warning")
+    yield from target.enter(*_state(target, view, engines, judgement.doubt), now)
+    if target.state is State.SERVING:
+        yield from _serving(target, view, now)
+    yield from _announce_explanation(view, engines)
+    yield from send_probes(target, view, engines, now)
+
+
+def _state(
+    target: Target, view: View, engines: Sequence[Facts], doubt: Match | None
+) -> tuple[State, str]:
+    if view.held:
+        return State.HELD, "vLLM is paused or asleep"
+    if view.unreachable:
+        return State.STARTING, _UNREACHABLE
+    explanation = next(filter(None, (_explanation(view, facts) for facts in engines)), None)
+    if view.up_at is None:
+        return State.STARTING, explanation or "waiting for the server to listen"
+    # Where no canary can be sent, only real traffic brings a token, and that needs readiness.
+    settled = (Reply.ANSWERED, Reply.UNAVAILABLE)
+    target.has_served = target.has_served or all(
+        engine.first_token_at is not None or engine.canary_reply in settled
+        for engine in view.engines.values()
+    )
+    if not target.has_served:
+        return State.WARMING, explanation or "waiting for the first token"
+    if doubt:
+        return State.SUSPECT, describe(view, doubt)
+    if all(engine.canary_reply is Reply.UNAVAILABLE for engine in view.engines.values()):
+        return State.SERVING, explanation or "it takes requests, but not the canary"
+    return State.SERVING, explanation or "it answers"
+
+
+def _explanation(view: View, facts: Facts) -> str | None:
+    """What accounts for the present wait, if there is one and anything does."""
+    timing = view.policy.probes
+    waiting = facts.seconds.get("unanswered_for", 0) >= timing.canary_after
+    fresh = facts.seconds.get("unexplained_for", 0) <= timing.stacks_after + 2 * timing.interval
+    return facts.engine.stall.explanation if waiting and fresh else None
+
+
+def _announce_explanation(view: View, engines: Sequence[Facts]) -> Actions:
+    """Not acting is a decision too. Said at doubling intervals, so as not to flood the log."""
+    for facts in engines[:1] if view.up_at is None else engines:
+        stall, waited = facts.engine.stall, facts.seconds.get("unanswered_for", 0)
+        due = max(2 * view.policy.probes.canary_after, 2 * stall.announced_after)
+        if waited >= due and (explanation := _explanation(view, facts)):
+            stall.announced_after = waited
+            yield Announce("waiting", f"no answer for {duration(waited)}, but {explanation}")
+
+
+def _remember_cleared_stalls(target: Target, engines: Sequence[Facts], now: float) -> Actions:
+    rule = target.policy.patience
+    for facts in engines:
+        stall, cleared = facts.engine.stall, facts.engine.cleared
+        if facts.has_metrics or facts.state is not Stage.SERVING:  # else it may be only a queue
+            unexplained = facts.seconds.get("unexplained_for", 0)
+            stall.longest_unexplained = max(stall.longest_unexplained, unexplained)
+        while cleared:
+            stage, seconds = cleared.popitem()
+            before = target.history
+            target.history = after_cleared_stall(before, stage, seconds, rule, now)
+            if target.history != before:
+                least = duration(patience(target.history, rule, now).get(stage, 0))
+                reason = f"a stall of {duration(seconds)} while {stage} cleared by itself"
+                yield Announce("patience", f"{reason}; the next gets at least {least}")
+
+
+def _serving(target: Target, view: View, now: float) -> Actions:
+    if target.incident:
+        took = now - target.incident.at
+        details = {"cause": target.incident.cause, "seconds": round(took, 1)}
+        yield Announce("recovered", f"serving {duration(took)} after the verdict", details=details)
+        yield from close_incident(target, Outcome.RECOVERED, now)
+    on_probation = [applied.remedy for applied in target.history.remedies if not applied.proven]
+    if on_probation or target.history.failed_starts:
+        spans = [
+            engine.last_token_at - engine.first_token_at
+            for engine in view.engines.values()
+            if engine.last_token_at is not None and engine.first_token_at is not None
+        ]
+        target.history = after_serving(target.history, min(spans, default=0))
+    for applied in target.history.remedies:
+        if applied.proven and applied.remedy in on_probation:
+            reason = f"the server has served for {duration(applied.probation)} with it"
+            yield Announce("remedy-proven", reason, details={"remedy": applied.remedy})

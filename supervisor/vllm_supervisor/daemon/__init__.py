@@ -1,0 +1,1 @@
+"""The loop that carries out the core's actions and feeds it the results."""

@@ -1,0 +1,146 @@
+"""One engine's account: what it owes, when it last advanced, and what might explain a stall."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from vllm_supervisor.detect.positions import Activity, Apart, Position, ranks_apart
+from vllm_supervisor.detect.roster import Member
+from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.observations import EngineMetrics, Reply
+from vllm_supervisor.model.states import Stage
+from vllm_supervisor.vllm.lines import Source
+
+LIKE_SAMPLES = 3  # fewer could be chance
+MAX_ERRORS = 64
+MAX_STACKS = 4096
+_COUNTER_LAG = 1.0  # tokens reach the API server's counters a moment after they were made
+
+
+@dataclass(frozen=True)
+class Error:
+    """A line that would explain a failure, should one follow."""
+
+    at: float
+    quote: Quote
+    source: Source | None
+    cause: str | None = None  # from a signature
+    raised: bool = False  # a worker reports that its step failed
+    about: Mapping[str, str] = field(default_factory=dict)  # the pattern's named groups
+
+
+@dataclass
+class Stall:
+    """What has been seen since the engine last advanced."""
+
+    explained_at: float | None = None
+    explanation: str | None = None
+    longest_unexplained: float = 0
+    announced_after: float = 0  # how long it had lasted when its explanation was last reported
+    stacks_seen: dict[int, set[int]] = field(default_factory=dict)
+    apart: Apart | None = None
+    apart_at: list[float] = field(default_factory=list)  # like samples in a row
+    shm_warnings: dict[Source | None, list[tuple[float, Quote]]] = field(default_factory=dict)
+
+
+@dataclass
+class Engine:
+    index: int
+    advanced_at: float
+    stall: Stall = field(default_factory=Stall)
+    errors: list[Error] = field(default_factory=list)
+    first_token_at: float | None = None
+    last_token_at: float | None = None
+    metrics: EngineMetrics | None = None  # the last known
+    metrics_at: float = 0
+    metrics_fresh: bool = False  # the latest scrape had them
+    busy_since: float | None = None  # requests are running or waiting
+    canary_sent_at: float | None = None  # while one is in flight
+    canary_returned_at: float | None = None
+    canary_reply: Reply | None = None
+    asked_at: float | None = None  # the first of the canaries that are still unanswered
+    # The longest unexplained stall that ended by itself, until the controller takes note.
+    cleared: dict[Stage, float] = field(default_factory=dict)
+
+    @property
+    def stage(self) -> Stage:
+        """Once HTTP is up."""
+        return Stage.WARMING if self.first_token_at is None else Stage.SERVING
+
+    @property
+    def owed_since(self) -> float | None:
+        debts = [since for since in (self.asked_at, self.busy_since) if since is not None]
+        return max(min(debts), self.advanced_at) if debts else None
+
+    def restart_clocks(self, at: float) -> None:
+        """For time in which no advance could be expected, or seen."""
+        self.advanced_at, self.stall = at, Stall()
+        if self.canary_sent_at is None:
+            self.asked_at = None
+
+    def advance(self, at: float, not_before: float, *, token: bool) -> None:
+        """The engine did useful work at some moment between `not_before` and `at`."""
+        if self.stall.longest_unexplained:
+            longest = max(self.stall.longest_unexplained, self.cleared.get(self.stage, 0))
+            self.cleared[self.stage] = longest
+        self.restart_clocks(at)
+        self.errors = [error for error in self.errors if error.at > not_before]
+        if token:
+            self.last_token_at = at
+            if self.first_token_at is None:
+                self.first_token_at = at
+
+    def explain(self, at: float, explanation: str) -> None:
+        self.stall.explained_at, self.stall.explanation = at, explanation
+        self.stall.shm_warnings.clear()
+
+    def note_error(self, error: Error) -> None:
+        # Plain exceptions are common, and must not crowd out the rarer kinds.
+        alike = [e for e in self.errors if (e.cause, e.raised) == (error.cause, error.raised)]
+        if len(alike) < MAX_ERRORS:
+            self.errors.append(error)
+
+    def note_metrics(self, at: float, metrics: EngineMetrics | None) -> None:
+        self.metrics_fresh = metrics is not None
+        if metrics is None:
+            return
+        before = self.metrics or EngineMetrics()
+        tokens = metrics.tokens > before.tokens
+        # Cache use is the only sign of a long prefill. It falls on aborts, which are not work.
+        if tokens or metrics.cache_usage > before.cache_usage:
+            self.advance(at, self.metrics_at - _COUNTER_LAG, token=tokens)
+        self.metrics, self.metrics_at = metrics, at
+        if not metrics.requests:
+            self.busy_since = None
+        elif self.busy_since is None:
+            self.busy_since = at
+
+    def canary_sent(self, at: float) -> None:
+        self.canary_sent_at = at
+        if self.asked_at is None:
+            self.asked_at = at
+
+    def canary_returned(self, at: float, reply: Reply, *, surely_this_engine: bool) -> None:
+        sent_at, self.canary_sent_at = self.canary_sent_at, None
+        self.canary_returned_at, self.canary_reply = at, reply
+        if reply is Reply.ANSWERED and surely_this_engine:
+            self.advance(at, at if sent_at is None else sent_at, token=True)
+        if reply is not Reply.UNANSWERED:
+            self.asked_at = None
+
+    def note_positions(self, at: float, positions: Mapping[Member, Position]) -> None:
+        stall = self.stall
+        for member, position in positions.items():
+            seen = stall.stacks_seen.setdefault(member.pid, {position.key})
+            if position.key not in seen and len(seen) < MAX_STACKS:
+                seen.add(position.key)
+                if position.activity is not Activity.IDLE:
+                    self.explain(at, f"{member.label} has moved on to {position.place}")
+        for member, position in positions.items():
+            if position.activity is Activity.WORK:
+                self.explain(at, f"{member.label} is at work ({position.place})")
+        apart = ranks_apart({m: p for m, p in positions.items() if m.engine == self.index})
+        if apart != stall.apart:
+            stall.apart_at = []
+        stall.apart = apart
+        if apart:
+            stall.apart_at = [*stall.apart_at[: LIKE_SAMPLES - 1], at]

@@ -1,0 +1,120 @@
+"""The named facts that policy rules combine, worked out for each engine."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from vllm_supervisor.detect.engine import LIKE_SAMPLES, Engine
+from vllm_supervisor.detect.roster import Member
+from vllm_supervisor.detect.view import View
+from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.states import Role, Stage
+from vllm_supervisor.policy.schema import Doubt
+
+# No stall with one of these clears by itself, so patience does not apply.
+_HARD_EVIDENCE = {"rank_gone_for", "engine_gone_for", "frontend_gone_for", "rank_raised_for"}
+_TOGETHER = 5  # seconds by which engines that stall together may seem to differ
+
+
+@dataclass(frozen=True)
+class Facts:
+    engine: Engine
+    state: Stage
+    phase: str | None
+    seconds: Mapping[str, float]  # by the name of the fact; one that is not true is absent
+    shm_warnings: tuple[Quote, ...]
+    has_stacks: bool
+    has_metrics: bool
+
+
+def matches(rule: Doubt, facts: Facts, patience: float = 0) -> bool:
+    """`patience` is the least `unexplained_for` that this target's past allows."""
+    when = rule.when
+    if facts.state not in when.state or (when.phase and facts.phase not in when.phase):
+        return False
+    if when.shm_warnings and len(facts.shm_warnings) < when.shm_warnings:
+        return False
+    least = max(
+        0 if facts.has_stacks else rule.without.stacks,
+        0 if facts.has_metrics else rule.without.metrics,
+    )
+    limits = {name: max(limit, least) for name, limit in when.limits.items()}
+    if when.shm_warnings and (least or patience):
+        limits.setdefault("unexplained_for", least)
+    if "unexplained_for" in limits and not limits.keys() & _HARD_EVIDENCE:
+        limits["unexplained_for"] = max(limits["unexplained_for"], patience)
+    return all(facts.seconds.get(name, -1) >= limit for name, limit in limits.items())
+
+
+def facts_of(view: View, engine: Engine, now: float) -> Facts:
+    # A stall counts only as far as the counters have confirmed it.
+    until = engine.metrics_at if engine.metrics_fresh else now
+    since = {} if view.held else _true_since(view, engine)
+    warnings = max(engine.stall.shm_warnings.values(), key=len, default=[])
+    return Facts(
+        engine=engine,
+        state=Stage.STARTING if view.up_at is None else engine.stage,
+        phase=view.phase,
+        seconds={
+            name: until - max(at, engine.advanced_at)
+            for name, at in since.items()
+            if at is not None
+        },
+        shm_warnings=tuple(quote for at, quote in warnings if at <= until),
+        has_stacks=_has_stacks(view, engine, now),
+        has_metrics=engine.metrics_fresh,
+    )
+
+
+def stopped_members(view: View, engine: Engine, role: Role) -> dict[Member, float]:
+    stopped = {m: view.stopped_since.get(m.pid) for m in view.live_members()}
+    return _of(engine, role, {member: at for member, at in stopped.items() if at is not None})
+
+
+def gone_members(view: View, engine: Engine, role: Role) -> dict[Member, float]:
+    """Not those that the engine has shown it can do without."""
+    lately = engine.advanced_at - 2 * view.policy.probes.interval
+    return _of(engine, role, {member: at for member, at in view.gone.items() if at >= lately})
+
+
+def _of(engine: Engine, role: Role, members: Mapping[Member, float]) -> dict[Member, float]:
+    return {
+        m: at for m, at in members.items() if m.role is role and m.engine in (engine.index, None)
+    }
+
+
+def _true_since(view: View, engine: Engine) -> dict[str, float | None]:
+    def earliest(times: Iterable[float]) -> float | None:
+        return min(times, default=None)
+
+    owed, stall = view.owed_since(engine), engine.stall
+    since = {
+        "unanswered_for": owed,
+        "unexplained_for": None if owed is None else max([owed, *_explained_at(view, engine)]),
+        "error_for": earliest(error.at for error in engine.errors if error.cause),
+        "rank_raised_for": earliest(error.at for error in engine.errors if error.raised),
+        "rank_apart_for": stall.apart_at[0] if len(stall.apart_at) >= LIKE_SAMPLES else None,
+        "frontend_silent_for": view.responded_at if view.frontend_silent else None,
+    }
+    for name, role in (("rank", Role.WORKER), ("engine", Role.ENGINE), ("frontend", Role.FRONTEND)):
+        since[f"{name}_stopped_for"] = earliest(stopped_members(view, engine, role).values())
+        since[f"{name}_gone_for"] = earliest(gone_members(view, engine, role).values())
+    return since
+
+
+def _explained_at(view: View, engine: Engine) -> list[float]:
+    """Expert-parallel engines step together, so one may be waiting for another's stalled work."""
+    stalls = [engine.stall]
+    if not engine.stall.apart:
+        owed = view.owed_since(engine) or 0
+        peers = [e for e in view.engines.values() if e.advanced_at <= owed + _TOGETHER]
+        stalls += [peer.stall for peer in peers]
+    return [stall.explained_at for stall in stalls if stall.explained_at is not None]
+
+
+def _has_stacks(view: View, engine: Engine, now: float) -> bool:
+    probes = view.policy.probes
+    recent = now - 3 * probes.interval - probes.timeout
+    members = view.processes_of(engine)
+    readable = [m for m in members if view.stack_read_at.get(m.pid, recent) > recent]
+    unreadable = [m for m in members if m.role is not Role.FRONTEND and m not in readable]
+    return view.topology.all_local and bool(readable) and not unreadable

@@ -1,0 +1,158 @@
+"""Take each finding of the probes into the view."""
+
+from vllm_supervisor.detect.engine import Engine
+from vllm_supervisor.detect.output import read_line
+from vllm_supervisor.detect.positions import position_of
+from vllm_supervisor.detect.roster import Clues
+from vllm_supervisor.detect.view import View
+from vllm_supervisor.detect.work import signs_of_work
+from vllm_supervisor.model.observations import (
+    CanaryReturned,
+    Finding,
+    GpusSampled,
+    HoldChecked,
+    Printed,
+    ProcessesSampled,
+    ProcessSample,
+    Reach,
+    Reply,
+    Scraped,
+    StacksSampled,
+)
+from vllm_supervisor.model.states import Probe, Role, Stage
+from vllm_supervisor.model.status import ProbeStatus
+from vllm_supervisor.vllm.lines import Source
+
+
+def observe(view: View, at: float, finding: Finding) -> None:
+    match finding:
+        case Printed(lines):
+            for line in lines:
+                read_line(view, at, line)
+        case ProcessesSampled(processes, problem):
+            _note_probe(view, Probe.PROCESSES, problem)
+            if processes or not problem:
+                _note_processes(view, at, {process.pid: process for process in processes})
+        case StacksSampled():
+            _note_stacks(view, at, finding)
+        case Scraped():
+            _note_scrape(view, at, finding)
+        case CanaryReturned():
+            _note_canary(view, at, finding)
+        case HoldChecked(held) if held is not None:
+            view.set_held(at, held)
+        case GpusSampled(_, problem):
+            _note_probe(view, Probe.GPUS, problem)
+
+
+def _note_probe(view: View, probe: Probe, problem: str | None) -> None:
+    view.probes[probe] = ProbeStatus(not problem, view.clean(problem) if problem else None)
+
+
+def _note_processes(view: View, at: float, after: dict[int, ProcessSample]) -> None:
+    before, sampled_at = view.processes, view.processes_at
+    for member in view.live_members():
+        if member.pid not in after and member.essential:
+            view.gone[member] = at
+    view.processes, view.processes_at = after, at
+    if _outline(before) != _outline(after):
+        _read_titles(view, before)
+        view.refresh_roster()
+    view.stopped_since = {
+        pid: view.stopped_since.get(pid, at) for pid, process in after.items() if process.stopped
+    }
+    if sampled_at is not None and at > sampled_at:
+        signs = signs_of_work(
+            before, after, at - sampled_at, view.members, view.peak_memory, view.policy
+        )
+        for member, explanation in signs:
+            for engine in view.engines_explained_by(member):
+                engine.explain(at, explanation)
+    view.peak_memory = {
+        pid: max(process.resident_bytes, view.peak_memory.get(pid, 0))
+        for pid, process in after.items()
+    }
+
+
+def _outline(processes: dict[int, ProcessSample]) -> set[tuple[int, int, str]]:
+    return {(process.pid, process.parent, process.command) for process in processes.values()}
+
+
+def _read_titles(view: View, before: dict[int, ProcessSample]) -> None:
+    for pid in before.keys() - view.processes.keys():
+        view.stack_read_at.pop(pid, None)
+        member = view.members.get(Source(pid))
+        if member and member.role is Role.HELPER:
+            view.clues.pop(member.source, None)
+    for pid, process in view.processes.items():
+        _, titled, title = process.command.partition(" ")[0].partition("::")
+        if titled:
+            clues = view.clues.get(Source(pid), Clues())
+            view.learn(Source(pid), clues.with_name(title, view.policy.processes))
+
+
+def _note_stacks(view: View, at: float, sample: StacksSampled) -> None:
+    # The top process may be a shell, and an API server is not needed to tell ranks apart.
+    problems = [
+        problem
+        for pid, problem in sample.problems.items()
+        if pid in view.processes
+        and (not sample.stacks or view.members[Source(pid)].role is not Role.FRONTEND)
+    ]
+    if problems or sample.stacks:
+        _note_probe(view, Probe.STACKS, problems[0] if problems else None)
+    view.stack_read_at |= dict.fromkeys(sample.stacks, at)
+    positions = {
+        pid: position_of(stack, view.policy.frames)
+        for pid, stack in sample.stacks.items()
+        if pid not in view.stopped_since  # frozen in a compiler frame is not compiling
+    }
+    for engine in view.engines.values():
+        members = [m for m in view.processes_of(engine) if m.pid in positions]
+        if members and view.owed_since(engine) is not None:
+            engine.note_positions(at, {member: positions[member.pid] for member in members})
+
+
+def _note_scrape(view: View, at: float, scrape: Scraped) -> None:
+    view.reach, view.scraped_at = scrape.reach, at
+    if scrape.reach is Reach.ANSWERED:
+        view.responded_at = at
+        if view.up_at is None:
+            _come_up(view, at)
+    if view.up_at is not None or view.unreachable:
+        _note_probe(view, Probe.METRICS, scrape.problem)
+    if scrape.version:
+        view.version = view.clean(scrape.version[:64])
+    was_asleep = _asleep(view)
+    for index in scrape.engines.keys() - view.engines.keys():
+        view.engines[index] = Engine(index, at)
+    for index, engine in view.engines.items():
+        engine.note_metrics(at, scrape.engines.get(index))
+    if _asleep(view) != was_asleep:
+        view.set_held(at, not was_asleep)
+
+
+def _asleep(view: View) -> bool:
+    return any(engine.metrics and engine.metrics.asleep for engine in view.engines.values())
+
+
+def _come_up(view: View, at: float) -> None:
+    view.up_at, view.phase = at, None
+    view.gone.clear()
+    view.line_shapes.clear()
+    for engine in view.engines.values():
+        engine.cleared[Stage.STARTING] = engine.stall.longest_unexplained
+        engine.errors.clear()
+        engine.restart_clocks(at)
+
+
+def _note_canary(view: View, at: float, canary: CanaryReturned) -> None:
+    engine = view.engines[canary.engine]
+    # Pooling models and old versions ignore the pin, so among several only metrics are sure.
+    sure = len(view.engines) == 1 or not engine.metrics_fresh
+    engine.canary_returned(at, canary.reply, surely_this_engine=sure)
+    if canary.reply is Reply.HELD:
+        view.set_held(at, True)
+    elif canary.reply is not Reply.UNANSWERED:
+        view.responded_at = at
+        _note_probe(view, Probe.CANARY, None if canary.reply is Reply.ANSWERED else canary.detail)

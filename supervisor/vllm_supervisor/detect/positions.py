@@ -1,0 +1,77 @@
+"""Where each process stands, and which rank stands apart from its peers."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from vllm_supervisor.detect.roster import Member
+from vllm_supervisor.model.observations import Stack
+from vllm_supervisor.policy.grammar import Frames
+
+
+class Activity(StrEnum):
+    WORK = "work"
+    COLLECTIVE = "collective"
+    DEVICE_WAIT = "device_wait"
+    IDLE = "idle"
+    ELSEWHERE = "elsewhere"
+
+
+@dataclass(frozen=True)
+class Position:
+    activity: Activity
+    place: str  # a function, or for work the id of its pattern
+    key: int  # equal for like stacks
+
+
+def position_of(stack: Stack, frames: Frames) -> Position:
+    """What happens inside a wait loop, and the line in the innermost frame, make no difference."""
+    work = None
+    for depth in reversed(range(len(stack))):
+        frame = stack[depth]
+        for (meaning, name), _ in frames.meanings.search(f"{frame.file}:{frame.function}")[:1]:
+            if meaning == Activity.WORK:
+                work = work or name
+            elif not work or meaning == Activity.COLLECTIVE:
+                return Position(Activity(meaning), frame.function, _key(stack[depth:]))
+    if work:
+        return Position(Activity.WORK, work, _key(stack))
+    return Position(Activity.ELSEWHERE, stack[0].function if stack else "?", _key(stack))
+
+
+def _key(stack: Stack) -> int:
+    return hash((stack[0].file, stack[0].function, stack[1:])) if stack else 0
+
+
+@dataclass(frozen=True)
+class Apart:
+    ranks: tuple[int, ...]
+    description: str = field(compare=False)  # a spinning rank may wander among a few functions
+    waiting_at: frozenset[int]  # the keys of the waiting peers
+
+
+def ranks_apart(positions: Mapping[Member, Position]) -> Apart | None:
+    """The few ranks that others of the same pipeline stage are waiting for, if that is clear."""
+    stages: defaultdict[int, dict[int, Position]] = defaultdict(dict)
+    for member, position in positions.items():
+        if member.is_rank and member.rank is not None:
+            stages[member.pipeline_stage][member.rank] = position
+    return next(filter(None, map(_apart_in_stage, stages.values())), None)
+
+
+def _apart_in_stage(peers: Mapping[int, Position]) -> Apart | None:
+    def doing(*activities: Activity) -> list[int]:
+        return sorted(rank for rank, position in peers.items() if position.activity in activities)
+
+    waiting = doing(Activity.COLLECTIVE, Activity.DEVICE_WAIT)
+    apart = doing(Activity.ELSEWHERE)
+    # On a GPU, ranks that have queued their kernels go idle while one waits for the result.
+    if not apart and not doing(Activity.DEVICE_WAIT):
+        apart = doing(Activity.IDLE)
+    if not apart or len(apart) > len(waiting) or doing(Activity.WORK):
+        return None
+    places = ", ".join(f"rank {rank} is in {peers[rank].place}" for rank in apart)
+    peers_wait = "its peer waits" if len(waiting) == 1 else f"{len(waiting)} peers wait"
+    description = f"{places} while {peers_wait} in {peers[waiting[0]].place}"
+    return Apart(tuple(apart), description, frozenset(peers[rank].key for rank in waiting))

@@ -1,0 +1,149 @@
+"""What is known of one launch. `observe.py` keeps it up to date; `facts.py` reads it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from vllm_supervisor.detect.engine import Engine
+from vllm_supervisor.detect.roster import Clues, Member, identify
+from vllm_supervisor.model.launch import Topology
+from vllm_supervisor.model.observations import ProcessSample, Reach
+from vllm_supervisor.model.states import Probe, Role, Stage
+from vllm_supervisor.model.status import ProbeStatus
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.vllm.lines import Source
+from vllm_supervisor.vllm.secrets import Redactor
+
+LONGEST_QUOTE = 600
+
+
+@dataclass
+class View:
+    policy: Policy
+    topology: Topology
+    redact: Redactor
+    launched_at: float
+    has_http: bool = True
+    logging_prefix: str = ""
+
+    engines: dict[int, Engine] = field(init=False)
+    version: str | None = None
+    held: bool = False
+    probes: dict[Probe, ProbeStatus] = field(default_factory=dict)
+
+    # From the output.
+    phase: str | None = None
+    furthest_phase: int = 0
+    listening_at: float | None = None  # by its own word
+    line_count: int = 0
+    last_lines: dict[Source | None, deque[str]] = field(default_factory=dict)
+    line_shapes: set[int] = field(default_factory=set)
+    bars: dict[str, str] = field(default_factory=dict)
+    names: dict[Source, str] = field(default_factory=dict)
+
+    # From HTTP.
+    up_at: float | None = None
+    responded_at: float = 0
+    scraped_at: float = 0
+    reach: Reach = Reach.REFUSED
+
+    # From the processes.
+    clues: dict[Source, Clues] = field(default_factory=dict)
+    members: dict[Source, Member] = field(default_factory=dict)
+    processes: dict[int, ProcessSample] = field(default_factory=dict)
+    processes_at: float | None = None
+    peak_memory: dict[int, int] = field(default_factory=dict)
+    stopped_since: dict[int, float] = field(default_factory=dict)
+    gone: dict[Member, float] = field(default_factory=dict)
+    stack_read_at: dict[int, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.engines = {index: Engine(index, self.launched_at) for index in self.topology.engines}
+
+    @property
+    def stage(self) -> Stage:
+        if self.up_at is None:
+            return Stage.STARTING
+        return Stage.WARMING if self.first_token_at is None else Stage.SERVING
+
+    @property
+    def first_token_at(self) -> float | None:
+        times = (engine.first_token_at for engine in self.engines.values())
+        return min((at for at in times if at is not None), default=None)
+
+    @property
+    def unreachable(self) -> bool:
+        """We knock at the wrong door, or there is none. That is no fault of the server's."""
+        if self.listening_at is None or self.up_at is not None:
+            return not self.has_http
+        had_time = self.scraped_at - self.listening_at >= self.policy.probes.interval
+        return not self.has_http or (had_time and self.reach is Reach.REFUSED)
+
+    @property
+    def frontend_silent(self) -> bool:
+        return self.up_at is not None and self.reach is not Reach.ANSWERED
+
+    def progress_at(self, stage: Stage) -> int:
+        """How far the launch has come, as a number to compare with other launches."""
+        if stage is Stage.STARTING:
+            return 1 + self.furthest_phase
+        return len(self.policy.phases) + 1 + list(Stage).index(stage)
+
+    def owed_since(self, engine: Engine) -> float | None:
+        if self.held or self.unreachable:
+            return None
+        return engine.advanced_at if self.up_at is None else engine.owed_since
+
+    def is_live(self, member: Member) -> bool:
+        return member.source.host is None and member.pid in self.processes
+
+    def live_members(self) -> list[Member]:
+        return [member for member in self.members.values() if self.is_live(member)]
+
+    def engines_of(self, member: Member | None) -> list[Engine]:
+        """The engines that a process's lines and errors concern; all, if that is not known."""
+        if member and member.engine in self.engines:
+            return [self.engines[member.engine]]
+        return list(self.engines.values())
+
+    def engines_explained_by(self, member: Member | None) -> list[Engine]:
+        """Only an engine's own processes can explain its stall; an API server is busy anyway."""
+        if self.up_at is None:
+            return list(self.engines.values())
+        if member and member.engine is None and not self.frontend_silent:
+            separate = any(other.role is Role.ENGINE for other in self.members.values())
+            return [] if separate else list(self.engines.values())
+        return self.engines_of(member)
+
+    def processes_of(self, engine: Engine) -> list[Member]:
+        """The live processes whose stacks show what an engine is doing."""
+        return [
+            member
+            for member in self.live_members()
+            if member.role is not Role.HELPER
+            and any(each is engine for each in self.engines_explained_by(member))
+        ]
+
+    def learn(self, source: Source, clues: Clues) -> bool:
+        """Whether the clues are news, so that the roster needs a refresh."""
+        if clues == self.clues.get(source, Clues()):
+            return False
+        self.clues[source] = clues
+        return True
+
+    def refresh_roster(self) -> None:
+        self.members = identify(self.processes, self.clues, self.topology, self.policy.processes)
+
+    def restart_clocks(self, at: float) -> None:
+        self.responded_at = at
+        for engine in self.engines.values():
+            engine.restart_clocks(at)
+
+    def set_held(self, at: float, held: bool) -> None:
+        if held != self.held:
+            self.held = held
+            self.restart_clocks(at)
+
+    def clean(self, text: str) -> str:
+        """Text from outside, made fit to keep."""
+        text = self.redact(text).rstrip()
+        return text if len(text) <= LONGEST_QUOTE else text[: LONGEST_QUOTE - 3] + "..."

@@ -1,0 +1,51 @@
+"""Signs of real work in two samples of the process tree. CPU use alone is not one."""
+
+from collections.abc import Iterator, Mapping
+
+from vllm_supervisor.detect.roster import Member, ancestry
+from vllm_supervisor.model.observations import ProcessSample
+from vllm_supervisor.model.states import Role
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.vllm.lines import Source
+
+
+def signs_of_work(
+    before: Mapping[int, ProcessSample],
+    after: Mapping[int, ProcessSample],
+    seconds: float,
+    members: Mapping[Source, Member],
+    peak_memory: Mapping[int, int],
+    policy: Policy,
+) -> Iterator[tuple[Member, str]]:
+    """Who worked, and at what. The most telling signs come last."""
+    least = policy.work
+    compiling = []
+    for pid, now in after.items():
+        member = members[Source(pid)]
+        then = before.get(pid) or ProcessSample(pid, now.parent, now.started, now.command)
+        growth = now.resident_bytes - peak_memory.get(pid, now.resident_bytes)
+        if growth >= least.memory_growth * seconds and not _only_queues(member, members):
+            yield member, f"memory is growing in {member.label}"
+        if now.read_bytes - then.read_bytes >= least.read_rate * seconds:
+            yield member, f"{member.label} is reading files"
+        if now.written_bytes - then.written_bytes >= least.write_rate * seconds:
+            yield member, f"{member.label} is writing files"
+        if now.cpu_seconds - then.cpu_seconds >= least.compiler_cpu * seconds:
+            compiling += [(member, name) for name in _compilers_above(pid, after, policy)][-1:]
+    for member, compiler in compiling:
+        yield member, f"{compiler} is busy under {member.label}"
+
+
+def _only_queues(member: Member, members: Mapping[Source, Member]) -> bool:
+    """An engine with workers grows as requests pile up behind a hang."""
+    return member.role is Role.ENGINE and any(
+        other.role is Role.WORKER and other.engine == member.engine for other in members.values()
+    )
+
+
+def _compilers_above(
+    pid: int, processes: Mapping[int, ProcessSample], policy: Policy
+) -> Iterator[str]:
+    for process in ancestry(pid, processes):
+        for kind, groups in policy.processes.compiling.search(process.command)[:1]:
+            yield groups.get("name", kind)

@@ -1,0 +1,109 @@
+"""Everything that the core can ask for. Results come back as observations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from vllm_supervisor.model.history import History
+from vllm_supervisor.model.incident import Incident
+from vllm_supervisor.model.launch import Launch
+
+
+@dataclass(frozen=True)
+class StartServer:
+    """Answered by Launched or LaunchFailed."""
+
+    launch: Launch
+
+
+@dataclass(frozen=True)
+class StopServer:
+    """Send `signal`, then SIGKILL after `grace` seconds. Answered by ServerStopped."""
+
+    signal: int
+    grace: float
+
+
+@dataclass(frozen=True)
+class SampleProcesses:
+    """Answered by ProcessesSampled."""
+
+
+@dataclass(frozen=True)
+class SampleStacks:
+    """Answered by StacksSampled."""
+
+    pids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SampleGpus:
+    """Answered by GpusSampled."""
+
+
+@dataclass(frozen=True)
+class Scrape:
+    """Answered by Scraped."""
+
+
+@dataclass(frozen=True)
+class CheckHold:
+    """Answered by HoldChecked."""
+
+
+@dataclass(frozen=True)
+class SendCanary:
+    """Answered by CanaryReturned. `pin` is the engine's place among several."""
+
+    engine: int
+    pin: int | None
+    timeout: float
+
+
+@dataclass(frozen=True)
+class GatherEvidence:
+    """Answered by EvidenceGathered."""
+
+    pids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SaveHistory:
+    history: History
+
+
+@dataclass(frozen=True)
+class SaveIncident:
+    """Add the incident, or update the one with the same target, time and cause."""
+
+    incident: Incident
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Tell the operator what happened, and why."""
+
+    event: str
+    reason: str
+    level: Literal["info", "warning", "error"] = "info"
+    details: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Supervision of this target is over."""
+
+    gave_up: bool
+
+
+ProbeAction = SampleProcesses | SampleStacks | SampleGpus | Scrape | CheckHold | SendCanary
+Action = (
+    ProbeAction
+    | GatherEvidence
+    | StartServer
+    | StopServer
+    | SaveHistory
+    | SaveIncident
+    | Announce
+    | Finish
+)

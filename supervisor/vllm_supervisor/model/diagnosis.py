@@ -1,0 +1,39 @@
+"""What went wrong."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from vllm_supervisor.model.states import Stage
+
+
+class CoreCause(StrEnum):
+    """Causes that follow from a process's fate, not from a rule. Every policy defines them."""
+
+    SILENT_RANK = "silent-rank"
+    WORKER_DIED = "worker-died"
+    ENGINE_DIED = "engine-died"
+    SERVER_KILLED = "server-killed"
+    LAUNCH_FAILED = "launch-failed"
+    PORT_IN_USE = "port-in-use"
+    UNKILLABLE = "unkillable-process"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Quote:
+    """A line of the server's output, numbered from the start of its launch."""
+
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    reason: str
+    stage: Stage
+    progress: int = 0  # grows with each start-up phase and stage; 0 if nothing was started
+    served_for: float = 0  # seconds since the first token
+    ranks: tuple[int, ...] = ()
+    quotes: tuple[Quote, ...] = ()
+    rule: str | None = None  # the hang rule that fired; None when the server ended by itself

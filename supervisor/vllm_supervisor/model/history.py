@@ -1,0 +1,63 @@
+"""What is remembered of a target across launches, and across runs of the supervisor.
+
+These classes are stored as JSON. A new field needs a default; any other change needs a migration.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from vllm_supervisor.model.launch import Change
+from vllm_supervisor.model.states import Stage
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A kind of failure. One cause at another stage is another kind, with its own ladder."""
+
+    cause: str
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class Case:
+    """What has been tried against one kind of failure."""
+
+    failure: Failure
+    progress: int  # how far the launch had come
+    last_at: float | None  # None once a remedy has been proven against it
+    served_for: float = 0
+    tried: tuple[str, ...] = ()
+    harmful: tuple[str, ...] = ()  # remedies with which the server failed sooner
+    combined: bool = False  # the last rung has been used
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A remedy in effect. It keeps its own change, so an edited policy cannot alter it."""
+
+    remedy: str
+    change: Change
+    against: Failure
+    probation: float  # seconds of serving that prove it
+    ran_as_far: bool = False  # a launch with it got as far as the failure did
+    proven: bool = False
+
+
+@dataclass(frozen=True)
+class ClearedStall:
+    seconds: float
+    at: float
+
+
+@dataclass(frozen=True)
+class History:
+    launch_id: str = ""  # a digest of the user's launch; the fields below it hold for that one
+    restarts: int = 0
+    last_cause: str | None = None
+    gave_up: str | None = None  # the reason, until the next launch
+    recent_restarts: tuple[float, ...] = ()
+    failed_starts: int = 0  # launches in a row that never served
+    remedies: tuple[Applied, ...] = ()
+    cases: tuple[Case, ...] = ()
+    cleared_stalls: Mapping[Stage, ClearedStall] = field(default_factory=dict)
+    version: str | None = None  # of vLLM

@@ -1,0 +1,56 @@
+"""The record of one failure, from its verdict to its outcome.
+
+These classes are stored as JSON. A new field needs a default; any other change needs a migration.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.observations import Gpu
+from vllm_supervisor.model.states import Role, Stage
+
+
+class Response(StrEnum):
+    RESTART = "restart"
+    FALLBACK = "fallback"
+    GIVE_UP = "give-up"
+
+
+class Outcome(StrEnum):
+    PENDING = "pending"
+    RECOVERED = "recovered"
+    FAILED_AGAIN = "failed-again"
+    GAVE_UP = "gave-up"
+    INTERRUPTED = "interrupted"
+
+
+@dataclass(frozen=True)
+class ProcessEvidence:
+    pid: int
+    role: Role
+    rank: int | None
+    status: str
+    stack: tuple[str, ...] = ()
+    last_lines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Incident:
+    target: str
+    at: float
+    cause: str
+    summary: str
+    reason: str
+    stage: Stage
+    action: Response
+    action_reason: str
+    outcome: Outcome = Outcome.PENDING
+    ended_at: float | None = None
+    rule: str | None = None
+    ranks: tuple[int, ...] = ()
+    remedies: tuple[str, ...] = ()  # in effect for the next launch
+    advice: tuple[str, ...] = ()
+    evidence: tuple[Quote, ...] = ()
+    processes: tuple[ProcessEvidence, ...] = ()
+    gpus: tuple[Gpu, ...] = ()

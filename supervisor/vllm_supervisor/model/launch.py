@@ -1,0 +1,67 @@
+"""How a server is started, and what follows from that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+Version = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A command and its whole environment. It can hold secrets, so it is never stored."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    config: Mapping[str, object] = field(default_factory=dict, repr=False)  # vLLM's --config file
+
+
+@dataclass(frozen=True)
+class Change:
+    """An edit to a launch. The flag values "true" and "false" turn a switch on and off."""
+
+    flags: Mapping[str, str] = field(default_factory=dict)
+    remove_flags: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    remove_env: tuple[str, ...] = ()
+
+    def settings(self) -> dict[str, str | None]:
+        """Every flag and variable that this touches, with None for a removal."""
+        return {**self.flags, **self.env, **dict.fromkeys(self.remove_flags + self.remove_env)}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a server takes HTTP requests."""
+
+    host: str  # the address that the server binds
+    port: int
+    unix_socket: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    certificate: str | None = None  # set when the server speaks TLS
+    certificate_key: str | None = None
+
+    @property
+    def url(self) -> str:
+        scheme = "https" if self.certificate else "http"
+        if self.unix_socket:
+            return f"{scheme}://localhost"
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return (
+            f"{scheme}://[{host}]:{self.port}" if ":" in host else f"{scheme}://{host}:{self.port}"
+        )
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The parallel sizes of a launch."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    context: int = 1  # prefill context parallelism
+    data: int = 1
+    engines: tuple[int, ...] = (0,)  # the data-parallel ranks behind this endpoint
+    all_local: bool = True  # every rank descends from the launched process
+
+    @property
+    def ranks_per_engine(self) -> int:
+        return self.tensor * self.pipeline * self.context

@@ -1,0 +1,199 @@
+"""Everything that the core can learn. It knows nothing else, not even the time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed. Deadlines are judged on ticks only."""
+
+
+@dataclass(frozen=True)
+class Launched:
+    pid: int
+
+
+@dataclass(frozen=True)
+class LaunchFailed:
+    """No process was started."""
+
+    cause: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Printed:
+    """Whole lines of the server's output."""
+
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The launched process ended. A negative code is the signal that ended it."""
+
+    code: int
+
+
+@dataclass(frozen=True)
+class ServerStopped:
+    """Stopping is over. Survivors outlived SIGKILL."""
+
+    survivors: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ConfigChanged:
+    """vLLM's --config file has been edited, so the next launch is a new one."""
+
+    config: Mapping[str, object] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    """The operator wants the server and the supervisor to end."""
+
+    signal: int
+
+
+@dataclass(frozen=True)
+class ProcessSample:
+    """One live process. The counters include its children that have ended."""
+
+    pid: int
+    parent: int
+    started: float  # seconds after boot
+    command: str  # or the title that the process gave itself
+    status: str = "sleeping"
+    cpu_seconds: float = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
+    resident_bytes: int = 0
+
+    @property
+    def stopped(self) -> bool:
+        return self.status == "stopped"
+
+
+@dataclass(frozen=True)
+class ProcessesSampled:
+    processes: tuple[ProcessSample, ...]
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    function: str
+    line: int
+
+
+Stack = tuple[Frame, ...]  # a main thread, innermost frame first
+
+
+@dataclass(frozen=True)
+class StacksSampled:
+    """The stacks that could be read, by pid, and why any other could not."""
+
+    stacks: Mapping[int, Stack]
+    problems: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class EngineMetrics:
+    tokens: float = 0
+    cache_usage: float = 0
+    requests: float = 0  # running and waiting
+    asleep: bool = False
+
+
+class Reach(StrEnum):
+    ANSWERED = "answered"  # with any status
+    SILENT = "silent"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Scraped:
+    """One request for /metrics. An engine that is not listed is unknown, not idle."""
+
+    reach: Reach
+    engines: Mapping[int, EngineMetrics] = field(default_factory=dict)
+    problem: str | None = None
+    version: str | None = None
+
+
+class Reply(StrEnum):
+    ANSWERED = "answered"
+    UNANSWERED = "unanswered"  # timed out, cut off or failed: the work is still owed
+    UNAVAILABLE = "unavailable"  # turned away, which says nothing about the engine
+    HELD = "held"  # the server is paused or asleep
+
+
+@dataclass(frozen=True)
+class CanaryReturned:
+    engine: int
+    reply: Reply
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class HoldChecked:
+    """Whether the server says that it is paused or asleep; None if it does not say."""
+
+    held: bool | None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    used_bytes: int | None
+    total_bytes: int | None
+    utilization: int | None  # percent
+    pids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class GpusSampled:
+    gpus: tuple[Gpu, ...]
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class EvidenceGathered:
+    """A last look before the server is stopped."""
+
+    stacks: Mapping[int, Stack] = field(default_factory=dict)
+    gpus: tuple[Gpu, ...] = ()
+
+
+Finding = (
+    Printed
+    | ProcessesSampled
+    | StacksSampled
+    | Scraped
+    | CanaryReturned
+    | HoldChecked
+    | GpusSampled
+)
+Event = (
+    Finding
+    | Tick
+    | Launched
+    | LaunchFailed
+    | Exited
+    | EvidenceGathered
+    | ServerStopped
+    | ConfigChanged
+    | StopRequested
+)
+
+
+@dataclass(frozen=True)
+class Observation:
+    at: float  # seconds on a clock that never jumps
+    generation: int  # the launch that it concerns; a late result of an earlier one is dropped
+    event: Event

@@ -1,0 +1,1 @@
+"""What a policy may say, and how policy files are read, merged and checked."""

@@ -1,0 +1,174 @@
+"""YAML read as typed, with the line of every key kept for error messages.
+
+Scalars stay text: YAML would turn the version 0.10 into 0.1, and a variable's `off` into False.
+"""
+
+import codecs
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+from vllm_supervisor.model.errors import UsageError
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 20
+MAX_VALUES = 50_000
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Mistake:
+    place: Place
+    key: KeyPath
+    message: str
+
+    def __str__(self) -> str:
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
+        where = f"{self.place.file}:{self.place.line}"
+        return f"{where}: {key[1:]}: {self.message}" if key else f"{where}: {self.message}"
+
+
+class PolicyError(UsageError):
+    """One or more mistakes. As text it is one line: the first, and a count of the rest."""
+
+    def __init__(self, *mistakes: Mistake) -> None:
+        rest = f" (and {len(mistakes) - 1} more; `check` lists them)" if mistakes[1:] else ""
+        super().__init__(f"{mistakes[0]}{rest}")
+        self.mistakes = mistakes
+
+
+@dataclass
+class Document:
+    data: dict[str, object] = field(default_factory=dict)
+    places: dict[KeyPath, Place] = field(default_factory=dict)
+
+    def mistake(self, key: KeyPath, message: str) -> Mistake:
+        """A mistake at `key`, or at the nearest key above it that was written."""
+        written = next(key[:n] for n in range(len(key), -1, -1) if key[:n] in self.places)
+        return Mistake(self.places[written], key, message)
+
+
+def read_document(path: Path) -> Document:
+    file = str(path)
+    text = _read_text(path)
+    try:
+        _refuse_deep_nesting(text, file)
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        raise PolicyError(_syntax_mistake(error, file)) from None
+    except yaml.reader.ReaderError as error:
+        place = Place(file, text.count("\n", 0, error.position) + 1)
+        raise PolicyError(Mistake(place, (), "not YAML: it holds a control character")) from None
+    if not isinstance(root, yaml.MappingNode):
+        problem = "the file is empty" if root is None else "expected keys and values"
+        raise PolicyError(Mistake(Place(file, 1), (), f"{problem}; start with `version: 1`"))
+    reader = _Reader(file)
+    return Document(reader.mapping(root, ()), reader.places)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise UsageError(f"{path} is larger than the limit of 1 MiB")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        place = Place(str(path), raw.count(b"\n", 0, error.start) + 1)
+        raise PolicyError(Mistake(place, (), "not UTF-8 text; save it as UTF-8")) from None
+
+
+def _refuse_deep_nesting(text: str, file: str) -> None:
+    """The parser streams but the composer recurses, so measure before composing."""
+    depth = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            place = Place(file, event.start_mark.line + 1 if event.start_mark else 1)
+            raise PolicyError(Mistake(place, (), f"nested more than {MAX_DEPTH} deep"))
+
+
+def _syntax_mistake(error: yaml.MarkedYAMLError, file: str) -> Mistake:
+    problem = error.problem or "syntax error"
+    if r"'\t'" in problem:
+        problem = "a tab; use spaces"
+    elif "unknown escape" in problem:
+        problem += "; put patterns in 'single quotes'"
+    elif error.context and error.context_mark:
+        problem += f" ({error.context}, line {error.context_mark.line + 1})"
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    return Mistake(Place(file, line), (), f"not YAML: {problem}")
+
+
+class _Reader:
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._values = 0
+        self.places: dict[KeyPath, Place] = {(): Place(file, 1)}
+
+    def mapping(self, node: yaml.MappingNode, key: KeyPath, depth: int = 0) -> dict[str, object]:
+        inherited: dict[str, object] = {}
+        own: dict[str, object] = {}
+        for name_node, value_node in node.value:
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise self._error(name_node, key, "a key must be plain text")
+            name = name_node.value
+            if name == "<<":
+                for base in reversed(self._merged_maps(value_node, key)):
+                    self._count(base, key, depth)
+                    inherited |= self.mapping(base, key, depth + 1)
+                continue
+            if name in own:
+                first = self.places[(*key, name)].line
+                raise self._error(name_node, (*key, name), f"repeats the key on line {first}")
+            self.places[(*key, name)] = self._place(name_node)
+            own[name] = self._value(value_node, (*key, name), depth + 1)
+        return inherited | own
+
+    def _merged_maps(self, node: yaml.Node, key: KeyPath) -> list[yaml.MappingNode]:
+        bases = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        maps = [base for base in bases if isinstance(base, yaml.MappingNode)]
+        if len(maps) != len(bases):
+            raise self._error(node, key, "<< takes a map or a list of maps")
+        return maps
+
+    def _value(self, node: yaml.Node, key: KeyPath, depth: int) -> object:
+        self._count(node, key, depth)
+        if isinstance(node, yaml.MappingNode):
+            return self.mapping(node, key, depth)
+        if isinstance(node, yaml.SequenceNode):
+            items = []
+            for index, item in enumerate(node.value):
+                self.places[(*key, index)] = self._place(item)
+                items.append(self._value(item, (*key, index), depth + 1))
+            return items
+        if not node.tag.endswith(":null"):
+            return node.value
+        if not node.value:  # a bad indent must not silently remove a whole section
+            raise PolicyError(Mistake(self.places[key], key, "has no value; `null` removes a key"))
+        return None
+
+    def _count(self, node: yaml.Node, key: KeyPath, depth: int) -> None:
+        self._values += 1
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
+            raise self._error(node, key[:1], f"expands to more than {limits}")
+
+    def _place(self, node: yaml.Node) -> Place:
+        return Place(self._file, node.start_mark.line + 1)
+
+    def _error(self, node: yaml.Node, key: KeyPath, message: str) -> PolicyError:
+        return PolicyError(Mistake(self._place(node), key, message))

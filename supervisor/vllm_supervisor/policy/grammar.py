@@ -1,0 +1,100 @@
+"""The sections of a policy that say what vLLM looks like from outside."""
+
+from functools import cached_property
+from typing import Any
+
+from pydantic import Json
+
+from vllm_supervisor.model.states import Role
+from vllm_supervisor.policy.values import Flag, Id, PatternSet, Regex, Section, UrlPath, VllmVersion
+
+Patterns = dict[Id, Regex]
+
+
+class Logs(Section):
+    """What lines mean. The field names are the meanings."""
+
+    ignore: Patterns
+    version: Patterns
+    rank: Patterns
+    listening: Patterns
+    tokens: Patterns
+    progress_bar: Patterns
+    work: Patterns
+    shm_warning: Patterns
+    hold: Patterns
+    release: Patterns
+    raised: Patterns
+    exception: Patterns
+
+
+class Frames(Section):
+    """What it means to find a frame, written as FILE:FUNCTION, on a stack."""
+
+    work: Patterns
+    collective: Patterns
+    device_wait: Patterns
+    idle: Patterns
+
+    @cached_property
+    def meanings(self) -> PatternSet[tuple[str, str]]:
+        return PatternSet(
+            ((meaning, name), pattern)
+            for meaning in type(self).model_fields
+            for name, pattern in getattr(self, meaning).items()
+        )
+
+
+class ProcessName(Section):
+    match: Regex
+    role: Role
+    parent_is_rank_0: bool = False
+
+
+class Processes(Section):
+    names: dict[Id, ProcessName]
+    unnamed_child: Regex
+    compilers: Patterns
+    resource_tracker: Regex
+    shm_files: Regex
+
+    @cached_property
+    def named(self) -> PatternSet[ProcessName]:
+        return PatternSet((name, name.match) for name in self.names.values())
+
+    @cached_property
+    def compiling(self) -> PatternSet[str]:
+        return PatternSet(self.compilers.items())
+
+
+class Metrics(Section):
+    tokens: tuple[str, ...]
+    cache_usage: tuple[str, ...]
+    requests: tuple[str, ...]
+    sleep_state: str
+
+
+class Canary(Section):
+    path: UrlPath
+    body: Json[dict[str, Any]]
+    answer: str
+
+
+class Http(Section):
+    canaries: dict[Id, Canary]
+    hold_checks: dict[UrlPath, str]
+
+
+class Alias(Section):
+    flag: Flag
+    before: VllmVersion | None = None
+    bare_key: str | None = None
+
+
+class CommandLineGrammar(Section):
+    aliases: dict[str, Alias]
+    whole_names: tuple[Flag, ...]
+    negation_since: VllmVersion
+    config_false_since: VllmVersion
+    launch_variables: Regex
+    secret_names: Regex

@@ -1,0 +1,95 @@
+"""Find a policy by name or path, follow `extends`, merge the files and check the result."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.policy.document import Document, KeyPath, Mistake, PolicyError, read_document
+from vllm_supervisor.policy.mistakes import (
+    reference_mistakes,
+    schema_mistakes,
+    suggestion,
+    valid_keys,
+)
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.policy.values import one_or_more
+
+MAX_FILES = 32
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries policies/ inside the package; in a checkout it is at the top.
+BUILT_IN = next(
+    (folder for folder in [_PACKAGE / "policies"] if folder.is_dir()),
+    _PACKAGE.parents[1] / "policies",
+)
+
+
+def load_policy(name_or_path: str = "default") -> Policy:
+    documents: dict[Path, Document] = {}
+    _collect(_locate(name_or_path, Path()), documents, ())
+    merged = Document()
+    mistakes: list[Mistake] = []
+    for document in documents.values():
+        merged.places |= document.places
+        mistakes += _merge(merged.data, document.data, (), document)
+    try:
+        policy = Policy.model_validate(merged.data)
+    except ValidationError as error:
+        mistakes += schema_mistakes(error, merged)
+    else:
+        mistakes += reference_mistakes(policy, merged)
+    if mistakes:
+        raise PolicyError(*sorted(mistakes, key=lambda mistake: mistake.place))
+    return policy
+
+
+def _locate(name: str, folder: Path) -> Path:
+    built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.yaml"))}
+    if name in built_in:
+        return built_in[name]
+    if Path(name).name == name and not Path(name).suffix and not (folder / name).exists():
+        raise UsageError(f"no file or built-in policy named {name!r}; {suggestion(name, built_in)}")
+    return folder / name
+
+
+def _collect(path: Path, documents: dict[Path, Document], chain: tuple[Path, ...]) -> None:
+    """Add a file after those that it extends. Each counts once, so siblings can be mixed."""
+    document = read_document(path)
+    if document.data.get("version") != "1":
+        key = next((key for key in document.data if key.lower().startswith("ver")), "version")
+        raise PolicyError(document.mistake((key,), "this supervisor reads `version: 1`"))
+    chain = (*chain, path.resolve())
+    for index, name in enumerate(one_or_more(document.data.pop("extends", "default") or [])):
+        try:
+            if not isinstance(name, str) or "\0" in name:
+                raise UsageError("expected the name or path of a policy")
+            parent = _locate(name, path.parent)
+            if parent.resolve() in chain:
+                raise UsageError("a cycle: " + " -> ".join(p.name for p in (*chain, parent)))
+            if len(chain) + len(documents) >= MAX_FILES:
+                raise UsageError(f"a policy may be made of {MAX_FILES} files at most")
+            if parent.resolve() not in documents:
+                _collect(parent, documents, chain)
+        except PolicyError:
+            raise
+        except UsageError as error:
+            raise PolicyError(document.mistake(("extends", index), str(error))) from None
+    documents[chain[-1]] = document
+
+
+def _merge(
+    base: dict[str, object], layer: dict[str, object], key: KeyPath, source: Document
+) -> Iterator[Mistake]:
+    """Merge maps by key, replace everything else, and let null remove."""
+    for name, value in layer.items():
+        if isinstance(value, dict):
+            below = base.get(name)
+            base[name] = below = below if isinstance(below, dict) else {}
+            yield from _merge(below, value, (*key, name), source)
+        elif value is not None:
+            base[name] = value
+        elif base.pop(name, None) is None and name not in valid_keys(key):
+            hint = suggestion(name, valid_keys(key) or list(base))
+            yield source.mistake((*key, name), f"there is no such key to remove; {hint}")

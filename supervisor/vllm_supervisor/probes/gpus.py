@@ -1,0 +1,49 @@
+"""NVIDIA GPUs, through NVML. Their use is evidence for people; it never explains a stall."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from vllm_supervisor.model.observations import Gpu, GpusSampled
+from vllm_supervisor.system.waiting import Errand
+
+
+class GpuReader:
+    def __init__(self) -> None:
+        self._errand = Errand()  # a wedged driver hangs its callers
+
+    async def sample(self, seconds: float) -> GpusSampled:
+        try:
+            return GpusSampled(await self._errand.run(_read_all, seconds))
+        except TimeoutError:
+            return GpusSampled((), "NVML does not answer; the driver may be stuck")
+        except pynvml.NVMLError as error:
+            return GpusSampled((), f"{error} (NVML comes with the NVIDIA driver)")
+
+
+def _read_all() -> tuple[Gpu, ...]:
+    pynvml.nvmlInit()
+    try:
+        return tuple(_read(index) for index in range(pynvml.nvmlDeviceGetCount()))
+    finally:
+        pynvml.nvmlShutdown()  # an open handle would block an operator's GPU reset
+
+
+def _read(index: int) -> Gpu:
+    def ask(question: Callable[[Any], Any]) -> Any:
+        try:
+            return question(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError:  # MIG and unified memory support only some; a lost GPU none
+            return None
+
+    memory = ask(pynvml.nvmlDeviceGetMemoryInfo)
+    utilization = ask(pynvml.nvmlDeviceGetUtilizationRates)
+    return Gpu(
+        index,
+        name=ask(pynvml.nvmlDeviceGetName) or "unreadable",
+        used_bytes=memory.used if memory else None,
+        total_bytes=memory.total if memory else None,
+        utilization=utilization.gpu if utilization else None,
+        pids=tuple(p.pid for p in ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()),
+    )

@@ -1,0 +1,98 @@
+"""Requests to one vLLM server, with a limit on what is read back."""
+
+import json
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from vllm_supervisor.model.launch import Endpoint
+
+MAX_BODY = 16 * 2**20
+
+
+class NoResponse(Exception):
+    """The connection failed or broke, or what came back was not HTTP."""
+
+
+@dataclass(frozen=True)
+class Response:
+    status: int
+    body: bytes  # empty if it was too large
+
+    def field(self, name: str) -> Any:
+        with suppress(ValueError, RecursionError, AttributeError):
+            return json.loads(self.body).get(name)
+        return None
+
+
+class Client:
+    """Has no time limits of its own: each caller sets one."""
+
+    def __init__(self, endpoint: Endpoint | None, url: str | None, api_key: str | None) -> None:
+        self.url = url or (endpoint.url if endpoint else "")
+        self._headers = {"User-Agent": "vllm-supervisor"}
+        if api_key and api_key.isprintable():
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._tls = _tls(endpoint)
+        # A fresh connection each time: reusing one races with the server's keep-alive timeout.
+        connector: aiohttp.BaseConnector
+        if endpoint and endpoint.unix_socket and not url:
+            connector = _UnixConnector(endpoint.unix_socket, self._tls)
+        else:
+            connector = aiohttp.TCPConnector(force_close=True, limit=0)
+        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def request(
+        self, path: str, body: object = None, headers: dict[str, str] | None = None
+    ) -> Response:
+        """GET, or POST if there is a body. Reads the whole answer."""
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                json=body,
+                headers=self._headers | (headers or {}),
+                ssl=self._tls or True,
+                allow_redirects=False,
+            ) as response:
+                content = bytearray()
+                async for chunk in response.content.iter_chunked(2**16):
+                    content += chunk
+                    if len(content) > MAX_BODY:
+                        return Response(response.status, b"")
+                return Response(response.status, bytes(content))
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise NoResponse(str(error) or type(error).__name__) from None
+
+
+def _tls(endpoint: Endpoint | None) -> ssl.SSLContext | None:
+    """For our own server. Its certificate names a public host, not the address that we use."""
+    if not endpoint or not endpoint.certificate:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    with suppress(OSError):  # offered in case the server asks for a client certificate
+        context.load_cert_chain(endpoint.certificate, endpoint.certificate_key, password="")
+    return context
+
+
+class _UnixConnector(aiohttp.UnixConnector):
+    """aiohttp's own cannot speak TLS, which vLLM does on a Unix socket too."""
+
+    def __init__(self, path: str, tls: ssl.SSLContext | None) -> None:
+        super().__init__(path, force_close=True, limit=0)
+        self._tls = tls
+
+    async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> Any:
+        if self._tls is None:
+            return await super()._create_connection(req, traces, timeout)
+        _, protocol = await self._loop.create_unix_connection(
+            self._factory, self.path, ssl=self._tls, server_hostname="localhost"
+        )
+        return protocol

@@ -1,0 +1,87 @@
+"""Python stacks of other processes, through py-spy."""
+
+import asyncio
+import json
+import os
+import shutil
+import sysconfig
+from collections.abc import Sequence
+
+from vllm_supervisor.model.observations import Frame, Stack, StacksSampled
+from vllm_supervisor.system import procfs
+from vllm_supervisor.system.children import Children
+
+_AT_ONCE = 4
+_LONGEST_PAUSE = 1.0
+_PTRACE_HINT = "no right to read other processes; grant CAP_SYS_PTRACE (see docs/operations.md)"
+
+
+class Unreadable(Exception):
+    """The message says why."""
+
+
+class StackReader:
+    def __init__(self, children: Children) -> None:
+        self._children = children
+        # Our own environment is often not on PATH.
+        folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
+        self._py_spy = shutil.which("py-spy", path=os.pathsep.join(folders)) or "py-spy"
+
+    async def sample(self, pids: Sequence[int], seconds: float) -> StacksSampled:
+        """Returns within `seconds`, with what it has."""
+        stacks: dict[int, Stack] = {}
+        problems: dict[int, str] = {}
+        slots = asyncio.Semaphore(_AT_ONCE)
+
+        async def read(pid: int) -> None:
+            try:
+                async with asyncio.timeout(seconds), slots:
+                    stacks[pid] = await self._read(pid)
+            except TimeoutError:
+                problems[pid] = "py-spy does not finish in time"
+            except Unreadable as problem:
+                if procfs.stat(pid):
+                    problems[pid] = str(problem)
+
+        await asyncio.gather(*map(read, pids))
+        return StacksSampled(stacks, problems)
+
+    async def _read(self, pid: int) -> Stack:
+        try:
+            return await self._dump(pid, "--nonblocking")
+        except Unreadable:
+            # A stack that changes fast can tear. Pausing the process for a moment cures that,
+            # but py-spy cannot pause one that is stopped already.
+            process = procfs.stat(pid)
+            if not process or process.state not in "RS":
+                raise
+        async with asyncio.timeout(_LONGEST_PAUSE):
+            return await self._dump(pid)
+
+    async def _dump(self, pid: int, *options: str) -> Stack:
+        argv = [self._py_spy, "dump", "--json", "--pid", str(pid), *options]
+        try:
+            code, out, err = await self._children.run(argv)
+        except OSError as error:
+            raise Unreadable(f"cannot run py-spy: {error.strerror}") from None
+        if code:
+            message = err.decode(errors="replace").strip()
+            denied = "permission denied" in message.lower() or "not permitted" in message
+            raise Unreadable(_PTRACE_HINT if denied else "py-spy: " + message.partition("\n")[0])
+        return main_thread(out, pid)
+
+
+def main_thread(dump: bytes, pid: int) -> Stack:
+    try:
+        threads = json.loads(dump)
+        # Without pausing, py-spy cannot always tell a thread's id or name. The oldest is last.
+        main = next(
+            (t for t in threads if t["thread_name"] == "MainThread" or t["os_thread_id"] == pid),
+            threads[-1],
+        )
+        return tuple(
+            Frame(frame["filename"], frame["name"].rpartition(".")[2] or "?", frame["line"])
+            for frame in main["frames"]
+        )
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Unreadable("py-spy printed no stack") from None

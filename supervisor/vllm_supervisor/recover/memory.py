@@ -1,0 +1,67 @@
+"""What a target's history gains and forgets between failures."""
+
+from dataclasses import replace
+
+from vllm_supervisor.model.history import Case, ClearedStall, Failure, History
+from vllm_supervisor.model.states import Stage
+from vllm_supervisor.policy.schema import Patience, Policy
+from vllm_supervisor.recover.ladder import permitted
+
+
+def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:
+    """A stored history, less what no longer holds for this launch, policy and clock."""
+    if history.launch_id != launch_id:
+        return History(launch_id, history.restarts, history.last_cause)
+    cases = tuple(case for case in history.cases if case.failure.cause in policy.causes)
+    return replace(
+        history,
+        recent_restarts=tuple(min(at, now) for at in history.recent_restarts),
+        cases=cases,
+        remedies=tuple(
+            applied
+            for applied in history.remedies
+            if permitted(applied.remedy, policy) and applied.against.cause in policy.causes
+        ),
+    )
+
+
+def case_for(history: History, failure: Failure) -> Case | None:
+    return next((case for case in history.cases if case.failure == failure), None)
+
+
+def with_case(history: History, case: Case) -> History:
+    others = (other for other in history.cases if other.failure != case.failure)
+    return replace(history, cases=(*others, case))
+
+
+def after_serving(history: History, token_seconds: float) -> History:
+    """The launch serves, and has given tokens over a span of `token_seconds`."""
+    remedies = []
+    for applied in history.remedies:
+        proven = applied.proven or 0 < token_seconds >= applied.probation
+        if proven and not applied.proven and (case := case_for(history, applied.against)):
+            history = with_case(history, replace(case, last_at=None))
+        remedies.append(replace(applied, ran_as_far=True, proven=proven))
+    return replace(history, remedies=tuple(remedies), failed_starts=0)
+
+
+def after_cleared_stall(
+    history: History, stage: Stage, seconds: float, rule: Patience, now: float
+) -> History:
+    if seconds < rule.shortest or seconds <= _remembered(history, rule, now).get(stage, 0):
+        return history
+    stalls = {**history.cleared_stalls, stage: ClearedStall(seconds, now)}
+    return replace(history, cleared_stalls=stalls)
+
+
+def patience(history: History, rule: Patience, now: float) -> dict[Stage, float]:
+    """For each stage, how long an unexplained stall must last to outdo those that cleared."""
+    remembered = _remembered(history, rule, now)
+    return {
+        stage: min(seconds * rule.factor, rule.longest) for stage, seconds in remembered.items()
+    }
+
+
+def _remembered(history: History, rule: Patience, now: float) -> dict[Stage, float]:
+    stalls = history.cleared_stalls.items()
+    return {stage: s.seconds for stage, s in stalls if now - s.at < rule.forget_after}

@@ -1,0 +1,1 @@
+"""How the supervisor shows itself: events, metrics, HTTP and text."""

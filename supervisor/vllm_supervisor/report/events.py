@@ -1,0 +1,64 @@
+"""The supervisor's own log: readable on a terminal, and one JSON object a line otherwise."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import structlog
+from structlog.typing import EventDict, FilteringBoundLogger, Processor
+
+from vllm_supervisor.report.text import printable
+
+Log = FilteringBoundLogger
+LOGGER_NAME = "vllm-supervisor"  # tells our lines from the server's
+_NOT_DETAILS = {
+    "logger",
+    "target",
+    "level",
+    "timestamp",
+    "event",
+    "state",
+    "reason",
+    "advice",
+    "exception",
+}
+_COLOURS = {"info": "36", "warning": "33", "error": "31"}
+
+
+class _Sink:
+    def __init__(self, write_line: Callable[[str], None]) -> None:
+        self.info = self.warning = self.error = write_line
+
+
+def event_log(write_line: Callable[[str], None], *, readable: bool, colour: bool) -> Log:
+    def render(_: object, __: str, event: EventDict) -> str:
+        return readable_event(event, colour=colour)
+
+    as_json: list[Processor] = [
+        structlog.processors.TimeStamper("iso", utc=True),
+        structlog.processors.JSONRenderer(),
+    ]
+    log: Log = structlog.wrap_logger(
+        _Sink(write_line),
+        wrapper_class=structlog.make_filtering_bound_logger("info"),
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.format_exc_info,
+            *([render] if readable else as_json),
+        ],
+    ).bind(logger=LOGGER_NAME)
+    return log
+
+
+def readable_event(event: Mapping[str, Any], *, colour: bool) -> str:
+    details = [
+        f"{key}={','.join(map(str, value)) if isinstance(value, list) else value}"
+        for key, value in event.items()
+        if key not in _NOT_DETAILS and value not in (None, [])
+    ]
+    head = f"{time.strftime('%H:%M:%S')} supervisor {event.get('state', event['event']):<10}"
+    if colour:
+        head = f"\x1b[1;{_COLOURS[event['level']]}m{head}\x1b[0m"
+    text = printable(event.get("reason", "") + (f"  [{' '.join(details)}]" if details else ""))
+    below = [*event.get("advice", ()), *event.get("exception", "").splitlines()]
+    return "\n".join([f"{head} {text}", *(f"    {printable(line)}" for line in below)])

@@ -1,0 +1,1 @@
+"""Ways to start, follow and stop a server."""

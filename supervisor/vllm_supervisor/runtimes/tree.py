@@ -1,0 +1,57 @@
+"""The processes that are provably one server's. Nothing else is ever signalled."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from vllm_supervisor.system import procfs
+from vllm_supervisor.system.procfs import Stat
+
+
+class Tree:
+    """A process belongs if its pid and start time are known, or if one that belongs vouches for
+    it: as its parent, or by sharing the server's session.
+    """
+
+    def __init__(self, session: int | None, known: Mapping[int, int], marker: str = "") -> None:
+        self.session = session
+        self.known = dict(known)
+        self._marker = marker  # NAME=VALUE in the environment of this launch alone
+        self._strangers: set[int] = set()
+
+    def scan(self, *, thorough: bool = False) -> list[Stat]:
+        """The live members. Strangers stay strangers, so only a thorough scan rereads them."""
+        pids = procfs.all_pids()
+        self._strangers = set() if thorough else self._strangers & pids
+        stats = [stat for pid in pids - self._strangers if (stat := procfs.stat(pid))]
+        members = {s.pid: s for s in stats if self.known.get(s.pid) == s.started}
+        others = [stat for stat in stats if stat.pid not in members]
+        members |= {stat.pid: stat for stat in others if self._is_our_orphan(stat)}
+        while True:
+            # A session's id is not given out again while one process is in it.
+            session_is_ours = any(stat.session == self.session for stat in members.values())
+            joining = [
+                stat
+                for stat in others
+                if stat.pid not in members
+                and (stat.parent in members or (session_is_ours and stat.session == self.session))
+            ]
+            if not joining:
+                break
+            members |= {stat.pid: stat for stat in joining}
+        self._strangers |= {stat.pid for stat in others if stat.pid not in members}
+        self.known = {pid: stat.started for pid, stat in members.items()}
+        return list(members.values())
+
+    def send(self, signal: int, pids: Iterable[int]) -> None:
+        for pid in pids:
+            stat = procfs.stat(pid)
+            if stat and stat.started == self.known.get(pid):
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal)
+
+    def _is_our_orphan(self, stat: Stat) -> bool:
+        """Its parent ended between two scans, and the kernel handed it to us."""
+        if not self._marker or stat.parent != os.getpid():
+            return False
+        return stat.session == self.session or procfs.has_variable(stat.pid, self._marker)

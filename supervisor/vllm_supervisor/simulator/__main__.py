@@ -1,0 +1,57 @@
+"""python -m vllm_supervisor.simulator serve MODEL [-tp N] ..."""
+
+import os
+import signal
+import sys
+import threading
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+
+from vllm_supervisor.simulator.engine import VERSION
+from vllm_supervisor.simulator.frontend import EngineClient, serve
+from vllm_supervisor.simulator.process import become, log
+
+
+def parse_arguments() -> Namespace:
+    parser = ArgumentParser(prog="vllm")
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
+    parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)
+    parser.add_argument("--max-num-seqs", type=int, default=8)
+    for flag in ("uds", "api-key", "ssl-certfile", "ssl-keyfile", "runner", "compilation-config"):
+        parser.add_argument(f"--{flag}")
+    for flag in ("enforce-eager", "disable-custom-all-reduce", "async-scheduling"):
+        parser.add_argument(f"--{flag}", action=BooleanOptionalAction)
+    parser.add_argument("--disable-log-stats", action="store_true")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    become("APIServer", titled=False)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it has no effect on a start-up that hangs
+    log(f"vLLM API server version {VERSION} (simulated)")
+    log(f"non-default args: {vars(args)}")  # with the API key, as through 0.18
+    ended = threading.Event()
+    engines = [EngineClient(index, args, ended) for index in range(args.data_parallel_size)]
+    code = 0  # even when an engine has died
+    try:
+        for engine in engines:
+            engine.wait_until_ready()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: ended.set())
+        serve(args, engines)
+        ended.wait()
+    except EOFError:
+        print("RuntimeError: Engine core initialization failed.", file=sys.stderr, flush=True)
+        code = 1
+    finally:
+        for engine in engines:
+            engine.process.kill()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

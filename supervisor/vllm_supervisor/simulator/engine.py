@@ -1,0 +1,109 @@
+"""A simulated engine core. With one rank it runs the model itself, as vLLM's does."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.shared_memory import SharedMemory
+
+from vllm_supervisor.simulator.process import become, log
+from vllm_supervisor.simulator.worker import Worker, worker_main
+
+VERSION = "0.32.0"
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """Sent after each step only, so that a hang leaves the last values standing."""
+
+    finished: tuple[int, ...]
+    tokens: int
+    running: int
+    waiting: int
+
+
+class Executor:
+    def __init__(self, first_rank: int, size: int) -> None:
+        self._peers = SPAWN.Barrier(size)
+        self._workers: list[Connection] = []
+        self._own = Worker(first_rank, self._peers) if size == 1 else None
+        if self._own:
+            self._own.init_device()
+            self._own.load_model()
+            return
+        self._queue = SharedMemory(create=True, size=4096)
+        self._processes = []
+        for rank in range(first_rank, first_rank + size):
+            ours, theirs = SPAWN.Pipe()
+            arguments = (rank, self._peers, theirs, self._queue.name)
+            self._processes.append(SPAWN.Process(target=worker_main, args=arguments))
+            self._processes[-1].start()
+            self._workers.append(ours)
+        threading.Thread(target=self._monitor_workers, daemon=True).start()
+        self.dequeue()
+
+    def step(self) -> None:
+        if self._own:
+            self._own.execute_model()
+        for worker in self._workers:
+            worker.send(True)
+        self.dequeue()
+
+    def dequeue(self) -> None:
+        interval = int(os.environ.get("VLLM_RINGBUFFER_WARNING_INTERVAL", "60"))
+        for worker in self._workers:
+            while not worker.poll(interval):
+                log(f"No available shared memory broadcast block found in {interval} seconds.")
+            try:
+                worker.recv()
+            except (EOFError, OSError):
+                threading.Event().wait()  # the monitor reports it
+
+    def _monitor_workers(self) -> None:
+        sentinels = [process.sentinel for process in self._processes]
+        rank = next(i for ended in [wait(sentinels)] for i, s in enumerate(sentinels) if s in ended)
+        log(f"Worker proc VllmWorker-{rank} died unexpectedly, shutting down executor.", "ERROR")
+        for process in self._processes:
+            process.kill()
+        os._exit(1)
+
+
+def engine_main(index: int | None, ranks: int, slots: int, frontend: Connection) -> None:
+    become("EngineCore" if index is None else f"EngineCore_DP{index}")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nor does vLLM's heed it while it hangs
+    log(f"Initializing a V1 LLM engine (v{VERSION}) with config: simulated")
+    executor = Executor((index or 0) * ranks, ranks)
+    log("init engine (profile, create kv cache, warmup model) took 0.01 s")
+    frontend.send(None)
+    with suppress(EOFError, OSError):
+        _run_busy_loop(executor, slots, frontend)
+    while True:  # vLLM's engine does not notice that its API server has gone
+        time.sleep(3600)
+
+
+def _run_busy_loop(executor: Executor, slots: int, frontend: Connection) -> None:
+    requests: dict[int, int] = {}  # id -> tokens still to make
+    paused = False
+    while True:
+        while paused or not requests or frontend.poll():
+            match _process_input_queue(frontend):
+                case "add", int(request), int(tokens):
+                    requests[request] = tokens
+                case "pause", bool(paused):
+                    log(f"setting pause state to {'PAUSED_ALL' if paused else 'UNPAUSED'}")
+        executor.step()
+        batch = list(requests)[:slots]
+        requests |= {request: requests[request] - 1 for request in batch}
+        requests = {request: left for request, left in requests.items() if left > 0}
+        finished = tuple(request for request in batch if request not in requests)
+        running = min(len(requests), slots)
+        frontend.send(StepReport(finished, len(batch), running, len(requests) - running))
+
+
+def _process_input_queue(frontend: Connection) -> object:
+    return frontend.recv()

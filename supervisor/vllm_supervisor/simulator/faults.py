@@ -1,0 +1,65 @@
+"""Faults to plant in a rank. The tests load this into real vLLM too, so it imports no library.
+
+PLANTED_FAULTS holds a JSON list with the fields of `Fault`. A fault prints nothing: a real hang
+gives no hint either.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+VARIABLE = "PLANTED_FAULTS"
+Moment = Literal["init", "warm-up", "first-request", "step"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Literal["spin", "sleep", "freeze", "raise", "compile"]
+    at: Moment
+    rank: int = 1  # global
+    seconds: float = 0  # of compiling
+    unless: str = ""  # NAME=VALUE in the environment cures it
+    token: str = ""  # strikes only when this file exists, and removes it
+
+
+def encode(*faults: Fault) -> dict[str, str]:
+    return {VARIABLE: json.dumps([asdict(fault) for fault in faults])}
+
+
+def reached(moment: Moment, rank: int) -> None:
+    for fields in json.loads(os.environ.get(VARIABLE, "[]")):
+        fault = Fault(**fields)
+        name, _, value = fault.unless.partition("=")
+        if (fault.at, fault.rank) != (moment, rank) or os.environ.get(name) == value:
+            continue
+        if fault.token:
+            if not Path(fault.token).exists():
+                continue
+            Path(fault.token).unlink()
+        _strike(fault)
+
+
+def _strike(fault: Fault) -> None:
+    match fault.kind:
+        case "spin":
+            launch_kernel()
+        case "sleep":
+            while True:
+                time.sleep(3600)
+        case "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        case "raise":
+            raise RuntimeError("the kernel returned an invalid result")
+        case "compile":
+            burn = f"SECONDS=0; while ((SECONDS < {fault.seconds:.0f})); do :; done"
+            subprocess.run(["ninja", "-c", burn], executable="bash", check=True)
+
+
+def launch_kernel() -> None:
+    while True:
+        pass

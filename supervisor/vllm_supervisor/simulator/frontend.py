@@ -1,0 +1,138 @@
+"""A simulated API server. Like vLLM's, its /health never asks the engine."""
+
+import itertools
+import json
+import os
+import socket
+import ssl
+import sys
+import threading
+from argparse import Namespace
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
+from typing import Any
+
+from vllm_supervisor.simulator.engine import SPAWN, VERSION, StepReport, engine_main
+from vllm_supervisor.simulator.process import log
+
+
+class EngineClient:
+    def __init__(self, index: int, args: Namespace, ended: threading.Event) -> None:
+        self.index, self.tokens, self.last = index, 0, StepReport((), 0, 0, 0)
+        self._ended, self._ids, self._lock = ended, itertools.count(), threading.Lock()
+        self._waiting: dict[int, threading.Event] = {}
+        self._pipe, theirs = SPAWN.Pipe()
+        name = index if args.data_parallel_size > 1 else None
+        arguments = (name, args.tensor_parallel_size, args.max_num_seqs, theirs)
+        self.process = SPAWN.Process(target=engine_main, args=arguments)
+        self.process.start()
+
+    def wait_until_ready(self) -> None:
+        self._pipe.recv()
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    def send(self, *message: object) -> None:
+        with self._lock:
+            self._pipe.send(message)
+
+    def generate(self, tokens: int) -> None:
+        request = next(self._ids)
+        done = self._waiting[request] = threading.Event()
+        self.send("add", request, tokens)
+        done.wait()
+
+    def _receive(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self.last = self._pipe.recv()
+                self.tokens += self.last.tokens
+                for request in self.last.finished:
+                    self._waiting.pop(request).set()
+        log("vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.", "ERROR")
+        self._ended.set()
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, args: Namespace, engines: list[EngineClient]) -> None:
+        self.args, self.engines, self.paused = args, engines, False
+        self.address_family = socket.AF_UNIX if args.uds else socket.AF_INET
+        super().__init__(args.uds or (args.host, args.port), Handler)
+        if args.ssl_certfile:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+
+    def server_bind(self) -> None:
+        TCPServer.server_bind(self)  # without the HTTP server's look-up of its own name
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: Server
+
+    def do_GET(self) -> None:
+        args = self.server.args
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        key = args.api_key or os.environ.get("VLLM_API_KEY")
+        if key and self.path.startswith("/v1") and self.headers["Authorization"] != f"Bearer {key}":
+            status, answer = 401, {"error": "Unauthorized"}
+        else:
+            status, answer = self._route(self.path.partition("?")[0], json.loads(body or "{}"))
+        content = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
+        print(f'INFO:     127.0.0.1:0 - "{self.command} {self.path} HTTP/1.1" {status}', flush=True)
+        with suppress(OSError):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+    do_POST = do_GET
+
+    def log_message(self, format: str, *args: object) -> None:
+        """The access log is printed above, in uvicorn's format."""
+
+    def _route(self, path: str, body: dict[str, Any]) -> tuple[int, Any]:
+        server, args = self.server, self.server.args
+        developing = os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+        engine = server.engines[int(self.headers.get("X-data-parallel-rank", 0))]
+        match path:
+            case "/health":
+                return 200, ""
+            case "/version":
+                return 200, {"version": VERSION}
+            case "/metrics":
+                return 200, "" if args.disable_log_stats else "".join(map(_series, server.engines))
+            case "/v1/models":
+                return 200, {"data": [{"id": args.model}]}
+            case "/v1/completions" if args.runner != "pooling":
+                engine.generate(tokens := body.get("max_tokens", 16))
+                return 200, {"choices": [{"text": " token" * tokens}]}
+            case "/v1/embeddings" if args.runner == "pooling":
+                engine.generate(1)
+                return 200, {"data": [{"embedding": [0.5]}]}
+            case "/pause" | "/resume" if developing:
+                server.paused = path == "/pause"
+                for each in server.engines:
+                    each.send("pause", server.paused)
+                return 200, {}
+            case "/is_paused" if developing:
+                return 200, {"is_paused": server.paused}
+        return 404, {"detail": "Not Found"}
+
+
+def _series(engine: EngineClient) -> str:
+    values = {
+        "generation_tokens_total": engine.tokens,
+        "num_requests_running": engine.last.running,
+        "num_requests_waiting": engine.last.waiting,
+    }
+    return "".join(f'vllm:{name}{{engine="{engine.index}"}} {v}\n' for name, v in values.items())
+
+
+def serve(args: Namespace, engines: list[EngineClient]) -> None:
+    server = Server(args, engines)
+    log(f"Starting vLLM server on http://{args.host}:{args.port}")
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print("INFO:     Application startup complete.", file=sys.stderr, flush=True)

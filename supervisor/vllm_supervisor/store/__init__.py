@@ -1,0 +1,1 @@
+"""What outlives the supervisor: histories, incidents and the processes that it owns."""

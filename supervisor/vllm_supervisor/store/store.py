@@ -1,0 +1,108 @@
+"""The daemon's use of the database. A slow or full disk must not hold up supervision."""
+
+import json
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter
+
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.footprint import Footprint
+from vllm_supervisor.model.history import History
+from vllm_supervisor.model.incident import Incident, Outcome
+from vllm_supervisor.store.database import open_for_writing
+
+MAX_INCIDENTS = 1000
+_FLUSH_SECONDS = 10
+
+T = TypeVar("T")
+Statement = tuple[str, tuple[object, ...]]
+
+
+class Store:
+    """Reads everything at the start; writes later, in order, from a thread."""
+
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self._path, self._warn = path, warn
+        try:
+            self._open()
+        except sqlite3.OperationalError as error:
+            raise UsageError(f"cannot write to {path}: {error}") from None
+        except (sqlite3.DatabaseError, ValueError) as error:
+            self._set_aside(str(error).partition("\n")[0])
+        self._writes: queue.SimpleQueue[list[Statement] | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write_all, daemon=True)
+        self._writer.start()
+
+    def save_history(self, target: str, history: History) -> None:
+        row = target, json.dumps(asdict(history))
+        self._writes.put([("REPLACE INTO histories VALUES (?, ?)", row)])
+
+    def save_footprint(self, target: str, footprint: Footprint) -> None:
+        row = target, json.dumps(asdict(footprint))
+        self._writes.put([("REPLACE INTO footprints VALUES (?, ?)", row)])
+
+    def save_incident(self, incident: Incident) -> None:
+        row = json.dumps(asdict(incident)), incident.target, incident.at, incident.cause
+        # Not an upsert, which would use up an id each time.
+        update = "UPDATE incidents SET document = ? WHERE target = ? AND at = ? AND cause = ?"
+        insert = "INSERT INTO incidents (document, target, at, cause) SELECT ?, ?, ?, ?"
+        prune = "DELETE FROM incidents WHERE id <= (SELECT max(id) FROM incidents) - ?"
+        self._writes.put(
+            [(update, row), (f"{insert} WHERE changes() = 0", row), (prune, (MAX_INCIDENTS,))]
+        )
+
+    def close(self) -> None:
+        self._writes.put(None)
+        self._writer.join(_FLUSH_SECONDS)
+
+    def _open(self) -> None:
+        self._connection = open_for_writing(self._path)
+        try:
+            self.histories = self._load("histories", History)
+            self.footprints = self._load("footprints", Footprint)
+            with self._connection:  # whoever was to settle these is gone
+                self._connection.execute(
+                    "UPDATE incidents SET document = json_set(document, '$.outcome', ?)"
+                    " WHERE json_extract(document, '$.outcome') = ?",
+                    (Outcome.INTERRUPTED.value, Outcome.PENDING.value),
+                )
+        except BaseException:
+            self._connection.close()
+            raise
+
+    def _load(self, table: str, kind: type[T]) -> dict[str, T]:
+        adapter = TypeAdapter(kind)
+        rows = self._connection.execute(f"SELECT target, document FROM {table}")
+        return {target: adapter.validate_python(json.loads(text)) for target, text in rows}
+
+    def _set_aside(self, problem: str) -> None:
+        aside = self._path.with_name(f"{self._path.name}.corrupt-{time.time_ns()}")
+        try:
+            self._path.rename(aside)
+            self._open()
+        except (OSError, sqlite3.Error) as error:
+            raise UsageError(f"{self._path} is corrupt and cannot be replaced: {error}") from None
+        self._warn(f"{self._path} is corrupt ({problem}); kept as {aside.name}, starting afresh")
+
+    def _write_all(self) -> None:
+        failing = False
+        while statements := self._writes.get():
+            try:
+                with self._connection:
+                    for statement in statements:
+                        self._connection.execute(*statement)
+                failing = False
+            except sqlite3.Error as error:
+                if not failing:
+                    self._warn(f"cannot write to {self._path}: {error}; supervision goes on")
+                failing = True
+        with suppress(sqlite3.Error):
+            self._connection.close()

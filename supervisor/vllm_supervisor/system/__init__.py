@@ -1,0 +1,1 @@
+"""Thin layers over Linux and asyncio that probes and runtimes share."""

@@ -1,0 +1,93 @@
+"""Start child processes and collect every exit, orphans' included.
+
+One place does all the waiting. Were asyncio to wait for some children too, each side would steal
+the other's exit codes.
+"""
+
+import asyncio
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, Self
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass(frozen=True)
+class Child:
+    pid: int
+    stdout: IO[bytes]
+    stderr: IO[bytes]
+    exit_code: asyncio.Future[int]  # negative for a signal
+
+
+async def open_reader(pipe: IO[bytes]) -> tuple[asyncio.StreamReader, asyncio.BaseTransport]:
+    reader = asyncio.StreamReader()
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), pipe
+    )
+    return reader, transport
+
+
+class Children:
+    """While entered, this process adopts its descendants' orphans, as PID 1 does."""
+
+    def __init__(self) -> None:
+        self._running: dict[int, tuple[subprocess.Popen[bytes], asyncio.Future[int]]] = {}
+
+    def __enter__(self) -> Self:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reap()
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGCHLD)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+
+    def spawn(self, argv: Sequence[str], env: Mapping[str, str] | None = None) -> Child:
+        """In a session of its own, so that a terminal's signals reach us alone. Raises OSError."""
+        process = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert process.stdout
+        assert process.stderr
+        exit_code = asyncio.get_running_loop().create_future()
+        self._running[process.pid] = process, exit_code
+        return Child(process.pid, process.stdout, process.stderr, exit_code)
+
+    async def run(self, argv: Sequence[str]) -> tuple[int, bytes, bytes]:
+        """The exit code and output of a short command, which is killed if we stop waiting."""
+        child = self.spawn(argv)
+
+        async def read(pipe: IO[bytes]) -> bytes:
+            reader, transport = await open_reader(pipe)
+            try:
+                return await reader.read()
+            finally:
+                transport.close()
+
+        try:
+            out, err = await asyncio.gather(read(child.stdout), read(child.stderr))
+            return await child.exit_code, out, err
+        finally:
+            if child.pid in self._running:  # not reaped, so the pid is still this child's
+                os.killpg(child.pid, signal.SIGKILL)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in self._running:
+                    process, exit_code = self._running.pop(ended[0])
+                    process.returncode = code = os.waitstatus_to_exitcode(ended[1])
+                    if not exit_code.done():
+                        exit_code.set_result(code)

@@ -1,0 +1,78 @@
+"""Our standard output and error, written from a thread.
+
+A reader that stalls must freeze neither the supervisor nor, through a full pipe, the server.
+"""
+
+import asyncio
+import os
+import select
+import threading
+import time
+from collections import deque
+
+COMFORTABLE = 2**20  # bytes held before the server has to wait for a reader that is only slow
+MOST = 16 * 2**20  # bytes held for a stalled reader; the rest is dropped and counted
+STALLED_AFTER = 1.0
+
+
+class Outlet:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._chunks: deque[bytes] = deque()
+        self._held = 0
+        self._moved_at = time.monotonic()
+        self._changed = threading.Condition()
+        self._at_line_start = True
+        self.dropped = 0
+        threading.Thread(target=self._pour, daemon=True).start()
+
+    def write(self, chunk: bytes) -> None:
+        """Never blocks."""
+        with self._changed:
+            if self._held >= MOST:
+                self.dropped += len(chunk)
+                return
+            if not self._held:
+                self._moved_at = time.monotonic()
+            self._chunks.append(chunk)
+            self._held += len(chunk)
+            self._at_line_start = chunk.endswith(b"\n")
+            self._changed.notify()
+
+    def write_line(self, text: str) -> None:
+        """On a line of its own, even if a progress bar has left one open."""
+        line = f"{text}\n" if self._at_line_start else f"\n{text}\n"
+        self.write(line.encode(errors="replace"))
+
+    async def drain(self, down_to: int = COMFORTABLE, stalled_after: float = STALLED_AFTER) -> None:
+        """Wait for the reader, for as long as it keeps reading."""
+        while self._held > down_to and time.monotonic() - self._moved_at < stalled_after:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+    def _pour(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._chunks)
+                chunk = self._chunks.popleft()
+            self._write_whole(memoryview(chunk))
+            with self._changed:
+                self._held -= len(chunk)
+
+    def _write_whole(self, rest: memoryview) -> None:
+        while rest:
+            try:
+                rest = rest[os.write(self._descriptor, rest) :]
+            except BlockingIOError:
+                select.select([], [self._descriptor], [])
+            except OSError:  # a closed pipe or a full disk; supervision matters more
+                return
+            self._moved_at = time.monotonic()
+
+
+def standard_outlets() -> tuple[Outlet, Outlet]:
+    """One for both where both lead to the same place, so that their order is kept."""
+    stdout = Outlet(1)
+    try:
+        return stdout, stdout if os.path.sameopenfile(1, 2) else Outlet(2)
+    except OSError:
+        return stdout, Outlet(2)

@@ -1,0 +1,87 @@
+"""Facts about a process, from /proc.
+
+Not through psutil, whose start times follow the wall clock: ours must identify a process across
+runs of the supervisor and steps of the clock.
+"""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_supervisor.model.observations import ProcessSample
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_STATUS = {"R": "running", "D": "disk-sleep", "T": "stopped", "t": "traced", "Z": "exiting"}
+
+
+@dataclass(frozen=True)
+class Stat:
+    pid: int
+    parent: int
+    session: int
+    started: int  # clock ticks after boot; with the pid, a process's identity
+    state: str
+    cpu_ticks: int
+    resident_pages: int
+
+
+def all_pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208 - faster
+
+
+def boot_id() -> str:
+    return _read("sys/kernel/random/boot_id").decode().strip()
+
+
+def stat(pid: int) -> Stat | None:
+    """None once the process has ended, reaped or not. Unlike the reads below it cannot block."""
+    fields = _read(f"{pid}/stat").rpartition(b") ")[2].split()
+    # A zombie whose other threads still run holds its memory and its GPU.
+    if len(fields) < 22 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return Stat(
+        pid,
+        parent=int(fields[1]),
+        session=int(fields[3]),
+        started=int(fields[19]),
+        state=fields[0].decode(),
+        cpu_ticks=sum(map(int, fields[11:15])),
+        resident_pages=int(fields[21]),
+    )
+
+
+def sample(process: Stat) -> ProcessSample:
+    pairs = (line.split(b": ") for line in _read(f"{process.pid}/io").splitlines())
+    io = {name: int(value) for name, value in pairs}
+    command = _read(f"{process.pid}/cmdline", 512).replace(b"\0", b" ")
+    return ProcessSample(
+        pid=process.pid,
+        parent=process.parent,
+        started=process.started / _TICKS,
+        command=command.decode(errors="replace").strip(),
+        status=_STATUS.get(process.state, "sleeping"),
+        cpu_seconds=process.cpu_ticks / _TICKS,
+        # rchar sees network file systems, read_bytes sees mapped files.
+        read_bytes=io.get(b"rchar", 0) + io.get(b"read_bytes", 0),
+        # Not wchar, which counts the log.
+        written_bytes=io.get(b"write_bytes", 0),
+        resident_bytes=process.resident_pages * _PAGE,
+    )
+
+
+def has_variable(pid: int, assignment: str) -> bool:
+    return assignment.encode() in _read(f"{pid}/environ").split(b"\0")
+
+
+def mapped_inodes(pid: int, folder: Path) -> set[int]:
+    """By inode, as a semaphore is mapped under a temporary name."""
+    marker = b" " + bytes(folder) + b"/"
+    return {int(line.split()[4]) for line in _read(f"{pid}/maps").splitlines() if marker in line}
+
+
+def _read(name: str, limit: int = -1) -> bytes:
+    with suppress(OSError), open(f"/proc/{name}", "rb") as file:  # noqa: PTH123 - faster
+        return file.read(limit)
+    return b""

@@ -1,0 +1,1 @@
+"""vLLM's grammars: its log lines, process names, metrics and command line."""

@@ -1,0 +1,224 @@
+"""A launch, read as vLLM's own parser reads it."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from vllm_supervisor.model.launch import Launch, Version
+from vllm_supervisor.policy.grammar import CommandLineGrammar
+from vllm_supervisor.vllm.versions import within
+
+_SHELLS = {"sh", "bash", "dash", "zsh", "ash"}
+_OPTION = re.compile(r"-(?![\d.]|$)[^\s=]+(=|$)")  # not "-1", nor a value with a space in it
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One use of a flag."""
+
+    name: str  # its long name, or the prefix of it that was typed
+    spelling: str  # as typed, up to any dot; vLLM merges dotted keys of one spelling only
+    key: tuple[str, ...]  # the dotted path into a JSON value
+    values: tuple[str, ...]  # may run on into a positional argument
+    attached: bool  # --flag=value
+    index: int | None  # in argv; None if it comes from the --config file
+
+
+class Command:
+    def __init__(
+        self, launch: Launch, grammar: CommandLineGrammar, version: Version | None = None
+    ) -> None:
+        self.launch, self.grammar, self.version = launch, grammar, version
+        self._aliases = {
+            name: alias
+            for name, alias in grammar.aliases.items()
+            if within(version, None, alias.before)
+        }
+        self.in_shell_text = (script := _shell_text(launch.argv)) is not None
+        self.words = launch.argv if script is None else script
+        start = _first_vllm_argument(self.words)
+        self.editable = start is not None and not self.in_shell_text
+        self.start = 1 if start is None else start
+        self.options = [
+            *self._parse(self._config_words(), first=0, in_argv=False),
+            *self._parse(self.words, self.start, in_argv=True),
+        ]
+
+    @property
+    def assignments(self) -> dict[str, int]:
+        """Where in the command a variable is set, as by `env NAME=VALUE vllm serve`."""
+        found = (_ASSIGNMENT.fullmatch(word) for word in self.words[: self.start])
+        return {match[1]: index for index, match in enumerate(found) if match}
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        inline = {name: self.words[i].partition("=")[2] for name, i in self.assignments.items()}
+        return {**self.launch.env, **inline}
+
+    @property
+    def config_file(self) -> str | None:
+        """vLLM loads `--config FILE`, and silently ignores `--config=FILE`."""
+        files = [o.values[0] for o in self.uses("--config") if o.values and not o.attached]
+        return files[0] if files else None
+
+    @property
+    def model_comes_first(self) -> bool:
+        return bool(self.words[self.start :]) and not self.words[self.start].startswith("-")
+
+    @property
+    def model(self) -> str:
+        return self.words[self.start] if self.model_comes_first else self.value("--model") or ""
+
+    def uses(self, flag: str) -> list[Option]:
+        return [option for option in self.options if self._means(option.name, flag)]
+
+    def switch_uses(self, flag: str) -> list[tuple[Option, bool]]:
+        """Each use of a switch in any of its forms, and whether that use turns it on."""
+        name = flag.removeprefix("--")
+        forms = {flag: True, f"--no-{name}": False}
+        for one, other in (("enable-", "disable-"), ("disable-", "enable-")):
+            if name.startswith(one):
+                opposite = other + name.removeprefix(one)
+                forms |= {f"--{opposite}": False, f"--no-{opposite}": True}
+        return [
+            (option, on)
+            for option in self.options
+            for form, on in forms.items()
+            if self._means(option.name, form)
+        ]
+
+    def switch(self, flag: str) -> bool | None:
+        uses = self.switch_uses(flag)
+        return uses[-1][1] if uses else None
+
+    def value(self, flag: str) -> str | None:
+        values = [option.values[0] for option in self.uses(flag) if option.values]
+        return values[-1] if values else None
+
+    def number(self, flag: str) -> int | None:
+        with suppress(ValueError):
+            return int(self.value(flag) or "")
+        return None
+
+    def dotted_spelling(self, flag: str) -> str | None:
+        """The spelling whose dotted keys count. They replace every other value of the flag."""
+        spellings = list(dict.fromkeys(o.spelling for o in self.uses(flag) if o.key))
+        return spellings[-1] if spellings else None
+
+    def json(self, flag: str) -> dict[str, Any]:
+        """The value of a JSON flag, as vLLM will see it."""
+        if spelling := self.dotted_spelling(flag):
+            merged: dict[str, Any] = {}
+            for option in self.uses(flag):
+                if option.key and option.values and option.spelling == spelling:
+                    put(merged, option.key, json_or_text(option.values[0]))
+            return merged
+        value = json_or_text(self.value(flag) or "{}")
+        if isinstance(value, dict):
+            return value
+        keys = [a.bare_key for a in self._aliases.values() if a.flag == flag and a.bare_key]
+        return {keys[0]: value} if keys else {}
+
+    def has(self, setting: str, value: str) -> bool:
+        """Whether `--flag` or `--flag.key` is already set to `value`."""
+        flag, *key = setting.split(".")
+        if key:
+            found: object = self.json(flag)
+            for part in key:
+                found = found.get(part) if isinstance(found, dict) else None
+            return bool(found == json_or_text(value))
+        if (on := as_switch(value)) is not None:
+            return self.switch(flag) is on
+        return self.value(flag) == value
+
+    def _means(self, name: str, flag: str) -> bool:
+        shortened = flag.startswith(name) and name not in self.grammar.whole_names
+        return name == flag or (shortened and name.startswith("--") and len(name) > 2)
+
+    def _parse(self, words: Sequence[str], first: int, in_argv: bool) -> Iterator[Option]:
+        starts = [index for index in range(first, len(words)) if _OPTION.match(words[index])]
+        for index, end in zip(starts, [*starts[1:], len(words)], strict=False):
+            typed, attached, value = self._spell_out(words[index]).partition("=")
+            spelling, *key = typed.split(".")
+            spelling = spelling.replace("_", "-")
+            alias = self._aliases.get(spelling)
+            yield Option(
+                name=alias.flag if alias else spelling,
+                spelling=spelling,
+                key=tuple(key),
+                values=(value,) if attached else tuple(words[index + 1 : end]),
+                attached=bool(attached),
+                index=index if in_argv else None,
+            )
+
+    def _spell_out(self, word: str) -> str:
+        """`-O3` stands for `-O.level=3`, and `-n2` for `-n=2`."""
+        alias = self._aliases.get(word[:2])
+        if not alias or not (bare := re.fullmatch(r"-[A-Za-z]=?(\d+)", word)):
+            return word
+        return (
+            f"{word[:2]}.{alias.bare_key}={bare[1]}" if alias.bare_key else f"{word[:2]}={bare[1]}"
+        )
+
+    def _config_words(self) -> list[str]:
+        words: list[str] = []
+        for name, value in self.launch.config.items():
+            if value is True:
+                words.append(f"--{name}")
+            elif value is False:
+                if within(self.version, self.grammar.config_false_since, None):
+                    words.append(f"--no-{name}")
+            elif isinstance(value, list):
+                words += [f"--{name}", *map(str, value)]
+            else:
+                text = json.dumps(value, default=str) if isinstance(value, dict) else value
+                words.append(f"--{name}={text}")
+        return words
+
+
+def as_switch(value: str) -> bool | None:
+    return {"true": True, "false": False}.get(value.lower())
+
+
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def put(tree: dict[str, Any], key: Sequence[str], value: object) -> None:
+    for part in key[:-1]:
+        if not isinstance(tree.get(part), dict):
+            tree[part] = {}
+        tree = tree[part]
+    tree[key[-1]] = value
+
+
+def _shell_text(argv: Sequence[str]) -> tuple[str, ...] | None:
+    """The words of `sh -c TEXT`. They can be read, but not safely rewritten."""
+    shell = next((i for i, word in enumerate(argv) if PurePath(word).name in _SHELLS), len(argv))
+    for index in range(shell + 1, len(argv) - 1):
+        if re.fullmatch(r"-[a-z]*c", argv[index]):
+            with suppress(ValueError):
+                return tuple(shlex.split(argv[index + 1].replace("\\\n", " ")))
+            return ()
+        if not argv[index].startswith("-") and argv[index - 1] != "-o":
+            break
+    return None
+
+
+def _first_vllm_argument(words: Sequence[str]) -> int | None:
+    """What comes before it is a wrapper's: `uv run`, `numactl`, `python -m`."""
+    for index, word in enumerate(words):
+        if word == "serve" or re.search(
+            r"(^vllm\.entrypoints\..*api_server|api_server\.py)$", word
+        ):
+            return index + 1
+    return None

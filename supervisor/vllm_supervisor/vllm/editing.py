@@ -1,0 +1,107 @@
+"""Change a launch so that vLLM sees the new setting, and leave every other word as typed."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from vllm_supervisor.model.launch import Change, Launch
+from vllm_supervisor.vllm.command import Command, Option, as_switch, json_or_text, put
+from vllm_supervisor.vllm.versions import within
+
+
+class CannotEdit(Exception):
+    """The change would not reach vLLM. The message says why."""
+
+
+def apply_change(command: Command, change: Change) -> Command:
+    """The changed command. Its launch equals the old one if all was already in effect."""
+
+    def reread(launch: Launch) -> Command:
+        return Command(launch, command.grammar, command.version)
+
+    for flag in change.remove_flags:
+        command = reread(_remove_flag(command, flag))
+    for setting, value in _leaves(change.flags):
+        if not command.has(setting, value):
+            command = reread(_set_flag(command, setting, value))
+    for name, text in {**change.env, **dict.fromkeys(change.remove_env)}.items():
+        if command.env.get(name) != text:
+            command = reread(_set_variable(command, name, text))
+    return command
+
+
+def without_flags(change: Change) -> Change:
+    return Change(env=change.env, remove_env=change.remove_env)
+
+
+def _leaves(flags: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """A JSON object is set key by key, so that the user's other keys stay."""
+    for setting, text in flags.items():
+        value = json_or_text(text)
+        if isinstance(value, dict) and value:
+            yield from _leaves({f"{setting}.{key}": json.dumps(v) for key, v in value.items()})
+        else:
+            yield setting, text
+
+
+def _set_flag(command: Command, setting: str, value: str) -> Launch:
+    flag, *key = setting.split(".")
+    if key:
+        return _set_json_key(command, flag, key, value)
+    if (on := as_switch(value)) is None:
+        return _replace(command, command.uses(flag), [flag, value], arity=1)
+    words = [flag] if on else [f"--no-{flag[2:]}"]
+    if not on and not within(command.version, command.grammar.negation_since, None):
+        return _remove_flag(command, flag)
+    return _replace(command, [use for use, _ in command.switch_uses(flag)], words, arity=0)
+
+
+def _set_json_key(command: Command, flag: str, key: list[str], value: str) -> Launch:
+    if spelling := command.dotted_spelling(flag):
+        same_key = [use for use in command.uses(flag) if list(use.key) == key]
+        same_key = [use for use in same_key if use.spelling == spelling]
+        return _replace(command, same_key, [f"{'.'.join([spelling, *key])}={value}"], arity=1)
+    merged = command.json(flag)
+    put(merged, key, json_or_text(value))
+    return _replace(command, command.uses(flag), [flag, json.dumps(merged)], arity=1)
+
+
+def _remove_flag(command: Command, flag: str) -> Launch:
+    uses = command.uses(flag)
+    if any(use.index is None for use in uses):
+        raise CannotEdit(f"{flag} is set in {command.config_file or 'the --config file'}")
+    if not uses and not command.editable and not command.in_shell_text:
+        raise CannotEdit("the flags are inside a script")
+    if not uses:
+        return command.launch
+    # Unless the model is elsewhere, the word after a flag may be the model and not its value.
+    model_is_elsewhere = command.model_comes_first or bool(command.model)
+    switch = re.match(r"--(no|enable|disable|enforce|trust)-", flag)
+    arity = len(command.words) if model_is_elsewhere else 0 if switch else 1
+    return _replace(command, uses, [], arity)
+
+
+def _replace(command: Command, uses: Sequence[Option], words: list[str], arity: int) -> Launch:
+    """Put `words` where the last use stood, or at the end, and drop the other uses."""
+    if not command.editable:
+        raise CannotEdit("the flags are inside a script")
+    argv = list(command.launch.argv)
+    for use in reversed(uses):
+        if use.index is not None:
+            width = 1 if use.attached else 1 + min(arity, len(use.values))
+            argv[use.index : use.index + width], words = words, []
+    return replace(command.launch, argv=(*argv, *words))
+
+
+def _set_variable(command: Command, name: str, value: str | None) -> Launch:
+    argv, env = list(command.launch.argv), dict(command.launch.env)
+    if (index := command.assignments.get(name)) is not None:
+        if command.in_shell_text:
+            raise CannotEdit(f"{name} is set inside a script")
+        argv[index : index + 1] = [] if value is None else [f"{name}={value}"]
+    if value is None:
+        env.pop(name, None)
+    else:
+        env[name] = value
+    return replace(command.launch, argv=tuple(argv), env=env)

@@ -1,0 +1,77 @@
+"""A line of vLLM's output, taken apart: who printed it, at which level, and what it says."""
+
+import json
+import re
+from typing import NamedTuple
+
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_PREFIX = re.compile(r"\((?:([^()]{1,80}?) )?pid=(\d{1,10})(?:, ip=([^()\s]{1,64}))?\) ?")
+_HEADER = re.compile(
+    r"(DEBUG|INFO|WARNING|ERROR|CRITICAL)"
+    r"(?: \d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)? \[?[^\s\]]+\] ?|: +)"  # vLLM's, or uvicorn's
+)
+_FOLDED_BY_RAY = re.compile(r" ?\[repeated \d+x across cluster\].*")
+
+
+class Source(NamedTuple):
+    """A process that prints. Names change during start-up, so the pid is what identifies it."""
+
+    pid: int
+    host: str | None = None  # only Ray's workers on other nodes have one
+
+
+class Line(NamedTuple):
+    text: str
+    level: str | None = None
+    source: Source | None = None
+    name: str | None = None
+
+
+def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:
+    """One line, or several where a JSON record holds a traceback."""
+    text = _ESCAPE.sub("", raw) if "\x1b" in raw else raw
+    text = text.removeprefix(logging_prefix)
+    source = name = level = None
+    while prefix := _PREFIX.match(text):  # forks and Ray stack them; the last one printed it
+        pid = int(prefix[2])
+        host = prefix[3] or (source.host if source and source.pid == pid else None)
+        source, name, text = Source(pid, host), prefix[1], text[prefix.end() :]
+    text = text.removeprefix(logging_prefix)
+    if "[repeated " in text:
+        text = _FOLDED_BY_RAY.sub("", text)
+    if text.startswith("{") and (lines := _parse_record(text, source, name)):
+        return lines
+    if header := _HEADER.match(text):
+        level, text = header[1], text[header.end() :]
+    return [Line(text, level, source, name)]
+
+
+def _parse_record(text: str, source: Source | None, name: str | None) -> list[Line]:
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return []
+    if not isinstance(record.get("message"), str):
+        return []
+    if source is None and isinstance(record.get("process"), int):
+        source = Source(record["process"])
+    if name is None and isinstance(record.get("processName"), str):
+        name = record["processName"]
+    level = str(record["levelname"]) if "levelname" in record else None
+    whole = f"{record['message']}\n{record.get('exc_info') or ''}"
+    return [Line(part, level, source, name) for part in whole.rstrip("\n").split("\n")]
+
+
+class LineSplitter:
+    """Cuts a byte stream into lines. A progress bar's carriage return also ends one."""
+
+    LONGEST = 8192  # bytes kept of a line
+
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, chunk: bytes) -> tuple[str, ...]:
+        """The lines that `chunk` completes. An empty chunk is the end of the stream."""
+        *lines, rest = (self._partial + (chunk or b"\n")).replace(b"\r", b"\n").split(b"\n")
+        self._partial = rest[: self.LONGEST]
+        return tuple(line[: self.LONGEST].decode(errors="replace") for line in lines if line)

@@ -1,0 +1,78 @@
+"""Keep API keys and tokens out of everything that the supervisor writes itself."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+
+from vllm_supervisor.policy.values import Pattern
+from vllm_supervisor.vllm.command import Command, json_or_text
+from vllm_supervisor.vllm.settings import api_key_of
+
+MASK = "***"
+_SHORTEST_GUESS = 6  # USE_TOKEN=1 does not make every "1" a secret
+_BY_SHAPE = re.compile(
+    r"\bhf_[A-Za-z0-9]{20,}|(?<=[Bb]earer )[\w.~+/=-]+|(?<=://)[^/\s@]{1,512}(?=@)"
+)
+_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,80})\\?["']?(?:[=:] ?| (?=\S))""")
+_VALUE = re.compile(r"""\[[^\]]*\]?|"[^"]*"?|'[^']*'?|[^\s,;&)}]+""")
+_NO_VALUE = {"None", "null", "True", "False", "true", "false"}
+
+
+class Redactor:
+    """Masks the launch's own secrets wherever they stand, and others by their name or shape."""
+
+    def __init__(self, command: Command) -> None:
+        self._secret_names = command.grammar.secret_names
+        values = {value for value in _secrets_of(command) if value and value not in _NO_VALUE}
+        spellings = {form for v in values for form in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
+        patterns = [
+            re.escape(text) if len(text) >= _SHORTEST_GUESS else rf"(?<!\w){re.escape(text)}(?!\w)"
+            for text in sorted(spellings, key=len, reverse=True)
+        ]
+        self._known = re.compile("|".join([*patterns, _BY_SHAPE.pattern]))
+
+    def __call__(self, text: str) -> str:
+        text = self._known.sub(MASK, text)
+        for name in reversed(list(_NAME.finditer(text))):
+            in_prose = name[0] == f"{name[1]} " and not name[1].startswith("--")
+            if in_prose or not self._secret_names.matches(name[1]):
+                continue
+            value = _VALUE.match(text, name.end())
+            if value and value[0] not in _NO_VALUE and not value[0].startswith("--"):
+                text = text[: value.start()] + MASK + text[value.end() :]
+        return text
+
+
+def launch_id(command: Command) -> str:
+    """A digest that changes when the user changes the launch, but not when a key is rotated."""
+    redact, grammar = Redactor(command), command.grammar
+    variables = [
+        f"{name}={value}"
+        for name, value in sorted(command.env.items())
+        if grammar.launch_variables.matches(name) and not grammar.secret_names.matches(name)
+    ]
+    config = [f"{name}={value}" for name, value in command.launch.config.items()]
+    words = [redact(word) for word in (*command.launch.argv, *config, *variables)]
+    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
+
+
+def _secrets_of(command: Command) -> Iterator[str | None]:
+    names = command.grammar.secret_names
+    yield api_key_of(command)
+    for option in (*command.uses("--api-key"), *command.uses("--hf-token")):
+        yield from option.values
+    for option in command.options:
+        for value in option.values:
+            yield from _under_secret_names({".".join((option.name, *option.key)): value}, names)
+    yield from _under_secret_names(dict(command.env), names)
+
+
+def _under_secret_names(tree: object, names: Pattern) -> Iterator[str]:
+    for name, value in tree.items() if isinstance(tree, dict) else ():
+        if not isinstance(value, str):
+            yield from _under_secret_names(value, names)
+        elif value.startswith("{"):
+            yield from _under_secret_names(json_or_text(value), names)
+        elif len(value) >= _SHORTEST_GUESS and names.matches(name):
+            yield value

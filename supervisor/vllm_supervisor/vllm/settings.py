@@ -1,0 +1,58 @@
+"""What a command says about where the server listens and how many ranks it has."""
+
+from vllm_supervisor.model.launch import Endpoint, Topology
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.metrics import MAX_ENGINES
+
+DEFAULT_PORT = 8000
+
+
+def endpoint_of(command: Command) -> Endpoint | None:
+    """None for a server without HTTP."""
+    if command.switch("--headless") or command.switch("--grpc"):
+        return None
+    return Endpoint(
+        host=command.value("--host") or "0.0.0.0",
+        port=command.number("--port") or DEFAULT_PORT,
+        unix_socket=command.value("--uds"),
+        api_key=api_key_of(command),
+        certificate=command.value("--ssl-certfile"),
+        certificate_key=command.value("--ssl-keyfile"),
+    )
+
+
+def states_its_address(command: Command) -> bool:
+    """False for a script that keeps vLLM's flags to itself: the default port is then a guess."""
+    return command.editable or bool(command.value("--port") or command.value("--uds"))
+
+
+def api_key_of(command: Command) -> str | None:
+    return command.value("--api-key") or command.env.get("VLLM_API_KEY") or None
+
+
+def topology_of(command: Command) -> Topology:
+    def size(flag: str) -> int:
+        return min(max(command.number(flag) or 1, 1), MAX_ENGINES)
+
+    data = size("--data-parallel-size")
+    local = min(command.number("--data-parallel-size-local") or data, data)
+    own_rank = command.number("--data-parallel-rank")
+    first = command.number("--data-parallel-start-rank")
+    if own_rank is not None:  # an outside balancer: one engine behind each endpoint
+        engines = range(own_rank, own_rank + 1)
+    elif command.switch("--data-parallel-multi-port-external-lb"):
+        engines = range(first or 0, (first or 0) + 1)
+    elif first is not None or command.switch("--data-parallel-hybrid-lb"):
+        engines = range(first or 0, (first or 0) + max(local, 1))
+    else:
+        engines = range(data)
+    backends = map(command.value, ("--distributed-executor-backend", "--data-parallel-backend"))
+    on_ray = "ray" in backends or bool(command.switch("--worker-use-ray"))
+    return Topology(
+        tensor=size("--tensor-parallel-size"),
+        pipeline=size("--pipeline-parallel-size"),
+        context=size("--prefill-context-parallel-size"),
+        data=data,
+        engines=tuple(engines),
+        all_local=not on_ray and size("--nnodes") == 1 and local >= len(engines),
+    )

@@ -1,0 +1,182 @@
+"""Runs the real daemon as a user would, for the simulator's tests and for real vLLM's."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from threading import Thread
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from vllm_supervisor.store.database import read_incidents
+
+SUPERVISOR = [sys.executable, "-m", "vllm_supervisor"]
+_ports = iter(range(20000 + os.getpid() % 100 * 100, 32000))
+
+
+def free_port():
+    """From below the kernel's own range, so that it is still free after a restart."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no free port")
+
+
+def cli(*arguments, **options):
+    argv = [*SUPERVISOR, *map(str, arguments)]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=120, **options)
+
+
+def request(port, path, body=None, headers=None, timeout=30):
+    with closing(HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+        connection.request(
+            method, path, content, {"Content-Type": "application/json", **(headers or {})}
+        )
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def in_background(function, *arguments, **options):
+    future = Future()
+
+    def work():
+        try:
+            future.set_result(function(*arguments, **options))
+        except Exception as error:
+            future.set_exception(error)
+
+    Thread(target=work, daemon=True).start()
+    return future
+
+
+def alive(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    return [process for process in processes if is_alive(process)]
+
+
+def shm_files_of(processes):
+    paths = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            paths |= {Path(m.path) for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+    return {path for path in paths if path.exists()}
+
+
+class Daemon:
+    """`vllm-supervisor run -- COMMAND`, with its output in files."""
+
+    def __init__(
+        self, folder, command, *, policy=None, env=None, options=(), wrapper=(), patience=40
+    ):
+        self.folder, self.patience, self.listen = folder, patience, free_port()
+        self.state_dir = folder / "state"
+        self.stdout, self.stderr = (folder / f"{self.listen}.{name}" for name in ("out", "err"))
+        if policy is not None:
+            (folder / "policy.yaml").write_text(policy)
+            options = [*options, "--policy", folder / "policy.yaml"]
+        argv = [*wrapper, *SUPERVISOR, "run", "--state-dir", self.state_dir, *options]
+        argv += ["--listen", f"127.0.0.1:{self.listen}", "--", *command]
+        with self.stdout.open("wb") as out, self.stderr.open("wb") as err:
+            self.process = subprocess.Popen(
+                list(map(str, argv)), stdout=out, stderr=err, env=os.environ | (env or {})
+            )
+        self._seen = set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.tree()
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(self.patience)
+        self.process.kill()
+        self.process.wait()
+        for process in alive(self._seen):
+            process.kill()
+        assert not self.events("internal-error")
+
+    def wait_for(self, condition, seconds=None):
+        """The limit only keeps a broken test from hanging; it asserts nothing about speed."""
+        deadline = time.monotonic() + (seconds or self.patience)
+        while time.monotonic() < deadline:
+            ended = self.process.poll() is not None
+            with suppress(ConnectionError):
+                if result := condition():
+                    return result
+            if ended:
+                break
+            time.sleep(0.05)
+        tails = [path.read_text(errors="replace")[-6000:] for path in (self.stdout, self.stderr)]
+        raise AssertionError("the condition never came true\n" + "\n".join(tails))
+
+    def status(self):
+        return json.loads(request(self.listen, "/api/v1/status")[1])["targets"][0]
+
+    def wait_until(self, state, **fields):
+        wanted = {"state": state, **fields}.items()
+        return self.wait_for(lambda: (now := self.status()).items() >= wanted and now)
+
+    def wait_for_ranks(self, count):
+        """Serving, with every rank's process known and every probe tried."""
+        self.wait_until("serving")
+        self.wait_for(lambda: self.status()["probes"]["stacks"]["working"] is not None)
+        ranks = self.wait_for(lambda: len(found := self.status()["ranks"]) == count and found)
+        return [psutil.Process(rank["pid"]) for rank in ranks]
+
+    def ready(self):
+        return request(self.listen, "/ready")[0] == 200
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(request(self.listen, "/metrics")[1])
+        samples = (sample for family in families for sample in family.samples)
+        wanted = f"vllm_supervisor_{name}"
+        return next(
+            s.value for s in samples if s.name == wanted and s.labels.items() >= labels.items()
+        )
+
+    def incidents(self):
+        return read_incidents(self.state_dir / "state.db") if self.events("launch") else []
+
+    def wait_for_incident(self, number, outcome=None):
+        def found():
+            later = self.incidents()[number - 1 :]
+            return later and outcome in (None, later[0]["outcome"]) and later[0]
+
+        return self.wait_for(found)
+
+    def events(self, name=None):
+        lines = self.stderr.read_text(errors="replace").split("\n")[:-1]
+        events = [json.loads(line) for line in lines if line.startswith('{"logger": "vllm-sup')]
+        return [event for event in events if name in (None, event["event"])]
+
+    def states(self):
+        return [event["state"] for event in self.events("state")]
+
+    def tree(self):
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                processes = psutil.Process(self.process.pid).children(recursive=True)
+                self._seen.update(processes)
+                return processes
+        return []
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.exit_code()
+
+    def exit_code(self):
+        return self.process.wait(self.patience)

@@ -1,0 +1,34 @@
+"""Plants the simulator's faults in an unmodified vLLM: --worker-cls planted_worker.PlantedWorker"""
+
+from vllm.platforms import current_platform
+
+from vllm_supervisor.simulator.faults import reached
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+else:
+    from vllm.v1.worker.gpu_worker import Worker
+
+
+class PlantedWorker(Worker):
+    _next_moment = None  # warm-up calls execute_model too; those calls do not count
+
+    @property
+    def _global_rank(self):
+        parallel = self.vllm_config.parallel_config
+        return getattr(parallel, "data_parallel_index", 0) * parallel.world_size + self.rank
+
+    def init_device(self):
+        reached("init", self._global_rank)
+        return super().init_device()
+
+    def compile_or_warm_up_model(self):
+        result = super().compile_or_warm_up_model()
+        self._next_moment = "first-request"
+        return result
+
+    def execute_model(self, scheduler_output):
+        if self._next_moment and scheduler_output.total_num_scheduled_tokens > 0:
+            moment, self._next_moment = self._next_moment, "step"
+            reached(moment, self._global_rank)
+        return super().execute_model(scheduler_output)

@@ -1,0 +1,66 @@
+"""Servers that hang before they have served, and one of several engines."""
+
+import json
+import time
+from datetime import datetime
+
+from tests.harness import alive, cli
+from tests.real_vllm.server import RealVllm
+from vllm_supervisor.simulator.faults import Fault
+
+
+def test_the_default_policy_cures_a_first_request_that_hangs_at_every_start(tmp_path, report):
+    fault = Fault("spin", "first-request", rank=1, unless="NCCL_P2P_DISABLE=1")
+    with RealVllm(tmp_path, "-tp", "2", faults=[fault]) as server:
+        server.wait_until("serving")
+        assert server.complete() == 2
+        status = json.loads(cli("status", "--json", "--state-dir", server.state_dir).stdout)
+        assert status["targets"][0]["remedies"] == ["no-p2p"]
+        assert status["targets"][0]["restarts"] == 2
+        assert server.metric("remedy_active", remedy="no-p2p") == 1
+        server.wait_for_incident(2, "recovered")
+        incidents = server.incidents()
+        assert [(i["ranks"], i["action"]) for i in incidents] == [
+            ([1], "restart"),
+            ([1], "fallback"),
+        ]
+        warming = next(event for event in server.events("state") if event["state"] == "warming")
+        asked_at = datetime.fromisoformat(warming["timestamp"]).timestamp()
+        report("verdict", incidents[0]["at"] - asked_at)
+
+
+def test_a_rank_hangs_during_start_up(tmp_path, report, request):
+    token = tmp_path / "once"
+    token.touch()
+    policy = "{version: 1, hangs: {nccl-init-hang: {when: {unexplained_for: 30s}}}}"
+    policy = None if request.config.getoption("--default-timings") else policy
+    fault = Fault("sleep", "init", rank=1, token=str(token))
+    with RealVllm(tmp_path, "-tp", "2", faults=[fault], policy=policy) as server:
+        server.wait_for(lambda: not token.exists())
+        hung_at, processes = time.time(), server.tree()
+        incident = server.wait_for_incident(1, "recovered")
+        report("verdict" + (" (deadline shortened)" if policy else ""), incident["at"] - hung_at)
+        assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
+        assert incident["stage"] == "starting"
+        assert server.complete() == 2
+        assert not alive(processes)
+
+
+def test_one_of_two_data_parallel_engines_hangs(tmp_path, report, request):
+    token = tmp_path / "now"
+    policy = "{version: 1, hangs: {engine-stall: {when: {unexplained_for: 25s}}}}"
+    policy = None if request.config.getoption("--default-timings") else policy
+    fault = Fault("spin", "step", rank=1, token=str(token))
+    flags = ("-dp", "2", "--api-server-count", "1")
+    with RealVllm(tmp_path, *flags, faults=[fault], policy=policy) as server:
+        server.wait_for_ranks(2)
+        token.touch()
+        server.wait_for(lambda: not token.exists())  # only our own canary can have reached it
+        hung_at = time.time()
+        server.wait_until("suspect")
+        assert server.complete(headers={"X-data-parallel-rank": "0"}) == 2
+        incident = server.wait_for_incident(1, "recovered")
+        report("verdict" + (" (deadline shortened)" if policy else ""), incident["at"] - hung_at)
+        assert incident["cause"] == "engine-stall"
+        assert incident["reason"].startswith("engine 1:")
+        assert server.complete(headers={"X-data-parallel-rank": "1"}) == 2

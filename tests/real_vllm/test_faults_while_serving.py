@@ -1,0 +1,73 @@
+"""One two-rank server meets each fault in turn, under the default deadlines."""
+
+import signal
+
+import pytest
+
+from tests.harness import alive, in_background
+from tests.real_vllm.server import RealVllm
+from vllm_supervisor.simulator.faults import Fault
+
+POLICY = "{version: 1, recovery: {budget: {restarts: 20}, backoff: {factor: 1}}}"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("serving")
+    faults = [
+        Fault(kind, "step", rank, token=str(folder / f"{kind}-{rank}"))
+        for kind, rank in [("spin", 0), ("spin", 1), ("raise", 1)]
+    ]
+    with RealVllm(folder, "-tp", "2", faults=faults, policy=POLICY) as running:
+        yield running
+        processes = running.tree()
+        assert running.stop() == 0
+        assert not alive(processes)
+
+
+def mid_request(server, name):
+    def strike(_):
+        before = server.gauge("generation_tokens_total")
+        in_background(server.complete, 500)
+        server.wait_for(lambda: server.gauge("generation_tokens_total") > before + 10)
+        (server.folder / name).touch()
+
+    return strike
+
+
+def test_rank_1_frozen_while_idle(server, report):
+    incident = server.survive(lambda ranks: ranks[1].send_signal(signal.SIGSTOP), report)
+    assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
+    assert incident["action"] == "restart"
+    frozen = next(process for process in incident["processes"] if process["rank"] == 1)
+    assert frozen["status"] == "stopped"
+    assert any("worker_busy_loop" in frame for frame in frozen["stack"])
+    assert server.states()[2:5] == ["serving", "suspect", "recovering"]
+
+
+def test_engine_core_frozen(server, report):
+    incident = server.survive(lambda ranks: ranks[0].parent().send_signal(signal.SIGSTOP), report)
+    assert (incident["cause"], incident["ranks"]) == ("engine-stall", [])
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_spins_in_the_middle_of_a_request(server, report, rank):
+    incident = server.survive(mid_request(server, f"spin-{rank}"), report)
+    assert (incident["cause"], incident["ranks"]) == ("silent-rank", [rank])
+    assert "launch_kernel" in incident["reason"]
+
+
+def test_a_rank_raises_and_stays_alive(server, report):
+    incident = server.survive(mid_request(server, "raise-1"), report)
+    assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
+    assert "the kernel returned an invalid result" in incident["reason"]
+
+
+def test_a_worker_is_killed(server, report):
+    incident = server.survive(lambda ranks: ranks[1].kill(), report)
+    assert (incident["cause"], incident["ranks"]) == ("worker-died", [1])
+
+
+def test_the_api_server_is_killed(server, report):
+    incident = server.survive(lambda ranks: ranks[0].parent().parent().kill(), report)
+    assert incident["cause"] == "server-killed"

@@ -1,0 +1,137 @@
+"""Policy files as people write them, and the message for each mistake."""
+
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.policy import grammar, schema
+from vllm_supervisor.policy.loading import load_policy
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    def write_and_load(text, name="p.yaml"):
+        Path(name).write_bytes(text if isinstance(text, bytes) else f"version: 1\n{text}".encode())
+        return load_policy(name)
+
+    monkeypatch.chdir(tmp_path)
+    return write_and_load
+
+
+def test_maps_merge_lists_are_replaced_and_null_removes(load):
+    policy = load("""
+hangs:
+  stuck-first-request:
+    when: {state: warming, unanswered_for: 5m, unexplained_for: 2m}
+  shm-timeout: null
+causes:
+  engine-stall: {ladder: [enforce-eager]}
+""")
+    rule = policy.hangs["stuck-first-request"]
+    assert rule.when.limits == {"unanswered_for": 300, "unexplained_for": 120}
+    assert rule.without.stacks == 590
+    assert "shm-timeout" not in policy.hangs
+    assert policy.causes["engine-stall"].ladder == ("enforce-eager",)
+    assert len(policy.causes["silent-rank"].ladder) > 1  # it shares a YAML anchor with that one
+
+
+def test_siblings_mix_and_paths_are_relative_to_the_file(load):
+    Path("team").mkdir()
+    load("extends: [patient, no-fallback]", "team/base.yaml")
+    policy = load("extends: base.yaml", "team/mine.yaml")
+    assert (policy.recovery.fallback, policy.recovery.probation) == (False, 1800)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("1.5m", 90), ("1h30m", 5400), ("2 min", 120)]
+)
+def test_durations(load, text, seconds):
+    assert load(f"recovery: {{probation: {text}}}").recovery.probation == seconds
+
+
+def test_values_stay_as_typed(load):
+    remedy = load("remedies: {r: {summary: x, since: 0.10, env: {A: off, B: 1, C: 010}}}").remedies[
+        "r"
+    ]
+    assert (remedy.env, remedy.since) == ({"A": "off", "B": "1", "C": "010"}, (0, 10))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(load, encoding):
+    text = "version: 1\r\nrecovery:\r\n  fallback: no # é\r\n"
+    assert load(text.encode(encoding)).recovery.fallback is False
+
+
+BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hangs:\n  engine-stall:\n    when:\n      unexplaned_for: 1m",
+         "p.yaml:5: hangs.engine-stall.when.unexplaned_for: unknown key; did you mean 'unexplained_for'?"),
+        ("extend: [patient]", "p.yaml:2: extend: unknown key; did you mean 'extends'?"),
+        ("hangs:\n  engine-stall: {when: {state: servng}}", "p.yaml:3: hangs.engine-stall.when.state[0]: unknown value 'servng'; did you mean 'serving'?"),
+        ("hangs:\n  engine-stall: {when: {phase: lod}}", "p.yaml:3: hangs.engine-stall.when.phase: unknown phase 'lod'; did you mean 'load'?"),
+        ("hangs:\n  engine-stal: {when: {unexplained_for: 1m}}", "p.yaml:3: hangs.engine-stal.cause: unknown cause 'engine-stal'; did you mean 'engine-stall'?"),
+        ("hangs:\n  engine-stal: null", "p.yaml:3: hangs.engine-stal: there is no such key to remove; did you mean 'engine-stall'?"),
+        ("hangs:\n  mine: {cause: unknown, when: {state: serving}}", "p.yaml:3: hangs.mine.when: this would match a healthy server"),
+        ("hangs:\nengine-stall: {}", "p.yaml:2: hangs: has no value"),
+        ("causes:\n  unknown:\n    ladder:\n      - no-p2p\n      - eager", "p.yaml:6: causes.unknown.ladder[1]: unknown remedy 'eager'"),
+        ("causes:\n  mine: {ladder: [no-p2p]}", "p.yaml:3: causes.mine.summary: this key is required"),
+        ("causes:\n  server-killed: null", "p.yaml:3: causes.server-killed: every policy must define this cause"),
+        ("remedies:\n  enforce-eager: null", "p.yaml:3: remedies.enforce-eager: is removed, but causes."),
+        ("remedies:\n  r: {summary: x}", "p.yaml:3: remedies.r: a remedy needs flags"),
+        ("remedies:\n  r:\n    summary: x\n    flags: {-tp: 2}", "p.yaml:5: remedies.r.flags.-tp: '-tp' is not a long flag"),
+        ("allow: [shorten-contex]", "p.yaml:2: allow[0]: unknown remedy 'shorten-contex'; did you mean 'shorten-context'?"),
+        ("signatures:\n  s: {match: '(a', cause: unknown}", "p.yaml:3: signatures.s.match: not a pattern in RE2 syntax"),
+        ("signatures:\n  s: {match: 'a|', cause: unknown}", "p.yaml:3: signatures.s.match: this pattern matches an empty line"),
+        ('signatures:\n  s: {match: "\\d", cause: unknown}', "p.yaml:3: not YAML: found unknown escape character 'd'; put patterns in 'single quotes'"),
+        ("recovery:\n  budget: {restarts: many}", "p.yaml:3: recovery.budget.restarts: expected a whole number"),
+        ("recovery:\n  backoff: {jitter: 2}", "p.yaml:3: recovery.backoff.jitter: must be less than or equal to 1"),
+        ("probes: {interval: 0s}", "p.yaml:2: probes.interval: must be more than zero"),
+        ("probes: fast", "p.yaml:2: probes: expected keys and values"),
+        ("stop: {}\nstop: {}", "p.yaml:3: stop: repeats the key on line 2"),
+        ("stop:\n\tgrace: 1s", "p.yaml:3: not YAML: a tab; use spaces"),
+        ("extends: [defualt]", "p.yaml:2: extends[0]: no file or built-in policy named 'defualt'; did you mean 'default'?"),
+        ("extends: [p.yaml]", "p.yaml:2: extends[0]: a cycle: p.yaml -> p.yaml"),
+        ("extends: [gone.yaml]", "p.yaml:2: extends[0]: cannot read gone.yaml"),
+        ("a: &a [*a]", "p.yaml:2: a: expands to more than"),
+        pytest.param(BOMB, "expands to more than 50,000 values", id="alias bomb"),
+        pytest.param("a: " + "[" * 5000, "p.yaml:2: nested more than 20 deep", id="deep"),
+        (b"", "p.yaml:1: the file is empty"),
+        (b"version: 2", "p.yaml:1: version: this supervisor reads `version: 1`"),
+        (b"allow: []", "p.yaml:1: version: this supervisor reads `version: 1`"),
+        (b"version: 1\n# caf\xe9", "p.yaml:2: not UTF-8 text"),
+        (b"version: 1\n\x00", "p.yaml:2: not YAML: it holds a control character"),
+    ],
+)  # fmt: skip
+def test_a_mistake_names_its_file_line_and_key(load, text, message):
+    with pytest.raises(UsageError) as refusal:
+        load(text)
+    assert message in str(refusal.value)
+
+
+def test_a_mistake_in_an_extended_file_is_placed_there(load):
+    Path("base.yaml").write_text("version: 1\n\nstop: {grace: soon}")
+    with pytest.raises(UsageError, match=r"^base\.yaml:3: stop\.grace: "):
+        load("extends: [base.yaml]")
+
+
+def test_the_reference_explains_every_key_and_its_examples_load(load):
+    text = (DOCS / "policy.md").read_text()
+    classes = [*vars(schema).values(), *vars(grammar).values()]
+    sections = [kind for kind in classes if isinstance(kind, type) and issubclass(kind, BaseModel)]
+    keys = {key for section in sections for key in section.model_fields}
+    assert not {key for key in keys if not re.search(rf"[`.]{key}[`.]", text)}
+    examples = re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)
+    assert examples
+    for example in examples:
+        load(example.encode())

@@ -1,0 +1,176 @@
+"""Owning a process tree: output, signals, orphans and leftovers."""
+
+import os
+import signal
+import socket
+import subprocess
+from multiprocessing.shared_memory import SharedMemory
+
+import psutil
+import pytest
+
+from tests.edges.simulated import QUICK, Simulated, python, script
+from tests.harness import SUPERVISOR, alive, free_port, shm_files_of
+from vllm_supervisor.runtimes.tree import Tree
+from vllm_supervisor.system import procfs
+
+IDLE = "import time; time.sleep(600)"
+
+
+def printed(daemon, text):
+    return daemon.wait_for(lambda: text.encode() in daemon.stdout.read_bytes())
+
+
+def test_output_passes_through_unchanged_and_before_its_line_ends(tmp_path):
+    odd = b"\x1b[36mcolour\x1b[0m\r\n\xff\x00 invalid\r50%|" + b"x" * 300_000 + b" no newline"
+    (tmp_path / "odd").write_bytes(odd)
+    code = f"import sys; sys.stdout.buffer.write(open('{tmp_path}/odd', 'rb').read())"
+    with script(
+        tmp_path, python(f"{code}; print('\\rbar', end='', file=sys.stderr); {IDLE}")
+    ) as daemon:
+        daemon.wait_for(lambda: daemon.stdout.read_bytes() == odd)
+        daemon.wait_for(lambda: b"\rbar" in daemon.stderr.read_bytes())
+        daemon.stop()
+    assert daemon.states()[-1] == "stopped"  # our own line began on a line of its own
+
+
+def test_a_stalled_reader_of_our_output_stalls_neither_us_nor_the_server(tmp_path):
+    done = tmp_path / "done"
+    flood = (
+        f"import os; [os.write(1, b'x' * 2**20) for _ in range(40)]; open('{done}', 'w'); {IDLE}"
+    )
+    os.mkfifo(tmp_path / "pipe")
+    unread = os.open(tmp_path / "pipe", os.O_RDWR)
+    wrapper = ["sh", "-c", f'exec "$@" >{tmp_path}/pipe', "sh"]
+    with script(tmp_path, python(flood), wrapper=wrapper) as daemon:
+        daemon.wait_for(done.exists)
+        assert daemon.status()["state"] == "starting"
+        daemon.wait_for(lambda: daemon.events("output"))
+        assert daemon.stop() == 0
+    os.close(unread)
+
+
+ECHO_SIGNALS = """
+import signal, sys, time
+def echo(number, _):
+    print(signal.Signals(number).name)
+    if number == signal.SIGINT: sys.exit(1)
+for number in (signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+    signal.signal(number, echo)
+print("ready")
+time.sleep(600)
+"""
+
+
+def test_signals_are_forwarded_and_a_requested_stop_is_no_failure(tmp_path):
+    with script(tmp_path, python(ECHO_SIGNALS)) as daemon:
+        printed(daemon, "ready")
+        daemon.process.send_signal(signal.SIGHUP)
+        daemon.process.send_signal(signal.SIGUSR1)
+        printed(daemon, "SIGUSR1")
+        assert daemon.stop(signal.SIGINT) == 0
+    assert daemon.stdout.read_text().split() == ["ready", "SIGUSR1", "SIGINT"]
+    assert not daemon.incidents()
+
+
+def test_a_second_request_to_stop_ends_the_grace(tmp_path):
+    with script(tmp_path, python(ECHO_SIGNALS), policy="{version: 1, stop: {grace: 1h}}") as daemon:
+        printed(daemon, "ready")
+        processes = daemon.tree()
+        daemon.process.terminate()
+        printed(daemon, "SIGTERM")
+        assert daemon.stop() == 0
+        assert not alive(processes)
+
+
+def test_what_ignores_term_or_leaves_the_session_is_ended_but_no_bystander(tmp_path):
+    escape = "trap '' TERM; (setsid sleep 600 & echo escaped $!); sleep 600 & echo started; wait"
+    with subprocess.Popen(["sleep", "600"]) as bystander:
+        try:
+            with script(tmp_path, ["bash", "-c", escape]) as daemon:
+                printed(daemon, "started")
+                processes = daemon.tree()
+                assert int(daemon.stdout.read_text().split()[1]) in {p.pid for p in processes}
+                assert daemon.stop() == 0
+                assert not alive(processes)
+            assert bystander.poll() is None
+        finally:
+            bystander.kill()
+
+
+def test_a_pid_with_another_start_time_is_not_ours():
+    with subprocess.Popen(["sleep", "600"], start_new_session=True) as stranger:
+        tree = Tree(stranger.pid, {stranger.pid: procfs.stat(stranger.pid).started - 1})
+        tree.send(signal.SIGKILL, [stranger.pid])
+        assert tree.scan() == []
+        stranger.terminate()
+    assert stranger.returncode == -signal.SIGTERM
+
+
+def test_a_new_supervisor_clears_what_a_killed_one_left_and_no_more(tmp_path):
+    port = free_port()
+    with Simulated(tmp_path, "-tp", "2", port=port) as first:
+        ranks = first.wait_for_ranks(2)
+        processes, files = first.tree(), shm_files_of(ranks)
+        foreign = SharedMemory(create=True, size=16)
+        foreign.close()
+        first.stop(signal.SIGKILL)
+        assert alive(ranks) == ranks
+        with Simulated(tmp_path, "-tp", "2", port=port) as second:
+            second.wait_until("serving")
+            assert not alive(processes)
+            assert not [path for path in files if path.exists()]
+            assert not second.incidents()
+        assert os.path.exists(f"/dev/shm/{foreign.name}")  # noqa: PTH110
+        foreign.unlink()
+
+
+def test_nothing_is_launched_on_a_port_that_another_process_holds(tmp_path):
+    with socket.create_server(("127.0.0.1", free_port())) as holder:
+        with Simulated(tmp_path, port=holder.getsockname()[1]) as daemon:
+            assert daemon.exit_code() == 3
+        assert {incident["cause"] for incident in daemon.incidents()} == {"port-in-use"}
+        assert f"(pid {os.getpid()})" in daemon.incidents()[0]["reason"]
+        assert not daemon.stdout.read_text()
+
+
+def test_a_command_that_cannot_be_executed_is_an_incident(tmp_path):
+    (tmp_path / "start").write_text("#!/no/such/interpreter\n")
+    (tmp_path / "start").chmod(0o755)
+    with script(tmp_path, [tmp_path / "start"]) as daemon:
+        assert daemon.exit_code() == 3
+    assert daemon.incidents()[0]["cause"] == "launch-failed"
+
+
+def test_as_pid_1_it_reaps_orphans_and_stays_alive_after_giving_up(tmp_path):
+    own_namespace = ["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]
+    try:
+        subprocess.run([*own_namespace, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("this machine does not let us make a PID namespace")
+    command = ["sh", "-c", "(true &); (sleep 600 &); exit 0"]
+    with script(tmp_path, command, wrapper=own_namespace) as daemon:
+        daemon.wait_until("failed", restarts=2)
+        (init,) = psutil.Process(daemon.process.pid).children()
+        daemon.wait_for(lambda: not init.children())  # zombies count as children
+        assert not daemon.ready()
+        assert "trying again in 30 min" in daemon.status()["reason"]
+        init.terminate()
+        assert daemon.exit_code() == 0
+
+
+def test_events_are_readable_on_a_terminal(tmp_path):
+    (tmp_path / "policy.yaml").write_text(QUICK)
+    argv = [*SUPERVISOR, "run", "--state-dir", tmp_path, "--listen", "127.0.0.1:0"]
+    argv += ["--url", f"http://127.0.0.1:{free_port()}", "--policy", tmp_path / "policy.yaml"]
+    argv += python(r"print('ValueError: \x1b]0;title\x07'); exit(1)")
+    ours, theirs = os.openpty()
+    env = os.environ | {"NO_COLOR": "1"}
+    assert subprocess.run(argv, stdout=subprocess.DEVNULL, stderr=theirs, env=env).returncode == 3
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as terminal:
+        screen = terminal.read(2**16).decode()
+    assert r"supervisor verdict    ValueError: \x1b]0;title\x07 (the server exited" in screen
+    assert "\x1b" not in screen

@@ -1,0 +1,66 @@
+"""What is stored comes back whole."""
+
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from tests.timeline import World
+from vllm_supervisor.report.incident_text import incident_text
+from vllm_supervisor.store import store as store_module
+from vllm_supervisor.store.database import read_incidents
+from vllm_supervisor.store.store import Store
+
+FORMAT_1 = Path(__file__).with_name("state-format-1.sql")
+
+
+def opened(path, warnings=None):
+    return closing(Store(path, ([] if warnings is None else warnings).append))
+
+
+def eventful():
+    world = World(on_launch=lambda server: server.launch.env or server.hang(1))
+    return world.serving()
+
+
+def test_a_history_and_its_incidents_come_back(tmp_path):
+    world, path = eventful(), tmp_path / "state.db"
+    with opened(path) as store:
+        store.save_history("a", world.target.history)
+        for incident in world.incidents:
+            store.save_incident(replace(incident, outcome="pending"))
+        store.save_incident(world.incidents[0])
+    with opened(path) as store:
+        assert store.histories == {"a": world.target.history}
+    outcomes = [(incident["id"], incident["outcome"]) for incident in read_incidents(path)]
+    assert outcomes == [(1, "failed-again"), (2, "interrupted")]
+
+
+def test_the_oldest_incidents_make_way_and_ids_are_not_reused(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "MAX_INCIDENTS", 2)
+    incident = eventful().incidents[0]
+    with opened(tmp_path / "state.db") as store:
+        for at in range(5):
+            store.save_incident(replace(incident, at=at))
+    assert [incident["id"] for incident in read_incidents(tmp_path / "state.db")] == [4, 5]
+
+
+def test_a_corrupt_file_is_set_aside(tmp_path):
+    (tmp_path / "state.db").write_bytes(b"not a database" * 100)
+    with opened(tmp_path / "state.db", warnings := []) as store:
+        assert store.histories == {}
+    (aside,) = tmp_path.glob("state.db.corrupt-*")
+    assert aside.read_bytes() == b"not a database" * 100
+    assert aside.name in warnings[0]
+
+
+def test_format_1_opens_whole(tmp_path):
+    """The dump is of a real run, and must never be edited."""
+    with closing(sqlite3.connect(tmp_path / "state.db")) as connection:
+        connection.executescript(FORMAT_1.read_text())
+    with opened(tmp_path / "state.db", warnings := []) as store:
+        (remedy,) = store.histories["vllm"].remedies
+        assert (remedy.remedy, remedy.change.env) == ("no-p2p", {"NCCL_P2P_DISABLE": "1"})
+        assert store.footprints["vllm"].processes
+    assert not warnings
+    assert "silent-rank, rank 1" in incident_text(read_incidents(tmp_path / "state.db")[1])

@@ -1,0 +1,135 @@
+"""From a real fault in real processes to a server that answers again."""
+
+import json
+import signal
+
+import pytest
+import trustme
+
+from tests.edges.simulated import Simulated
+from tests.harness import alive, cli, free_port, request, shm_files_of
+from vllm_supervisor.simulator.faults import Fault
+
+
+def kill_all(ranks):
+    """The resource tracker too, so that nothing but us can clean /dev/shm."""
+    server = ranks[0].parent().parent()
+    for process in [server, *server.children(recursive=True)]:
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("strike", "cause", "blamed"),
+    [
+        (lambda ranks: ranks[1].send_signal(signal.SIGSTOP), "silent-rank", [1]),
+        (lambda ranks: ranks[0].parent().send_signal(signal.SIGSTOP), "engine-stall", []),
+        (lambda ranks: ranks[1].kill(), "worker-died", [1]),
+        (lambda ranks: ranks[0].parent().parent().kill(), "server-killed", []),
+        (kill_all, "server-killed", []),
+    ],
+    ids=["frozen rank", "frozen engine", "killed rank", "killed API server", "all killed"],
+)
+def test_it_recovers_and_leaves_nothing_behind(tmp_path, strike, cause, blamed):
+    with Simulated(tmp_path, "-tp", "2") as daemon:
+        ranks = daemon.wait_for_ranks(2)
+        processes, files = daemon.tree(), shm_files_of(ranks)
+        assert files
+        strike(ranks)
+        incident = daemon.wait_for_incident(1, "recovered")
+        assert (incident["cause"], incident["ranks"], incident["action"]) == (
+            cause,
+            blamed,
+            "restart",
+        )
+        assert daemon.answers()
+        assert not alive(processes)
+        assert not [path for path in files if path.exists()]
+
+
+def test_a_fallback_shows_everywhere_and_outlives_the_supervisor(tmp_path):
+    options = {"faults": [Fault("spin", "first-request", 1, unless="NCCL_P2P_DISABLE=1")]}
+    options["port"] = free_port()
+    with Simulated(tmp_path, "-tp", "2", **options) as daemon:
+        daemon.wait_until("warming")
+        assert not daemon.ready()
+        assert request(daemon.listen, "/healthz")[0] == 200
+        daemon.wait_for_incident(2, "recovered")
+        assert request(daemon.listen, "/ready/vllm")[0] == 200
+        assert request(daemon.listen, "/ready/other")[0] == 404
+        assert request(daemon.listen, "/api/v1/status", {})[0] == 405
+        assert daemon.metric("remedy_active", remedy="no-p2p") == 1
+        assert daemon.metric("remedy_active", remedy="enforce-eager") == 0
+        assert daemon.metric("incidents_total", cause="silent-rank") == 2
+        assert daemon.metric("restarts_total") == 2
+        assert daemon.metric("state", state="serving") == 1
+        assert all(event["reason"] for event in daemon.events())
+
+        where = ("--state-dir", daemon.state_dir)
+        (status,) = json.loads(cli("status", "--json", *where).stdout)["targets"]
+        wanted = {"name": "vllm", "state": "serving", "restarts": 2, "last_cause": "silent-rank"}
+        assert status.items() >= (wanted | {"remedies": ["no-p2p"]}).items()
+        assert [rank["rank"] for rank in status["ranks"]] == [0, 1]
+        listed = json.loads(cli("incidents", "--json", *where).stdout)
+        assert [(i["id"], i["target"], i["ranks"], i["action"]) for i in listed] == [
+            (1, "vllm", [1], "restart"),
+            (2, "vllm", [1], "fallback"),
+        ]
+        assert "launch_kernel (" in cli("incidents", 2, *where).stdout
+
+    assert "stopped: no supervisor is running" in cli("status", *where).stdout
+    with Simulated(tmp_path, "-tp", "2", **options) as daemon:
+        assert daemon.wait_until("serving")["remedies"] == ["no-p2p"]
+        assert len(daemon.incidents()) == 2
+
+
+def test_a_busy_compiler_child_explains_a_first_request(tmp_path):
+    with Simulated(
+        tmp_path, "-tp", "2", faults=[Fault("compile", "first-request", 1, 6)]
+    ) as daemon:
+        daemon.wait_until("warming", reason="ninja is busy under rank 1")
+        daemon.wait_until("serving")
+        assert not daemon.incidents()
+
+
+def test_a_pause_is_a_hold(tmp_path):
+    with Simulated(tmp_path, env={"VLLM_SERVER_DEV_MODE": "1"}) as daemon:
+        daemon.wait_until("serving")
+        request(daemon.port, "/pause", {})
+        daemon.wait_until("held")
+        assert not daemon.ready()
+        request(daemon.port, "/resume", {})
+        assert daemon.wait_until("serving")["restarts"] == 0
+
+
+def test_tls_on_a_unix_socket_that_a_killed_server_leaves_behind(tmp_path):
+    pem = tmp_path / "server.pem"
+    trustme.CA().issue_cert("llm.example").private_key_and_cert_chain_pem.write_to_path(pem)
+    flags = ("--ssl-certfile", pem, "--uds", tmp_path / "s", "--runner", "pooling")
+    with Simulated(tmp_path, *flags) as daemon:
+        daemon.wait_for_ranks(1)[0].parent().kill()
+        daemon.wait_for_incident(1, "recovered")
+        assert daemon.status()["probes"]["canary"]["working"]
+
+
+def test_secrets_are_used_and_appear_in_nothing_that_we_write(tmp_path):
+    key, token = "sk-4f9a1b77", "hf_" + "x" * 30
+    with Simulated(tmp_path, "--api-key", key, env={"HF_TOKEN": token}) as daemon:
+        engine = daemon.wait_for_ranks(1)[0]
+        assert daemon.status()["probes"]["canary"]["working"]
+        engine.parent().kill()
+        incident = daemon.wait_for_incident(1, "recovered")
+        assert "'api_key': ***" in str(incident["processes"])
+        ours = [str(daemon.events()), str(daemon.status()), request(daemon.listen, "/metrics")[1]]
+    ours.append((daemon.state_dir / "state.db").read_bytes().decode("latin-1"))
+    assert not [text for text in ours if key in text or token in text]
+    assert key in daemon.stdout.read_text()  # the server's own output is not ours to change
+
+
+def test_a_mistyped_flag_gets_one_launch_and_exit_3(tmp_path):
+    with Simulated(tmp_path, "--enforce-eagre") as daemon:
+        assert daemon.exit_code() == 3
+    assert len(daemon.events("launch")) == 1
+    status = json.loads(cli("status", "--json", "--state-dir", daemon.state_dir).stdout)["targets"][
+        0
+    ]
+    assert (status["state"], status["last_cause"]) == ("failed", "bad-arguments")

@@ -32,7 +32,9 @@ doubts:
   rank-apart:
     when: {rank_apart_for: 6s, unexplained_for: 6s}
     without: {metrics: 30s}
-  fatal-error: {when: {error_for: 2s, unanswered_for: 2s}}
+  fatal-error:
+    when: {error_for: 2s, unexplained_for: 2s}
+    without: {metrics: 30s}
 
 # The first rule that matches gives the verdict. Each limit is shorter than the deadline that
 # docs/detection.md promises, by the time that the canary and the probes may take.
@@ -58,6 +60,7 @@ hangs:
   rank-raised:
     cause: silent-rank
     when: {state: [warming, serving], rank_raised_for: 6s, unexplained_for: 4s}
+    without: {metrics: 1m}
   fatal-error:
     cause: unknown # the error's own cause replaces it
     when: {state: [warming, serving], error_for: 6s, unexplained_for: 4s}

@@ -14,6 +14,7 @@ doubts:
   rank-apart: {when: {rank_apart_for: 30s, unexplained_for: 30s}, without: {metrics: 2m}}
 
 hangs:
+  rank-raised: {when: {rank_raised_for: 1m, unexplained_for: 1m}, without: {metrics: 5m}}
   fatal-error: {when: {error_for: 1m, unexplained_for: 1m}, without: {metrics: 5m}}
   silent-rank: {when: {rank_apart_for: 2m, unexplained_for: 2m}, without: {metrics: 5m}}
   frontend-stall: {when: {frontend_silent_for: 5m, unexplained_for: 5m}, without: {stacks: 10m}}

@@ -3,7 +3,14 @@
 import pytest
 
 from tests.timeline import API, COMPILING, ENGINE, SHM_WARNING, WORKER, World, stack
-from vllm_supervisor.model.observations import EngineMetrics, Printed, Reach, Scraped, Tick
+from vllm_supervisor.model.observations import (
+    EngineMetrics,
+    Printed,
+    ProcessSample,
+    Reach,
+    Scraped,
+    Tick,
+)
 
 
 def bar(server):
@@ -140,6 +147,22 @@ def test_warnings_of_one_minute_from_several_processes_count_once():
     for pid in (ENGINE, WORKER, WORKER + 1, WORKER + 2):
         world.server.say(SHM_WARNING, pid)
     assert not world.run(10).incidents
+
+
+def test_a_stopped_wrapper_of_a_server_that_answers():
+    world = World().serving()
+    world.server.processes[50] = ProcessSample(50, 1, -1, "bash start.sh", "stopped")
+    assert not world.run(600).incidents
+    assert "suspect" not in world.states
+
+
+def test_only_an_engine_s_own_line_is_a_hold():
+    world = World().serving()
+    world.feed(Printed(("setting pause state to PAUSED_ALL",)))
+    world.server.say("setting pause state to PAUSED_ALL", API)
+    assert world.run(0.5).status.state == "serving"
+    world.server.say("setting pause state to PAUSED_ALL", ENGINE)
+    assert world.run(0.5).status.state == "held"
 
 
 def test_a_short_freeze_is_doubted_and_forgiven():

@@ -86,7 +86,10 @@ def _send_canaries(view: View, now: float) -> Actions:
     for place, (index, engine) in enumerate(sorted(view.engines.items())):
         returned_at = engine.canary_returned_at
         untried = returned_at is None and engine.first_token_at is None
-        quiet = now - max(engine.advanced_at, returned_at or 0) >= timing.canary_after
+        # Where something looks wrong, let the server show at once that it works all the same.
+        alarmed = view.stopped_since or any(e.cause or e.raised for e in engine.errors)
+        wait = min(timing.canary_after, timing.interval / 2) if alarmed else timing.canary_after
+        quiet = now - max(engine.advanced_at, returned_at or 0) >= wait
         if engine.canary_sent_at is None and (untried or quiet):
             engine.canary_sent(now)
             blind = engine.metrics is None

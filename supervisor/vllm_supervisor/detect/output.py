@@ -78,8 +78,8 @@ def _interpret(
             _explain(view, at, line, f"the log reports work ({name})")
         case "shm_warning":
             _note_shm_warning(view, at, line)
-        case "hold" | "release" if view.up_at is not None:
-            view.set_held(at, meaning == "hold")
+        case "hold" | "release" if view.up_at is not None and _from_engine(view, line):
+            view.set_held(at, meaning == "hold")  # an API server's errors can echo a client
         case "signature" | "raised" | "exception" if line.level not in _HARMLESS:
             cause = view.policy.signatures[name].cause if meaning == "signature" else None
             error = Error(at, _quote(view, line), line.source, cause, meaning == "raised", groups)
@@ -115,11 +115,9 @@ def _note_bar(view: View, at: float, line: Line, groups: Mapping[str, str]) -> N
 
 def _note_shm_warning(view: View, at: float, line: Line) -> None:
     """Counted per process, as several may warn of the same minute."""
-    author = _author(view, line)
-    from_engine = author is not None and author.role is Role.ENGINE
-    for engine in view.engines_of(author):
+    for engine in view.engines_of(_author(view, line)):
         # An engine warns only while it waits for a step. Old workers also warn when idle.
-        if view.held or (view.owed_since(engine) is None and not from_engine):
+        if view.held or (view.owed_since(engine) is None and not _from_engine(view, line)):
             continue
         warnings = engine.stall.shm_warnings.setdefault(line.source, [])
         if warnings and at - warnings[-1][0] > _WARNINGS_IN_A_ROW:
@@ -134,6 +132,11 @@ def _explain(view: View, at: float, line: Line, explanation: str) -> None:
 
 def _author(view: View, line: Line) -> Member | None:
     return view.members.get(line.source) if line.source else None
+
+
+def _from_engine(view: View, line: Line) -> bool:
+    author = _author(view, line)
+    return author is not None and author.role is Role.ENGINE
 
 
 def _quote(view: View, line: Line) -> Quote:

@@ -150,10 +150,10 @@ class _Tree:
             return Role.ENGINE
         if role:
             return role
-        if not above or any(child.role is Role.ENGINE for child in children):
+        if source == self.sources[0] or any(child.role is Role.ENGINE for child in children):
             return Role.FRONTEND
         unnamed = grammar.unnamed_child.matches(self._processes[source.pid].command)
-        if unnamed and above[0] is Role.ENGINE and self._topology.ranks_per_engine > 1:
+        if unnamed and above[:1] == [Role.ENGINE] and self._topology.ranks_per_engine > 1:
             is_early = not any(known.tp or known.pp for known in self._clues.values())
             return Role.WORKER if is_early else Role.HELPER
         return Role.HELPER

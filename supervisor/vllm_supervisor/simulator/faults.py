@@ -1,4 +1,4 @@
-"""Faults to plant in a rank. The tests load this into real vLLM too, so it imports no library.
+"""Faults to plant in a rank. The tests load this into real vLLM too, so it imports none of ours.
 
 PLANTED_FAULTS holds a JSON list with the fields of `Fault`. A fault prints nothing: a real hang
 gives no hint either.
@@ -8,12 +8,15 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 VARIABLE = "PLANTED_FAULTS"
+_NINJA = "import setproctitle\nsetproctitle.setproctitle('ninja')\nwhile True: pass"
 Moment = Literal["init", "warm-up", "first-request", "step"]
 
 
@@ -56,8 +59,8 @@ def _strike(fault: Fault) -> None:
         case "raise":
             raise RuntimeError("the kernel returned an invalid result")
         case "compile":
-            burn = f"SECONDS=0; while ((SECONDS < {fault.seconds:.0f})); do :; done"
-            subprocess.run(["ninja", "-c", burn], executable="bash", check=True)
+            with suppress(subprocess.TimeoutExpired):
+                subprocess.run([sys.executable, "-c", _NINJA], timeout=fault.seconds, check=True)
 
 
 def launch_kernel() -> None:

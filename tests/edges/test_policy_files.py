@@ -100,6 +100,8 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("probes: fast", "p.yaml:2: probes: expected keys and values"),
         ("stop: {}\nstop: {}", "p.yaml:3: stop: repeats the key on line 2"),
         ("stop:\n\tgrace: 1s", "p.yaml:3: not YAML: a tab; use spaces"),
+        ("stop:\n  grace:\xa01s", "p.yaml:3: a no-break space"),
+        ("signatures:\n  s: {match: \u2018oops\u2019, cause: unknown}", "p.yaml:3: curly quotes"),
         ("extends: [defualt]", "p.yaml:2: extends[0]: no file or built-in policy named 'defualt'; did you mean 'default'?"),
         ("extends: [p.yaml]", "p.yaml:2: extends[0]: a cycle: p.yaml -> p.yaml"),
         ("extends: [gone.yaml]", "p.yaml:2: extends[0]: cannot read gone.yaml"),

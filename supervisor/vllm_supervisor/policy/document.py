@@ -4,6 +4,7 @@ Scalars stay text: YAML would turn the version 0.10 into 0.1, and a variable's `
 """
 
 import codecs
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,11 @@ from vllm_supervisor.model.errors import UsageError
 MAX_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_VALUES = 50_000
+
+_TYPOGRAPHY = {
+    r"^(?: *|[^#'\"\n]*[:-])\xa0": "a no-break space; use an ordinary one",
+    r"^[^#'\"\n]*(?:: |- |\[)[\u2018\u201c]": "curly quotes; use straight ones",
+}
 
 KeyPath = tuple[str | int, ...]
 
@@ -59,6 +65,7 @@ class Document:
 def read_document(path: Path) -> Document:
     file = str(path)
     text = _read_text(path)
+    _refuse_typography(text, file)
     try:
         _refuse_deep_nesting(text, file)
         root = yaml.compose(text, yaml.SafeLoader)
@@ -88,6 +95,13 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         place = Place(str(path), raw.count(b"\n", 0, error.start) + 1)
         raise PolicyError(Mistake(place, (), "not UTF-8 text; save it as UTF-8")) from None
+
+
+def _refuse_typography(text: str, file: str) -> None:
+    """What a web page or a word processor did to the syntax. YAML would misread it silently."""
+    for pattern, problem in _TYPOGRAPHY.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            raise PolicyError(Mistake(Place(file, text.count("\n", 0, found.end()) + 1), (), problem))
 
 
 def _refuse_deep_nesting(text: str, file: str) -> None:

@@ -9,6 +9,7 @@ probes:
   canary_timeout: 1m
   # Without metrics the canary is the only witness, so it keeps its place in a long queue.
   canary_timeout_without_metrics: 1h
+  hold_silence: 2m
   stacks_after: 3s
   gpu_interval: 1m
   longest_gap: 10s

@@ -3,6 +3,8 @@
 version: 1
 extends: [default]
 
+probes: {hold_silence: 10m}
+
 work:
   read_rate: 32KiB/s
   write_rate: 8KiB/s

@@ -19,13 +19,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm_supervisor.store.database import read_incidents
 
 SUPERVISOR = [sys.executable, "-m", "vllm_supervisor"]
-_ports = iter(range(20000 + os.getpid() % 100 * 100, 32000))
+_ports = iter(range(20000, 32000))
 
 
 def free_port():
     """From below the kernel's own range, so that it is still free after a restart."""
     for port in _ports:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as reservation:
+            reservation.bind(f"\0vllm-supervisor-tests-{port}")  # against other test processes
+            socket.create_server(("127.0.0.1", port)).close()
+            reservation.detach()  # held until this process ends
             return port
     raise AssertionError("no free port")
 

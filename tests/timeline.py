@@ -70,6 +70,7 @@ class Server:
         self.stats = "--disable-log-stats" not in launch.argv
         self.ptrace, self.reach, self.paused, self.turns_away = True, Reach.ANSWERED, False, None
         self.stacks, self.each_second = {}, []
+        self.other_threads = {}
         self.processes = {API: ProcessSample(API, 1, 0, "vllm serve")}
         for index in self.engines:
             self.add(ENGINE + index, API, f"VLLM::EngineCore_DP{index}")
@@ -137,17 +138,22 @@ class Server:
             usage = old.cache_usage + 1e-4 if engine.prefilling else 0
             engine.metrics = seen.EngineMetrics(tokens, usage, engine.requests)
 
+    def threads(self, pids):
+        return {pid: (self.stacks.get(pid, IDLE), *self.other_threads.get(pid, ())) for pid in pids}
+
     def answer(self, action, age):
         """What a probe returns `age` seconds after it was sent; None while it waits."""
         match action:
             case do.SampleProcesses():
                 return seen.ProcessesSampled(tuple(self.processes.values()))
             case do.SampleStacks(pids) if self.ptrace:
-                return seen.StacksSampled({pid: self.stacks.get(pid, IDLE) for pid in pids})
+                return seen.StacksSampled(self.threads(pids))
             case do.SampleStacks(pids):
                 return seen.StacksSampled({}, dict.fromkeys(pids, "permission denied"))
             case do.SampleGpus():
                 return seen.GpusSampled((), "no driver")
+            case do.CheckHold() if self.processes[ENGINE].stopped:
+                return seen.HoldChecked(None, silent=True) if age >= 5 else None
             case do.CheckHold():
                 return seen.HoldChecked(self.paused)
             case do.Scrape():
@@ -165,9 +171,9 @@ class Server:
 
     def _canary(self, order, age):
         engine = self.engines[order.engine]
-        if self.paused:
+        if self.paused and not engine.stalled:
             return seen.CanaryReturned(order.engine, Reply.HELD)
-        if self.turns_away:
+        if self.turns_away and age == 0:
             return seen.CanaryReturned(order.engine, Reply.UNAVAILABLE, self.turns_away)
         if engine.stalled or engine.requests or self.reach is not Reach.ANSWERED:
             timed_out = seen.CanaryReturned(order.engine, Reply.UNANSWERED)
@@ -270,7 +276,7 @@ class World:
                 self.launched_at.append(self.now)
                 return seen.Launched(API)
             case do.GatherEvidence(pids):
-                return seen.EvidenceGathered({p: self.server.stacks.get(p, IDLE) for p in pids})
+                return seen.EvidenceGathered(self.server.threads(pids))
             case do.StopServer(_, grace):
                 if age < grace:
                     return None

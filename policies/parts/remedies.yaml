@@ -14,7 +14,11 @@ remedies:
     summary: Capture piecewise CUDA graphs only.
     flags: {--compilation-config.cudagraph_mode: PIECEWISE}
     since: 0.10.2
-    unless_flags: {--enforce-eager: true, --compilation-config.cudagraph_mode: NONE}
+    unless_flags: # graphs or compilation are off already
+      --enforce-eager: true
+      --optimization-level: 0
+      --compilation-config.mode: 0
+      --compilation-config.cudagraph_mode: NONE
 
   enforce-eager:
     summary: Run without CUDA graphs or torch.compile.

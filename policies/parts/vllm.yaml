@@ -19,6 +19,7 @@ logs:
   # Clients choose some of the text in these lines, so nothing in them is believed or kept.
   ignore:
     request: '^(Received|Added|Aborted|Generated) (request|response)|^Request \S+ (details|JSON body):'
+    bad-request: '^Error with model '
     access: '^\S* - "[A-Z]+ .* HTTP/[\d.]+" \d+'
   version:
     banner: '(█ +version|^vLLM (API )?server version) (?P<version>\d\S+)'
@@ -57,6 +58,8 @@ frames:
     triton: 'triton/(compiler/compiler\.py:compile|runtime/build\.py:)'
     autotuning: 'autotuner\.py:(_bench|_profile_single_kernel)$|triton_heuristics\.py:(autotune_to_one_config|precompile)$'
     flashinfer: 'flashinfer/jit/.*:(build|build_and_load|run_ninja)$'
+    # CuTeDSL, TileLang and FlyDSL compile inside the worker, also while it serves.
+    kernel-dsl: '/(cutlass|tilelang|flydsl)/.*:_?compile\w*$|/cutlass/base_dsl/compiler\.py:'
     cpp-extension: 'torch/utils/cpp_extension\.py:'
     deep-gemm: 'deep_gemm_warmup\.py:'
     sleep-or-wake: 'vllm/v1/worker/\w+\.py:(sleep|wake_up)$'
@@ -158,7 +161,9 @@ command_line:
     -ac: {flag: --attention-config}
     -sc: {flag: --speculative-config}
     -dc: {flag: --diffusion-config}
-    -O: {flag: --compilation-config, bare_key: level, before: 0.12}
+    -O:
+      flag: --optimization-level
+      formerly: {flag: --compilation-config, bare_key: level, before: 0.12}
     --device-memory-utilization: {flag: --gpu-memory-utilization}
   # vLLM accepts any unique prefix of a flag. These are flags themselves, not short for another.
   whole_names:
@@ -180,4 +185,4 @@ command_line:
   # A change to one of these is a new launch, which starts without remedies.
   launch_variables: '^(VLLM|NCCL|CUDA|TORCH|PYTORCH|HIP|ROCR|GLOO|RAY|FLASHINFER|TRITON)_|^MAX_JOBS$'
   # The values of flags, variables and JSON keys with such names are never written by us.
-  secret_names: '(?i)(^|[-_.])(api[-_]?keys?|token|secret|password|passwd|credentials?|access[-_]key(_id)?|secret[-_]key)$'
+  secret_names: '(?i:(^|[-_.])(api[-_]?keys?|token|secret|passw(or)?d|credentials?|authorization|sig(nature)?|access_key_id)|[a-z][-_]key|_headers)$|[a-z](Token|Key|Secret|Password)$'

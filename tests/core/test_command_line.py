@@ -14,7 +14,7 @@ from vllm_supervisor.model.states import Stage
 from vllm_supervisor.recover.decide import decide
 from vllm_supervisor.vllm.editing import CannotEdit, apply_change
 from vllm_supervisor.vllm.secrets import Redactor
-from vllm_supervisor.vllm.settings import endpoint_of, topology_of
+from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address, topology_of
 from vllm_supervisor.vllm.versions import parse_version
 
 GRAPHS = {"--compilation-config.cudagraph_mode": "NONE"}
@@ -93,7 +93,9 @@ def test_a_wrapper_keeps_its_own_flags_and_its_variables_are_edited_in_place():
     assert shlex.join(edited.launch.argv) == expected
 
 
-@pytest.mark.parametrize("script", ["./start.sh", "bash -euc 'exec vllm serve m -tp 2'"])
+@pytest.mark.parametrize(
+    "script", ["./start.sh", "make serve N=2", "bash -euc 'exec vllm serve m -tp 2'"]
+)
 def test_inside_a_script_variables_still_work_and_flags_are_advice(script):
     diagnosis = Diagnosis("nccl-init-hang", "", Stage.STARTING, 3)
     decision = decide(diagnosis, History(), command(script), policy(), 0)
@@ -140,10 +142,10 @@ def test_the_endpoint(text, url):
 
 def test_the_command_line_beats_the_config_file_which_beats_the_environment():
     env, config = {"VLLM_API_KEY": "env"}, {"api_key": ["file", "second"], "port": 81}
-    assert endpoint_of(command("vllm serve m", env)).api_key == "env"
-    assert endpoint_of(command("vllm serve m", env, config)).api_key == "file"
-    endpoint = endpoint_of(command("vllm serve m --api-key one two", env, config))
-    assert (endpoint.api_key, endpoint.port) == ("one", 81)
+    assert api_key_of(command("vllm serve m", env)) == "env"
+    assert api_key_of(command("vllm serve m", env, config)) == "file"
+    typed = command("vllm serve m --api-key one two", env, config)
+    assert (api_key_of(typed), endpoint_of(typed).port) == ("one", 81)
     assert command("vllm serve m --config a.yaml").config_file == "a.yaml"
     assert command("vllm serve m --config=a.yaml").config_file is None  # vLLM ignores it too
 
@@ -156,6 +158,7 @@ def test_the_command_line_beats_the_config_file_which_beats_the_environment():
         ("-dp 4 -dpl 2", Topology(data=4, engines=(0, 1, 2, 3), all_local=False)),
         ("-dp 4 -dpl 2 -dpr 2", Topology(data=4, engines=(2, 3))),
         ("-dp 4 --data-parallel-rank 3", Topology(data=4, engines=(3,))),
+        ("-dp 2 -dpe -n 2 -r 1", Topology(data=2, engines=(1,), all_local=False)),
         ("-tp 2 -n2", Topology(tensor=2, all_local=False)),
         ("--distributed-executor-backend ray", Topology(all_local=False)),
     ],
@@ -173,7 +176,9 @@ def test_the_parallel_sizes(flags, expected):
         ("{'api_key': ['x', 'y'], 'hf_token': 'z', 'seed': 1}", "{'api_key': ***, 'hf_token': ***, 'seed': 1}"),
         ("Namespace(api_key='x', token=None)", "Namespace(api_key=***, token=None)"),
         ("--hf_token unknown --seed 1", "--hf_token *** --seed 1"),
-        ("Authorization: Bearer abc.def", "Authorization: Bearer ***"),
+        ("sent Bearer abc.def", "sent Bearer ***"),
+        ("NGC_KEY=a OTLP_HEADERS=b=c https://h/m?X-Amz-Signature=d&v=1", "NGC_KEY=*** OTLP_HEADERS=*** https://h/m?X-Amz-Signature=***&v=1"),
+        ('{"accessToken": "a"} KeyError: 1', '{"accessToken": ***} KeyError: 1'),
         ("GET https://me:pw@host/ hf_" + "a" * 30, "GET https://***@host/ ***"),
         ("max_tokens=2, the token count of task2 is 1", "max_tokens=2, the token count of task2 is 1"),
     ],
@@ -184,3 +189,15 @@ def test_secrets_are_masked(text, expected):
     assert (
         Redactor(command(f"vllm serve m --api-key first-key-1 k2 {extra}", env))(text) == expected
     )
+
+
+def test_a_shell_s_variables_are_filled_in_where_they_are_known():
+    text = """sh -c 'vllm serve m --port ${PORT} --api-key "$KEY"'"""
+    known = command(text, {"PORT": "81", "KEY": "k"})
+    assert (endpoint_of(known).port, api_key_of(known), states_its_address(known)) == (
+        81,
+        "k",
+        True,
+    )
+    unknown = command(text, {"VLLM_API_KEY": "env"})
+    assert (api_key_of(unknown), states_its_address(unknown)) == ("env", False)

@@ -280,3 +280,46 @@ remedies:
     assert named(incident) == ("our-kernel", [1])
     assert seconds <= 15
     assert world.serving().launches[1].env == {"FUSED_GATE": "off"}
+
+
+def test_with_asynchronous_scheduling_the_wait_is_in_another_thread():
+    world = World("-tp 4").serving()
+    world.server.hang(2, KERNEL, peers_at=IDLE)
+    world.server.other_threads[WORKER] = (stack("threading.py:wait"), DEVICE_WAIT)
+    incident, seconds = world.verdict()
+    assert named(incident) == ("silent-rank", [2])
+    assert seconds <= 30
+
+
+def test_a_queue_that_fills_up_behind_a_hang_does_not_hide_it():
+    world = World("").serving()
+    world.server.stall()
+    world.run(30).server.turns_away = "503"
+    assert world.verdict()[1] <= 90
+
+
+def test_an_engine_that_freezes_during_a_hold():
+    world = World().serving()
+    world.server.paused = True
+    world.until(lambda: world.status.state == "held")
+    world.server.freeze(ENGINE)
+    incident, seconds = world.verdict()
+    assert incident.cause == "engine-stall"
+    assert 120 <= seconds <= 140
+
+
+@pytest.mark.parametrize("flags", ["-tp 2", "-tp 2 --headless"])
+def test_a_lost_rank_is_found_where_no_canary_can_be_sent(flags):
+    world = World(flags, on_launch=lambda server: setattr(server, "turns_away", "401")).run(60)
+    del world.server.processes[WORKER + 1]
+    incident, seconds = world.verdict()
+    assert named(incident) == ("worker-died", [1])
+    assert seconds <= 15
+
+
+def test_a_make_that_runs_the_server_is_no_compiler():
+    world = World().serving()
+    world.server.add(1, 0, "make serve")
+    world.server.hang(1)
+    world.server.keep_using(WORKER + 1, cpu_seconds=1)
+    assert world.verdict()[1] <= 30

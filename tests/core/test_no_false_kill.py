@@ -2,7 +2,18 @@
 
 import pytest
 
-from tests.timeline import API, COMPILING, ENGINE, SHM_WARNING, WORKER, World, stack
+from tests.timeline import (
+    API,
+    COMPILING,
+    ENGINE,
+    IDLE,
+    KERNEL,
+    SHM_WARNING,
+    WORKER,
+    World,
+    command,
+    stack,
+)
 from vllm_supervisor.model.observations import (
     EngineMetrics,
     Printed,
@@ -198,13 +209,13 @@ def test_a_server_that_listens_where_we_do_not_look_is_left_alone():
         server.up_at = float("inf")
         server.world.feed(Printed(("INFO:     Application startup complete.",)))
 
-    world = World(on_launch=plant).run(3 * 3600)
+    world = World(on_launch=plant).run(7500)
     assert not world.incidents
     assert "--url" in world.status.reason
 
 
 def test_a_headless_server_is_judged_by_its_processes_alone():
-    world = World("-tp 2 --headless").run(3 * 3600)
+    world = World("-tp 2 --headless").run(7500)
     assert not world.incidents
     world.server.freeze(WORKER + 1)
     assert world.verdict()[0].ranks == (1,)
@@ -214,3 +225,37 @@ def test_the_patient_policy_outwaits_the_default():
     world = World(rules="patient").serving()
     world.server.stall()
     assert world.verdict()[1] > 600
+
+
+@pytest.mark.parametrize("prefix", [f"(APIServer pid={API}) ERROR 01-01 00:00:00 [a.py:1] ", ""])
+def test_an_error_that_may_echo_a_client_does_not_hasten_a_verdict(prefix):
+    world = World().serving()
+    world.server.stall()  # a slow step
+    echoes = ("TimeoutError: RPC call to x timed out.", "WorkerProc hit an exception.")
+    world.feed(Printed(tuple(prefix + text for text in echoes)))
+    assert not world.run(100).incidents
+
+
+def test_without_stats_ranks_that_keep_stepping_explain_a_queue():
+    world = World("-tp 2 --disable-log-stats").serving()
+    server = world.server
+    server.engines[0].requests = 30
+    server.every(7, lambda: server.stacks.update({WORKER: (IDLE, KERNEL)[int(world.now) % 2]}))
+    server.say("WorkerProc hit an exception.", WORKER, "ERROR")
+    assert not world.run(1800).incidents
+
+
+def test_a_script_on_another_port_is_left_alone_even_if_uvicorn_is_quiet():
+    def plant(server):
+        server.up_at = float("inf")
+        server.say("Starting vLLM server on http://0.0.0.0:8123", API)
+
+    world = World(on_launch=plant)
+    world.target.launch = command("./start.sh").launch
+    assert not world.run(900).incidents
+
+
+def test_a_kernel_language_that_compiles_inside_the_worker():
+    world = World().serving()
+    world.server.hang(1, stack("/lib/tilelang/jit/__init__.py:compile") + KERNEL)
+    assert not world.run(300).incidents

@@ -146,9 +146,8 @@ def test_remedies_never_oscillate(kinds, random):
         diagnosis = Diagnosis(cause, "", stage, 1 + list(Stage).index(stage), served)
         decision = decide(diagnosis, history, base, rules, now)
         if decision.response == "fallback":
-            kept = {(a.remedy, a.against) for a in history.remedies if a.proven}
-            new = [a for a in decision.history.remedies if not a.ran_as_far]
-            turns += [key for a in new if (key := (a.remedy, a.against)) not in kept]
+            new = [a for a in decision.history.remedies if not a.ran_as_far and not a.setbacks]
+            turns += [(applied.remedy, applied.against) for applied in new]
         history = decision.history
         assert not {"shrink", "grow"} <= {applied.remedy for applied in history.remedies}
         launches.append(with_remedies(base, history.remedies).launch)

@@ -281,3 +281,41 @@ def test_a_late_result_from_an_earlier_launch_is_dropped():
     world.server.exit(1)
     world.serving().feed(Exited(1), generation=1)
     assert len(world.run(10).incidents) == 1
+
+
+def test_a_rejected_flag_costs_only_the_remedy_that_added_it():
+    def plant(server):
+        if "--compilation-config" in server.launch.argv:
+            dies_saying("vllm: error: unrecognized arguments: --compilation-config {}")(server)
+        hangs_at_first_request(unless=p2p_is_off)(server)
+
+    world = World(on_launch=plant)
+    freeze_and_recover(world)
+    freeze_and_recover(world)
+    assert world.serving().status.remedies == ("no-p2p", "enforce-eager")
+
+
+@pytest.mark.parametrize(("early_failures", "kept"), [(1, "no-p2p"), (2, "no-async-scheduling")])
+def test_one_early_failure_is_bad_luck_and_two_are_the_remedy_s_fault(early_failures, kept):
+    def plant(server):
+        if len(server.world.launches) <= 2:
+            server.hang(1)
+        elif len(server.world.launches) <= 2 + early_failures:
+            dies_saying("ConnectionError: the model hub is down")(server)
+
+    assert World(on_launch=plant).serving().status.remedies == (kept,)
+
+
+def test_a_ladder_that_failed_long_ago_is_climbed_again():
+    first = World(on_launch=hangs_at_first_request())
+    first.until(lambda: first.finished)
+    later = World(history=first.target.history, on_launch=hangs_at_first_request(p2p_is_off))
+    later.now += 30 * 86400
+    assert later.serving().status.remedies == ("no-p2p",)
+
+
+@pytest.mark.parametrize("flags", ["-O0", "-cc.cudagraph_mode=none", "--enforce_eager"])
+def test_graphs_that_are_off_are_not_turned_back_on(flags):
+    world = World(f"-tp 2 {flags}")
+    freeze_and_recover(world)
+    assert "piecewise-graphs" not in freeze_and_recover(world).remedies

@@ -67,6 +67,9 @@ def test_files_saved_on_windows(load, encoding):
     assert load(text.encode(encoding)).recovery.fallback is False
 
 
+HUGE_PATTERNS = "signatures:" + "".join(
+    f"\n  s{n}: {{match: '\\pL{{300}}x{n}', cause: unknown}}" for n in range(3)
+)
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
 )
@@ -104,6 +107,9 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("signatures:\n  s: {match: \u2018oops\u2019, cause: unknown}", "p.yaml:3: curly quotes"),
         ("extends: [defualt]", "p.yaml:2: extends[0]: no file or built-in policy named 'defualt'; did you mean 'default'?"),
         ("extends: [p.yaml]", "p.yaml:2: extends[0]: a cycle: p.yaml -> p.yaml"),
+        ('extends: ""', "p.yaml:2: extends[0]: no file or built-in policy named ''"),
+        pytest.param(f"extends: {'x' * 300}", "is not a usable path", id="long name"),
+        pytest.param(HUGE_PATTERNS, "p.yaml:2: signatures: the patterns together are too large", id="huge"),
         ("extends: [gone.yaml]", "p.yaml:2: extends[0]: cannot read gone.yaml"),
         ("a: &a [*a]", "p.yaml:2: a: expands to more than"),
         pytest.param(BOMB, "expands to more than 50,000 values", id="alias bomb"),

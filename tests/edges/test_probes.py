@@ -171,7 +171,7 @@ async def test_the_main_thread_s_stack_is_read_even_from_a_stopped_process(stopp
             sample = await StackReader(children).sample([child.pid], 30)
             os.kill(child.pid, signal.SIGKILL)
             await child.exit_code
-    assert [frame.function for frame in sample.stacks[child.pid]] == ["doze", "<module>"]
+    assert [frame.function for frame in sample.stacks[child.pid][0]] == ["doze", "<module>"]
 
 
 @pytest.mark.parametrize(

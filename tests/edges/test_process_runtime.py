@@ -1,6 +1,9 @@
 """Owning a process tree: output, signals, orphans and leftovers."""
 
+import asyncio
 import os
+import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,8 +14,11 @@ import pytest
 
 from tests.edges.simulated import QUICK, Simulated, python, script
 from tests.harness import SUPERVISOR, alive, free_port, shm_files_of
+from vllm_supervisor.model.launch import Endpoint
+from vllm_supervisor.runtimes.ports import is_taken
 from vllm_supervisor.runtimes.tree import Tree
 from vllm_supervisor.system import procfs
+from vllm_supervisor.system.waiting import wait_until
 
 IDLE = "import time; time.sleep(600)"
 
@@ -84,11 +90,14 @@ def test_a_second_request_to_stop_ends_the_grace(tmp_path):
 
 
 def test_what_ignores_term_or_leaves_the_session_is_ended_but_no_bystander(tmp_path):
-    escape = "trap '' TERM; (setsid sleep 600 & echo escaped $!); sleep 600 & echo started; wait"
+    escape = shlex.join(
+        python(f"import setproctitle as t; t.setproctitle('x'); print('titled'); {IDLE}")
+    )
+    escape = f"trap '' TERM; (setsid {escape} & echo escaped $!); sleep 600 & wait"
     with subprocess.Popen(["sleep", "600"]) as bystander:
         try:
             with script(tmp_path, ["bash", "-c", escape]) as daemon:
-                printed(daemon, "started")
+                printed(daemon, "titled")
                 processes = daemon.tree()
                 assert int(daemon.stdout.read_text().split()[1]) in {p.pid for p in processes}
                 assert daemon.stop() == 0
@@ -116,7 +125,7 @@ def test_a_new_supervisor_clears_what_a_killed_one_left_and_no_more(tmp_path):
         foreign.close()
         first.stop(signal.SIGKILL)
         assert alive(ranks) == ranks
-        with Simulated(tmp_path, "-tp", "2", port=port) as second:
+        with Simulated(tmp_path, "-tp", "2", port=port, options=["--name", "new"]) as second:
             second.wait_until("serving")
             assert not alive(processes)
             assert not [path for path in files if path.exists()]
@@ -170,7 +179,64 @@ def test_events_are_readable_on_a_terminal(tmp_path):
     env = os.environ | {"NO_COLOR": "1"}
     assert subprocess.run(argv, stdout=subprocess.DEVNULL, stderr=theirs, env=env).returncode == 3
     os.close(theirs)
-    with open(ours, "rb", buffering=0) as terminal:
+    with os.fdopen(ours, "rb", buffering=0) as terminal:
         screen = terminal.read(2**16).decode()
     assert r"supervisor verdict    ValueError: \x1b]0;title\x07 (the server exited" in screen
     assert "\x1b" not in screen
+
+
+def test_what_a_server_started_after_its_supervisor_died_is_cleared_too(tmp_path):
+    go, pid_file = tmp_path / "go", tmp_path / "pid"
+    late = f"echo up; until [ -e {go} ]; do sleep 0.05; done; sleep 600 & echo $! >{pid_file}"
+    with script(tmp_path, ["sh", "-c", late]) as first:
+        printed(first, "up")
+        first.wait_for(lambda: b"SUPERVISED_LAUNCH" in (first.state_dir / "state.db").read_bytes())
+        root = psutil.Process(first.status()["pid"])
+        first.stop(signal.SIGKILL)
+        go.touch()
+        asyncio.run(wait_until(lambda: not alive([root]), 30))
+        orphan = psutil.Process(int(pid_file.read_text()))
+    with script(tmp_path, python(f"print('up'); {IDLE}")) as second:
+        printed(second, "up")
+        assert not alive([orphan])
+        assert second.events("leftovers")[0]["pids"] == [orphan.pid]
+
+
+def test_a_copy_of_a_live_supervisor_s_state_gives_no_claim_to_its_server(tmp_path):
+    command = python(f"print('up'); {IDLE}")
+    with script(tmp_path, command) as first:
+        printed(first, "up")
+        database = first.state_dir / "state.db"
+        first.wait_for(lambda: b"SUPERVISED_LAUNCH" in database.read_bytes())
+        (tmp_path / "copy" / "state").mkdir(parents=True)
+        shutil.copy(database, tmp_path / "copy" / "state")
+        with script(tmp_path / "copy", command) as second:
+            printed(second, "up")
+            assert not second.events("leftovers") + second.events("store")
+        assert not first.incidents()
+
+
+def test_an_address_is_taken_before_its_holder_listens_and_free_once_it_has_gone(tmp_path):
+    tcp, unix = Endpoint("127.0.0.1", free_port()), Endpoint("", 0, str(tmp_path / "s"))
+    with socket.socket() as loading, socket.socket(socket.AF_UNIX) as loading_unix:
+        loading.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        loading.bind((tcp.host, tcp.port))
+        loading_unix.bind(unix.unix_socket)
+        assert (is_taken(tcp), is_taken(unix), (tmp_path / "s").exists()) == (True, True, True)
+        loading.listen()
+        with socket.create_connection((tcp.host, tcp.port)):
+            loading.accept()[0].close()  # which leaves the port in TIME_WAIT
+    assert (is_taken(tcp), is_taken(unix), (tmp_path / "s").exists()) == (False, False, False)
+
+
+def test_ctrl_c_reaches_a_server_below_a_shell(tmp_path):
+    with script(tmp_path, ["bash", "-c", f"{shlex.join(python(ECHO_SIGNALS))}; true"]) as daemon:
+        printed(daemon, "ready")
+        assert daemon.stop(signal.SIGINT) == 0
+    assert daemon.stdout.read_text().split() == ["ready", "SIGINT"]
+
+
+def test_closed_standard_descriptors_do_no_harm(tmp_path):
+    wrapper = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
+    with Simulated(tmp_path, wrapper=wrapper) as daemon:
+        assert daemon.wait_until("serving")["restarts"] == 0

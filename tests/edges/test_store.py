@@ -55,7 +55,6 @@ def test_a_corrupt_file_is_set_aside(tmp_path):
 
 
 def test_format_1_opens_whole(tmp_path):
-    """The dump is of a real run, and must never be edited."""
     with closing(sqlite3.connect(tmp_path / "state.db")) as connection:
         connection.executescript(FORMAT_1.read_text())
     with opened(tmp_path / "state.db", warnings := []) as store:

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 
 import pytest
 import trustme
@@ -119,7 +120,15 @@ def test_secrets_are_used_and_appear_in_nothing_that_we_write(tmp_path):
         engine.parent().kill()
         incident = daemon.wait_for_incident(1, "recovered")
         assert "'api_key': ***" in str(incident["processes"])
-        ours = [str(daemon.events()), str(daemon.status()), request(daemon.listen, "/metrics")[1]]
+        with socket.create_connection(("127.0.0.1", daemon.listen)) as careless:
+            careless.sendall(f"GET / HTTP/1.1\r\nAuthorization: Bearer {key}\r\r\n\r\n".encode())
+            careless.recv(100)
+        daemon.wait_for(lambda: daemon.events("library"))
+        ours = [
+            daemon.stderr.read_text(),
+            str(daemon.status()),
+            request(daemon.listen, "/metrics")[1],
+        ]
     ours.append((daemon.state_dir / "state.db").read_bytes().decode("latin-1"))
     assert not [text for text in ours if key in text or token in text]
     assert key in daemon.stdout.read_text()  # the server's own output is not ours to change

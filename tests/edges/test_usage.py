@@ -25,6 +25,8 @@ def refusal(folder, *options, command=None):
     [
         ([], [], "no command to run"),
         ([], ["vlm", "serve"], "vlm: command not found"),
+        ([], ["KEY=secret", "vllm"], ": KEY=... is not a command; put `env` before it"),
+        ([], ["vllm serve --api-key secret" + " x" * 200], ": 'vllm ...' is one word"),
         ([], ["true", "serve", "--config", "no.yaml"], "--config file no.yaml: No such file"),
         (["--policy", "patiant"], None, "did you mean 'patient'?"),
         (["--listen", "9000"], None, "--listen takes HOST:PORT"),
@@ -82,3 +84,9 @@ def test_asking_where_no_supervisor_has_run(tmp_path, command):
     result = cli(command, "--state-dir", tmp_path / "nowhere")
     assert result.returncode == 2
     assert "no supervisor has used" in result.stderr
+
+
+def test_listening_on_the_server_s_own_port(tmp_path):
+    port = free_port()
+    command = ["true", "serve", "m", "--port", port]
+    assert "is the server's" in refusal(tmp_path, "--listen", f"127.0.0.1:{port}", command=command)

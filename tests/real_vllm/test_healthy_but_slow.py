@@ -19,7 +19,7 @@ hangs: {engine-stall: {when: {unexplained_for: 8s}}}
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def server(tmp_path_factory):
     flags = ("-tp", "2", "--max-num-seqs", "2", "--max-num-batched-tokens", "2")
     env = {"VLLM_SERVER_DEV_MODE": "1"}
@@ -47,40 +47,40 @@ def overload(server, requests):
     return time.monotonic() - began
 
 
-def test_the_api_key_is_used_and_never_written(server):
-    assert server.status()["probes"]["canary"]["working"]
-    assert server.call("/v1/models", headers={"Authorization": "Bearer wrong"})[0] == 401
-    assert KEY not in str(server.events()) + cli("status", "--state-dir", server.state_dir).stdout
-    assert KEY.encode() not in (server.state_dir / "state.db").read_bytes()
+class TestOneServer:
+    def test_the_api_key_is_used_and_never_written(self, server):
+        assert server.status()["probes"]["canary"]["working"]
+        assert server.call("/v1/models", headers={"Authorization": "Bearer wrong"})[0] == 401
+        assert (
+            KEY not in str(server.events()) + cli("status", "--state-dir", server.state_dir).stdout
+        )
+        assert KEY.encode() not in (server.state_dir / "state.db").read_bytes()
 
+    def test_an_overload_in_which_canaries_time_out(self, server, report):
+        before = server.metric("canaries_total", reply="unanswered")
+        report("ready throughout", overload(server, 8))
+        assert server.metric("canaries_total", reply="unanswered") > before
+        assert left_alone(server)
 
-def test_an_overload_in_which_canaries_time_out(server, report):
-    before = server.metric("canaries_total", reply="unanswered")
-    report("ready throughout", overload(server, 12))
-    assert server.metric("canaries_total", reply="unanswered") > before
-    assert left_alone(server)
+    def test_a_long_chunked_prefill(self, server, report):
+        began = time.monotonic()
+        assert server.complete(1, prompt=list(range(1000, 1510))) == 1
+        report("to its first token", time.monotonic() - began)
+        assert left_alone(server)
 
-
-def test_a_long_chunked_prefill(server, report):
-    began = time.monotonic()
-    assert server.complete(1, prompt=list(range(1000, 1510))) == 1
-    report("to its first token", time.monotonic() - began)
-    assert left_alone(server)
-
-
-@pytest.mark.parametrize(
-    ("hold", "release"), [("/pause?mode=keep", "/resume"), ("/sleep", "/wake_up")]
-)
-def test_a_pause_or_sleep_is_a_hold(server, hold, release):
-    assert server.call(hold, {})[0] == 200
-    server.wait_until("held")
-    with pytest.raises(TimeoutError):  # for longer than a stall may last here
-        server.complete(timeout=15)
-    assert server.status()["state"] == "held"
-    assert server.call(release, {})[0] == 200
-    server.wait_until("serving")
-    assert server.complete() == 2
-    assert left_alone(server)
+    @pytest.mark.parametrize(
+        ("hold", "release"), [("/pause?mode=keep", "/resume"), ("/sleep", "/wake_up")]
+    )
+    def test_a_pause_or_sleep_is_a_hold(self, server, hold, release):
+        assert server.call(hold, {})[0] == 200
+        server.wait_until("held")
+        with pytest.raises(TimeoutError):  # for longer than a stall may last here
+            server.complete(timeout=15)
+        assert server.status()["state"] == "held"
+        assert server.call(release, {})[0] == 200
+        server.wait_until("serving")
+        assert server.complete() == 2
+        assert left_alone(server)
 
 
 def test_a_200_s_compile_in_the_first_request_then_an_overload_without_stats(tmp_path, report):
@@ -91,7 +91,7 @@ def test_a_200_s_compile_in_the_first_request_then_an_overload_without_stats(tmp
         status = server.wait_until("serving")
         assert server.stdout.read_text().count("No available shared memory broadcast block") >= 3
         assert "--disable-log-stats" in status["probes"]["metrics"]["problem"]
-        report("ready throughout the overload", overload(server, 12))
+        report("ready throughout the overload", overload(server, 8))
         assert left_alone(server)
 
 

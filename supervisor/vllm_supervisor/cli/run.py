@@ -47,7 +47,9 @@ def run(
     from vllm_supervisor.daemon.launches import read_launch
     from vllm_supervisor.daemon.main import Settings, supervise
     from vllm_supervisor.policy.loading import load_policy
+    from vllm_supervisor.system.outlet import fill_standard_descriptors
 
+    fill_standard_descriptors()
     rules = load_policy(policy)
     settings = Settings(
         name,

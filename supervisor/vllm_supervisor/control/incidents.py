@@ -43,7 +43,8 @@ def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Acti
         if member.pid == target.pid:  # lines without a prefix have no better owner
             lines += view.last_lines.get(None, ())
         live = view.is_live(member)
-        stack = evidence.stacks.get(member.pid, ())[:MAX_FRAMES] if live else ()
+        threads = evidence.stacks.get(member.pid) if live else None
+        stack = threads[0][:MAX_FRAMES] if threads else ()
         return ProcessEvidence(
             member.pid,
             member.role,

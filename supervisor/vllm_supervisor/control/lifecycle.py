@@ -20,10 +20,14 @@ from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topol
 def begin(target: Target, now: float) -> Actions:
     """A fresh run always gets one attempt, whatever is left of the budget."""
     yield from adopt_history(target, now)
-    if not target.has_url and not states_its_address(target.command):
-        guess = "the command does not show vLLM's flags; assuming port 8000 (see --url)"
+    if _address_is_guess(target):
+        guess = "the command does not show vLLM's port; assuming port 8000 (see --url)"
         yield Announce("endpoint", guess, "warning")
     yield from _launch(target, now)
+
+
+def _address_is_guess(target: Target) -> bool:
+    return not target.has_url and not states_its_address(target.command)
 
 
 def adopt_history(target: Target, now: float) -> Actions:
@@ -56,6 +60,7 @@ def _launch(target: Target, now: float) -> Actions:
         redact,
         launched_at=now,
         has_http=target.has_url or endpoint_of(command) is not None,
+        address_is_guess=_address_is_guess(target),
         logging_prefix=command.env.get("VLLM_LOGGING_PREFIX", ""),
     )
     added = [f"{k}={v}" for k, v in command.launch.env.items() if target.launch.env.get(k) != v]
@@ -83,7 +88,8 @@ def stop_requested(target: Target, signal: int, now: float) -> Actions:
         yield from after_stop(target, now)
     elif target.task is Task.WATCHING:
         yield from _stop_gracefully(target, signal)
-    elif target.task is Task.STOPPING and repeated:
+    elif target.task in (Task.GATHERING, Task.STOPPING) and repeated:
+        target.task = Task.STOPPING
         yield Announce("kill", f"{asked} again", "warning")
         yield StopServer(SIGKILL, 0)
 

@@ -1,5 +1,7 @@
 """The user's launch, with the one file that belongs to it."""
 
+import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,10 +19,20 @@ def read_launch(argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> 
     if not argv:
         raise UsageError("no command to run; try: vllm-supervisor run -- vllm serve MODEL")
     if shutil.which(argv[0], path=env.get("PATH")) is None:
-        problem = "not an executable file" if Path(argv[0]).exists() else "command not found"
-        raise UsageError(f"{argv[0]}: {problem}")
+        raise UsageError(_not_a_command(argv[0]))
     launch = Launch(tuple(argv), dict(env))
     return replace(launch, config=read_vllm_config(Command(launch, policy.command_line)))
+
+
+def _not_a_command(word: str) -> str:
+    """What follows a space or an equals sign may be a secret."""
+    if os.path.exists(word):  # noqa: PTH110 - never raises
+        return f"{word}: not an executable file"
+    if assignment := re.match(r"\w+=", word):
+        return f"{assignment[0]}... is not a command; put `env` before it"
+    if len(words := word.split()) > 1:
+        return f"'{words[0]} ...' is one word; do not put quotes around the command"
+    return f"{word}: command not found"
 
 
 def read_vllm_config(command: Command) -> Mapping[str, object]:

@@ -15,7 +15,8 @@ from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.clock import Clock
 from vllm_supervisor.daemon.driver import Driver
 from vllm_supervisor.daemon.listeners import DEFAULT_LISTEN, address_of, listen_in, listen_on_tcp
-from vllm_supervisor.model.footprint import Footprint
+from vllm_supervisor.daemon.output import flush, report_losses
+from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import StopRequested
@@ -23,15 +24,18 @@ from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
-from vllm_supervisor.report.events import Log, event_log
+from vllm_supervisor.report.events import Log, capture_library_logs, event_log
 from vllm_supervisor.report.http import application
 from vllm_supervisor.report.metrics import Metrics
 from vllm_supervisor.runtimes.base import Runtime
+from vllm_supervisor.runtimes.holdings import Holdings
 from vllm_supervisor.runtimes.process import ProcessRuntime
 from vllm_supervisor.store.directory import StateDirectory
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children
-from vllm_supervisor.system.outlet import Outlet, standard_outlets
+from vllm_supervisor.system.outlet import standard_outlets
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.settings import endpoint_of, states_its_address
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
@@ -53,54 +57,75 @@ async def supervise(settings: Settings) -> bool:
     readable = os.isatty(2)
     colour = readable and not os.environ.get("NO_COLOR")
     log = event_log(outlets[1].write_line, readable=readable, colour=colour)
+    capture_library_logs(log)
 
     with ExitStack() as stack:
         public = stack.enter_context(listen_on_tcp(settings.listen))
+        _refuse_the_server_s_own_port(settings, public)
         stack.enter_context(settings.state.claimed())
         store = Store(settings.state.database, lambda reason: log.warning("store", reason=reason))
         stack.enter_context(closing(store))
         private = stack.enter_context(listen_in(settings.state))
         children = stack.enter_context(Children())
 
-        driver, runtime = _assemble(settings, store, children, outlets, log)
+        gpus = GpuReader()
+        leftovers = [
+            Holdings(settings.policy, gpus, partial(store.save_footprint, name), footprint)
+            for name, footprint in store.footprints.items()
+        ]
+        remember = partial(store.save_footprint, settings.name)
+        new_holdings = partial(Holdings, settings.policy, gpus, remember)
+        runtime = ProcessRuntime(settings.policy.stop, children, outlets, new_holdings, leftovers)
+        driver = Driver(
+            _target(settings, store),
+            runtime,
+            url=settings.url,
+            stacks=StackReader(children),
+            gpus=gpus,
+            store=store,
+            log=log,
+            clock=Clock(),
+        )
         _handle_signals(driver, runtime, log)
         _announce_start(settings, public, log)
         server = await _serve_http(driver, settings.policy, [public, private])
-        watch = asyncio.create_task(_report_dropped_output(outlets, log))
+        watch = asyncio.create_task(report_losses(outlets, log))
+        await _clear(leftovers, settings.policy, log)
         gave_up = await driver.run()
         watch.cancel()
         await server.cleanup()
-    for outlet in outlets:
-        await outlet.drain(down_to=0, stalled_after=5)
+    await flush(outlets, log)
     return gave_up
 
 
-def _assemble(
-    settings: Settings, store: Store, children: Children, outlets: tuple[Outlet, Outlet], log: Log
-) -> tuple[Driver, Runtime]:
-    name, gpus = settings.name, GpuReader()
-    target = Target(
-        name,
+def _target(settings: Settings, store: Store) -> Target:
+    return Target(
+        settings.name,
         settings.policy,
         settings.launch,
-        history=store.histories.get(name, History()),
+        history=store.histories.get(settings.name, History()),
         stays_alive=os.getpid() == 1,  # our exit would only have the container restarted
         has_url=settings.url is not None,
     )
-    leftovers = store.footprints.get(name, Footprint())
-    remember = partial(store.save_footprint, name)
-    runtime = ProcessRuntime(settings.policy, children, gpus, outlets, leftovers, remember)
-    driver = Driver(
-        target,
-        runtime,
-        url=settings.url,
-        stacks=StackReader(children),
-        gpus=gpus,
-        store=store,
-        log=log,
-        clock=Clock(),
-    )
-    return driver, runtime
+
+
+def _refuse_the_server_s_own_port(settings: Settings, listener: socket.socket) -> None:
+    command = Command(settings.launch, settings.policy.command_line)
+    endpoint = endpoint_of(command) if states_its_address(command) else None
+    host, port = listener.getsockname()[:2]
+    if endpoint and not endpoint.unix_socket and endpoint.port == port:
+        hosts = {host, endpoint.host.replace("localhost", "127.0.0.1")}
+        if len(hosts) == 1 or hosts & {"0.0.0.0", "::"}:
+            raise UsageError(f"--listen is for the supervisor's own port; {port} is the server's")
+
+
+async def _clear(leftovers: list[Holdings], policy: Policy, log: Log) -> None:
+    for holdings in leftovers:
+        if pids := await holdings.find_leftovers():
+            log.warning(
+                "leftovers", reason="ending the server of a supervisor that died", pids=pids
+            )
+        await holdings.release(signal.SIGTERM, policy.stop.failed_grace)
 
 
 def _handle_signals(driver: Driver, runtime: Runtime, log: Log) -> None:
@@ -135,12 +160,3 @@ async def _serve_http(
     for listener in sockets:
         await web.SockSite(runner, listener).start()
     return runner
-
-
-async def _report_dropped_output(outlets: tuple[Outlet, Outlet], log: Log) -> None:
-    reported = 0
-    while True:
-        await asyncio.sleep(5)
-        if (dropped := sum(outlet.dropped for outlet in set(outlets))) > reported:
-            log.warning("output", reason=f"{dropped} bytes dropped so far: the reader has stalled")
-            reported = dropped

@@ -25,6 +25,7 @@ class Error:
     source: Source | None
     cause: str | None = None  # from a signature
     raised: bool = False  # a worker reports that its step failed
+    trusted: bool = False  # no client can have written it, so it may hasten a verdict
     about: Mapping[str, str] = field(default_factory=dict)  # the pattern's named groups
 
 
@@ -37,6 +38,7 @@ class Stall:
     longest_unexplained: float = 0
     announced_after: float = 0  # how long it had lasted when its explanation was last reported
     stacks_seen: dict[int, set[int]] = field(default_factory=dict)
+    last_position: dict[int, Position] = field(default_factory=dict)
     apart: Apart | None = None
     apart_at: list[float] = field(default_factory=list)  # like samples in a row
     shm_warnings: dict[Source | None, list[tuple[float, Quote]]] = field(default_factory=dict)
@@ -74,8 +76,7 @@ class Engine:
     def restart_clocks(self, at: float) -> None:
         """For time in which no advance could be expected, or seen."""
         self.advanced_at, self.stall = at, Stall()
-        if self.canary_sent_at is None:
-            self.asked_at = None
+        self.asked_at = self.canary_sent_at
 
     def advance(self, at: float, not_before: float, *, token: bool) -> None:
         """The engine did useful work at some moment between `not_before` and `at`."""
@@ -124,12 +125,20 @@ class Engine:
         self.canary_returned_at, self.canary_reply = at, reply
         if reply is Reply.ANSWERED and surely_this_engine:
             self.advance(at, at if sent_at is None else sent_at, token=True)
-        if reply is not Reply.UNANSWERED:
+        # A queue that has filled up behind a hang does not settle the canaries before it.
+        still_owed = reply is Reply.UNAVAILABLE and self.metrics_fresh and self.asked_at != sent_at
+        if reply is not Reply.UNANSWERED and not still_owed:
             self.asked_at = None
 
-    def note_positions(self, at: float, positions: Mapping[Member, Position]) -> None:
+    def note_positions(
+        self, at: float, positions: Mapping[Member, Position], *, uncounted: bool
+    ) -> None:
+        """`uncounted`: the engine may be serving others without our seeing its tokens."""
         stall = self.stall
         for member, position in positions.items():
+            last, stall.last_position[member.pid] = stall.last_position.get(member.pid), position
+            if uncounted and last and last.waits and last.key != position.key:
+                self.explain(at, f"{member.label} keeps stepping")  # in a hang no wait ends
             seen = stall.stacks_seen.setdefault(member.pid, {position.key})
             if position.key not in seen and len(seen) < MAX_STACKS:
                 seen.add(position.key)

@@ -72,8 +72,7 @@ def stopped_members(view: View, engine: Engine, role: Role) -> dict[Member, floa
 
 def gone_members(view: View, engine: Engine, role: Role) -> dict[Member, float]:
     """Not those that the engine has shown it can do without."""
-    lately = engine.advanced_at - 2 * view.policy.probes.interval
-    return _of(engine, role, {member: at for member, at in view.gone.items() if at >= lately})
+    return _of(engine, role, view.lost_since(engine.advanced_at))
 
 
 def _of(engine: Engine, role: Role, members: Mapping[Member, float]) -> dict[Member, float]:
@@ -87,11 +86,12 @@ def _true_since(view: View, engine: Engine) -> dict[str, float | None]:
         return min(times, default=None)
 
     owed, stall = view.owed_since(engine), engine.stall
+    trusted = [error for error in engine.errors if error.trusted]
     since = {
         "unanswered_for": owed,
         "unexplained_for": None if owed is None else max([owed, *_explained_at(view, engine)]),
-        "error_for": earliest(error.at for error in engine.errors if error.cause),
-        "rank_raised_for": earliest(error.at for error in engine.errors if error.raised),
+        "error_for": earliest(error.at for error in trusted if error.cause),
+        "rank_raised_for": earliest(error.at for error in trusted if error.raised),
         "rank_apart_for": stall.apart_at[0] if len(stall.apart_at) >= LIKE_SAMPLES else None,
         "frontend_silent_for": view.responded_at if view.frontend_silent else None,
     }

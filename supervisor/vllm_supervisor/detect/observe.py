@@ -39,8 +39,8 @@ def observe(view: View, at: float, finding: Finding) -> None:
             _note_scrape(view, at, finding)
         case CanaryReturned():
             _note_canary(view, at, finding)
-        case HoldChecked(held) if held is not None:
-            view.set_held(at, held)
+        case HoldChecked():
+            _note_hold(view, at, finding)
         case GpusSampled(_, problem):
             _note_probe(view, Probe.GPUS, problem)
 
@@ -103,14 +103,16 @@ def _note_stacks(view: View, at: float, sample: StacksSampled) -> None:
         _note_probe(view, Probe.STACKS, problems[0] if problems else None)
     view.stack_read_at |= dict.fromkeys(sample.stacks, at)
     positions = {
-        pid: position_of(stack, view.policy.frames)
-        for pid, stack in sample.stacks.items()
+        pid: position_of(threads, view.policy.frames)
+        for pid, threads in sample.stacks.items()
         if pid not in view.stopped_since  # frozen in a compiler frame is not compiling
     }
     for engine in view.engines.values():
         members = [m for m in view.processes_of(engine) if m.pid in positions]
         if members and view.owed_since(engine) is not None:
-            engine.note_positions(at, {member: positions[member.pid] for member in members})
+            uncounted = view.stage is Stage.SERVING and not engine.metrics_fresh
+            own = {member: positions[member.pid] for member in members}
+            engine.note_positions(at, own, uncounted=uncounted)
 
 
 def _note_scrape(view: View, at: float, scrape: Scraped) -> None:
@@ -130,6 +132,16 @@ def _note_scrape(view: View, at: float, scrape: Scraped) -> None:
         engine.note_metrics(at, scrape.engines.get(index))
     if _asleep(view) != was_asleep:
         view.set_held(at, not was_asleep)
+
+
+def _note_hold(view: View, at: float, check: HoldChecked) -> None:
+    """A server that hangs during a hold, or on waking, must not hide behind it."""
+    if not check.silent:
+        view.hold_confirmed_at = at
+    if check.held is not None:
+        view.set_held(at, check.held)
+    elif at - view.hold_confirmed_at >= view.policy.probes.hold_silence:
+        view.set_held(at, False)
 
 
 def _asleep(view: View) -> bool:

@@ -81,10 +81,28 @@ def _interpret(
         case "hold" | "release" if view.up_at is not None and _from_engine(view, line):
             view.set_held(at, meaning == "hold")  # an API server's errors can echo a client
         case "signature" | "raised" | "exception" if line.level not in _HARMLESS:
-            cause = view.policy.signatures[name].cause if meaning == "signature" else None
-            error = Error(at, _quote(view, line), line.source, cause, meaning == "raised", groups)
-            for engine in view.engines_of(_author(view, line)):
-                engine.note_error(error)
+            _note_error(view, at, line, meaning, name, groups)
+
+
+def _note_error(
+    view: View, at: float, line: Line, meaning: str, name: str, groups: Mapping[str, str]
+) -> None:
+    """Once clients can reach the server, its API server's errors may be echoes of their text."""
+    author = _author(view, line)
+    role = author.role if author else None
+    if view.up_at is not None and role is Role.FRONTEND and meaning != "exception":
+        return
+    error = Error(
+        at,
+        _quote(view, line),
+        line.source,
+        cause=view.policy.signatures[name].cause if meaning == "signature" else None,
+        raised=meaning == "raised",
+        trusted=view.up_at is None or role in (Role.ENGINE, Role.WORKER),
+        about=groups,
+    )
+    for engine in view.engines_of(author):
+        engine.note_error(error)
 
 
 def _note_rank(view: View, source: Source, groups: Mapping[str, str]) -> None:
@@ -98,6 +116,8 @@ def _enter_phase(view: View, at: float, line: Line, phase: str) -> None:
     view.phase = phase
     _note_novelty(view, at, line)
     number = list(view.policy.phases).index(phase) + 1
+    if view.address_is_guess and number == len(view.policy.phases):
+        view.listening_at = at  # uvicorn's own word may be turned off
     if number > view.furthest_phase:
         view.furthest_phase = number
         for engine in view.engines.values():  # start-up went on, so those did no harm

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from vllm_supervisor.detect.roster import Member
-from vllm_supervisor.model.observations import Stack
+from vllm_supervisor.model.observations import Stack, Threads
 from vllm_supervisor.policy.grammar import Frames
 
 
@@ -24,8 +24,19 @@ class Position:
     place: str  # a function, or for work the id of its pattern
     key: int  # equal for like stacks
 
+    @property
+    def waits(self) -> bool:
+        return self.activity not in (Activity.WORK, Activity.ELSEWHERE)
 
-def position_of(stack: Stack, frames: Frames) -> Position:
+
+def position_of(threads: Threads, frames: Frames) -> Position:
+    """The main thread's. But with asynchronous scheduling another thread waits for the GPU."""
+    main = _position(threads[0], frames)
+    others = (_position(stack, frames) for stack in threads[1:] if main.activity is Activity.IDLE)
+    return next((other for other in others if other.activity is Activity.DEVICE_WAIT), main)
+
+
+def _position(stack: Stack, frames: Frames) -> Position:
     """What happens inside a wait loop, and the line in the innermost frame, make no difference."""
     work = None
     for depth in reversed(range(len(stack))):

@@ -23,11 +23,13 @@ class View:
     redact: Redactor
     launched_at: float
     has_http: bool = True
+    address_is_guess: bool = False
     logging_prefix: str = ""
 
     engines: dict[int, Engine] = field(init=False)
     version: str | None = None
     held: bool = False
+    hold_confirmed_at: float = 0
     probes: dict[Probe, ProbeStatus] = field(default_factory=dict)
 
     # From the output.
@@ -89,9 +91,20 @@ class View:
         return len(self.policy.phases) + 1 + list(Stage).index(stage)
 
     def owed_since(self, engine: Engine) -> float | None:
-        if self.held or self.unreachable:
+        if self.held:
             return None
-        return engine.advanced_at if self.up_at is None else engine.owed_since
+        owed = engine.advanced_at if self.up_at is None else engine.owed_since
+        if owed is not None and not self.unreachable:
+            return owed
+        # With nothing to ask, a lost process is debt enough, unless the server works without it.
+        advanced_at = max(each.advanced_at for each in self.engines.values())
+        lost = min(self.lost_since(advanced_at).values(), default=None)
+        return None if lost is None else max(lost, advanced_at)
+
+    def lost_since(self, at: float) -> dict[Member, float]:
+        """With some slack, as an advance is seen a scrape late."""
+        slack = 2 * self.policy.probes.interval
+        return {member: gone_at for member, gone_at in self.gone.items() if gone_at >= at - slack}
 
     def is_live(self, member: Member) -> bool:
         return member.source.host is None and member.pid in self.processes
@@ -134,7 +147,7 @@ class View:
         self.members = identify(self.processes, self.clues, self.topology, self.policy.processes)
 
     def restart_clocks(self, at: float) -> None:
-        self.responded_at = at
+        self.responded_at = self.hold_confirmed_at = at
         for engine in self.engines.values():
             engine.restart_clocks(at)
 

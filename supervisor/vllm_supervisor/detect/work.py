@@ -31,7 +31,7 @@ def signs_of_work(
         if now.written_bytes - then.written_bytes >= least.write_rate * seconds:
             yield member, f"{member.label} is writing files"
         if now.cpu_seconds - then.cpu_seconds >= least.compiler_cpu * seconds:
-            compiling += [(member, name) for name in _compilers_above(pid, after, policy)][-1:]
+            compiling += [(member, name) for name in _compilers(pid, after, members, policy)][-1:]
     for member, compiler in compiling:
         yield member, f"{compiler} is busy under {member.label}"
 
@@ -43,9 +43,15 @@ def _only_queues(member: Member, members: Mapping[Source, Member]) -> bool:
     )
 
 
-def _compilers_above(
-    pid: int, processes: Mapping[int, ProcessSample], policy: Policy
+def _compilers(
+    pid: int,
+    processes: Mapping[int, ProcessSample],
+    members: Mapping[Source, Member],
+    policy: Policy,
 ) -> Iterator[str]:
+    """From the process up to the server's own: a `make` that runs the server compiles nothing."""
     for process in ancestry(pid, processes):
+        if members[Source(process.pid)].role is not Role.HELPER:
+            return
         for kind, groups in policy.processes.compiling.search(process.command)[:1]:
             yield groups.get("name", kind)

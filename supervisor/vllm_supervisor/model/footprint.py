@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Footprint:
     boot_id: str = ""
+    owner: tuple[int, int] | None = None  # the supervisor's pid and start time
     session: int | None = None  # the launched process, which leads it
+    marker: str = ""  # NAME=VALUE in the environment of this launch alone
     processes: Mapping[int, int] = field(default_factory=dict)  # pid -> start time in ticks
     shm_files: Mapping[str, int] = field(default_factory=dict)  # name -> inode

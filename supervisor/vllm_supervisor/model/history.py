@@ -40,6 +40,7 @@ class Applied:
     against: Failure
     probation: float  # seconds of serving that prove it
     ran_as_far: bool = False  # a launch with it got as far as the failure did
+    setbacks: int = 0  # launches with it that failed sooner
     proven: bool = False
 
 

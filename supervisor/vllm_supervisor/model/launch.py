@@ -36,7 +36,6 @@ class Endpoint:
     host: str  # the address that the server binds
     port: int
     unix_socket: str | None = None
-    api_key: str | None = field(default=None, repr=False)
     certificate: str | None = None  # set when the server speaks TLS
     certificate_key: str | None = None
 

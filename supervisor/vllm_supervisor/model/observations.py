@@ -90,14 +90,15 @@ class Frame:
     line: int
 
 
-Stack = tuple[Frame, ...]  # a main thread, innermost frame first
+Stack = tuple[Frame, ...]  # innermost frame first
+Threads = tuple[Stack, ...]  # of one process, the main thread first
 
 
 @dataclass(frozen=True)
 class StacksSampled:
     """The stacks that could be read, by pid, and why any other could not."""
 
-    stacks: Mapping[int, Stack]
+    stacks: Mapping[int, Threads]
     problems: Mapping[int, str] = field(default_factory=dict)
 
 
@@ -144,6 +145,7 @@ class HoldChecked:
     """Whether the server says that it is paused or asleep; None if it does not say."""
 
     held: bool | None
+    silent: bool = False  # it has the routes, and they hang
 
 
 @dataclass(frozen=True)
@@ -166,7 +168,7 @@ class GpusSampled:
 class EvidenceGathered:
     """A last look before the server is stopped."""
 
-    stacks: Mapping[int, Stack] = field(default_factory=dict)
+    stacks: Mapping[int, Threads] = field(default_factory=dict)
     gpus: tuple[Gpu, ...] = ()
 
 

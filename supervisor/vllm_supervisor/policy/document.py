@@ -101,7 +101,9 @@ def _refuse_typography(text: str, file: str) -> None:
     """What a web page or a word processor did to the syntax. YAML would misread it silently."""
     for pattern, problem in _TYPOGRAPHY.items():
         if found := re.search(pattern, text, re.MULTILINE):
-            raise PolicyError(Mistake(Place(file, text.count("\n", 0, found.end()) + 1), (), problem))
+            raise PolicyError(
+                Mistake(Place(file, text.count("\n", 0, found.end()) + 1), (), problem)
+            )
 
 
 def _refuse_deep_nesting(text: str, file: str) -> None:

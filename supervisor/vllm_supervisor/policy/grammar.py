@@ -85,10 +85,17 @@ class Http(Section):
     hold_checks: dict[UrlPath, str]
 
 
-class Alias(Section):
+class Meaning(Section):
     flag: Flag
-    before: VllmVersion | None = None
     bare_key: str | None = None
+
+
+class FormerMeaning(Meaning):
+    before: VllmVersion
+
+
+class Alias(Meaning):
+    formerly: FormerMeaning | None = None
 
 
 class CommandLineGrammar(Section):

@@ -10,6 +10,7 @@ from vllm_supervisor.policy.document import Document, KeyPath, Mistake, PolicyEr
 from vllm_supervisor.policy.mistakes import (
     reference_mistakes,
     schema_mistakes,
+    size_mistakes,
     suggestion,
     valid_keys,
 )
@@ -39,7 +40,7 @@ def load_policy(name_or_path: str = "default") -> Policy:
     except ValidationError as error:
         mistakes += schema_mistakes(error, merged)
     else:
-        mistakes += reference_mistakes(policy, merged)
+        mistakes += [*reference_mistakes(policy, merged), *size_mistakes(policy, merged)]
     if mistakes:
         raise PolicyError(*sorted(mistakes, key=lambda mistake: mistake.place))
     return policy
@@ -49,9 +50,15 @@ def _locate(name: str, folder: Path) -> Path:
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.yaml"))}
     if name in built_in:
         return built_in[name]
-    if Path(name).name == name and not Path(name).suffix and not (folder / name).exists():
+    try:
+        path = folder / name
+        path.resolve()
+        exists = path.exists()
+    except (OSError, RuntimeError, ValueError):  # too long, a loop of links, odd characters
+        raise UsageError(f"{name[:80]!r} is not a usable path") from None
+    if Path(name).name == name and not Path(name).suffix and not (name and exists):
         raise UsageError(f"no file or built-in policy named {name!r}; {suggestion(name, built_in)}")
-    return folder / name
+    return path
 
 
 def _collect(path: Path, documents: dict[Path, Document], chain: tuple[Path, ...]) -> None:
@@ -61,9 +68,10 @@ def _collect(path: Path, documents: dict[Path, Document], chain: tuple[Path, ...
         key = next((key for key in document.data if key.lower().startswith("ver")), "version")
         raise PolicyError(document.mistake((key,), "this supervisor reads `version: 1`"))
     chain = (*chain, path.resolve())
-    for index, name in enumerate(one_or_more(document.data.pop("extends", "default") or [])):
+    parents = document.data.pop("extends", "default")
+    for index, name in enumerate(one_or_more([] if parents is None else parents)):
         try:
-            if not isinstance(name, str) or "\0" in name:
+            if not isinstance(name, str):
                 raise UsageError("expected the name or path of a policy")
             parent = _locate(name, path.parent)
             if parent.resolve() in chain:

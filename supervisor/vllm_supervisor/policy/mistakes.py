@@ -1,7 +1,7 @@
 """What is wrong with a merged policy, in words that say how to put it right."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from difflib import get_close_matches
 from typing import get_args, get_origin
 
@@ -67,6 +67,20 @@ def valid_keys(key: KeyPath) -> list[str]:
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         return [*kind.model_fields, *([] if key else ["extends"])]
     return []
+
+
+def size_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
+    """Compiles the sets of patterns now, rather than at the first log line."""
+    sets: dict[str, Callable[[], object]] = {
+        "signatures": lambda: policy.line_meanings,
+        "frames": lambda: policy.frames.meanings,
+        "processes": lambda: (policy.processes.named, policy.processes.compiling),
+    }
+    for section, build in sets.items():
+        try:
+            build()
+        except ValueError as error:
+            yield document.mistake((section,), str(error))
 
 
 def reference_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:

@@ -44,6 +44,7 @@ class Probes(Section):
     canary_after: Interval
     canary_timeout: Interval
     canary_timeout_without_metrics: Interval
+    hold_silence: Interval
     stacks_after: Duration
     gpu_interval: Interval
     longest_gap: Interval

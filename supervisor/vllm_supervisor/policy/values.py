@@ -63,7 +63,10 @@ class PatternSet(Generic[T]):
         self._set = re2.Set.SearchSet(_options())
         for _, pattern in self._entries:
             self._set.Add(_encode(pattern.source))
-        self._set.Compile()
+        try:
+            self._set.Compile()
+        except re2.error:
+            raise ValueError("the patterns together are too large; use smaller repeats") from None
 
     def search(self, text: str) -> list[tuple[T, dict[str, str]]]:
         """The label and named groups of each pattern that matches, in the order given."""

@@ -1,7 +1,6 @@
 """The smallest request that makes an engine do real work."""
 
 import asyncio
-from contextlib import suppress
 from http import HTTPStatus
 
 from vllm_supervisor.model.actions import SendCanary
@@ -34,10 +33,11 @@ class CanarySender:
         return CanaryReturned(order.engine, *outcome)
 
     async def check_hold(self) -> HoldChecked:
-        with suppress(TimeoutError, NoResponse):
+        try:
             async with asyncio.timeout(self._policy.probes.timeout):
                 return HoldChecked(await self._is_held())
-        return HoldChecked(None)
+        except (TimeoutError, NoResponse):
+            return HoldChecked(None, silent=True)
 
     async def _is_held(self) -> bool | None:
         """These routes pass through the engine, and hang with it."""

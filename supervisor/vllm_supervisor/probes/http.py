@@ -5,6 +5,7 @@ import ssl
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -36,7 +37,7 @@ class Client:
         self._headers = {"User-Agent": "vllm-supervisor"}
         if api_key and api_key.isprintable():
             self._headers["Authorization"] = f"Bearer {api_key}"
-        self._tls = _tls(endpoint)
+        self._tls = _tls(endpoint, self.url)
         # A fresh connection each time: reusing one races with the server's keep-alive timeout.
         connector: aiohttp.BaseConnector
         if endpoint and endpoint.unix_socket and not url:
@@ -71,14 +72,18 @@ class Client:
             raise NoResponse(str(error) or type(error).__name__) from None
 
 
-def _tls(endpoint: Endpoint | None) -> ssl.SSLContext | None:
+def _tls(endpoint: Endpoint | None, url: str) -> ssl.SSLContext | None:
     """For our own server. Its certificate names a public host, not the address that we use."""
-    if not endpoint or not endpoint.certificate:
+    certificate = endpoint.certificate if endpoint else None
+    if not certificate and urlsplit(url).hostname not in ("127.0.0.1", "::1", "localhost"):
+        return None
+    if not url.startswith("https:"):
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    with suppress(OSError):  # offered in case the server asks for a client certificate
-        context.load_cert_chain(endpoint.certificate, endpoint.certificate_key, password="")
+    if endpoint and certificate:
+        with suppress(OSError):  # offered in case the server asks for a client certificate
+            context.load_cert_chain(certificate, endpoint.certificate_key, password="")
     return context
 
 

@@ -7,7 +7,7 @@ import shutil
 import sysconfig
 from collections.abc import Sequence
 
-from vllm_supervisor.model.observations import Frame, Stack, StacksSampled
+from vllm_supervisor.model.observations import Frame, StacksSampled, Threads
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Children
 
@@ -29,7 +29,7 @@ class StackReader:
 
     async def sample(self, pids: Sequence[int], seconds: float) -> StacksSampled:
         """Returns within `seconds`, with what it has."""
-        stacks: dict[int, Stack] = {}
+        stacks: dict[int, Threads] = {}
         problems: dict[int, str] = {}
         slots = asyncio.Semaphore(_AT_ONCE)
 
@@ -46,7 +46,7 @@ class StackReader:
         await asyncio.gather(*map(read, pids))
         return StacksSampled(stacks, problems)
 
-    async def _read(self, pid: int) -> Stack:
+    async def _read(self, pid: int) -> Threads:
         try:
             return await self._dump(pid, "--nonblocking")
         except Unreadable:
@@ -58,7 +58,7 @@ class StackReader:
         async with asyncio.timeout(_LONGEST_PAUSE):
             return await self._dump(pid)
 
-    async def _dump(self, pid: int, *options: str) -> Stack:
+    async def _dump(self, pid: int, *options: str) -> Threads:
         argv = [self._py_spy, "dump", "--json", "--pid", str(pid), *options]
         try:
             code, out, err = await self._children.run(argv)
@@ -68,10 +68,10 @@ class StackReader:
             message = err.decode(errors="replace").strip()
             denied = "permission denied" in message.lower() or "not permitted" in message
             raise Unreadable(_PTRACE_HINT if denied else "py-spy: " + message.partition("\n")[0])
-        return main_thread(out, pid)
+        return _threads(out, pid)
 
 
-def main_thread(dump: bytes, pid: int) -> Stack:
+def _threads(dump: bytes, pid: int) -> Threads:
     try:
         threads = json.loads(dump)
         # Without pausing, py-spy cannot always tell a thread's id or name. The oldest is last.
@@ -80,8 +80,10 @@ def main_thread(dump: bytes, pid: int) -> Stack:
             threads[-1],
         )
         return tuple(
-            Frame(frame["filename"], frame["name"].rpartition(".")[2] or "?", frame["line"])
-            for frame in main["frames"]
+            tuple(
+                Frame(f["filename"], f["name"].rpartition(".")[2], f["line"]) for f in t["frames"]
+            )
+            for t in (main, *(other for other in threads if other is not main))
         )
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Unreadable("py-spy printed no stack") from None

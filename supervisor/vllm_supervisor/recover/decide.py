@@ -7,7 +7,7 @@ from vllm_supervisor.model.history import Applied, Case, Failure, History
 from vllm_supervisor.model.incident import Response
 from vllm_supervisor.model.states import Stage
 from vllm_supervisor.model.words import duration
-from vllm_supervisor.policy.schema import Policy, Restart
+from vllm_supervisor.policy.schema import Cause, Policy, Restart
 from vllm_supervisor.recover.budget import restarts_left
 from vllm_supervisor.recover.ladder import climb
 from vllm_supervisor.recover.memory import case_for, with_case
@@ -29,9 +29,7 @@ def decide(
     """`command` is the user's own. The returned history holds the next launch's remedies."""
     history, case, must_climb, notes = _learn(diagnosis, history, policy, now)
     cause, budget = policy.causes[case.failure.cause], policy.recovery.budget
-    restart_helps = cause.restart is Restart.FIRST or (
-        cause.restart is Restart.WHILE_SERVING and case.failure.stage is Stage.SERVING
-    )
+    restart_helps = _restart_helps(cause, case.failure.stage)
     step = climb(case, history.remedies, command, policy)
     climbing = must_climb or not restart_helps
     advice = (*step.advice, *([cause.advice] if cause.advice else []))
@@ -49,7 +47,8 @@ def decide(
         why = "it has happened before" if restart_helps else "a plain restart is unlikely to help"
         names = " with ".join(applied.remedy for applied in step.added)
         return decision(Response.FALLBACK, f"trying {names}" if notes else f"{why}; trying {names}")
-    if history.failed_starts >= budget.failed_starts and not step.added:
+    untested = any(not applied.ran_as_far for applied in history.remedies)
+    if history.failed_starts >= budget.failed_starts and not step.added and not untested:
         failed = f"{history.failed_starts} launches in a row never served, and no remedy is left"
         return decision(Response.GIVE_UP, failed)
     if climbing:
@@ -63,14 +62,12 @@ def _learn(
     """Take back what has failed. Returns the case to work on, and whether it is a repeat."""
     failure = Failure(diagnosis.cause, diagnosis.stage)
     failed_starts = 0 if diagnosis.stage is Stage.SERVING else history.failed_starts + 1
-    remedies = tuple(
-        replace(a, ran_as_far=True) if diagnosis.progress >= _progress(a, history) else a
-        for a in history.remedies
+    remedies = tuple(_after_launch(applied, diagnosis, history) for applied in history.remedies)
+    history = replace(
+        history, remedies=remedies, failed_starts=failed_starts, last_cause=diagnosis.cause
     )
-    history = replace(history, remedies=remedies, failed_starts=failed_starts)
-    history = replace(history, last_cause=diagnosis.cause)
 
-    harmful = [a for a in remedies if a.against != failure and _did_harm(a, diagnosis, policy)]
+    harmful = _harmful([a for a in remedies if a.against != failure], diagnosis, policy)
     if harmful:
         for applied in harmful:
             if case := case_for(history, applied.against):
@@ -82,20 +79,37 @@ def _learn(
     useless = [a for a in remedies if a.against == failure and not a.proven]
     case = case_for(history, failure) or Case(failure, diagnosis.progress, last_at=None)
     recent = case.last_at is not None and now - case.last_at <= policy.recovery.recurrence
+    if case.last_at is not None and not recent and not useless:  # what failed long ago may work now
+        case = Case(failure, diagnosis.progress, last_at=None)
     case = replace(case, progress=diagnosis.progress, last_at=now, served_for=diagnosis.served_for)
     notes = [f"taking back {_names(useless)}, which did not help"] if useless else []
     return _without(with_case(history, case), useless), case, recent or bool(useless), notes
 
 
-def _progress(applied: Applied, history: History) -> int:
+def _restart_helps(cause: Cause, stage: Stage) -> bool:
+    while_serving = cause.restart is Restart.WHILE_SERVING and stage is Stage.SERVING
+    return cause.restart is Restart.FIRST or while_serving
+
+
+def _after_launch(applied: Applied, diagnosis: Diagnosis, history: History) -> Applied:
     case = case_for(history, applied.against)
-    return case.progress if case else 0
+    if applied.ran_as_far or not diagnosis.progress:  # 0: nothing was started
+        return applied
+    if case and diagnosis.progress < case.progress:
+        return replace(applied, setbacks=applied.setbacks + 1)
+    return replace(applied, ran_as_far=True)
 
 
-def _did_harm(applied: Applied, diagnosis: Diagnosis, policy: Policy) -> bool:
-    if policy.causes[diagnosis.cause].flags_at_fault and applied.change.flags:
-        return True  # even a proven one: vLLM may have been upgraded since
-    return diagnosis.progress > 0 and not applied.ran_as_far
+def _harmful(remedies: list[Applied], diagnosis: Diagnosis, policy: Policy) -> list[Applied]:
+    cause = policy.causes[diagnosis.cause]
+    if cause.flags_at_fault:  # even a proven remedy's: vLLM may have been upgraded since
+        quoted = " ".join(quote.text for quote in diagnosis.quotes)
+        names = {a.remedy: [f[2:].partition(".")[0] for f in a.change.flags] for a in remedies}
+        if named := [a for a in remedies if any(name in quoted for name in names[a.remedy])]:
+            return named
+    # One early failure may be bad luck, if it is of a kind that passes.
+    enough = 2 if _restart_helps(cause, diagnosis.stage) else 1
+    return [a for a in remedies if diagnosis.progress and not a.ran_as_far and a.setbacks >= enough]
 
 
 def _without(history: History, remedies: list[Applied]) -> History:

@@ -1,5 +1,6 @@
 """The supervisor's own log: readable on a terminal, and one JSON object a line otherwise."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -48,6 +49,19 @@ def event_log(write_line: Callable[[str], None], *, readable: bool, colour: bool
         ],
     ).bind(logger=LOGGER_NAME)
     return log
+
+
+def capture_library_logs(log: Log) -> None:
+    """Only the kind of problem: aiohttp's own messages quote requests, headers and all."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            kind = record.exc_info[0] if record.exc_info else None
+            log.warning(
+                "library", reason=f"{record.name}: {kind.__name__ if kind else record.funcName}"
+            )
+
+    logging.basicConfig(handlers=[Handler()], force=True)
 
 
 def readable_event(event: Mapping[str, Any], *, colour: bool) -> str:

@@ -16,7 +16,7 @@ class Tree:
     def __init__(self, session: int | None, known: Mapping[int, int], marker: str = "") -> None:
         self.session = session
         self.known = dict(known)
-        self._marker = marker  # NAME=VALUE in the environment of this launch alone
+        self.marker = marker
         self._strangers: set[int] = set()
 
     def scan(self, *, thorough: bool = False) -> list[Stat]:
@@ -43,6 +43,12 @@ class Tree:
         self.known = {pid: stat.started for pid, stat in members.items()}
         return list(members.values())
 
+    def marked(self) -> dict[int, int]:
+        """Every process on the host that has inherited the launch's marker."""
+        pids = procfs.all_pids() - {os.getpid()} if self.marker else ()
+        stats = (procfs.stat(pid) for pid in pids if procfs.has_variable(pid, self.marker))
+        return {stat.pid: stat.started for stat in stats if stat}
+
     def send(self, signal: int, pids: Iterable[int]) -> None:
         for pid in pids:
             stat = procfs.stat(pid)
@@ -52,6 +58,6 @@ class Tree:
 
     def _is_our_orphan(self, stat: Stat) -> bool:
         """Its parent ended between two scans, and the kernel handed it to us."""
-        if not self._marker or stat.parent != os.getpid():
+        if not self.marker or stat.parent != os.getpid():
             return False
-        return stat.session == self.session or procfs.has_variable(stat.pid, self._marker)
+        return stat.session == self.session or procfs.has_variable(stat.pid, self.marker)

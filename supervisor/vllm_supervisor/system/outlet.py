@@ -4,8 +4,11 @@ A reader that stalls must freeze neither the supervisor nor, through a full pipe
 """
 
 import asyncio
+import fcntl
 import os
 import select
+import sys
+import termios
 import threading
 import time
 from collections import deque
@@ -19,7 +22,7 @@ class Outlet:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._chunks: deque[bytes] = deque()
-        self._held = 0
+        self.held = 0
         self._moved_at = time.monotonic()
         self._changed = threading.Condition()
         self._at_line_start = True
@@ -29,13 +32,13 @@ class Outlet:
     def write(self, chunk: bytes) -> None:
         """Never blocks."""
         with self._changed:
-            if self._held >= MOST:
+            if self.held >= MOST:
                 self.dropped += len(chunk)
                 return
-            if not self._held:
+            if not self.held:
                 self._moved_at = time.monotonic()
             self._chunks.append(chunk)
-            self._held += len(chunk)
+            self.held += len(chunk)
             self._at_line_start = chunk.endswith(b"\n")
             self._changed.notify()
 
@@ -46,7 +49,7 @@ class Outlet:
 
     async def drain(self, down_to: int = COMFORTABLE, stalled_after: float = STALLED_AFTER) -> None:
         """Wait for the reader, for as long as it keeps reading."""
-        while self._held > down_to and time.monotonic() - self._moved_at < stalled_after:  # noqa: ASYNC110
+        while self.held > down_to and time.monotonic() - self._moved_at < stalled_after:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
 
     def _pour(self) -> None:
@@ -56,23 +59,37 @@ class Outlet:
                 chunk = self._chunks.popleft()
             self._write_whole(memoryview(chunk))
             with self._changed:
-                self._held -= len(chunk)
+                self.held -= len(chunk)
 
     def _write_whole(self, rest: memoryview) -> None:
         while rest:
             try:
-                rest = rest[os.write(self._descriptor, rest) :]
+                rest = rest[os.write(self._descriptor, rest[: self._room()]) :]
             except BlockingIOError:
                 select.select([], [self._descriptor], [])
             except OSError:  # a closed pipe or a full disk; supervision matters more
+                self.dropped += len(rest)
                 return
             self._moved_at = time.monotonic()
 
+    def _room(self) -> int:
+        """No more than a pipe has room for, so that a slow reader is seen to make progress."""
+        try:
+            size = fcntl.fcntl(self._descriptor, fcntl.F_GETPIPE_SZ)
+            unread = fcntl.ioctl(self._descriptor, termios.FIONREAD, bytes(4))
+        except OSError:
+            return MOST
+        return max(size - int.from_bytes(unread, sys.byteorder), select.PIPE_BUF)
+
 
 def standard_outlets() -> tuple[Outlet, Outlet]:
-    """One for both where both lead to the same place, so that their order is kept."""
+    """One for both where both lead to the same place, so that two threads do not write at once."""
     stdout = Outlet(1)
-    try:
-        return stdout, stdout if os.path.sameopenfile(1, 2) else Outlet(2)
-    except OSError:
-        return stdout, Outlet(2)
+    return stdout, stdout if os.path.sameopenfile(1, 2) else Outlet(2)
+
+
+def fill_standard_descriptors() -> None:
+    """Were one closed, a socket would take its number and receive our output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)

@@ -71,6 +71,12 @@ def sample(process: Stat) -> ProcessSample:
     )
 
 
+def has_tcp_socket(port: int) -> bool:
+    """Whether any socket with this local port listens, is connected or is closing."""
+    rows = (line.split() for line in (_read("net/tcp") + _read("net/tcp6")).splitlines())
+    return any(row[1].endswith(b":%04X" % port) for row in rows)
+
+
 def has_variable(pid: int, assignment: str) -> bool:
     return assignment.encode() in _read(f"{pid}/environ").split(b"\0")
 

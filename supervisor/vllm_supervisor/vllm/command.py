@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
+from string import Template
 from typing import Any
 
 from vllm_supervisor.model.launch import Launch, Version
-from vllm_supervisor.policy.grammar import CommandLineGrammar
+from vllm_supervisor.policy.grammar import CommandLineGrammar, Meaning
 from vllm_supervisor.vllm.versions import within
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash"}
@@ -35,13 +36,16 @@ class Command:
         self, launch: Launch, grammar: CommandLineGrammar, version: Version | None = None
     ) -> None:
         self.launch, self.grammar, self.version = launch, grammar, version
-        self._aliases = {
-            name: alias
+        self._aliases: dict[str, Meaning] = {
+            name: alias.formerly
+            if alias.formerly and within(version, None, alias.formerly.before)
+            else alias
             for name, alias in grammar.aliases.items()
-            if within(version, None, alias.before)
         }
         self.in_shell_text = (script := _shell_text(launch.argv)) is not None
-        self.words = launch.argv if script is None else script
+        self.words = launch.argv
+        if script is not None:
+            self.words = tuple(Template(word).safe_substitute(launch.env) for word in script)
         start = _first_vllm_argument(self.words)
         self.editable = start is not None and not self.in_shell_text
         self.start = 1 if start is None else start
@@ -99,7 +103,10 @@ class Command:
 
     def value(self, flag: str) -> str | None:
         values = [option.values[0] for option in self.uses(flag) if option.values]
-        return values[-1] if values else None
+        unknown = (
+            bool(values) and self.in_shell_text and "$" in values[-1]
+        )  # the shell's to work out
+        return values[-1] if values and not unknown else None
 
     def number(self, flag: str) -> int | None:
         with suppress(ValueError):
@@ -132,7 +139,7 @@ class Command:
             found: object = self.json(flag)
             for part in key:
                 found = found.get(part) if isinstance(found, dict) else None
-            return bool(found == json_or_text(value))
+            return str(found).lower() == str(json_or_text(value)).lower() and found is not None
         if (on := as_switch(value)) is not None:
             return self.switch(flag) is on
         return self.value(flag) == value
@@ -217,8 +224,9 @@ def _shell_text(argv: Sequence[str]) -> tuple[str, ...] | None:
 def _first_vllm_argument(words: Sequence[str]) -> int | None:
     """What comes before it is a wrapper's: `uv run`, `numactl`, `python -m`."""
     for index, word in enumerate(words):
-        if word == "serve" or re.search(
-            r"(^vllm\.entrypoints\..*api_server|api_server\.py)$", word
-        ):
+        if re.search(r"(^vllm\.entrypoints\..*api_server|api_server\.py)$", word):
             return index + 1
+        has_arguments = any(not _ASSIGNMENT.fullmatch(later) for later in words[index + 1 :])
+        if word == "serve" and (has_arguments or "vllm" in PurePath(words[index - 1]).name):
+            return index + 1  # but not that of `make serve`
     return None

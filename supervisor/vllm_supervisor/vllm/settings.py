@@ -15,7 +15,6 @@ def endpoint_of(command: Command) -> Endpoint | None:
         host=command.value("--host") or "0.0.0.0",
         port=command.number("--port") or DEFAULT_PORT,
         unix_socket=command.value("--uds"),
-        api_key=api_key_of(command),
         certificate=command.value("--ssl-certfile"),
         certificate_key=command.value("--ssl-keyfile"),
     )
@@ -23,7 +22,7 @@ def endpoint_of(command: Command) -> Endpoint | None:
 
 def states_its_address(command: Command) -> bool:
     """False for a script that keeps vLLM's flags to itself: the default port is then a guess."""
-    return command.editable or bool(command.value("--port") or command.value("--uds"))
+    return command.editable or bool(command.number("--port") or command.value("--uds"))
 
 
 def api_key_of(command: Command) -> str | None:
@@ -37,6 +36,8 @@ def topology_of(command: Command) -> Topology:
     data = size("--data-parallel-size")
     local = min(command.number("--data-parallel-size-local") or data, data)
     own_rank = command.number("--data-parallel-rank")
+    if own_rank is None and command.switch("--data-parallel-external-lb"):
+        own_rank = (command.number("--node-rank") or 0) * data // size("--nnodes")
     first = command.number("--data-parallel-start-rank")
     if own_rank is not None:  # an outside balancer: one engine behind each endpoint
         engines = range(own_rank, own_rank + 1)

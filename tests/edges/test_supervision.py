@@ -119,6 +119,7 @@ def test_secrets_are_used_and_appear_in_nothing_that_we_write(tmp_path):
         assert daemon.status()["probes"]["canary"]["working"]
         engine.parent().kill()
         incident = daemon.wait_for_incident(1, "recovered")
+        assert [p["status"] for p in incident["processes"] if p["role"] == "frontend"] == ["ended"]
         assert "'api_key': ***" in str(incident["processes"])
         with socket.create_connection(("127.0.0.1", daemon.listen)) as careless:
             careless.sendall(f"GET / HTTP/1.1\r\nAuthorization: Bearer {key}\r\r\n\r\n".encode())

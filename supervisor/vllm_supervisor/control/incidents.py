@@ -38,6 +38,9 @@ def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now:
 
 
 def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Actions:
+    processes = view.processes.values() if evidence.processes is None else evidence.processes
+    statuses = {process.pid: process.status for process in processes}
+
     def describe(member: Member) -> ProcessEvidence:
         lines = list(view.last_lines.get(member.source, ()))
         if member.pid == target.pid:  # lines without a prefix have no better owner
@@ -49,15 +52,15 @@ def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Acti
             member.pid,
             member.role,
             member.rank,
-            view.processes[member.pid].status if live else "not seen",
+            statuses.get(member.pid, "ended") if live or member in view.gone else "not seen",
             stack=tuple(view.clean(f"{f.function} ({f.file}:{f.line})") for f in stack),
             last_lines=tuple(map(view.clean, lines)),
         )
 
     if target.incident:
         members = {**view.members, **{member.source: member for member in view.gone}}.values()
-        processes = tuple(describe(member) for member in members if member.role is not Role.HELPER)
-        target.incident = replace(target.incident, processes=processes, gpus=evidence.gpus)
+        described = tuple(describe(member) for member in members if member.role is not Role.HELPER)
+        target.incident = replace(target.incident, processes=described, gpus=evidence.gpus)
         yield SaveIncident(target.incident)
 
 

@@ -149,10 +149,14 @@ class Driver:
 
     async def _gather(self, pids: tuple[int, ...]) -> seen.Event:
         seconds = self._target.policy.stop.evidence_timeout
-        stacks, gpus = await asyncio.gather(
-            self._stacks.sample(pids, seconds), self._gpus.sample(seconds)
+        stacks, gpus, tree = await asyncio.gather(
+            self._stacks.sample(pids, seconds),
+            self._gpus.sample(seconds),
+            self._runtime.processes(),
         )
-        return seen.EvidenceGathered(stacks.stacks, gpus.gpus)
+        return seen.EvidenceGathered(
+            stacks.stacks, gpus.gpus, None if tree.problem else tree.processes
+        )
 
     async def _stop(self, order: do.StopServer) -> seen.Event:
         await self._close_client()  # vLLM waits for open connections before it exits

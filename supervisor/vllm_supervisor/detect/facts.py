@@ -9,6 +9,7 @@ from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.states import Role, Stage
 from vllm_supervisor.policy.schema import Doubt
+from vllm_supervisor.vllm.lines import Source
 
 # No stall with one of these clears by itself, so patience does not apply.
 _HARD_EVIDENCE = {"rank_gone_for", "engine_gone_for", "frontend_gone_for", "rank_raised_for"}
@@ -29,6 +30,8 @@ class Facts:
 def matches(rule: Doubt, facts: Facts, patience: float = 0) -> bool:
     """`patience` is the least `unexplained_for` that this target's past allows."""
     when = rule.when
+    if not when.limits.keys() <= facts.seconds.keys():
+        return False
     if facts.state not in when.state or (when.phase and facts.phase not in when.phase):
         return False
     if when.shm_warnings and len(facts.shm_warnings) < when.shm_warnings:
@@ -66,8 +69,8 @@ def facts_of(view: View, engine: Engine, now: float) -> Facts:
 
 
 def stopped_members(view: View, engine: Engine, role: Role) -> dict[Member, float]:
-    stopped = {m: view.stopped_since.get(m.pid) for m in view.live_members()}
-    return _of(engine, role, {member: at for member, at in stopped.items() if at is not None})
+    stopped = {view.members[Source(pid)]: at for pid, at in view.stopped_since.items()}
+    return _of(engine, role, stopped)
 
 
 def gone_members(view: View, engine: Engine, role: Role) -> dict[Member, float]:

@@ -170,6 +170,7 @@ class EvidenceGathered:
 
     stacks: Mapping[int, Threads] = field(default_factory=dict)
     gpus: tuple[Gpu, ...] = ()
+    processes: tuple[ProcessSample, ...] | None = None  # None if they could not be read
 
 
 Finding = (

@@ -26,7 +26,7 @@ SPAWNED = "python -c from multiprocessing.spawn import spawn_main; spawn_main()"
 
 def view_of(flags, lines=(), processes=()):
     typed = command(f"vllm serve m {flags}")
-    view = View(policy(), topology_of(typed), Redactor(typed), 0)
+    view = View(policy(), topology_of(typed), Redactor(typed), 0, top=1)
     samples = tuple(ProcessSample(pid, parent, pid, title) for pid, parent, title in processes)
     observe(view, 1, ProcessesSampled(samples))
     observe(view, 2, Printed(tuple(lines)))
@@ -127,6 +127,12 @@ def test_a_fork_of_a_worker_is_not_a_second_rank():
         (4, 3, "X::Worker_TP1"),
     ]
     assert ranks(view_of("-tp 2", processes=processes)) == {3: 1}
+
+
+def test_an_orphan_does_not_take_the_place_of_the_api_server():
+    orphans = [(2, 0, "python -c from multiprocessing.resource_tracker import main")]
+    view = view_of("", processes=[*orphans, (3, 0, "VLLM::EngineCore")])
+    assert [member.role for member in view.members.values()] == ["helper", "engine"]
 
 
 def test_in_v0_the_parent_of_the_workers_is_rank_0():

@@ -43,7 +43,7 @@ def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Acti
 
     def describe(member: Member) -> ProcessEvidence:
         lines = list(view.last_lines.get(member.source, ()))
-        if member.pid == target.pid:  # lines without a prefix have no better owner
+        if member.pid == view.top:  # lines without a prefix have no better owner
             lines += view.last_lines.get(None, ())
         live = view.is_live(member)
         threads = evidence.stacks.get(member.pid) if live else None

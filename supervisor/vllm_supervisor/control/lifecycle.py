@@ -75,6 +75,7 @@ def _launch(target: Target, now: float) -> Actions:
 def launched(target: Target, pid: int, now: float) -> Actions:
     target.task, target.pid = Task.WATCHING, pid
     if target.view:
+        target.view.top = pid
         target.view.restart_clocks(now)  # clearing leftovers may have taken a while
     if target.stop_signal:
         yield from _stop_gracefully(target, target.stop_signal)

@@ -68,13 +68,14 @@ def whole_number(text: str | None) -> int | None:
 
 
 def identify(
+    top: int | None,
     processes: Mapping[int, ProcessSample],
     clues: Mapping[Source, Clues],
     topology: Topology,
     grammar: Processes,
 ) -> dict[Source, Member]:
     """Every process in the tree, and every other that has printed under a known name."""
-    tree = _Tree(processes, clues, topology, grammar)
+    tree = _Tree(top, processes, clues, topology, grammar)
     return {source: tree.member(source) for source in tree.sources}
 
 
@@ -90,12 +91,13 @@ def ancestry(pid: int, processes: Mapping[int, ProcessSample]) -> Iterable[Proce
 class _Tree:
     def __init__(
         self,
+        top: int | None,
         processes: Mapping[int, ProcessSample],
         clues: Mapping[Source, Clues],
         topology: Topology,
         grammar: Processes,
     ) -> None:
-        self._processes, self._topology = processes, topology
+        self._top, self._processes, self._topology = top, processes, topology
         by_age = sorted(processes.values(), key=lambda process: (process.started, process.pid))
         named = [source for source, known in clues.items() if known.role]
         self.sources = list(dict.fromkeys([*(Source(p.pid) for p in by_age), *named]))
@@ -150,7 +152,7 @@ class _Tree:
             return Role.ENGINE
         if role:
             return role
-        if source == self.sources[0] or any(child.role is Role.ENGINE for child in children):
+        if source.pid == self._top or any(child.role is Role.ENGINE for child in children):
             return Role.FRONTEND
         unnamed = grammar.unnamed_child.matches(self._processes[source.pid].command)
         if unnamed and above[:1] == [Role.ENGINE] and self._topology.ranks_per_engine > 1:

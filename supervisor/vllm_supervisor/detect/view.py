@@ -49,6 +49,7 @@ class View:
     reach: Reach = Reach.REFUSED
 
     # From the processes.
+    top: int | None = None  # the one that was launched; an orphan does not take its place
     clues: dict[Source, Clues] = field(default_factory=dict)
     members: dict[Source, Member] = field(default_factory=dict)
     processes: dict[int, ProcessSample] = field(default_factory=dict)
@@ -144,7 +145,8 @@ class View:
         return True
 
     def refresh_roster(self) -> None:
-        self.members = identify(self.processes, self.clues, self.topology, self.policy.processes)
+        grammar = self.policy.processes
+        self.members = identify(self.top, self.processes, self.clues, self.topology, grammar)
 
     def restart_clocks(self, at: float) -> None:
         self.responded_at = self.hold_confirmed_at = at

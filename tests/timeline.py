@@ -207,8 +207,10 @@ class World:
         return [event.details["state"] for event in self.announced if event.event == "state"]
 
     def run(self, seconds):
-        for _ in range(int(seconds / TICK)):
-            self._tick()
+        end = self.now + seconds
+        while self.now + TICK <= end:
+            hurry = end - self.now > 300 and self.now % 1 == 0  # long waits, in whole seconds
+            self._tick(1 if hurry else TICK)
         return self
 
     def until(self, condition, limit=4 * 3600):
@@ -250,8 +252,8 @@ class World:
             case _:
                 self._pending.append((action, self.now, self.target.generation))
 
-    def _tick(self):
-        self.now += TICK
+    def _tick(self, seconds=TICK):
+        self.now += seconds
         if self.server:
             self.server.advance()
         self.feed(seen.Tick())

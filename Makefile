@@ -30,9 +30,11 @@ format: $(READY)
 test-install: $(READY)
 	$(BIN)/pytest -q tests/install $(ARGS)
 
+# Two servers at a time; but one of a vLLM of your own, which may want the whole GPU.
 test-vllm: $(READY)
 	$(if $(VLLM),,PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)")
-	VLLM="$(or $(VLLM),$(VLLM_VENV)/bin/vllm)" $(BIN)/pytest -v tests/real_vllm $(ARGS)
+	VLLM="$(or $(VLLM),$(VLLM_VENV)/bin/vllm)" $(BIN)/pytest -v tests/real_vllm \
+		$(if $(VLLM),,-n 2 --dist loadgroup) $(ARGS)
 
 # Needs uv. The lock holds versions and hashes only, so it works with any index.
 lock:

@@ -2,8 +2,6 @@
 
 import pytest
 
-_timings = []
-
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -12,11 +10,13 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture
-def report(request):
-    return lambda what, seconds: _timings.append(f"{seconds:6.1f} s  {request.node.name}: {what}")
+def report(record_property):
+    """Takes what was timed, and the seconds."""
+    return record_property
 
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section("measured")
-    for line in _timings:
-        terminalreporter.line(line)
+    for test in terminalreporter.getreports("passed"):
+        for what, seconds in test.user_properties:
+            terminalreporter.line(f"{seconds:6.1f} s  {test.head_line}: {what}")

@@ -8,6 +8,7 @@ from tests.harness import alive, in_background
 from tests.real_vllm.server import RealVllm
 from vllm_supervisor.simulator.faults import Fault
 
+pytestmark = pytest.mark.xdist_group("serving")
 POLICY = "{version: 1, recovery: {budget: {restarts: 20}, backoff: {factor: 1}}}"
 
 

@@ -15,6 +15,8 @@ from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.editing import apply_change
 from vllm_supervisor.vllm.versions import within
 
+pytestmark = pytest.mark.xdist_group("flags")
+
 POLICY = load_policy()
 GRAPHS = POLICY.remedies["piecewise-graphs"].change
 CONFIG = (

@@ -47,6 +47,7 @@ def overload(server, requests):
     return time.monotonic() - began
 
 
+@pytest.mark.xdist_group("healthy")
 class TestOneServer:
     def test_the_api_key_is_used_and_never_written(self, server):
         assert server.status()["probes"]["canary"]["working"]

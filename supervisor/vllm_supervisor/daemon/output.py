@@ -12,7 +12,7 @@ async def report_losses(outlets: tuple[Outlet, Outlet], log: Log) -> None:
     reported = 0
     while True:
         await asyncio.sleep(_EVERY)
-        if (lost := sum(outlet.dropped for outlet in set(outlets))) > reported:
+        if (lost := _dropped(outlets)) > reported:
             _report(lost, log)
             reported = lost
 
@@ -21,9 +21,13 @@ async def flush(outlets: tuple[Outlet, Outlet], log: Log) -> None:
     """Before we exit: wait for readers that still read."""
     stdout, stderr = outlets
     await stdout.drain(down_to=0, stalled_after=_EVERY)
-    if lost := stdout.held + sum(outlet.dropped for outlet in set(outlets)):
+    if lost := stdout.held + _dropped(outlets):
         _report(lost, log)
     await stderr.drain(down_to=0, stalled_after=_EVERY)
+
+
+def _dropped(outlets: tuple[Outlet, Outlet]) -> int:
+    return sum(outlet.dropped for outlet in set(outlets))  # the two may be one
 
 
 def _report(lost: int, log: Log) -> None:

@@ -75,9 +75,8 @@ class Client:
 def _tls(endpoint: Endpoint | None, url: str) -> ssl.SSLContext | None:
     """For our own server. Its certificate names a public host, not the address that we use."""
     certificate = endpoint.certificate if endpoint else None
-    if not certificate and urlsplit(url).hostname not in ("127.0.0.1", "::1", "localhost"):
-        return None
-    if not url.startswith("https:"):
+    ours = certificate or urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
+    if not ours or not url.startswith("https:"):
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

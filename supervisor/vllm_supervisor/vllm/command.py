@@ -11,7 +11,7 @@ from string import Template
 from typing import Any
 
 from vllm_supervisor.model.launch import Launch, Version
-from vllm_supervisor.policy.grammar import CommandLineGrammar, Meaning
+from vllm_supervisor.policy.grammar import Alias, CommandLineGrammar, Meaning
 from vllm_supervisor.vllm.versions import within
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash"}
@@ -36,12 +36,7 @@ class Command:
         self, launch: Launch, grammar: CommandLineGrammar, version: Version | None = None
     ) -> None:
         self.launch, self.grammar, self.version = launch, grammar, version
-        self._aliases: dict[str, Meaning] = {
-            name: alias.formerly
-            if alias.formerly and within(version, None, alias.formerly.before)
-            else alias
-            for name, alias in grammar.aliases.items()
-        }
+        self._aliases = {name: _meaning(alias, version) for name, alias in grammar.aliases.items()}
         self.in_shell_text = (script := _shell_text(launch.argv)) is not None
         self.words = launch.argv
         if script is not None:
@@ -103,10 +98,9 @@ class Command:
 
     def value(self, flag: str) -> str | None:
         values = [option.values[0] for option in self.uses(flag) if option.values]
-        unknown = (
-            bool(values) and self.in_shell_text and "$" in values[-1]
-        )  # the shell's to work out
-        return values[-1] if values and not unknown else None
+        if not values or (self.in_shell_text and "$" in values[-1]):  # the shell's to work out
+            return None
+        return values[-1]
 
     def number(self, flag: str) -> int | None:
         with suppress(ValueError):
@@ -206,6 +200,11 @@ def put(tree: dict[str, Any], key: Sequence[str], value: object) -> None:
             tree[part] = {}
         tree = tree[part]
     tree[key[-1]] = value
+
+
+def _meaning(alias: Alias, version: Version | None) -> Meaning:
+    former = alias.formerly
+    return former if former and within(version, None, former.before) else alias
 
 
 def _shell_text(argv: Sequence[str]) -> tuple[str, ...] | None:

@@ -1,6 +1,6 @@
 # The default policy. docs/policy.md explains every key.
 version: 1
-extends: [parts/vllm.yaml, parts/causes.yaml, parts/remedies.yaml]
+extends: [parts/vllm.yaml, parts/signatures.yaml, parts/causes.yaml, parts/remedies.yaml]
 
 probes:
   interval: 2s

@@ -1,6 +1,7 @@
 """What went wrong."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from vllm_supervisor.model.states import Stage
@@ -13,6 +14,7 @@ class CoreCause(StrEnum):
     WORKER_DIED = "worker-died"
     ENGINE_DIED = "engine-died"
     SERVER_KILLED = "server-killed"
+    HOST_OOM = "host-oom"
     LAUNCH_FAILED = "launch-failed"
     PORT_IN_USE = "port-in-use"
     UNKILLABLE = "unkillable-process"
@@ -25,6 +27,8 @@ class Quote:
 
     line: int
     text: str
+    rank: int | None = None  # that printed it
+    log: str | None = None  # a companion's log, if the line is from one
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,5 @@ class Diagnosis:
     ranks: tuple[int, ...] = ()
     quotes: tuple[Quote, ...] = ()
     rule: str | None = None  # the hang rule that fired; None when the server ended by itself
+    signature: str | None = None  # that named the cause
+    numbers: Mapping[str, float] = field(default_factory=dict)  # for remedies to compute with

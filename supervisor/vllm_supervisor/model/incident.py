@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from vllm_supervisor.model.diagnosis import Quote
-from vllm_supervisor.model.observations import Gpu
+from vllm_supervisor.model.observations import Gpu, Host
 from vllm_supervisor.model.states import Role, Stage
 
 
@@ -54,3 +54,9 @@ class Incident:
     evidence: tuple[Quote, ...] = ()
     processes: tuple[ProcessEvidence, ...] = ()
     gpus: tuple[Gpu, ...] = ()
+    host: Host | None = None
+    vllm_version: str | None = None
+    launch_before: str | None = None  # a shell command, without secrets
+    launch_after: str | None = None  # None if there is to be none
+    outage_began_at: float | None = None  # carried over from incidents that it follows on from
+    outage_seconds: float | None = None  # once the server serves again

@@ -1,4 +1,8 @@
-"""Everything that the core can learn. It knows nothing else, not even the time."""
+"""Everything that the core can learn. It knows nothing else, not even the time.
+
+Recordings store these by class and field name. A new field needs a default; any other change needs
+a new recording format.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,10 +35,19 @@ class Printed:
 
 
 @dataclass(frozen=True)
+class CompanionPrinted:
+    """Whole lines that were added to the log of a program which works with the server."""
+
+    log: str
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Exited:
     """The launched process ended. A negative code is the signal that ended it."""
 
     code: int
+    oom_kills: int | None = None  # as in ProcessesSampled
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,7 @@ class ProcessSample:
 class ProcessesSampled:
     processes: tuple[ProcessSample, ...]
     problem: str | None = None
+    oom_kills: int | None = None  # the kernel's running count, for the server's control group
 
 
 @dataclass(frozen=True)
@@ -165,16 +179,37 @@ class GpusSampled:
 
 
 @dataclass(frozen=True)
+class KernelMessage:
+    seconds_ago: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the machine says of itself. None stands for what could not be read."""
+
+    shm_total_bytes: int | None = None
+    shm_used_bytes: int | None = None
+    memory_limit_bytes: int | None = None  # the control group's, or else the machine's
+    memory_used_bytes: int | None = None
+    oom_kills: int | None = None  # as in ProcessesSampled; in an incident, since the launch
+    xid_errors: tuple[KernelMessage, ...] | None = None  # the GPU driver's, oldest first
+    oom_messages: tuple[KernelMessage, ...] | None = None
+
+
+@dataclass(frozen=True)
 class EvidenceGathered:
     """A last look before the server is stopped."""
 
     stacks: Mapping[int, Threads] = field(default_factory=dict)
     gpus: tuple[Gpu, ...] = ()
     processes: tuple[ProcessSample, ...] | None = None  # None if they could not be read
+    host: Host | None = None
 
 
 Finding = (
     Printed
+    | CompanionPrinted
     | ProcessesSampled
     | StacksSampled
     | Scraped

@@ -139,18 +139,30 @@ class Stop(Section):
     release_timeout: Duration
 
 
-class Signature(Section):
-    match: Regex
-    cause: Id
-
-
 class Restart(StrEnum):
     """When an unchanged restart is worth its minutes."""
 
     FIRST = "first"
+    ONCE = "once"
     WHILE_SERVING = "while-serving"
     LAST = "last"
     NEVER = "never"
+
+
+class Signature(Section):
+    match: Regex
+    cause: Id
+    yields_to: Ids = ()
+    echo: bool = False
+    companion: bool = False
+    # In place of the cause's own.
+    restart: Restart | None = None
+    ladder: Ids | None = None
+    advice: str | None = None
+
+    @property
+    def is_specific(self) -> bool:
+        return (self.restart, self.ladder, self.advice) != (None, None, None)
 
 
 class Cause(Section):

@@ -1,0 +1,125 @@
+"""What the machine says of itself: its memory, /dev/shm and the kernel's log."""
+
+import io
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from vllm_supervisor.model.observations import Host, KernelMessage
+from vllm_supervisor.system.waiting import Errand
+
+ROOT = Path("/")
+MAX_MESSAGES = 10
+MAX_MESSAGE_AGE = 24 * 3600
+
+# Priorities above 7 are not the kernel's: a program wrote them.
+_KERNEL_RECORD = re.compile(r"^[0-7],\d+,(\d+),[^;\n]*;(.*)", re.MULTILINE)
+_GPU_ERROR = re.compile(
+    r"NVRM: Xid|\bSXid\b|fallen off the bus"
+    r"|amdgpu.*(?:\bfault\b|GPU reset|GPU [Hh]ang|ring \S+ timeout|uncorrectable)"
+)
+_OOM_KILL = re.compile(r"Killed process \d+")
+
+
+def oom_kills(root: Path = ROOT) -> int | None:
+    """The kernel's running count for our control group, or else for the machine. Cannot block."""
+    names = ("memory.events", "memory.oom_control")
+    counters = [*(group / name for group in _groups(root) for name in names), root / "proc/vmstat"]
+    # No second choice after a failed read: another counter's value would look like a kill.
+    counter = next((path for path in counters if os.access(path, os.R_OK)), None)
+    return _number(counter, "oom_kill") if counter else None
+
+
+class HostReader:
+    def __init__(self, root: Path = ROOT) -> None:
+        self._root = root
+        self._errand = Errand()
+
+    async def read(self, seconds: float) -> Host:
+        try:
+            return await self._errand.run(self._read, seconds)
+        except (TimeoutError, RuntimeError):  # the latter if no thread can be started
+            return Host(oom_kills=oom_kills(self._root))
+
+    def _read(self) -> Host:
+        shm_total, shm_used = _space(self._root / "dev/shm")
+        limit, used = min(_memories(self._root), key=lambda pair: pair[0], default=(None, None))
+        log = _kernel_log(self._root / "dev/kmsg")
+        return Host(
+            shm_total_bytes=shm_total,
+            shm_used_bytes=shm_used,
+            memory_limit_bytes=limit,
+            memory_used_bytes=used,
+            oom_kills=oom_kills(self._root),
+            xid_errors=_latest(log, _GPU_ERROR),
+            oom_messages=_latest(log, _OOM_KILL),
+        )
+
+
+def _groups(root: Path) -> list[Path]:
+    """Our memory control group, then those above it. A container may have only the last."""
+    memberships = _text(root / "proc/self/cgroup")
+    for pattern, mount in ((r"^\d+:memory:/(.*)", "memory"), (r"^0::/(.*)", "")):  # v1, v2
+        if match := re.search(pattern, memberships, re.MULTILINE):
+            own = Path(match[1])
+            return [root / "sys/fs/cgroup" / mount / level for level in (own, *own.parents)]
+    return []
+
+
+def _memories(root: Path) -> Iterator[tuple[int, int | None]]:
+    """Each limit that applies to us, with the use that counts against it."""
+    if total := _number(root / "proc/meminfo", "MemTotal:"):
+        available = _number(root / "proc/meminfo", "MemAvailable:")
+        yield total * 1024, None if available is None else (total - available) * 1024
+    for group in _groups(root):
+        for limit_file, use_file, idle_cache in (
+            ("memory.max", "memory.current", "inactive_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ):
+            if limit := _number(group / limit_file):
+                used = _number(group / use_file)
+                # Reading the weights fills any limit with cache that the kernel can drop.
+                cache = _number(group / "memory.stat", idle_cache) or 0
+                yield limit, None if used is None else max(used - cache, 0)
+
+
+def _space(folder: Path) -> tuple[int | None, int | None]:
+    with suppress(OSError):
+        space = os.statvfs(folder)
+        return space.f_blocks * space.f_frsize, (space.f_blocks - space.f_bfree) * space.f_frsize
+    return None, None
+
+
+def _kernel_log(device: Path) -> list[KernelMessage]:
+    """Oldest first; empty if it cannot be read, as a real one never is."""
+    records = bytearray()
+    with suppress(OSError), io.FileIO(os.open(device, os.O_RDONLY | os.O_NONBLOCK)) as log:
+        while True:
+            with suppress(BrokenPipeError):  # some were overwritten; the next read goes on
+                if not (record := log.read(8192)):
+                    break
+                records += record
+    now = time.monotonic()  # the log's clock, but for some drift
+    return [
+        KernelMessage(max(now - int(microseconds) / 1e6, 0), text)
+        for microseconds, text in _KERNEL_RECORD.findall(records.decode(errors="replace"))
+    ]
+
+
+def _latest(log: list[KernelMessage], kind: re.Pattern[str]) -> tuple[KernelMessage, ...] | None:
+    found = [m for m in log if m.seconds_ago <= MAX_MESSAGE_AGE and kind.search(m.text)]
+    return tuple(found[-MAX_MESSAGES:]) if log else None
+
+
+def _number(path: Path, label: str = "") -> int | None:
+    match = re.search(rf"^{label} *(\d+)\b", _text(path), re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError):
+        return os.fsdecode(path.read_bytes())
+    return ""

@@ -1,0 +1,105 @@
+"""Takes lines out of their nested envelopes, and puts together those that came in parts."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from vllm_supervisor.saved.damage import without_invisibles
+from vllm_supervisor.saved.envelopes import Envelopes
+from vllm_supervisor.saved.records import RECORD_START
+from vllm_supervisor.saved.splitting import shed
+from vllm_supervisor.saved.times import Stamp
+
+_DEEPEST = 6  # envelopes
+_MOST_UNFINISHED = 64  # streams
+_QUOTATION = re.compile(r"(?: {0,3}(?:>|&gt;){1,2}(?: |$)){1,8}")
+_BREAK = re.compile(r"[\r\n]+")
+
+
+class Printed(NamedTuple):
+    number: int
+    text: str
+    stamp: Stamp | None = None  # the outermost envelope's, which every line has
+    origin: str | None = None  # the innermost envelope's, which is the most specific
+
+
+class Unwrapper:
+    def __init__(self) -> None:
+        self._envelopes = Envelopes()
+        self._unfinished: dict[tuple[str | None, str], Printed] = {}
+        self._margin = ""  # of an indented paste
+        self._last = Printed(0, "")  # the latest envelope, for the text that continues it
+        self._last_indent = 0
+
+    def unwrap(self, lines: Iterable[tuple[int, str]]) -> Iterator[Printed]:
+        for number, raw in lines:
+            text = without_invisibles(raw.rstrip("\r"))
+            if number == self._last.number:
+                yield from self._contents(self._last._replace(text=text), _DEEPEST)
+            elif RECORD_START.match(text) and "\r" not in text:  # most lines of most logs
+                self._margin, self._last_indent = "", 0
+                yield Printed(number, text)
+            else:
+                yield from self._contents(self._placed(number, text), _DEEPEST)
+        while self._unfinished:
+            yield from self._give_up_on_oldest()
+
+    def _placed(self, number: int, text: str) -> Printed:
+        """Without a forum's margin; within the last envelope if indented to hang under it."""
+        if quotation := _QUOTATION.match(text):
+            text = text[quotation.end() :]
+        bare = text.lstrip(" \t")
+        indent = len(text) - len(bare)
+        if self._last_indent and indent >= (hanging := len(self._margin) + self._last_indent):
+            return self._last._replace(number=number, text=text[hanging:])
+        self._last_indent = 0
+        if (indent or self._margin) and _starts_a_line(bare):
+            self._margin = text[:indent]
+        return Printed(number, text.removeprefix(self._margin))
+
+    def _contents(self, line: Printed, depth: int) -> Iterator[Printed]:
+        opened = self._envelopes.open(line.text) if depth else None
+        if opened:
+            stamp, origin = line.stamp or opened.stamp, opened.origin or line.origin
+            self._last = line = Printed(line.number, opened.text, stamp, origin)
+            self._last_indent = opened.indent or self._last_indent
+            if opened.stream is None:
+                yield from self._contents(line, depth - 1)
+            else:
+                yield from self._joined(line, opened.stream, opened.is_partial, depth - 1)
+        elif "\r" in line.text or "\n" in line.text:
+            for part in _BREAK.split(line.text):
+                yield from self._contents(Printed(line.number, part, *line[2:]), depth)
+        else:
+            yield line
+
+    def _joined(self, part: Printed, stream: str, more: bool, depth: int) -> Iterator[Printed]:
+        key = part.origin, f"{depth} {stream}"
+        first = self._unfinished.pop(key, None)
+        line = first._replace(text=first.text + part.text) if first else part
+        finished = line.text
+        if more:
+            finished, rest = shed(line.text)
+            self._unfinished[key] = (part if finished else line)._replace(text=rest)
+        if finished:
+            text = without_invisibles(finished)
+            yield from self._contents(Printed(line.number, text, *line[2:]), depth)
+        if len(self._unfinished) > _MOST_UNFINISHED:
+            yield from self._give_up_on_oldest()
+
+    def _give_up_on_oldest(self) -> Iterator[Printed]:
+        line = self._unfinished.pop(next(iter(self._unfinished)))
+        return self._contents(line._replace(text=without_invisibles(line.text)), 0)
+
+
+def _starts_a_line(text: str) -> bool:
+    """Whether no program would have indented this. Source code can look like `flags | more`."""
+    for _ in range(_DEEPEST):
+        if RECORD_START.match(text):
+            return True
+        if not (opened := Envelopes().open(text)):
+            break
+        if opened.stamp:
+            return True
+        text = opened.text
+    return False

@@ -70,6 +70,8 @@ PREFIXES = [  # SS stands for the seconds
     ("Wed 2026-03-04 10:00:SS CET gpu1 vllm@a.service[7]: ", "vllm@a.service"),
     ("Wed 2026-03-04 10:00:SS UTC gpu1 init.scope[1]: ", "systemd"),
     ("[  1SS.123456] gpu1 vllm[7]: ", "vllm"),
+    ("[  1SS.123456 <   10.000000 >] gpu1 vllm[7]: ", "vllm"),
+    ("[  1SS.123456                ] gpu1 vllm[7]: ", "vllm"),
     ("17000000SS.123456 gpu1 vllm[7]: ", "vllm"),
     ("Mar 04 10:00:SS gpu1 kernel: [  100.000000] ", "kernel"),
     ("[  1SS.123456] ", "kernel"),

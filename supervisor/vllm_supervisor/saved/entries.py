@@ -25,9 +25,8 @@ def read_entries(chunks: Iterable[bytes]) -> Iterator[Entry]:
     """Streams in bounded memory. Raises UsageError if the input is empty or is not text."""
     timeline = Timeline()
     is_empty = True
-    for number, printed, envelope_stamp, origin in Unwrapper().unwrap(
-        numbered_lines(decode(chunks))
-    ):
+    lines = numbered_lines(decode(chunks))
+    for number, printed, envelope_stamp, origin in Unwrapper().unwrap(lines):
         for text, time in _timed_lines(printed):
             if text := text[:LONGEST].rstrip():
                 stamp = envelope_stamp or (undated(time) if time else None)
@@ -39,18 +38,17 @@ def read_entries(chunks: Iterable[bytes]) -> Iterator[Entry]:
 
 def _timed_lines(text: str) -> Iterable[tuple[str, str | None]]:
     """The clean lines in `text`, each with the time that vLLM wrote in it."""
-    if header := records.HEADER.match(text):
-        return ((repaired(text), header[1]),)
-    record = records.json_record(text) if "{" in text else None
-    if not record:
-        text = repaired(text)
-        record = records.json_record(text) if "{" in text else None
-    if record:
+    if "{" in text and (record := records.json_record(text)):
         prefixes, fields = record
         time = records.time_of(fields)
         if len(text) <= LONGEST or "message" not in fields:
             return ((text, time),)
         parts = records.line_by_line(fields, LONGEST - len(prefixes))
         return ((prefixes + part, time) for part in parts)
-    lines = records.unglued(text) if "%" in text or "it [" in text else (text,)
+    text = repaired(text)
+    if header := records.HEADER.match(text):
+        return ((text, header[1]),)
+    if "%" not in text and "it [" not in text:  # no progress bar
+        return ((text, None),)
+    lines = records.unglued(text)
     return ((line, (header := records.HEADER.match(line)) and header[1]) for line in lines)

@@ -20,7 +20,7 @@ _CRI = re.compile(rf"(stdout|stderr) ([FP]){_SPACE}")
 _SYSLOG = re.compile(rf"([^\W\d]{{3,5}}\.?) {{1,2}}(\d\d?) ({_TIME}) ")
 _FULL = re.compile(rf"[^\W\d]{{2,3}} ({_DATE} {_TIME}) ([\w+-]{{1,6}}) ")
 _UNIX = re.compile(r"(\d{10}\.\d{6}) ")
-_UPTIME = re.compile(r"(?:<\d>)?\[ {0,8}(\d{1,10}\.\d{6})(?: <[ \d.*]{1,20}>)?\] ")
+_UPTIME = re.compile(r"(?:<\d>)?\[ {0,8}(\d{1,10}\.\d{6})(?: [ <\d.*>]{1,24})?\] ")
 _DMESG_DATE = re.compile(rf"\[\w{{3}} (\w{{3}}) {{1,2}}(\d\d?) ({_TIME}) \d{{4}}\] ")
 _TAG = re.compile(rf"(?:{_NAME} )?([\w(/][\w.@/()\\:-]{{0,252}}?)(\[\d{{1,10}}\])?:{_SPACE}")
 _KUBECTL = re.compile(rf"\[pod/({_NAME}/{_NAME})\]{_SPACE}")
@@ -34,6 +34,12 @@ _DESKTOP = re.compile(rf"({_DATE} {_TIME})(?: \|)?{_SPACE}")
 _DETAILS = re.compile(r"(?:[\w.%/-]{1,128}=[^\s,]{0,256},?){0,32}+ ")
 _SRUN = re.compile(rf" {{0,4}}\d{{1,5}}:{_SPACE}")
 _DOCKER_FIELDS = {"log", "stream", "time", "attrs"}
+
+# How every envelope begins, give or take a margin: one look rules them all out for most lines.
+MAY_BE_WRAPPED = re.compile(
+    r"[ \t]*+(?:[\d\[<{\x1e>&]|[a-z0-9]++-"
+    r"|(?!INFO |DEBUG |WARNING |ERROR )[\w.@-]++ ++(?:[|\d]|exited))"
+)
 
 
 class Opened(NamedTuple):
@@ -57,9 +63,9 @@ class Envelopes:
         self._proven: set[str] = set()
 
     def open(self, text: str) -> Opened | None:
-        first = text[:1]
-        if first == "(" or RECORD_START.match(text):
+        if not MAY_BE_WRAPPED.match(text):
             return None
+        first = text[0]
         if first in ("{", "\x1e"):
             return _json(text.removeprefix("\x1e"))
         if first in ("[", "<"):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_PROCESS = r"\((?:[^()]{1,80}? )?pid=\d{1,10}(?:, ip=[^()\s]{1,64})?\) ?"
+_PROCESS = r"\((?:[^()]{1,80} )?pid=\d{1,10}(?:, ip=[^()\s]{1,64})?\) ?"
 _LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 _TIME = r"\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 

@@ -41,6 +41,7 @@ def undated(text: str, clock: str = "header") -> Stamp:
     return Stamp(clock, seconds, at.toordinal() - date(_LEAP_YEAR - 1, 12, 31).toordinal())
 
 
+@lru_cache(maxsize=64)
 def syslog(month: str, day: str, time: str) -> Stamp | None:
     """None for a month in another language, which leaves the time to vLLM's header."""
     if month.lower() not in _MONTHS:
@@ -74,8 +75,15 @@ class Timeline:
     def __init__(self) -> None:
         self._calendars: dict[str, _Calendar] = {}
         self._latest: dict[str | None, tuple[str, float, float]] = {}  # clock, shift, time
+        self._asked: tuple[Stamp, str | None] | None = None
+        self._answer: float | None = None
 
     def place(self, stamp: Stamp, origin: str | None) -> float | None:
+        if (stamp, origin) != self._asked:  # a busy log has many lines a second
+            self._asked, self._answer = (stamp, origin), self._place(stamp, origin)
+        return self._answer
+
+    def _place(self, stamp: Stamp, origin: str | None) -> float | None:
         clock, seconds, day_of_year = stamp
         if seconds is None:
             return None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from vllm_supervisor.saved.damage import without_invisibles
-from vllm_supervisor.saved.envelopes import Envelopes
+from vllm_supervisor.saved.envelopes import MAY_BE_WRAPPED, Envelopes
 from vllm_supervisor.saved.records import RECORD_START
 from vllm_supervisor.saved.splitting import shed
 from vllm_supervisor.saved.times import Stamp
@@ -13,6 +13,7 @@ from vllm_supervisor.saved.times import Stamp
 _DEEPEST = 6  # envelopes
 _MOST_UNFINISHED = 64  # streams
 _QUOTATION = re.compile(r"(?: {0,3}(?:>|&gt;){1,2}(?: |$)){1,8}")
+_NEEDS_A_LOOK = re.compile(rf"{MAY_BE_WRAPPED.pattern}|[ \t]++(?:{RECORD_START.pattern})")
 _BREAK = re.compile(r"[\r\n]+")
 
 
@@ -34,13 +35,14 @@ class Unwrapper:
     def unwrap(self, lines: Iterable[tuple[int, str]]) -> Iterator[Printed]:
         for number, raw in lines:
             text = without_invisibles(raw.rstrip("\r"))
+            if not text:
+                continue
             if number == self._last.number:
                 yield from self._contents(self._last._replace(text=text), _DEEPEST)
-            elif RECORD_START.match(text) and "\r" not in text:  # most lines of most logs
-                self._margin, self._last_indent = "", 0
-                yield Printed(number, text)
-            else:
+            elif self._margin or self._last_indent or "\r" in text or _NEEDS_A_LOOK.match(text):
                 yield from self._contents(self._placed(number, text), _DEEPEST)
+            else:
+                yield Printed(number, text)
         while self._unfinished:
             yield from self._give_up_on_oldest()
 
@@ -68,7 +70,7 @@ class Unwrapper:
             else:
                 yield from self._joined(line, opened.stream, opened.is_partial, depth - 1)
         elif "\r" in line.text or "\n" in line.text:
-            for part in _BREAK.split(line.text):
+            for part in filter(None, _BREAK.split(line.text)):
                 yield from self._contents(Printed(line.number, part, *line[2:]), depth)
         else:
             yield line

@@ -7,6 +7,8 @@ import typer
 
 from vllm_supervisor.cli.common import AsJson, StateDir
 from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.report.incident_markdown import incident_markdown
+from vllm_supervisor.report.incident_record import completed
 from vllm_supervisor.report.incident_text import incident_table, incident_text
 from vllm_supervisor.store.database import read_incidents
 from vllm_supervisor.store.directory import StateDirectory
@@ -18,9 +20,16 @@ def incidents(
     ] = None,
     state_dir: StateDir = None,
     as_json: AsJson = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print one incident as Markdown, for a bug report.")
+    ] = False,
 ) -> None:
     """List past failures, oldest first, with what was done about each."""
-    records = read_incidents(StateDirectory.at(state_dir).database)
+    if markdown and as_json:
+        raise UsageError("give either --markdown or --json, not both")
+    if markdown and number is None:
+        raise UsageError("--markdown prints one incident: give its ID, which `incidents` lists")
+    records = list(map(completed, read_incidents(StateDirectory.at(state_dir).database)))
     if number is None:
         print(json.dumps(records, indent=2) if as_json else incident_table(records))
         return
@@ -30,4 +39,5 @@ def incidents(
             f"they run from {records[0]['id']} to {records[-1]['id']}" if records else "none yet"
         )
         raise UsageError(f"there is no incident {number}: {known}")
-    print(json.dumps(record, indent=2) if as_json else incident_text(record))
+    for_people = incident_markdown if markdown else incident_text
+    print(json.dumps(record, indent=2) if as_json else for_people(record))

@@ -141,7 +141,7 @@ signatures:
       - '(^|\]: |Error: )(_pickle\.)?UnpicklingError: (pickle data was truncated|invalid load key)'
       - '(^|\]: |Error: )EOFError: Ran out of input'
     cause: compile-cache-corrupt
-    echo: true
+    yields_to: [disk-full]
     restart: once
 
   # --- Kernels that fail ---

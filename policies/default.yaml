@@ -66,6 +66,14 @@ hangs:
     cause: unknown # the error's own cause replaces it
     when: {state: [warming, serving], error_for: 6s, unexplained_for: 4s}
     without: {metrics: 1m}
+  # A start that has failed need not exit: Ray's driver waits for ever for a worker that raised.
+  rank-raised-at-start:
+    cause: silent-rank
+    when: {state: starting, rank_raised_for: 10s, unexplained_for: 10s}
+  fatal-error-at-start:
+    cause: unknown
+    when: {state: starting, error_for: 1m, unexplained_for: 1m}
+    without: {stacks: 2m}
 
   # Not during start-up, where one rank may well do slow work alone.
   silent-rank:
@@ -75,6 +83,9 @@ hangs:
   frontend-stall:
     when: {frontend_silent_for: 60s, unexplained_for: 55s}
     without: {stacks: 105s}
+  ray-placement-stuck: # each line that says so counts as work: nodes may still be joining
+    when: {state: starting, phase: placement, unexplained_for: 170s}
+    without: {stacks: 590s}
   nccl-init-hang:
     when: {state: starting, phase: distributed, unexplained_for: 170s}
     without: {stacks: 590s}
@@ -107,6 +118,18 @@ hangs:
     when: {state: serving, unanswered_for: 15m}
     without: {metrics: 1h}
 
+# For `diagnose`: the probable cause, where a log just ends.
+guesses:
+  ray-placement-stuck: {when: {state: starting, phase: placement}}
+  nccl-init-hang: {when: {state: starting, phase: distributed}}
+  startup-stall: {when: {state: starting, shm_warnings: 3}}
+  first-request-shm-timeout:
+    cause: stuck-first-request
+    when: {state: warming, shm_warnings: 1}
+  stuck-first-request: {when: {state: warming, unexplained_for: 1m}}
+  shm-timeout: {when: {state: serving, shm_warnings: 1}}
+  engine-stall: {when: {state: serving, unexplained_for: 1m}}
+
 # After an unexplained stall clears by itself, `unexplained_for` limits grow to outlast it.
 patience:
   shortest: 10s
@@ -128,3 +151,5 @@ stop:
   failed_grace: 3s
   kill_timeout: 1m
   release_timeout: 30s
+
+retention: {incidents: 1000, bytes: 256MiB}

@@ -18,8 +18,11 @@ doubts:
 hangs:
   rank-raised: {when: {rank_raised_for: 1m, unexplained_for: 1m}, without: {metrics: 5m}}
   fatal-error: {when: {error_for: 1m, unexplained_for: 1m}, without: {metrics: 5m}}
+  rank-raised-at-start: {when: {rank_raised_for: 1m, unexplained_for: 1m}}
+  fatal-error-at-start: {when: {error_for: 5m, unexplained_for: 5m}, without: {stacks: 10m}}
   silent-rank: {when: {rank_apart_for: 2m, unexplained_for: 2m}, without: {metrics: 5m}}
   frontend-stall: {when: {frontend_silent_for: 5m, unexplained_for: 5m}, without: {stacks: 10m}}
+  ray-placement-stuck: {when: {unexplained_for: 15m}, without: {stacks: 45m}}
   nccl-init-hang: {when: {unexplained_for: 10m}, without: {stacks: 30m}}
   startup-stall: {when: {unexplained_for: 15m}, without: {stacks: 45m}}
   stuck-first-request: {when: {unexplained_for: 10m}, without: {stacks: 30m}}

@@ -191,7 +191,7 @@ class World:
         self.on_launch = on_launch or (lambda server: None)
         self.now, self.server, self.survivors, self.finished = 1000.0, None, (), None
         self.launches, self.launched_at, self.announced, self.stops = [], [], [], []
-        self.observations, self.actions = [], []
+        self.observations, self.actions, self.recordings = [], [], []
         self._incidents, self._pending = {}, []
 
     @property
@@ -247,6 +247,8 @@ class World:
                 self._incidents[incident.at, incident.cause] = incident
             case do.Finish(gave_up):
                 self.finished = "gave up" if gave_up else "stopped"
+            case do.SaveRecording():
+                self.recordings.append(action)
             case do.SaveHistory():
                 pass
             case _:

@@ -1,8 +1,10 @@
-# What can go wrong, the fatal messages that show it, and the ladder of remedies for each.
+# What can go wrong, and the ladder of remedies for each. signatures/ has the messages that show it.
 version: 1
 extends: []
 
 causes:
+  # Hangs
+
   silent-rank:
     summary: A rank stopped taking part, and the others wait for it.
     ladder: &stalls-while-serving
@@ -13,7 +15,7 @@ causes:
       - no-async-output
       - triton-gdn-prefill
     ladder_while:
-      starting: [no-p2p, enforce-eager]
+      starting: &stalls-at-start [no-p2p, enforce-eager]
       warming: &stalls-at-first-request
         - no-p2p
         - no-async-scheduling
@@ -25,72 +27,213 @@ causes:
     summary: The engine keeps waiting for its workers on the shared-memory queue.
     ladder: *stalls-while-serving
 
-  engine-stall:
-    summary: The engine has work and does not advance.
-    ladder: *stalls-while-serving
-    ladder_while: {warming: *stalls-at-first-request}
-
-  rpc-timeout:
-    summary: vLLM gave up waiting for a step.
-    ladder: *stalls-while-serving
-    ladder_while: {warming: *stalls-at-first-request}
-
   stuck-first-request:
     summary: The server started but never answered a request.
     ladder: *stalls-at-first-request
     advice: Check that ACS and the IOMMU allow peer-to-peer traffic, or try the last vLLM that worked.
+
+  engine-stall:
+    summary: The engine has work and does not advance.
+    ladder: *stalls-while-serving
+    ladder_while: {warming: *stalls-at-first-request}
 
   frontend-stall:
     summary: The API server does not respond.
 
   nccl-init-hang:
     summary: The ranks never finished connecting to each other.
+    felt_by_peers: true
     restart: last
     ladder: [no-p2p]
     advice: Turn off ACS or the IOMMU, and check NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows the step.
 
   startup-stall:
     summary: Start-up shows no sign of work.
-    ladder: [no-p2p, enforce-eager]
+    ladder: *stalls-at-start
     advice: If the start is only slow, use `--policy patient`.
+
+  ray-placement-stuck:
+    summary: The Ray cluster does not have the GPUs that vLLM asks for.
+    restart: last # nodes may yet join
+    advice: Compare `ray status` with the parallel sizes, and check VLLM_HOST_IP on each node.
+
+  # Communication
+
+  nccl-timeout:
+    summary: A collective operation did not finish in time.
+    felt_by_peers: true
+    ladder: *stalls-while-serving
+    ladder_while: {starting: *stalls-at-start, warming: *stalls-at-first-request}
+    advice: The ranks that report it are those that waited. A longer timeout rarely helps.
+
+  nccl-error:
+    summary: NCCL failed.
+    ladder: [no-nvls, no-cumem, no-p2p]
+    advice: NCCL_DEBUG=WARN shows the reason. In a container, check the size of /dev/shm.
+
+  gloo-connect-failed:
+    summary: The ranks cannot reach each other over TCP.
+    felt_by_peers: true
+    restart: if-it-served
+    advice: Check GLOO_SOCKET_IFNAME, VLLM_HOST_IP, name resolution and firewalls on every node.
+
+  custom-all-reduce-failure:
+    summary: vLLM's own all-reduce kernel failed.
+    restart: if-it-served
+    ladder: [no-expandable-segments, no-custom-all-reduce, enforce-eager]
+
+  rpc-timeout:
+    summary: vLLM gave up waiting for a step.
+    felt_by_peers: true
+    ladder: *stalls-while-serving
+    ladder_while: {warming: *stalls-at-first-request}
+    advice: A longer timeout rarely helps.
 
   worker-died:
     summary: A worker process ended.
+    after_oom_kill: host-oom
     advice: Look for an earlier error, and for the OOM killer in the kernel log.
 
   engine-died:
     summary: The engine process ended.
+    after_oom_kill: host-oom
     advice: Look for an earlier error, and for the OOM killer in the kernel log.
 
-  server-killed:
-    summary: A signal that the supervisor did not send ended the server.
-    advice: Look for the OOM killer in the kernel log.
+  shm-too-small:
+    summary: /dev/shm is too small.
+    restart: if-it-served
+    ladder: [no-nccl-shm]
+    advice: Recreate the container with a larger --shm-size, or with --ipc=host.
 
-  launch-failed:
-    summary: The command could not be started.
+  # Memory
+
+  gpu-oom:
+    summary: A GPU ran out of memory.
+    restart: while-serving
+    ladder: [smaller-batches, fewer-sequences, lower-utilization, enforce-eager]
+    advice: If the weights themselves do not fit, use more GPUs or a quantized checkpoint.
+
+  kv-cache-too-small:
+    summary: One request of the full context length does not fit in the KV cache.
+    restart: if-it-served
+    ladder: [raise-utilization, shorten-context]
+    advice: Lower --max-model-len, or use more GPUs.
+
+  gpu-memory-busy:
+    summary: Another process holds memory on the GPU.
+    ladder: [lower-utilization]
+    advice: Stop the other process; an incident lists its pid, as does nvidia-smi.
+
+  host-oom:
+    summary: The host or the container ran out of memory.
+    advice: Raise the memory limit, or lower what vLLM offloads to the CPU.
+
+  disk-full:
+    summary: A disk is full.
+    restart: if-it-served
+    advice: Free space where models, caches and temporary files are written.
+
+  # Kernels
+
+  jit-build-killed:
+    summary: A kernel build was killed, most likely for lack of host memory.
+    restart: if-it-served
+    ladder: [fewer-build-jobs]
+    advice: Give the host more memory or install prebuilt kernels. Keep the cache, so the build resumes.
+
+  jit-build-failed:
+    summary: A kernel failed to compile.
+    restart: if-it-served
+    ladder: [no-flashinfer-sampler, triton-attention, enforce-eager]
+    after_oom_kill: jit-build-killed
+    advice: Check that CUDA_HOME holds a toolkit that matches torch, and that a C compiler is there.
+
+  compile-cache-corrupt:
+    summary: A file in the compile cache is damaged or does not fit this build.
+    restart: if-it-served
+    ladder: [no-compile-cache, enforce-eager]
+    advice: Move the cache aside, and do not share one between servers. The supervisor never deletes it.
+
+  cuda-launch-failure:
+    summary: A kernel failed to run on the GPU.
+    restart: while-serving
+    ladder: &kernel-faults [enforce-eager, no-speculation]
+    advice: If this began with a new image or version, go back to the last that worked.
+
+  cuda-illegal-access:
+    summary: A kernel touched memory that is not its own, or failed an assertion.
+    restart: while-serving
+    ladder: *kernel-faults
+    advice: If this began with a new image or version, go back to the last that worked.
+
+  cudagraph-failure:
+    summary: A CUDA graph could not be captured or replayed.
+    restart: if-it-served
+    ladder: [piecewise-graphs, enforce-eager]
+    advice: If this began with a new image or version, go back to the last that worked.
+
+  tp-shape-mismatch:
+    summary: A layer of the model does not divide among the tensor-parallel ranks.
+    restart: if-it-served
+    ladder: [smaller-tp, text-only]
+    advice: Use pipeline or expert parallelism in place of some ranks, or another checkpoint.
+
+  # Set-up
+
+  cuda-device-mismatch:
+    summary: A rank asked for a GPU that it cannot see.
+    restart: if-it-served
+    advice: Compare CUDA_VISIBLE_DEVICES with the parallel sizes. On Ray, also restart the cluster.
+
+  cuda-driver-mismatch:
+    summary: The GPU driver does not fit this build of CUDA.
+    restart: if-it-served
+    advice: Use a build for this driver, or upgrade it. After an upgrade the host needs a reboot.
+
+  unsupported-gpu:
+    summary: This GPU lacks something that the model or the build needs.
+    restart: if-it-served
+    advice: Use a checkpoint, a backend or a build that supports this GPU.
+
+  torch-ipc-mismatch:
+    summary: vLLM and a program that shares its GPU memory run different versions of torch.
+    restart: never
+    advice: Install one torch version in vLLM and LMCache. Equal image tags do not promise that.
+
+  gpu-hardware-fault:
+    summary: The GPU or its links have a fault.
+    restart: once
+    advice: Take the node out of service, and look up the Xid error in the kernel log.
 
   port-in-use:
     summary: Another process holds an address that the server needs.
     advice: Stop that process, or give vLLM another --port.
 
+  model-access:
+    summary: The model cannot be found or read.
+    restart: if-it-served
+    advice: Check the model's name or path, and HF_TOKEN for a gated or private one.
+
+  bad-arguments:
+    summary: vLLM rejected its command line.
+    restart: if-it-served
+    flags_at_fault: true
+    advice: Correct the flag that the message names.
+
+  # From a process's fate, not from a message
+
+  server-killed:
+    summary: A signal that the supervisor did not send ended the server.
+    after_oom_kill: host-oom
+    advice: Look for the OOM killer in the kernel log.
+
+  launch-failed:
+    summary: The command could not be started.
+
   unkillable-process:
     summary: A process of the server survived SIGKILL.
     advice: It is stuck in the kernel, often in the GPU driver or on a mount. The host may need a reboot.
 
-  bad-arguments:
-    summary: vLLM rejected its command line.
-    restart: never
-    flags_at_fault: true
-    advice: Correct the flag that the message names.
-
-  kv-cache-too-small:
-    summary: One request of the full context length does not fit in the KV cache.
-    restart: never
-    ladder: [shorten-context]
-    advice: Lower --max-model-len, or raise --gpu-memory-utilization if there is room.
-
   unknown:
     summary: The server failed, and no signature fits.
-
-  host-oom:
-    summary: The kernel ran out of memory.
+    after_oom_kill: host-oom

@@ -3,12 +3,56 @@ version: 1
 extends: []
 
 remedies:
+  # Communication
+
   no-p2p:
     # Together: the variable alone has been seen to move the hang to a later phase.
     summary: Turn off GPU peer-to-peer transfers and the custom all-reduce.
     env: {NCCL_P2P_DISABLE: 1}
     flags: {--disable-custom-all-reduce: true}
     min_ranks: 2
+
+  no-custom-all-reduce:
+    summary: Use NCCL in place of vLLM's own all-reduce.
+    flags: {--disable-custom-all-reduce: true}
+    min_ranks: 2
+
+  no-expandable-segments:
+    summary: Turn off PyTorch's expandable segments, which cannot be shared between processes.
+    compute:
+      PYTORCH_CUDA_ALLOC_CONF: &not-expandable
+        replace: {'expandable_segments:True': 'expandable_segments:False'}
+      PYTORCH_HIP_ALLOC_CONF: *not-expandable
+      PYTORCH_ALLOC_CONF: *not-expandable
+
+  no-nvls:
+    summary: Turn off NCCL's NVLink SHARP.
+    env: {NCCL_NVLS_ENABLE: 0}
+    min_ranks: 2
+
+  no-cumem:
+    summary: Turn off NCCL's cuMem allocator.
+    env: {NCCL_CUMEM_ENABLE: 0}
+    min_ranks: 2
+
+  no-nccl-shm:
+    summary: Keep NCCL out of /dev/shm.
+    env: {NCCL_SHM_DISABLE: 1}
+    min_ranks: 2
+
+  spawn-workers:
+    summary: Start workers as new processes, not as forks.
+    env: {VLLM_WORKER_MULTIPROC_METHOD: spawn}
+
+  smaller-tp:
+    summary: Use fewer tensor-parallel ranks, so that the layers divide among them.
+    compute:
+      --tensor-parallel-size: {step_down: [32, 16, 8, 4, 2, 1], must_divide: true}
+    tries: 3
+    min_ranks: 2
+    unless_flags: {--nnodes: '*'} # the other nodes would keep the old size
+
+  # Graphs and scheduling
 
   piecewise-graphs:
     summary: Capture piecewise CUDA graphs only.
@@ -45,14 +89,92 @@ remedies:
     since: 0.6
     before: 0.8 # V1, which has none, is the default engine from here
 
+  # Kernels
+
+  fewer-build-jobs:
+    summary: Compile kernels with fewer jobs at a time, which needs less host memory.
+    compute: {MAX_JOBS: {step_down: [4, 2, 1]}}
+    tries: 3
+
+  no-compile-cache:
+    summary: Compile afresh, and leave the compile cache as it is.
+    env: {VLLM_DISABLE_COMPILE_CACHE: 1}
+    since: 0.6
+
+  no-flashinfer-sampler:
+    summary: Sample without FlashInfer.
+    env: {VLLM_USE_FLASHINFER_SAMPLER: 0}
+    since: 0.6
+
+  no-flashinfer-autotune:
+    summary: Skip FlashInfer's autotuning.
+    flags: {--enable-flashinfer-autotune: false}
+    since: 0.18
+    unless_flags: {--kernel-config.enable_flashinfer_autotune: '*'} # vLLM refuses the two together
+
+  triton-attention:
+    summary: Use the Triton attention backend.
+    flags: {--attention-backend: TRITON_ATTN}
+    since: 0.14
+    unless_flags: {--attention-config.backend: '*'} # vLLM refuses the two together
+
   triton-gdn-prefill:
     summary: Use the Triton kernel for gated delta net prefill.
     flags: {--gdn-prefill-backend: triton}
     since: 0.18.1
     only_models: '(?i)qwen3[-_.]?(next|[5-9]([^b.]|$))'
 
+  # GPU memory
+
+  smaller-batches:
+    summary: Halve the tokens in a batch.
+    compute: {--max-num-batched-tokens: {multiply: 0.5, min: 512}}
+    tries: 2
+
+  fewer-sequences:
+    summary: Halve the requests in a batch.
+    compute: {--max-num-seqs: {multiply: 0.5, default: 256, min: 1}}
+    tries: 2
+
+  fitting-sequences:
+    summary: Batch only as many requests as vLLM says that the cache holds.
+    compute: {--max-num-seqs: {captured: max_seqs, min: 1}}
+
+  lower-utilization:
+    summary: Leave more of the GPU's memory free.
+    compute:
+      --gpu-memory-utilization:
+        add: -0.05
+        default: 0.9
+        default_since: {0.32: 0.92} # 0.35 allows 1.0, but takes it only as the cache grows
+        min: 0.1
+    tries: 2
+
+  raise-utilization:
+    summary: Give vLLM more of the GPU's memory.
+    compute:
+      --gpu-memory-utilization:
+        add: 0.05
+        default: 0.9
+        default_since: {0.32: 0.92, 0.35: 1.0}
+        max: 0.95
+    tries: 2
+
+  # These change what clients get.
+
   shorten-context:
-    summary: Shorten the context to what fits in the KV cache.
-    flags: {--max-model-len: auto}
-    since: 0.14
+    summary: Shorten the context to vLLM's estimate of what fits.
+    compute: {--max-model-len: {captured: max_len, min: 1}}
+    tries: 2
+    needs_allow: true
+
+  text-only:
+    summary: Serve a multimodal model for text only.
+    flags: {--language-model-only: true}
+    since: 0.18
+    needs_allow: true
+
+  half-precision:
+    summary: Compute in float16, which changes outputs slightly.
+    flags: {--dtype: half}
     needs_allow: true

@@ -1,26 +1,11 @@
+# The fatal messages that name a cause. docs/policy.md explains every key.
+#
+# A pattern is searched in one line, so it also finds a message inside another exception's text.
+# Where several signatures match one line the last wins, so the order of these files matters.
+# Every pattern has an example in tests/core/signature_examples.yaml.
 version: 1
-extends: []
-
-# Anchored, so that a line which merely quotes one of these messages does not match.
-signatures:
-  worker-died:
-    match: '^Worker proc VllmWorker-(?P<rank>\d+) died unexpectedly'
-    cause: worker-died
-  ray-worker-died:
-    match: '^RayWorkerProc rank=\[?(?P<rank>\d+)?.* died unexpectedly'
-    cause: worker-died
-  v0-worker-died:
-    match: '^Worker \S+ pid (?P<pid>\d+) died, exit code'
-    cause: worker-died
-  rpc-timeout:
-    match: '^(\w+Error: )?RPC call to \w+ timed out|^Engine iteration timed out'
-    cause: rpc-timeout
-  port-in-use:
-    match: '^OSError: \[Errno 98\] '
-    cause: port-in-use
-  bad-arguments:
-    match: '^\S+( serve)?: error: (unrecognized arguments|argument |ambiguous option|the following)'
-    cause: bad-arguments
-  kv-cache-too-small:
-    match: '^ValueError: (To serve at least one request with|The model.s max seq len .* stored in KV cache)'
-    cause: kv-cache-too-small
+extends:
+  - signatures/kernels.yaml
+  - signatures/communication.yaml
+  - signatures/memory.yaml
+  - signatures/setup.yaml

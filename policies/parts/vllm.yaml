@@ -6,7 +6,9 @@ extends: []
 phases:
   launch: 'vLLM API server version|^non-default args:|^args: Namespace'
   engine: '^Initializing an? (V[01] )?LLM engine'
-  distributed: '^world_size=\d+ rank=|^vLLM is using nccl==|NCCL INFO Bootstrap|is assigned as DP rank'
+  placement: '^Waiting for creating a placement group|\(autoscaler .*No available node types'
+  workers: '^use_ray_spmd_worker|^Copying the following environment variables'
+  distributed: '^world_size=([2-9]|\d\d+) rank=|^vLLM is using nccl==|NCCL INFO (Bootstrap|Channel|comm )|^NCCL version \d|in world size ([2-9]|\d\d+) is assigned'
   load: '^Starting to load model|^Loading model from scratch|^Using model weights format|^Loading \w+ checkpoint shards'
   profile: '^Model loading took|^Loading model weights took'
   compile: '^Dynamo bytecode transform time|torch_compile_cache.* for vLLM.s torch\.compile'
@@ -18,12 +20,33 @@ phases:
 logs:
   # Clients choose some of the text in these lines, so nothing in them is believed or kept.
   ignore:
-    request: '^(Received|Added|Aborted|Generated) (request|response)|^Request \S+ (details|JSON body):'
+    request: '^(Received|Added|Aborted|Finished|Generated) (\w+ )?(request|response)|^Request \S+ (details|JSON body):'
     bad-request: '^Error with model '
     access: '^\S* - "[A-Z]+ .* HTTP/[\d.]+" \d+'
+    body: '^response_body=|^Input prompt:|^Convert(ed)? (to OpenAI request|Cohere)|^LLMatcher error:'
+    dump: '^Dumping (input data|scheduler output)'
+  # The traceback below one of these may echo a client.
+  request_error:
+    http: '^Exception in ASGI application|(Exception|Error) caught\. Request id:'
+    frontend: '^Error in (preprocessing|\w+ (\w+ )?stream generator|applying chat template|extracting tool|handling request)|^An error occurred in `\w+` while applying'
+    engine: '^Unexpected error pre-processing request|^Failed to (advance FSM|compile|validate) '
+  # Any other line is cut here before it is kept.
+  private:
+    field: '\b(prompt|prompt_token_ids|messages|input_value|stop|bad_words)(=|: ?)[\x27"\[{]'
+    json: '[\x27"](prompt|messages|content|input)\\?[\x27"]: ?[\\\x27"\[{]'
+  # Never an error, whatever they quote.
+  harmless:
+    library-log: '^[\d :,-]+ - (DEBUG|INFO|WARNING) - |^(\[rank\d+\]:)?[VIW]\d{4} [\d:.]+ \d+ \S+\.py:\d+\]|LMCache (DEBUG|INFO|WARNING):'
+    source-code: '^(\[rank\d+\]:)?[ |]*((raise|assert) |File ".*", line \d+)'
   version:
     banner: '(█ +version|^vLLM (API )?server version) (?P<version>\d\S+)'
     engine: '^Initializing an? (V[01] )?LLM engine \(v(?P<version>\d[^)]+)\)'
+  # Values in effect, for remedies to compute with. Each group is named after its flag.
+  setting:
+    batch: '^Chunked prefill is enabled with max_num_batched_tokens=(?P<max_num_batched_tokens>\d+)'
+    context: '^Using max model len (?P<max_model_len>\d+)'
+    tensor: '^Initializing an? .* tensor_parallel_size=(?P<tensor_parallel_size>\d+)'
+    pipeline: '^Initializing an? .* pipeline_parallel_size=(?P<pipeline_parallel_size>\d+)'
   rank:
     init: '^world_size=\d+ rank=(?P<rank>\d+)'
     assigned: '^rank (?P<rank>\d+) in world size \d+ is assigned'
@@ -37,7 +60,7 @@ logs:
   progress_bar:
     tqdm: '^(?P<name>[^|]*?) *(?P<position>\d+%( Completed)? ?\|([^|]*\|)? *[\d.]+\w*)/'
   work:
-    jit: 'JIT compilation during inference'
+    jit: 'JIT compilation during inference|flashinfer\.jit: .*(Loading JIT ops|Autotuning process)'
     ray-placement: '^Waiting for creating a placement group'
   shm_warning:
     broadcast: '^No available (shared memory broadcast )?block found in \d+ second'
@@ -47,9 +70,41 @@ logs:
   release:
     resume: '^setting pause state to UNPAUSED'
   raised:
-    worker: '^WorkerProc hit an exception|^Exception in worker \S+ while processing method'
+    worker: '^(Ray)?WorkerProc (hit an exception|failed)|^Exception in worker \S+ while processing method'
+    ray: '^Error executing method .*might cause deadlock'
+  # The server, or its engine, is lost. These say nothing of why.
+  failed:
+    engine: '^EngineCore(Proc)? (failed to start|encountered a fatal error|hit an exception)|^Engine background task failed|engine core exited unexpectedly'
+    wrapper: '^(\w+\.)*\w*(Error|Exception): (Engine core initialization failed|Engine process failed to start|WorkerProc initialization failed|Executor failed|(Frontend|DP Coordinator) process failed|Process \S+ \(PID: \d+\) died)'
+    dead: '^(\w+\.)*(Async|MQ)?EngineDeadError\b|^(MQ|Async)LLMEngine (is already dead|has failed)|^engine (is already dead|has failed)'
+    crash: '^(\[rank\d+\]: ?)?(Fatal Python error: |terminate called )|^!+ Segfault encountered|^\*\*\* SIG(SEGV|ABRT|BUS) received'
+    shell: '(^|\d +)(Killed|Aborted|Segmentation fault|Bus error)( \(core dumped\))?( +\S*(vllm|python).*)?$'
+    manager: '^(\S+ )?exited with code [1-9]|Main process exited, code=(killed|dumped|exited, status=[1-9])'
   exception:
     python: '^(\[rank\d+\]: ?)?([A-Za-z_][\w.]*)?(Error|Exception|Interrupt)(: |$)'
+
+  # The rest is for saved logs.
+  start:
+    banner: '█ +version \d|^vLLM (API |gRPC )?server version|^Launching .*headless'
+    arguments: '^non-default args:|^args: Namespace'
+    usage: '^usage: (vllm|api_server\.py)'
+    shell: '^\S*( \S+)? ?[$#] (\S+ )*(vllm serve|-m vllm\.entrypoints)'
+    supervisor: '^\{"logger": "vllm-supervisor".*"event": "launch"'
+  arguments:
+    recent: '^non-default args: \{(?P<pairs>.*)'
+    old: '^args: Namespace\((?P<pairs>.*)'
+  statistics:
+    engine: '^(Engine (?P<engine>\d+): )?Avg prompt (throughput|tput): .*Running: (?P<running>\d+)(.*(Waiting|Pending): (?P<waiting>\d+))?(.*GPU KV cache usage: (?P<cache>[\d.]+))?'
+  owed:
+    # Older versions, whose idle workers warn as well, say "60 second".
+    waiter: '^No available shared memory broadcast block found in \d+ seconds'
+  response:
+    uvicorn: '^\S* - "(?P<method>[A-Z]+) .* HTTP/[\d.]+" (?P<status>\d+)'
+  shutdown:
+    signal: '^\[shutdown\].*(received signal|shutdown triggered)|^(DPSupervisor r|R)eceived (signal|shutdown signal|KeyboardInterrupt|SIG(TERM|INT))'
+    http: '^Shutting down( FastAPI HTTP server\.)?$'
+    keyboard: '^\^C|^KeyboardInterrupt$'
+    manager: '^Stopping .*(?i:vllm)|^Gracefully stopping'
 
 frames:
   # Only code that compiles. Compiled code runs under other _dynamo and _inductor frames.
@@ -98,6 +153,7 @@ processes:
       match: '^DPCoordinator$'
       role: helper
   unnamed_child: 'from multiprocessing\.spawn import spawn_main'
+  frontend_files: '^(serving\w*|api_server|chat_utils|protocol|harmony\w*|\w*(tool|reasoning)_parser|(request_)?logger)\.py:'
   compilers:
     build-tool: '^(\S*/)?(?P<name>ninja|make|cmake)( |$)'
     cuda: '^(\S*/)?(?P<name>nvcc|cicc|ptxas|cudafe\+\+|fatbinary|nvlink|hipcc)( |$)'

@@ -21,6 +21,10 @@ nccl-error:
   - 'torch.distributed.DistBackendError: NCCL communicator was aborted on rank 3.'
 
 custom-all-reduce-failure:
+  - 'RuntimeError: failed to get pointer attr'
+  - |
+    File "/venv/vllm/distributed/device_communicators/custom_all_reduce.py", line 240, in register_graph_buffers
+    RuntimeError: CUDA error: invalid argument
   - "Failed: Cuda error /workspace/csrc/custom_all_reduce.cuh:455 'an illegal memory access was encountered'"
   - "Failed: Cuda error /workspace/csrc/custom_all_reduce.cuh:310 'peer access is not supported between these two devices'"
   - "Failed: Cuda error /app/vllm/build/csrc/custom_all_reduce_hip.cuh:167 'invalid device pointer'"
@@ -74,7 +78,6 @@ ray-placement-stuck:
   - 'AssertionError: Created 1 DP placement groups, expected 2'
   - 'ValueError: Ray does not allocate any GPUs on the driver node. Consider adjusting the Ray placement group or running the driver on a GPU node.'
   - 'RuntimeError: driver node id 7be1 is not included in a placement group PlacementGroupID(44ac).'
-  - "(autoscaler +16s) Error: No available node types can fulfill resource request {'GPU': 1.0, 'node:192.0.2.4': 0.001}. Add suitable node types to this cluster to resolve this issue."
   - 'ConnectionError: Could not find any running Ray instance. Please specify the one to connect to by setting `--address` flag or `RAY_ADDRESS` environment variable.'
   - 'AssertionError: The DP master node (ip: 192.0.2.4) is missing or dead'
 
@@ -117,6 +120,9 @@ shm-too-small:
   - '*** SIGBUS received at time=1773220442 on cpu 9 ***'
 
 gpu-oom:
+  - |
+    File "/venv/vllm/model_executor/layers/linear.py", line 120, in create_weights
+    torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate 896.00 MiB
   - 'torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate 448.00 MiB. GPU 0 has a total capacity of 23.64 GiB of which 101.69 MiB is free.'
   - "RuntimeError: Worker failed with error 'HIP out of memory. Tried to allocate 896.00 MiB.', please check the stack trace above for the root cause"
   - 'torch.AcceleratorError: CUDA error: out of memory'
@@ -254,6 +260,15 @@ jit-build-failed:
   - 'AssertionError: libcuda.so cannot found!'
 
 compile-cache-corrupt:
+  - |
+    File "/venv/triton/runtime/cache.py", line 88, in get_group
+    json.decoder.JSONDecodeError: Expecting value: line 1 column 1 (char 0)
+  - |
+    File "/venv/torch/_inductor/codecache.py", line 1400, in load
+    FileNotFoundError: [Errno 2] No such file or directory: '/scratch/ab/cab12.cubin'
+  - |
+    File "/venv/triton/compiler/compiler.py", line 340, in __init__
+    OSError: [Errno 116] Stale file handle
   - "FileNotFoundError: [Errno 2] No such file or directory: '/var/cache/vllm/torch_compile_cache/1f2e3d/rank_1_0/triton_cache/QX7/triton_poi_fused_0.cubin'"
   - 'ImportError: /home/llm/.triton/cache/QX7/cuda_utils.so: file too short'
   - 'RuntimeError: /var/cache/vllm/torch_compile_cache/1f2e3d/rank_0_0/artifact is corrupted'
@@ -324,6 +339,9 @@ cudagraph-failure:
   - 'RuntimeError: captures_underway.empty() INTERNAL ASSERT FAILED at "/pytorch/c10/cuda/CUDACachingAllocator.cpp":3085'
 
 tp-shape-mismatch:
+  - |
+    assert self.total_num_kv_heads % tp_size == 0
+    AssertionError
   - 'ValueError: Total number of attention heads (28) must be divisible by tensor parallel size (8).'
   - 'AssertionError: 3420 is not divisible by 8'
   - 'AssertionError: num_key_value_heads must be divisible by TP size'
@@ -512,6 +530,10 @@ startup-stall:
   - 'RuntimeError: DP Coordinator process failed to report ZMQ addresses within timeout=120 seconds during startup.'
 
 harmless:
+  - "(autoscaler +16s) Error: No available node types can fulfill resource request {'GPU': 1.0, 'node:192.0.2.4': 0.001}. Add suitable node types to this cluster to resolve this issue."
+  - 'json.decoder.JSONDecodeError: Expecting value: line 1 column 1 (char 0)'
+  - '2026-03-11 09:14:02,731 - WARNING - autotuner.py:480 - flashinfer.jit: Skipping tactic: CUDA out of memory'
+  - '    raise ValueError("No available memory for the cache blocks. "'
   - 'With `vllm serve`, you should provide the model as a positional argument or in a config file instead of via the `--model` option. The `--model` option will be removed in a future version.'
   - "ERROR 03-11 09:14:02 [repo_utils.py:65] Error retrieving safetensors: Repo id must be in the form 'repo_name' or 'namespace/repo_name': '/models/m'. Use `repo_type` argument if needed., retrying 1 of 2"
   - 'ERROR 03-11 09:14:02 [repo_utils.py:65] Error retrieving file list: 429 Client Error: Too Many Requests for url: https://huggingface.co/api/models/acme/model/tree/main, retrying 1 of 2'

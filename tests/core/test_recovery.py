@@ -8,7 +8,10 @@ import pytest
 from tests.timeline import API, WORKER, World
 from vllm_supervisor.model.observations import ConfigChanged, Exited, StopRequested
 
-KV_ERROR = "ValueError: To serve at least one request with the model's max seq len (9999)"
+KV_ERROR = (
+    "ValueError: To serve at least one request with the model's max seq len (9999), more KV cache"
+    " is needed. Based on the available memory, the estimated maximum model length is 4096."
+)
 
 
 def hangs_at_first_request(unless=lambda launch: False):
@@ -174,14 +177,18 @@ def test_a_rung_that_this_version_lacks_is_skipped():
 
 def test_a_remedy_that_clients_would_notice_is_advice_unless_allowed():
     def plant(server):
-        return "auto" in server.launch.argv or dies_saying(KV_ERROR)(server)
+        return "4096" in server.launch.argv or dies_saying(KV_ERROR)(server)
 
-    world = World(on_launch=plant)
+    full = "--gpu-memory-utilization 0.95"
+    world = World(full, on_launch=plant)
     world.until(lambda: world.finished)
     assert (len(world.launches), world.finished) == (1, "gave up")
-    assert "`allow: [shorten-context]`" in world.incidents[0].advice[0]
+    assert (
+        "(--max-model-len 4096) The policy needs `allow: [shorten-context]`"
+        in world.incidents[0].advice[0]
+    )
 
-    allowed = World(rules="allow: [shorten-context]", on_launch=plant).serving()
+    allowed = World(full, rules="allow: [shorten-context]", on_launch=plant).serving()
     assert allowed.status.remedies == ("shorten-context",)
 
 

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.policy import grammar, schema
+from vllm_supervisor.policy import failures, grammar, schema
 from vllm_supervisor.policy.loading import load_policy
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -90,7 +90,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("causes:\n  unknown:\n    ladder:\n      - no-p2p\n      - eager", "p.yaml:6: causes.unknown.ladder[1]: unknown remedy 'eager'"),
         ("causes:\n  mine: {ladder: [no-p2p]}", "p.yaml:3: causes.mine.summary: this key is required"),
         ("causes:\n  server-killed: null", "p.yaml:3: causes.server-killed: every policy must define this cause"),
-        ("remedies:\n  enforce-eager: null", "p.yaml:3: remedies.enforce-eager: is removed, but causes."),
+        ("remedies:\n  enforce-eager: null", "p.yaml:3: remedies.enforce-eager: is removed, but "),
         ("remedies:\n  r: {summary: x}", "p.yaml:3: remedies.r: a remedy needs flags"),
         ("remedies:\n  r:\n    summary: x\n    flags: {-tp: 2}", "p.yaml:5: remedies.r.flags.-tp: '-tp' is not a long flag"),
         ("allow: [shorten-contex]", "p.yaml:2: allow[0]: unknown remedy 'shorten-contex'; did you mean 'shorten-context'?"),
@@ -135,7 +135,7 @@ def test_a_mistake_in_an_extended_file_is_placed_there(load):
 
 def test_the_reference_explains_every_key_and_its_examples_load(load):
     text = (DOCS / "policy.md").read_text()
-    classes = [*vars(schema).values(), *vars(grammar).values()]
+    classes = [*vars(schema).values(), *vars(grammar).values(), *vars(failures).values()]
     sections = [kind for kind in classes if isinstance(kind, type) and issubclass(kind, BaseModel)]
     keys = {key for section in sections for key in section.model_fields}
     assert not {key for key in keys if not re.search(rf"[`.]{key}[`.]", text)}

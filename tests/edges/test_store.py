@@ -6,16 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.timeline import World
+from vllm_supervisor.policy.schema import Retention
 from vllm_supervisor.report.incident_text import incident_text
-from vllm_supervisor.store import store as store_module
 from vllm_supervisor.store.database import read_incidents
 from vllm_supervisor.store.store import Store
 
 FORMAT_1 = Path(__file__).with_name("state-format-1.sql")
 
 
-def opened(path, warnings=None):
-    return closing(Store(path, ([] if warnings is None else warnings).append))
+def opened(path, warnings=None, incidents="1000", size="256MiB"):
+    retention = Retention(incidents=incidents, bytes=size)
+    return closing(Store(path, retention, ([] if warnings is None else warnings).append))
 
 
 def eventful():
@@ -28,7 +29,7 @@ def test_a_history_and_its_incidents_come_back(tmp_path):
     with opened(path) as store:
         store.save_history("a", world.target.history)
         for incident in world.incidents:
-            store.save_incident(replace(incident, outcome="pending"))
+            store.save_incident(replace(incident, outcome="pending", outage_seconds=None))
         store.save_incident(world.incidents[0])
     with opened(path) as store:
         assert store.histories == {"a": world.target.history}
@@ -36,12 +37,14 @@ def test_a_history_and_its_incidents_come_back(tmp_path):
     assert outcomes == [(1, "failed-again"), (2, "interrupted")]
 
 
-def test_the_oldest_incidents_make_way_and_ids_are_not_reused(tmp_path, monkeypatch):
-    monkeypatch.setattr(store_module, "MAX_INCIDENTS", 2)
-    incident = eventful().incidents[0]
-    with opened(tmp_path / "state.db") as store:
+def test_the_oldest_incidents_make_way_and_ids_are_not_reused(tmp_path):
+    incident = replace(eventful().incidents[0], outage_seconds=None)
+    with opened(tmp_path / "state.db", incidents=2) as store:
         for at in range(5):
             store.save_incident(replace(incident, at=at))
+        store.save_incident(
+            replace(incident, at=0, outage_seconds=60)
+        )  # late news of one that left
     assert [incident["id"] for incident in read_incidents(tmp_path / "state.db")] == [4, 5]
 
 

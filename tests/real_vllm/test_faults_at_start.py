@@ -64,3 +64,21 @@ def test_one_of_two_data_parallel_engines_hangs(tmp_path, report, request):
         assert incident["cause"] == "engine-stall"
         assert incident["reason"].startswith("engine 1:")
         assert server.complete(headers={"X-data-parallel-rank": "1"}) == 2
+
+
+def test_five_ranks_for_twelve_heads_end_as_four(tmp_path):
+    with RealVllm(tmp_path, "-tp", "5") as server:
+        assert len(server.wait_for_ranks(4)) == 4
+        assert server.complete() == 2
+        (incident,) = server.incidents()
+        assert (incident["cause"], incident["action"]) == ("tp-shape-mismatch", "fallback")
+        assert incident["launch_after"].endswith("--tensor-parallel-size 4")
+        replayed = cli("replay", 1, "--json", "--state-dir", server.state_dir)
+        assert json.loads(replayed.stdout)["same"]
+
+
+def test_a_mistyped_flag_gets_one_launch(tmp_path):
+    with RealVllm(tmp_path, "--enforce-eagre") as server:
+        assert server.exit_code() == 3
+    assert [incident["cause"] for incident in server.incidents()] == ["bad-arguments"]
+    assert json.loads(cli("diagnose", server.stderr, "--json").stdout)["cause"] == "bad-arguments"

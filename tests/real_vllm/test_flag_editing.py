@@ -9,8 +9,9 @@ import pytest
 
 from tests.real_vllm.server import ENV, PLANT, vllm_command
 from vllm_supervisor.daemon.launches import read_launch
-from vllm_supervisor.model.launch import Change
+from vllm_supervisor.model.launch import Change, Launch
 from vllm_supervisor.policy.loading import load_policy
+from vllm_supervisor.recover.formulas import change_of
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.editing import apply_change
 from vllm_supervisor.vllm.versions import within
@@ -18,7 +19,7 @@ from vllm_supervisor.vllm.versions import within
 pytestmark = pytest.mark.xdist_group("flags")
 
 POLICY = load_policy()
-GRAPHS = POLICY.remedies["piecewise-graphs"].change
+GRAPHS = POLICY.remedies["piecewise-graphs"].fixed_change
 CONFIG = (
     "compilation-config: {cudagraph_capture_sizes: [1, 2]}\nenforce_eager: false\nmax-num-seqs: 9\n"
 )
@@ -33,7 +34,7 @@ EDITS = [
     ("--config FILE", Change({"--max-num-seqs": "4"}), {"max_num_seqs": 4}),
     (
         "-sc.method ngram --seed 1 -sc.num_speculative_tokens=2",
-        POLICY.remedies["no-speculation"].change,
+        POLICY.remedies["no-speculation"].fixed_change,
         {"speculative_config": None},
     ),
 ]
@@ -46,8 +47,18 @@ JSON_EDITS = [
     '--compilation-config.mode=0 -cc.cudagraph_capture_sizes=[1,2] -cc {"mode":1}',
     "--config FILE -O2",
 ]
+NUMBERS = {
+    "max_len": 512,
+    "max_seqs": 9,
+    "--tensor-parallel-size": 4,
+    "--max-num-batched-tokens": 2048,
+}
+_BARE = Command(Launch(("vllm", "serve", "model")), POLICY.command_line, (0, 32))
 REMEDIES = [
-    r.change for r in POLICY.remedies.values() if within(None, r.since, r.before) and r.flags
+    change
+    for remedy in POLICY.remedies.values()
+    if within(None, remedy.since, remedy.before)
+    if (change := change_of(remedy, _BARE, NUMBERS)) and change.flags
 ]
 
 

@@ -75,8 +75,14 @@ signatures:
       - '(?i)custom all-?reduce (currently )?(only supports|requires input length)'
       - 'buffer address \S+ is not registered'
       - 'Rank data buffer is overflowed'
+      - 'RuntimeError: failed to get pointer attr'
     cause: custom-all-reduce-failure
     yields_to: [gpu-oom]
+
+  exception-in-custom-all-reduce:
+    match: '(Runtime|Accelerator)Error: (CUDA|HIP|CUDART) error: (invalid|peer|operation not supported)'
+    after: 'custom_all_reduce\w*\.py.*, in (__init__|_?(register|get|gather|create)_\w+|all_reduce\w*)$'
+    cause: custom-all-reduce-failure
 
   # --- Timeouts ---
 
@@ -176,11 +182,6 @@ signatures:
       - 'Ray does not allocate any \w+ on the driver node'
       - 'driver node id \S+ is not included in a placement group'
     cause: ray-placement-stuck
-
-  ray-autoscaler-has-no-node:
-    match: 'No available node types can fulfill resource request'
-    cause: ray-placement-stuck
-    echo: true # it also shows while nodes are still joining
 
   ray-cluster-unreachable:
     match:

@@ -3,6 +3,15 @@ version: 1
 extends: []
 
 signatures:
+  # First, so that any more telling message on the same line wins.
+  exception-in-compile-cache:
+    match:
+      - '\b(JSONDecodeError|UnpicklingError|EOFError|SyntaxError): '
+      - 'FileNotFoundError: .*\.(json|py|so|cubin|ptx|ttir|ttgir|llir|best_config)\W*$'
+      - 'Stale file handle'
+    after: 'triton/(runtime/cache|compiler/compiler)\.py|_inductor/(codecache|standalone_compile|runtime/\w*cache)\.py|vllm/compilation/(caching|compiler_interface)\.py|in initialize_cache$'
+    cause: compile-cache-corrupt
+
   # --- Builds at run time ---
 
   ninja-failed:
@@ -249,10 +258,18 @@ signatures:
       - 'size_per_partition.* divisible by'
     cause: tp-shape-mismatch
 
+  split-asserted:
+    match: '\bAssertionError\b'
+    after: 'assert .*(% \(?(self\.)?(tp_size|tensor_model_parallel_world_size)|tp_size % \S+)\)? == 0'
+    cause: tp-shape-mismatch
+
+  heads-not-divisible:
+    match: '(?i)heads[ =(]+(?P<total>\d+)\)? (must be|is not) divisible by (the )?(tp|tensor.parallel)'
+    cause: tp-shape-mismatch
+    ladder: [smaller-tp]
+
   count-not-divisible:
-    match:
-      - '(?i)heads[ =(]+(?P<total>\d+)\)? (must be|is not) divisible by (the )?(tp|tensor.parallel)'
-      - '(^|Error: |error, |error .)(?P<total>\d+) is not divisible by \d+'
+    match: '(^|Error: |error, |error .)(?P<total>\d+) is not divisible by \d+'
     cause: tp-shape-mismatch
 
   shard-not-divisible:

@@ -40,9 +40,17 @@ signatures:
     cause: gpu-oom
     restart: never
     ladder: []
-    advice: >-
+    advice: &weights-advice >-
       The weights do not fit. Use more GPUs, a quantized checkpoint or --cpu-offload-gb, and check
       that no other process holds GPU memory.
+
+  oom-while-creating-weights: # older versions do not say so themselves
+    match: '\b(CUDA|HIP) out of memory'
+    after: ', in create_weights$'
+    cause: gpu-oom
+    restart: never
+    ladder: []
+    advice: *weights-advice
 
   context-exceeds-kv-cache:
     match:

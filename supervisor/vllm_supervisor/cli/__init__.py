@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from vllm_supervisor.cli import check, demo, incidents, run, status
+from vllm_supervisor.cli import check, demo, diagnose, incidents, replay, run, status
 from vllm_supervisor.cli.common import EXIT_USAGE
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.report.text import printable
@@ -20,7 +20,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # it would print local variables, secrets among them
 )
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for command in (status.status, incidents.incidents, check.check, demo.demo):
+for command in (
+    diagnose.diagnose,
+    status.status,
+    incidents.incidents,
+    replay.replay,
+    check.check,
+    demo.demo,
+):
     app.command()(command)
 
 

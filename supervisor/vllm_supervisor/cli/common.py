@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+EXIT_FOUND_FAILURE = 1
 EXIT_USAGE = 2
 EXIT_GAVE_UP = 3
 
@@ -18,3 +19,9 @@ StateDir = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+PolicyName = Annotated[
+    str,
+    typer.Option(
+        "--policy", metavar="FILE|NAME", help="A file, or default, patient or no-fallback."
+    ),
+]

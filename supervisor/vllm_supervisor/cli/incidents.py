@@ -10,7 +10,7 @@ from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.report.incident_markdown import incident_markdown
 from vllm_supervisor.report.incident_record import completed
 from vllm_supervisor.report.incident_text import incident_table, incident_text
-from vllm_supervisor.store.database import read_incidents
+from vllm_supervisor.store.database import read_incident, read_incidents
 from vllm_supervisor.store.directory import StateDirectory
 
 
@@ -29,15 +29,11 @@ def incidents(
         raise UsageError("give either --markdown or --json, not both")
     if markdown and number is None:
         raise UsageError("--markdown prints one incident: give its ID, which `incidents` lists")
-    records = list(map(completed, read_incidents(StateDirectory.at(state_dir).database)))
+    database = StateDirectory.at(state_dir).database
     if number is None:
+        records = list(map(completed, read_incidents(database)))
         print(json.dumps(records, indent=2) if as_json else incident_table(records))
         return
-    record = next((record for record in records if record["id"] == number), None)
-    if record is None:
-        known = (
-            f"they run from {records[0]['id']} to {records[-1]['id']}" if records else "none yet"
-        )
-        raise UsageError(f"there is no incident {number}: {known}")
+    record = completed(read_incident(database, number))
     for_people = incident_markdown if markdown else incident_text
     print(json.dumps(record, indent=2) if as_json else for_people(record))

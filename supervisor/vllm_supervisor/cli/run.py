@@ -4,12 +4,13 @@ import os
 import re
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
 
-from vllm_supervisor.cli.common import EXIT_GAVE_UP, StateDir
+from vllm_supervisor.cli.common import EXIT_GAVE_UP, PolicyName, StateDir
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.store.directory import StateDirectory
 
@@ -18,9 +19,7 @@ def run(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- vllm serve MODEL ...", show_default=False)
     ] = None,
-    policy: Annotated[
-        str, typer.Option(metavar="FILE|NAME", help="A file, or default, patient or no-fallback.")
-    ] = "default",
+    policy: PolicyName = "default",
     listen: Annotated[
         str | None,
         typer.Option(
@@ -35,6 +34,12 @@ def run(
     name: Annotated[
         str, typer.Option("--name", metavar="NAME", help="The target's name in metrics and status.")
     ] = "vllm",
+    companion_log: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE", help="The log of a program that works with vLLM, such as LMCache."
+        ),
+    ] = None,
 ) -> None:
     """Start a vLLM server and keep it answering. Exits with 3 if it gives up."""
     if sys.platform != "linux":
@@ -58,6 +63,7 @@ def run(
         StateDirectory.at(state_dir),
         listen,
         None if url is None else _base_url(url),
+        tuple(map(Path, dict.fromkeys(companion_log or ()))),
     )
     if asyncio.run(supervise(settings)):
         raise typer.Exit(EXIT_GAVE_UP)

@@ -55,7 +55,7 @@ def _unsupervised(name: str, history: Document) -> TargetStatus:
         state=State.FAILED if history["gave_up"] else State.STOPPED,
         reason="; ".join(filter(None, [history["gave_up"], "no supervisor is running"])),
         restarts=history["restarts"],
-        remedies=tuple(applied["remedy"] for applied in remedies),
+        remedies=tuple(dict.fromkeys(applied["remedy"] for applied in remedies)),
         last_cause=history["last_cause"],
         vllm_version=history["version"],
         on_probation=tuple(applied["remedy"] for applied in remedies if not applied["proven"]),

@@ -46,8 +46,8 @@ def survived(target: Target, survivors: tuple[int, ...], now: float) -> Actions:
 
 
 def _carry_out(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
-    recovery, target.history = target.policy.recovery, decision.history
     yield from open_incident(target, diagnosis, decision, now)
+    recovery, target.history = target.policy.recovery, decision.history
     verdict = {"cause": diagnosis.cause, "ranks": list(diagnosis.ranks), "rule": diagnosis.rule}
     yield Announce("verdict", diagnosis.reason, "error", verdict)
 
@@ -62,7 +62,7 @@ def _carry_out(target: Target, diagnosis: Diagnosis, decision: Decision, now: fl
     else:
         chance = Random(f"{target.name} {now}").random()  # seeded, so that a replay agrees
         target.pause = backoff(target.history, recovery, now, chance)
-        remedies = [applied.remedy for applied in target.history.remedies]
+        remedies = list(target.history.remedy_names)
         details = {"remedies": remedies, "backoff_seconds": round(target.pause, 1)}
         yield Announce(decision.response, plan, "warning", details)
         yield from target.enter(State.RECOVERING, f"{diagnosis.cause}: {plan}", now)

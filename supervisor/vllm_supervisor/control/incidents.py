@@ -3,22 +3,28 @@
 from dataclasses import replace
 
 from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.detect.positions import position_of
 from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.detect.view import View
-from vllm_supervisor.model.actions import SaveIncident
+from vllm_supervisor.model.actions import SaveIncident, SaveRecording
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.incident import Incident, Outcome, ProcessEvidence, Response
-from vllm_supervisor.model.observations import EvidenceGathered
-from vllm_supervisor.model.states import Role
+from vllm_supervisor.model.observations import EvidenceGathered, Host
+from vllm_supervisor.model.recording import Recording, SetUp
+from vllm_supervisor.model.states import Role, Stage, State
 from vllm_supervisor.recover.decide import Decision
+from vllm_supervisor.vllm.showing import without_secrets
 
 MAX_FRAMES = 40
+MAX_IN_OUTAGE = 50  # that are told of its length
 
 
 def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
+    """Call while the history still has the remedies of the launch that failed."""
     yield from close_incident(target, Outcome.FAILED_AGAIN, now)
     target.incident_counts[diagnosis.cause] += 1
-    target.incident = Incident(
+    gives_up = decision.response is Response.GIVE_UP
+    incident = Incident(
         target=target.name,
         at=now,
         cause=diagnosis.cause,
@@ -27,14 +33,24 @@ def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now:
         stage=diagnosis.stage,
         action=decision.response,
         action_reason=decision.reason,
-        outcome=Outcome.GAVE_UP if decision.response is Response.GIVE_UP else Outcome.PENDING,
+        outcome=Outcome.GAVE_UP if gives_up else Outcome.PENDING,
         rule=diagnosis.rule,
         ranks=diagnosis.ranks,
-        remedies=tuple(applied.remedy for applied in decision.history.remedies),
+        remedies=decision.history.remedy_names,
         advice=decision.advice,
         evidence=diagnosis.quotes,
+        vllm_version=target.history.version,
+        launch_before=target.shown(target.history.remedies),
+        launch_after=None if gives_up else target.shown(decision.history.remedies),
+        outage_began_at=_outage_began_at(target, diagnosis, now),
     )
-    yield SaveIncident(target.incident)
+    target.outage = [*target.outage[1 - MAX_IN_OUTAGE :], incident]
+    yield SaveIncident(incident)
+    recorder, target.recorder = target.recorder, None
+    if recorder and target.view:
+        yield SaveRecording(
+            incident, Recording(_set_up(target), recorder.entries()), target.view.scrub
+        )
 
 
 def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Actions:
@@ -55,16 +71,54 @@ def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Acti
             statuses.get(member.pid, "ended") if live or member in view.gone else "not seen",
             stack=tuple(view.clean(f"{f.function} ({f.file}:{f.line})") for f in stack),
             last_lines=tuple(map(view.clean, lines)),
+            position=f"{position_of(threads, view.policy.frames).key:x}" if threads else None,
         )
 
-    if target.incident:
-        members = {**view.members, **{member.source: member for member in view.gone}}.values()
-        described = tuple(describe(member) for member in members if member.role is not Role.HELPER)
-        target.incident = replace(target.incident, processes=described, gpus=evidence.gpus)
-        yield SaveIncident(target.incident)
+    members = {**view.members, **{member.source: member for member in view.gone}}.values()
+    target.outage[-1] = replace(
+        target.outage[-1],
+        processes=tuple(describe(member) for member in members if member.role is not Role.HELPER),
+        gpus=evidence.gpus,
+        host=evidence.host and _since_launch(evidence.host, view),
+    )
+    yield SaveIncident(target.outage[-1])
 
 
 def close_incident(target: Target, outcome: Outcome, now: float) -> Actions:
-    incident, target.incident = target.incident, None
-    if incident and incident.outcome is Outcome.PENDING:
-        yield SaveIncident(replace(incident, outcome=outcome, ended_at=now))
+    if target.outage and target.outage[-1].outcome is Outcome.PENDING:
+        target.outage[-1] = replace(target.outage[-1], outcome=outcome, ended_at=now)
+        yield SaveIncident(target.outage[-1])
+
+
+def end_outage(target: Target, now: float) -> Actions:
+    yield from close_incident(target, Outcome.RECOVERED, now)
+    incidents, target.outage = target.outage, []
+    for incident in incidents:
+        seconds = now - (incident.outage_began_at or incident.at)
+        yield SaveIncident(replace(incident, outage_seconds=seconds))
+
+
+def _outage_began_at(target: Target, diagnosis: Diagnosis, now: float) -> float | None:
+    if target.outage:
+        return target.outage[0].outage_began_at
+    if target.view and diagnosis.stage is not Stage.SERVING:
+        return target.view.launched_at
+    return now - diagnosis.down_for
+
+
+def _set_up(target: Target) -> SetUp:
+    touched = [name for remedy in target.policy.remedies.values() for name in remedy.settings]
+    return SetUp(
+        target.name,
+        without_secrets(target.command, touched),
+        probes=dict(target.policy.probes),
+        has_url=target.has_url,
+        stays_alive=target.stays_alive,
+        suspect_at=target.since if target.state is State.SUSPECT else None,
+    )
+
+
+def _since_launch(host: Host, view: View) -> Host:
+    if host.oom_kills is None or view.oom_kills is None:
+        return replace(host, oom_kills=None)
+    return replace(host, oom_kills=host.oom_kills - view.oom_kills[0])

@@ -5,10 +5,12 @@ from dataclasses import replace
 from signal import SIGKILL, Signals
 
 from vllm_supervisor.control.incidents import close_incident
+from vllm_supervisor.control.recorder import Recorder
 from vllm_supervisor.control.target import Actions, Schedule, Target, Task
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce, Finish, StartServer, StopServer
 from vllm_supervisor.model.incident import Outcome
+from vllm_supervisor.model.recording import Checkpoint
 from vllm_supervisor.model.states import State
 from vllm_supervisor.recover.budget import restarts_left, spend_restart
 from vllm_supervisor.recover.ladder import with_remedies
@@ -52,8 +54,11 @@ def _launch(target: Target, now: float) -> Actions:
     redact = Redactor(command)
     target.generation += 1
     target.task, target.schedule = Task.LAUNCHING, Schedule()
-    target.launch_at, target.ticked_at, target.has_served = None, None, False
+    target.launch_at = target.ticked_at = None
+    target.has_served = target.is_remembered = False
+    target.companion_causes.clear()
     target.history = replace(target.history, gave_up=None)
+    target.recorder = Recorder(now, Checkpoint(target.history))
     target.view = View(
         target.policy,
         topology_of(command),
@@ -65,7 +70,7 @@ def _launch(target: Target, now: float) -> Actions:
     )
     added = [f"{k}={v}" for k, v in command.launch.env.items() if target.launch.env.get(k) != v]
     shown = redact(shlex.join(map(redact, (*added, *command.launch.argv))))
-    remedies = [applied.remedy for applied in target.history.remedies]
+    remedies = list(target.history.remedy_names)
     reason = f"with {', '.join(remedies)}" if remedies else "as given"
     yield Announce("launch", reason, details={"command": shown, "remedies": remedies})
     yield from target.enter(State.STARTING, "the server has been launched", now)

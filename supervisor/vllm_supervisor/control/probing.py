@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.facts import Facts
+from vllm_supervisor.detect.leads import fatal_error
 from vllm_supervisor.detect.observe import observe
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model import observations as seen
@@ -35,7 +37,11 @@ def receive(target: Target, view: View, finding: seen.Finding, now: float) -> Ac
     if isinstance(finding, seen.CanaryReturned):
         target.canary_counts[finding.reply] += 1
     probes, phase = dict(view.probes), view.phase
-    observe(view, now, finding)
+    kept = observe(view, now, finding)
+    if target.recorder:
+        target.recorder.add(now, kept)
+    if isinstance(kept, seen.CompanionPrinted) and any(kept.lines):
+        yield from _announce_companion(target, view, kept.log)
     if view.version and view.version != target.history.version:
         target.history = replace(target.history, version=view.version)
     if view.phase and view.phase != phase:
@@ -46,6 +52,16 @@ def receive(target: Target, view: View, finding: seen.Finding, now: float) -> Ac
             problem = f"unavailable: {status.problem}" if status.problem else "working again"
             needed = status.problem and probe is not Probe.GPUS
             yield Announce("probe", problem, "warning" if needed else "info", {"probe": probe})
+
+
+def _announce_companion(target: Target, view: View, log: str) -> Actions:
+    """At once, and once a launch: the server may well serve on without its companion."""
+    errors = [error for error in errors_of(view.engines.values()) if error.quote.log == log]
+    if (lead := fatal_error(view, errors)) and (log, lead.cause) not in target.companion_causes:
+        target.companion_causes.add((log, lead.cause))
+        advice = target.policy.treatment(lead.cause, lead.signature).advice
+        details = {"cause": lead.cause, "log": log, "advice": [advice] if advice else []}
+        yield Announce("companion", lead.description, "warning", details)
 
 
 def send_probes(target: Target, view: View, engines: Sequence[Facts], now: float) -> Actions:
@@ -87,7 +103,7 @@ def _send_canaries(view: View, now: float) -> Actions:
         returned_at = engine.canary_returned_at
         untried = returned_at is None and engine.first_token_at is None
         # Where something looks wrong, let the server show at once that it works all the same.
-        alarmed = view.stopped_since or any(e.cause or e.raised for e in engine.errors)
+        alarmed = view.stopped_since or any(error.alarming for error in engine.errors)
         wait = min(timing.canary_after, timing.interval / 2) if alarmed else timing.canary_after
         quiet = now - max(engine.advanced_at, returned_at or 0) >= wait
         if engine.canary_sent_at is None and (untried or quiet):

@@ -26,7 +26,7 @@ def status_of(target: Target, now: float) -> TargetStatus:
         state=target.state,
         reason=target.reason,
         restarts=history.restarts,
-        remedies=tuple(applied.remedy for applied in history.remedies),
+        remedies=history.remedy_names,
         last_cause=history.last_cause,
         since=target.since,
         phase=view.phase if view and target.pid else None,

@@ -31,8 +31,10 @@ def step(target: Target, observation: Observation) -> list[Action]:
     """
     if observation.generation != target.generation:
         return []
-    history = target.history
-    actions = list(_react(target, observation.event, observation.at))
+    history, event = target.history, observation.event
+    if target.recorder and not isinstance(event, Finding):  # a finding is kept once it is read
+        target.recorder.add(observation.at, event)
+    actions = list(_react(target, event, observation.at))
     if target.history != history:
         actions.insert(0, SaveHistory(target.history))
     return actions
@@ -60,7 +62,8 @@ def _react(target: Target, event: Event, now: float) -> Actions:
             yield from lifecycle.after_stop(target, now)
         case Task.WATCHING, Tick() if view:
             yield from watching.tick(target, view, now)
-        case Task.WATCHING, Exited(code) if view:
+        case Task.WATCHING, Exited(code, oom_kills) if view:
+            view.note_oom_kills(now, oom_kills)
             yield from failures.fail_running(target, view, diagnose_exit(view, code, now), now)
         case Task.WATCHING, _ if view and isinstance(event, Finding):
             yield from probing.receive(target, view, event, now)

@@ -1,18 +1,21 @@
 """The whole state of one supervised server."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from vllm_supervisor.control.recorder import Recorder
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Action, Announce
-from vllm_supervisor.model.history import History
+from vllm_supervisor.model.history import Applied, History
 from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.recover.ladder import with_remedies
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.showing import shell_words, without_secrets
 from vllm_supervisor.vllm.versions import parse_version
 
 Actions = Iterator[Action]
@@ -58,12 +61,15 @@ class Target:
     ticked_at: float | None = None
 
     view: View | None = None
+    recorder: Recorder | None = None  # from a launch to its verdict
     schedule: Schedule = field(default_factory=Schedule)
     pid: int | None = None
     has_served: bool = False  # in this launch
+    is_remembered: bool = False  # this launch, as one that served
+    companion_causes: set[tuple[str, str]] = field(default_factory=set)  # (log, cause), announced
     canary_counts: Counter[str] = field(default_factory=Counter)
 
-    incident: Incident | None = None  # the latest, while its outcome may still change
+    outage: list[Incident] = field(default_factory=list)  # those since the server last served
     incident_counts: Counter[str] = field(default_factory=Counter)
     pause: float | None = None  # between the stop and the next launch; None if there is none
     launch_at: float | None = None
@@ -72,6 +78,11 @@ class Target:
     @property
     def command(self) -> Command:
         return Command(self.launch, self.policy.command_line, parse_version(self.history.version))
+
+    def shown(self, remedies: Sequence[Applied]) -> str:
+        """The launch with these remedies, as a shell command without secrets."""
+        variables = [name for applied in remedies for name in applied.change.env]
+        return shell_words(without_secrets(with_remedies(self.command, remedies), variables))
 
     def enter(self, state: State, reason: str, now: float) -> Actions:
         changed = state is not self.state or self.since is None

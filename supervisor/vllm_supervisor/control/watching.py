@@ -3,19 +3,25 @@
 from collections.abc import Sequence
 
 from vllm_supervisor.control.failures import fail_running
-from vllm_supervisor.control.incidents import close_incident
+from vllm_supervisor.control.incidents import end_outage
 from vllm_supervisor.control.probing import send_probes
 from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.facts import Facts, facts_of
 from vllm_supervisor.detect.judge import Match, judge
 from vllm_supervisor.detect.naming import describe, diagnose_hang
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce
-from vllm_supervisor.model.incident import Outcome
 from vllm_supervisor.model.observations import Reply
+from vllm_supervisor.model.recording import Checkpoint
 from vllm_supervisor.model.states import Stage, State
 from vllm_supervisor.model.words import duration
-from vllm_supervisor.recover.memory import after_cleared_stall, after_serving, patience
+from vllm_supervisor.recover.memory import (
+    after_cleared_stall,
+    after_first_token,
+    after_serving,
+    patience,
+)
 
 _UNREACHABLE = "no HTTP endpoint is in reach (see --url); watching its processes only"
 
@@ -32,8 +38,9 @@ def tick(target: Target, view: View, now: float) -> Actions:
     yield from _remember_cleared_stalls(target, engines, now)
     judgement = judge(policy, engines, patience(target.history, policy.patience, now))
     # Doubt first: a server that is ready turns suspect before it is judged.
-    if judgement.hang and target.state is not State.SERVING:
-        yield from fail_running(target, view, diagnose_hang(view, judgement.hang, now), now)
+    if (hang := judgement.hang) and target.state is not State.SERVING:
+        cause = policy.hangs[hang.name].cause or hang.name
+        yield from fail_running(target, view, diagnose_hang(view, hang, cause, now), now)
         return
 
     if view.unreachable and target.reason != _UNREACHABLE:
@@ -43,6 +50,19 @@ def tick(target: Target, view: View, now: float) -> Actions:
         yield from _serving(target, view, now)
     yield from _announce_explanation(view, engines)
     yield from send_probes(target, view, engines, now)
+    _cut_recording(target, view, now)
+
+
+def _cut_recording(target: Target, view: View, now: float) -> None:
+    def at_ease(engine: Engine) -> bool:
+        quiet = now - engine.advanced_at <= view.policy.probes.canary_after
+        unasked = engine.asked_at is None and engine.canary_reply is Reply.UNAVAILABLE
+        settled = (quiet or view.held or unasked) and engine.canary_sent_at is None
+        return settled and not any(error.alarming for error in engine.errors)
+
+    calm = target.state in (State.SERVING, State.HELD) and all(map(at_ease, view.engines.values()))
+    if target.recorder and target.recorder.wants_cut(now, calm=calm):
+        target.recorder.cut(now, Checkpoint(target.history, view.line_count, view.held, calm))
 
 
 def _state(
@@ -106,11 +126,15 @@ def _remember_cleared_stalls(target: Target, engines: Sequence[Facts], now: floa
 
 
 def _serving(target: Target, view: View, now: float) -> Actions:
-    if target.incident:
-        took = now - target.incident.at
-        details = {"cause": target.incident.cause, "seconds": round(took, 1)}
+    if target.outage:
+        took = now - target.outage[-1].at
+        details = {"cause": target.outage[-1].cause, "seconds": round(took, 1)}
         yield Announce("recovered", f"serving {duration(took)} after the verdict", details=details)
-        yield from close_incident(target, Outcome.RECOVERED, now)
+        yield from end_outage(target, now)
+    if view.first_token_at is not None and not target.is_remembered:
+        target.is_remembered = True
+        command = target.shown(target.history.remedies)
+        target.history = after_first_token(target.history, command, now)
     on_probation = [applied.remedy for applied in target.history.remedies if not applied.proven]
     if on_probation or target.history.failed_starts:
         spans = [

@@ -1,7 +1,7 @@
 """Drives one target: carries out the core's actions, and feeds it what comes of them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import assert_never
@@ -17,7 +17,9 @@ from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.probes.canary import CanarySender
+from vllm_supervisor.probes.companions import CompanionLog
 from vllm_supervisor.probes.gpus import GpuReader
+from vllm_supervisor.probes.host import HostReader
 from vllm_supervisor.probes.http import Client
 from vllm_supervisor.probes.scrape import Scraper
 from vllm_supervisor.probes.stacks import StackReader
@@ -40,12 +42,14 @@ class Driver:
         url: str | None,
         stacks: StackReader,
         gpus: GpuReader,
+        companions: Sequence[CompanionLog],
         store: Store,
         log: Log,
         clock: Callable[[], float],
     ) -> None:
         self._target, self._runtime, self._url = target, runtime, url
         self._stacks, self._gpus, self._store, self._clock = stacks, gpus, store, clock
+        self._companions, self._host = companions, HostReader()
         self._log = log.bind(target=target.name)
         self._tasks: set[asyncio.Task[None]] = set()
         self._probes: set[asyncio.Task[None]] = set()
@@ -55,9 +59,12 @@ class Driver:
     async def run(self) -> bool:
         """Until the core is finished with the target. Returns whether it gave up."""
         tick = min(0.5, self._target.policy.probes.interval / 2)
+        followers = [asyncio.create_task(self._follow(log, tick)) for log in self._companions]
         while not self._gave_up.done():
             self.feed(seen.Tick())
             await asyncio.wait([self._gave_up], timeout=tick)
+        for follower in followers:
+            follower.cancel()
         await self._close_client()
         return self._gave_up.result()
 
@@ -80,6 +87,8 @@ class Driver:
                 self._store.save_history(self._target.name, history)
             case do.SaveIncident(incident):
                 self._store.save_incident(incident)
+            case do.SaveRecording(incident, recording, scrub):
+                self._store.save_recording(incident, recording, scrub)
             case do.StartServer(launch):
                 failed = seen.LaunchFailed(
                     CoreCause.LAUNCH_FAILED.value, "see the supervisor's log"
@@ -147,15 +156,29 @@ class Driver:
         listener = partial(self.feed, generation=self._target.generation)
         return await self._runtime.start(launch, binds, listener)
 
+    async def _follow(self, companion: CompanionLog, interval: float) -> None:
+        """Often, so that its lines are in before the server's exit is judged."""
+        problem = None
+        while True:
+            printed = await companion.read(self._target.policy.probes.timeout)
+            if printed.lines:
+                self.feed(printed)
+            if companion.problem != problem:
+                problem = companion.problem
+                reason = f"unavailable: {problem}" if problem else "working again"
+                self._log.warning("probe", reason=reason, probe="companion", log=printed.log)
+            await asyncio.sleep(interval / 2)
+
     async def _gather(self, pids: tuple[int, ...]) -> seen.Event:
         seconds = self._target.policy.stop.evidence_timeout
-        stacks, gpus, tree = await asyncio.gather(
+        stacks, gpus, tree, host = await asyncio.gather(
             self._stacks.sample(pids, seconds),
             self._gpus.sample(seconds),
             self._runtime.processes(),
+            self._host.read(seconds),
         )
         return seen.EvidenceGathered(
-            stacks.stacks, gpus.gpus, None if tree.problem else tree.processes
+            stacks.stacks, gpus.gpus, None if tree.problem else tree.processes, host
         )
 
     async def _stop(self, order: do.StopServer) -> seen.Event:

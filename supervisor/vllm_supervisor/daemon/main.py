@@ -7,6 +7,7 @@ import socket
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
@@ -22,6 +23,7 @@ from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import StopRequested
 from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.probes.companions import CompanionLog
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log, capture_library_logs, event_log
@@ -49,6 +51,7 @@ class Settings:
     state: StateDirectory
     listen: str | None = None
     url: str | None = None
+    companion_logs: tuple[Path, ...] = ()
 
 
 async def supervise(settings: Settings) -> bool:
@@ -63,7 +66,11 @@ async def supervise(settings: Settings) -> bool:
         public = stack.enter_context(listen_on_tcp(settings.listen))
         _refuse_the_server_s_own_port(settings, public)
         stack.enter_context(settings.state.claimed())
-        store = Store(settings.state.database, lambda reason: log.warning("store", reason=reason))
+        store = Store(
+            settings.state.database,
+            settings.policy.retention,
+            lambda reason: log.warning("store", reason=reason),
+        )
         stack.enter_context(closing(store))
         private = stack.enter_context(listen_in(settings.state))
         children = stack.enter_context(Children())
@@ -82,6 +89,7 @@ async def supervise(settings: Settings) -> bool:
             url=settings.url,
             stacks=StackReader(children),
             gpus=gpus,
+            companions=[CompanionLog(path) for path in settings.companion_logs],
             store=store,
             log=log,
             clock=Clock(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from vllm_supervisor.detect.positions import Activity, Apart, Position, ranks_apart
 from vllm_supervisor.detect.roster import Member
@@ -16,6 +17,14 @@ MAX_STACKS = 4096
 _COUNTER_LAG = 1.0  # tokens reach the API server's counters a moment after they were made
 
 
+class Credit(IntEnum):
+    """How far an error line may be believed."""
+
+    HEARSAY = 0  # it may be a client's text, so nothing is decided by it
+    PLAUSIBLE = 1  # it may name a failure that other evidence shows
+    TRUSTED = 2  # no client can have written it, so it may also hasten a verdict
+
+
 @dataclass(frozen=True)
 class Error:
     """A line that would explain a failure, should one follow."""
@@ -23,10 +32,21 @@ class Error:
     at: float
     quote: Quote
     source: Source | None
-    cause: str | None = None  # from a signature
+    order: int  # of the lines, a companion's among them
+    credit: Credit
+    signature: str | None = None
     raised: bool = False  # a worker reports that its step failed
-    trusted: bool = False  # no client can have written it, so it may hasten a verdict
+    final: bool = False  # it says that the server is lost, but not why
     about: Mapping[str, str] = field(default_factory=dict)  # the pattern's named groups
+    phase_count: int = 0  # start-up phases entered before it
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        return self.signature, self.raised, self.final, self.credit
+
+    @property
+    def alarming(self) -> bool:
+        return bool(self.signature or self.raised) and self.credit > Credit.HEARSAY
 
 
 @dataclass
@@ -96,8 +116,7 @@ class Engine:
 
     def note_error(self, error: Error) -> None:
         # Plain exceptions are common, and must not crowd out the rarer kinds.
-        alike = [e for e in self.errors if (e.cause, e.raised) == (error.cause, error.raised)]
-        if len(alike) < MAX_ERRORS:
+        if sum(other.kind == error.kind for other in self.errors) < MAX_ERRORS:
             self.errors.append(error)
 
     def note_metrics(self, at: float, metrics: EngineMetrics | None) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from vllm_supervisor.detect.engine import LIKE_SAMPLES, Engine
+from vllm_supervisor.detect.engine import LIKE_SAMPLES, Credit, Engine
 from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.states import Role, Stage
-from vllm_supervisor.policy.schema import Doubt
+from vllm_supervisor.policy.schema import Rule
 from vllm_supervisor.vllm.lines import Source
 
 # No stall with one of these clears by itself, so patience does not apply.
@@ -27,7 +27,7 @@ class Facts:
     has_metrics: bool
 
 
-def matches(rule: Doubt, facts: Facts, patience: float = 0) -> bool:
+def matches(rule: Rule, facts: Facts, patience: float = 0) -> bool:
     """`patience` is the least `unexplained_for` that this target's past allows."""
     when = rule.when
     if not when.limits.keys() <= facts.seconds.keys():
@@ -89,11 +89,11 @@ def _true_since(view: View, engine: Engine) -> dict[str, float | None]:
         return min(times, default=None)
 
     owed, stall = view.owed_since(engine), engine.stall
-    trusted = [error for error in engine.errors if error.trusted]
+    trusted = [error for error in engine.errors if error.credit is Credit.TRUSTED]
     since = {
         "unanswered_for": owed,
         "unexplained_for": None if owed is None else max([owed, *_explained_at(view, engine)]),
-        "error_for": earliest(error.at for error in trusted if error.cause),
+        "error_for": earliest(error.at for error in trusted if error.signature),
         "rank_raised_for": earliest(error.at for error in trusted if error.raised),
         "rank_apart_for": stall.apart_at[0] if len(stall.apart_at) >= LIKE_SAMPLES else None,
         "frontend_silent_for": view.responded_at if view.frontend_silent else None,

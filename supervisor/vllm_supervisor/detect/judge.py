@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from vllm_supervisor.detect.facts import Facts, matches
 from vllm_supervisor.model.states import Stage
-from vllm_supervisor.policy.schema import Doubt, Policy
+from vllm_supervisor.policy.schema import Policy, Rule
 
 
 @dataclass(frozen=True)
 class Match:
     name: str
-    rule: Doubt
+    rule: Rule
     facts: Facts
 
 
@@ -22,15 +22,18 @@ class Judgement:
 
 
 def judge(policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, float]) -> Judgement:
-    def first(rules: Mapping[str, Doubt], patience: Mapping[Stage, float]) -> Match | None:
-        found = (
-            Match(name, rule, facts)
-            for name, rule in rules.items()
-            for facts in engines
-            if matches(rule, facts, patience.get(facts.state, 0))
-        )
-        return next(found, None)
-
-    hang = first(policy.hangs, patience)
+    hang = first_match(policy.hangs, engines, patience)
     # Patience delays a kill, not the doubt: clients should go elsewhere meanwhile.
-    return Judgement(hang or first(policy.doubts, {}), hang)
+    return Judgement(hang or first_match(policy.doubts, engines, {}), hang)
+
+
+def first_match(
+    rules: Mapping[str, Rule], engines: Sequence[Facts], patience: Mapping[Stage, float]
+) -> Match | None:
+    found = (
+        Match(name, rule, facts)
+        for name, rule in rules.items()
+        for facts in engines
+        if matches(rule, facts, patience.get(facts.state, 0))
+    )
+    return next(found, None)

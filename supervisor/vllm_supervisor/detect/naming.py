@@ -3,56 +3,64 @@
 import signal
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 
-from vllm_supervisor.detect.engine import LIKE_SAMPLES, Engine, Error
+from vllm_supervisor.detect.engine import LIKE_SAMPLES, Credit, Engine
+from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.facts import gone_members, stopped_members
 from vllm_supervisor.detect.judge import Match
-from vllm_supervisor.detect.roster import Member, whole_number
+from vllm_supervisor.detect.leads import MAX_QUOTES, Lead, fatal_error, first_exception, raised_rank
+from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.detect.view import View
-from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis, Quote
+from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.states import Role, Stage
-from vllm_supervisor.model.words import duration, name_ranks
-from vllm_supervisor.vllm.lines import Source
+from vllm_supervisor.model.words import duration
 
-MAX_QUOTES = 8
-
-
-@dataclass(frozen=True)
-class _Lead:
-    cause: str
-    description: str
-    ranks: tuple[int, ...] = ()
-    quotes: tuple[Quote, ...] = ()
+_AFTER_OOM_KILL = 30  # seconds within which a failure is put down to it
 
 
-def diagnose_hang(view: View, hang: Match, now: float) -> Diagnosis:
+def diagnose_hang(view: View, hang: Match, cause: str, now: float) -> Diagnosis:
+    """`cause` is the rule's own."""
     engine = hang.facts.engine
     # An engine may only be waiting for another that stalled with it.
     engines = [engine, *(other for other in view.engines.values() if other is not engine)]
-    own_cause = view.policy.hangs[hang.name].cause or hang.name
+    errors = errors_of(engines)
     lead = (
-        _fatal_error(view, engines)
-        or _lost_process(view, engines)
-        or _frozen_process(view, engine, own_cause)
-        or _rank_evidence(view, engines)
-        or _Lead(own_cause, "", quotes=hang.facts.shm_warnings[:MAX_QUOTES])
+        fatal_error(view, errors)
+        or _death(view, engines)
+        or _frozen_process(view, engine, cause)
+        or raised_rank(view, errors)
+        or _rank_apart(engines)
     )
-    return _diagnosis(view, lead, describe(view, hang), now, hang.facts.state, hang.name)
+    return diagnose_stall(view, hang, cause, now, lead)
+
+
+def diagnose_stall(
+    view: View, hang: Match, cause: str, now: float, lead: Lead | None = None
+) -> Diagnosis:
+    """By the rule alone, unless there is a lead."""
+    warnings = [replace(q, text=view.clean(q.text)) for q in hang.facts.shm_warnings[:MAX_QUOTES]]
+    lead = lead or Lead(cause, "", quotes=tuple(warnings))
+    diagnosis = _diagnosis(view, lead, describe(view, hang), now, hang.facts.state)
+    return replace(diagnosis, rule=hang.name, down_for=max(hang.facts.seconds.values(), default=0))
 
 
 def diagnose_exit(view: View, code: int, now: float) -> Diagnosis:
     """Any exit that was not asked for is a failure: vLLM exits with 0 when its engine dies."""
     engines = list(view.engines.values())
-    exceptions = tuple(error.quote for error in _errors(engines))[:1]
-    raised = _raised(view, engines)
-    lead = _fatal_error(view, engines) or (None if raised else _lost_process(view, engines))
-    if lead is None and code < 0 and not raised:
-        lead = _Lead(CoreCause.SERVER_KILLED, "")
-    if lead is None:
-        ranks, quotes = (raised.ranks, raised.quotes) if raised else ((), exceptions)
-        lead = _Lead(CoreCause.UNKNOWN, quotes[-1].text if quotes else "", ranks, quotes)
-    return _diagnosis(view, lead, _describe_exit(code), now, view.stage, None)
+    errors = errors_of(engines)
+    lead = fatal_error(view, errors) or _death(view, engines)
+    if lead is None and code < 0 and not any(error.raised for error in errors):
+        lead = Lead(CoreCause.SERVER_KILLED, "")
+    lead = lead or first_exception(view, errors)
+    return _diagnosis(view, lead, _describe_exit(code), now, view.stage)
+
+
+def diagnose_errors(view: View, now: float, least: Credit, after: int = 0) -> Diagnosis:
+    """From the lines alone, for a saved log."""
+    errors = [e for e in errors_of(view.engines.values(), least) if e.final or e.order > after]
+    lead = fatal_error(view, errors) or first_exception(view, errors)
+    return _diagnosis(view, lead, "", now, view.stage)
 
 
 def describe(view: View, match: Match) -> str:
@@ -72,19 +80,26 @@ def describe(view: View, match: Match) -> str:
     return (f"engine {facts.engine.index}: " if len(view.engines) > 1 else "") + ", ".join(parts)
 
 
-def _diagnosis(
-    view: View, lead: _Lead, symptom: str, now: float, stage: Stage, rule: str | None
-) -> Diagnosis:
+def _diagnosis(view: View, lead: Lead, symptom: str, now: float, stage: Stage) -> Diagnosis:
+    cause, reason = str(lead.cause), lead.description or symptom
+    if lead.description and symptom:
+        reason += f" ({symptom})"
+    instead = view.policy.causes[cause].after_oom_kill
+    if instead and view.oom_kill_at is not None and now - view.oom_kill_at <= _AFTER_OOM_KILL:
+        cause, reason = instead, f"{reason}, and the kernel's OOM killer has just struck"
     first_token_at = view.first_token_at
+    trusted = errors_of(view.engines.values(), Credit.TRUSTED)
     return Diagnosis(
-        cause=str(lead.cause),
-        reason=f"{lead.description} ({symptom})" if lead.description else symptom,
+        cause=cause,
+        reason=reason,
         stage=stage,
         progress=view.progress_at(stage),
         served_for=0 if first_token_at is None else now - first_token_at,
+        down_for=now - min([now, *view.gone.values(), *(e.at for e in trusted if e.alarming)]),
         ranks=lead.ranks,
         quotes=lead.quotes,
-        rule=rule,
+        signature=lead.signature if cause == lead.cause else None,
+        numbers={**view.settings, **lead.numbers},
     )
 
 
@@ -96,82 +111,34 @@ def _describe_exit(code: int) -> str:
     return f"the server was ended by signal {-code}"
 
 
-def _errors(engines: Iterable[Engine]) -> list[Error]:
-    every = {id(error): error for engine in engines for error in engine.errors}
-    return sorted(every.values(), key=lambda error: error.quote.line)
-
-
-def _fatal_error(view: View, engines: Sequence[Engine]) -> _Lead | None:
-    errors = _errors(engines)
-    first = next((error for error in errors if error.cause), None)
-    if first is None or first.cause is None:
-        return None
-    raised = _raised(view, engines)
-    onlooker = first.source is not None and not _ranks_in(view, [first])
-    if onlooker and raised and raised.quotes[0].line < first.quote.line:
-        return None  # an engine's timeout is only the echo of a rank's earlier exception
-    alike = [error for error in errors if error.cause == first.cause]
-    quotes = tuple(dict.fromkeys(error.quote for error in alike))[:MAX_QUOTES]
-    return _Lead(first.cause, first.quote.text, _ranks_in(view, alike), quotes)
-
-
-def _ranks_in(view: View, errors: Iterable[Error]) -> tuple[int, ...]:
-    """The ranks that the messages name, or else those that printed them."""
-    ranks = set()
-    for error in errors:
-        pid, rank = whole_number(error.about.get("pid")), whole_number(error.about.get("rank"))
-        source = error.source if pid is None else Source(pid)
-        member = view.members.get(source) if source else None
-        if rank is not None:
-            size = view.topology.ranks_per_engine
-            in_engine = member and member.engine and rank < size
-            ranks.add(rank + (member.engine or 0) * size if member and in_engine else rank)
-        elif member and member.is_rank and member.rank is not None:
-            ranks.add(member.rank)
-    return tuple(sorted(ranks))
-
-
 def _ranks(members: Iterable[Member]) -> tuple[int, ...]:
     return tuple(sorted({member.rank for member in members if member.rank is not None}))
 
 
-def _lost_process(view: View, engines: Sequence[Engine]) -> _Lead | None:
-    """Only the first to go: the others follow it down."""
+def _death(view: View, engines: Sequence[Engine]) -> Lead | None:
+    """Only the first to go: the others follow it down. One that said why is quoted."""
+    errors = errors_of(engines)
     for role, cause in ((Role.ENGINE, CoreCause.ENGINE_DIED), (Role.WORKER, CoreCause.WORKER_DIED)):
         gone = {m: at for e in engines for m, at in gone_members(view, e, role).items()}
         first = [member for member, at in gone.items() if at == min(view.gone.values())]
+        if first and any(error.raised for error in errors):
+            return first_exception(view, errors)
         if first:
-            return _Lead(cause, f"{first[0].label} has ended", _ranks(first))
+            return Lead(cause, f"{first[0].label} has ended", _ranks(first))
     return None
 
 
-def _frozen_process(view: View, engine: Engine, cause: str) -> _Lead | None:
+def _frozen_process(view: View, engine: Engine, cause: str) -> Lead | None:
     for role in (Role.WORKER, Role.ENGINE, Role.FRONTEND):
         if stopped := list(stopped_members(view, engine, role)):
             who = ", ".join(f"{member.label} (pid {member.pid})" for member in stopped)
             named = CoreCause.SILENT_RANK if role is Role.WORKER else cause
-            return _Lead(named, f"{who} {'are' if stopped[1:] else 'is'} stopped", _ranks(stopped))
+            return Lead(named, f"{who} {'are' if stopped[1:] else 'is'} stopped", _ranks(stopped))
     return None
 
 
-def _raised(view: View, engines: Sequence[Engine]) -> _Lead | None:
-    errors = _errors(engines)
-    raised = [error for error in errors if error.raised]
-    if not raised:
-        return None
-    ranks = _ranks_in(view, raised)
-    then = [
-        e for e in errors if e.source == raised[0].source and e.quote.line >= raised[0].quote.line
-    ]
-    quotes = (raised[0].quote, *[error.quote for error in then if not error.raised][:1])
-    who = name_ranks(ranks) if ranks else "a worker"
-    return _Lead(CoreCause.SILENT_RANK, f"{who} raised: {quotes[-1].text}", ranks, quotes)
-
-
-def _rank_evidence(view: View, engines: Sequence[Engine]) -> _Lead | None:
-    if raised := _raised(view, engines):
-        return raised
+def _rank_apart(engines: Sequence[Engine]) -> Lead | None:
     for stall in (engine.stall for engine in engines):
         if stall.apart and len(stall.apart_at) >= LIKE_SAMPLES:
-            return _Lead(CoreCause.SILENT_RANK, stall.apart.description, stall.apart.ranks)
+            return Lead(CoreCause.SILENT_RANK, stall.apart.description, stall.apart.ranks)
     return None

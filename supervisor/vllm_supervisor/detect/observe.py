@@ -1,6 +1,7 @@
 """Take each finding of the probes into the view."""
 
 from vllm_supervisor.detect.engine import Engine
+from vllm_supervisor.detect.errors import note_companion_line
 from vllm_supervisor.detect.output import read_line
 from vllm_supervisor.detect.positions import position_of
 from vllm_supervisor.detect.roster import Clues
@@ -8,6 +9,7 @@ from vllm_supervisor.detect.view import View
 from vllm_supervisor.detect.work import signs_of_work
 from vllm_supervisor.model.observations import (
     CanaryReturned,
+    CompanionPrinted,
     Finding,
     GpusSampled,
     HoldChecked,
@@ -24,12 +26,16 @@ from vllm_supervisor.model.status import ProbeStatus
 from vllm_supervisor.vllm.lines import Source
 
 
-def observe(view: View, at: float, finding: Finding) -> None:
+def observe(view: View, at: float, finding: Finding) -> Finding:
+    """Returns the finding as it may be kept: lines that may hold a client's text are empty."""
     match finding:
         case Printed(lines):
-            for line in lines:
-                read_line(view, at, line)
-        case ProcessesSampled(processes, problem):
+            return Printed(tuple(line if read_line(view, at, line) else "" for line in lines))
+        case CompanionPrinted(log, lines):
+            kept = (line if note_companion_line(view, at, log, line) else "" for line in lines)
+            return CompanionPrinted(log, tuple(kept))
+        case ProcessesSampled(processes, problem, oom_kills):
+            view.note_oom_kills(at, oom_kills)
             _note_probe(view, Probe.PROCESSES, problem)
             if processes or not problem:
                 _note_processes(view, at, {process.pid: process for process in processes})
@@ -43,6 +49,7 @@ def observe(view: View, at: float, finding: Finding) -> None:
             _note_hold(view, at, finding)
         case GpusSampled(_, problem):
             _note_probe(view, Probe.GPUS, problem)
+    return finding
 
 
 def _note_probe(view: View, probe: Probe, problem: str | None) -> None:

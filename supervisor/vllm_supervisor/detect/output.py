@@ -4,41 +4,62 @@ import re
 from collections import deque
 from collections.abc import Mapping
 
-from vllm_supervisor.detect.engine import Error
-from vllm_supervisor.detect.roster import Clues, Member, whole_number
+from vllm_supervisor.detect import errors
+from vllm_supervisor.detect.hearing import Heard, Meaning, Voice, hear
+from vllm_supervisor.detect.roster import Clues, whole_number
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.states import Role
-from vllm_supervisor.vllm.lines import Line, Source, parse_line
+from vllm_supervisor.vllm.lines import Line, Source
 
 LAST_LINES = 15
 MAX_SOURCES = 1024
 MAX_SHAPES = 4096
 MAX_WARNINGS = 100
 _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it waits
-_HARMLESS = {"DEBUG", "INFO", "WARNING"}
 _VARYING = re.compile(r"\w*\d\w*")
+_PLAIN = {"setting", "private", "harmless"}  # these do not make a line any less of a novelty
+# Any other line of an API server that takes requests may hold a client's text.
+_API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown"}
 
 
-def read_line(view: View, at: float, raw: str) -> None:
+def read_line(view: View, at: float, raw: str) -> bool:
+    """Whether the line is fit to keep. An empty one stands for one that was not."""
     view.line_count += 1
-    for line in parse_line(raw, view.logging_prefix):
-        meanings = view.policy.line_meanings.search(line.text)
-        if any(meaning == "ignore" for (meaning, _), _ in meanings):
-            continue
-        if line.source not in view.last_lines and len(view.last_lines) >= MAX_SOURCES:
-            line = line._replace(source=None, name=None)
-        _remember(view, line)
-        if view.up_at is None and not meanings:
-            _note_novelty(view, at, line)
-        for (meaning, name), groups in meanings:
-            _interpret(view, at, line, meaning, name, groups)
+    return bool(raw) and all([take_in(view, at, heard) for heard in hear(view, raw)])  # noqa: C419 - each is taken in
 
 
-def _remember(view: View, line: Line) -> None:
+def take_in(view: View, at: float, heard: Heard) -> bool:
+    """Whether the line is fit to keep."""
+    if heard.voice is Voice.CLIENT:
+        return False
+    if heard.line.source not in view.last_lines and len(view.last_lines) >= MAX_SOURCES:
+        heard = heard._replace(line=heard.line._replace(source=None, name=None))
+    line = heard.line
+    _note_name(view, line)
+    errors.note_errors(view, at, heard)
+    if heard.voice is Voice.ECHO and view.up_at is not None:
+        return False
+    if view.up_at is None and all(meaning.kind in _PLAIN for meaning in heard.meanings):
+        _note_novelty(view, at, line)
+    for meaning in heard.meanings:
+        _interpret(view, at, line, meaning)
+    if _may_quote_a_client(view, heard):
+        return False
+    view.last_lines[line.source].append(line.text)
+    return True
+
+
+def _may_quote_a_client(view: View, heard: Heard) -> bool:
+    if view.up_at is None or view.role_behind(heard.line) is not Role.FRONTEND:
+        return False
+    uncaught = heard.line.level is None and heard.find("exception")
+    return not uncaught and not any(m.kind in _API_SERVER_S_OWN for m in heard.meanings)
+
+
+def _note_name(view: View, line: Line) -> None:
     if line.source not in view.last_lines:
         view.last_lines[line.source] = deque(maxlen=LAST_LINES)
-    view.last_lines[line.source].append(line.text)
     if line.source and line.name and view.names.get(line.source) != line.name:
         view.names[line.source] = line.name
         clues = view.clues.get(line.source, Clues())
@@ -56,10 +77,11 @@ def _note_novelty(view: View, at: float, line: Line) -> None:
         _explain(view, at, line, "the log is moving")
 
 
-def _interpret(
-    view: View, at: float, line: Line, meaning: str, name: str, groups: Mapping[str, str]
-) -> None:
-    match meaning:
+def _interpret(view: View, at: float, line: Line, meaning: Meaning) -> None:
+    kind, name, groups = meaning
+    match kind:
+        case "setting" if view.up_at is None:
+            _note_settings(view, groups)
         case "version" if view.version is None and "version" in groups:
             view.version = view.clean(groups["version"][:64])
         case "rank" if line.source:
@@ -79,30 +101,15 @@ def _interpret(
         case "shm_warning":
             _note_shm_warning(view, at, line)
         case "hold" | "release" if view.up_at is not None and _from_engine(view, line):
-            view.set_held(at, meaning == "hold")  # an API server's errors can echo a client
-        case "signature" | "raised" | "exception" if line.level not in _HARMLESS:
-            _note_error(view, at, line, meaning, name, groups)
+            view.set_held(at, kind == "hold")  # an API server's errors can echo a client
 
 
-def _note_error(
-    view: View, at: float, line: Line, meaning: str, name: str, groups: Mapping[str, str]
-) -> None:
-    """Once clients can reach the server, its API server's errors may be echoes of their text."""
-    author = _author(view, line)
-    role = author.role if author else None
-    if view.up_at is not None and role is Role.FRONTEND and meaning != "exception":
-        return
-    error = Error(
-        at,
-        _quote(view, line),
-        line.source,
-        cause=view.policy.signatures[name].cause if meaning == "signature" else None,
-        raised=meaning == "raised",
-        trusted=view.up_at is None or role in (Role.ENGINE, Role.WORKER),
-        about=groups,
-    )
-    for engine in view.engines_of(author):
-        engine.note_error(error)
+def _note_settings(view: View, groups: Mapping[str, str]) -> None:
+    for name, text in groups.items():
+        if (number := whole_number(text)) is not None:
+            view.settings.setdefault(
+                "--" + name.replace("_", "-"), number
+            )  # a draft model's follow
 
 
 def _note_rank(view: View, source: Source, groups: Mapping[str, str]) -> None:
@@ -119,9 +126,8 @@ def _enter_phase(view: View, at: float, line: Line, phase: str) -> None:
     if view.address_is_guess and number == len(view.policy.phases):
         view.listening_at = at  # uvicorn's own word may be turned off
     if number > view.furthest_phase:
-        view.furthest_phase = number
-        for engine in view.engines.values():  # start-up went on, so those did no harm
-            engine.errors = [error for error in engine.errors if error.cause or error.raised]
+        view.furthest_phase, view.phase_count = number, view.phase_count + 1
+        errors.outlive_errors(view, at, line.source)
 
 
 def _note_bar(view: View, at: float, line: Line, groups: Mapping[str, str]) -> None:
@@ -135,29 +141,21 @@ def _note_bar(view: View, at: float, line: Line, groups: Mapping[str, str]) -> N
 
 def _note_shm_warning(view: View, at: float, line: Line) -> None:
     """Counted per process, as several may warn of the same minute."""
-    for engine in view.engines_of(_author(view, line)):
+    for engine in view.engines_of(view.author(line)):
         # An engine warns only while it waits for a step. Old workers also warn when idle.
         if view.held or (view.owed_since(engine) is None and not _from_engine(view, line)):
             continue
         warnings = engine.stall.shm_warnings.setdefault(line.source, [])
         if warnings and at - warnings[-1][0] > _WARNINGS_IN_A_ROW:
             warnings.clear()
-        warnings[MAX_WARNINGS:] = [(at, _quote(view, line))]
+        warnings[MAX_WARNINGS:] = [(at, Quote(view.line_count, line.text))]
 
 
 def _explain(view: View, at: float, line: Line, explanation: str) -> None:
-    for engine in view.engines_explained_by(_author(view, line)):
+    for engine in view.engines_explained_by(view.author(line)):
         engine.explain(at, explanation)
 
 
-def _author(view: View, line: Line) -> Member | None:
-    return view.members.get(line.source) if line.source else None
-
-
 def _from_engine(view: View, line: Line) -> bool:
-    author = _author(view, line)
+    author = view.author(line)
     return author is not None and author.role is Role.ENGINE
-
-
-def _quote(view: View, line: Line) -> Quote:
-    return Quote(view.line_count, view.clean(line.text))

@@ -168,7 +168,9 @@ class _Tree:
         known, workers = self._clues[source], self._workers_of.get(engine, [])
         engine_computes = any(self._clues[worker].parent_is_rank_0 for worker in workers)
         if self._roles[source] is Role.ENGINE:
-            return 0 if engine_computes or (not workers and self._per_engine == 1) else None
+            workers_would_show = self._topology.sizes_known or source.pid in self._processes
+            alone = workers_would_show and not workers and self._per_engine == 1
+            return 0 if engine_computes or alone else None
         if (known.tp, known.pp, known.pcp) != (None, None, None):
             within_stage = (known.pcp or 0) * self._tensor + (known.tp or 0)
             return (known.pp or 0) * self._per_stage + within_stage

@@ -1,6 +1,6 @@
 """What is known of one launch. `observe.py` keeps it up to date; `facts.py` reads it."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from vllm_supervisor.detect.engine import Engine
@@ -10,10 +10,25 @@ from vllm_supervisor.model.observations import ProcessSample, Reach
 from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.model.status import ProbeStatus
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.vllm.lines import Source
+from vllm_supervisor.vllm.lines import Line, Source
 from vllm_supervisor.vllm.secrets import Redactor
 
 LONGEST_QUOTE = 600
+
+
+@dataclass(frozen=True)
+class Aside:
+    """A record with a client's text in it, which may have more lines."""
+
+    opener: Line
+    is_error: bool
+    runs_on: bool  # into lines without a header
+
+    def continues_in(self, line: Line) -> bool:
+        opener = self.opener
+        if line.level is None:
+            return self.runs_on and line.source in (None, opener.source)
+        return bool(line.place) and (line.place, line.source) == (opener.place, opener.source)
 
 
 @dataclass
@@ -35,8 +50,12 @@ class View:
     # From the output.
     phase: str | None = None
     furthest_phase: int = 0
+    phase_count: int = 0  # how often the furthest phase has changed
     listening_at: float | None = None  # by its own word
+    settings: dict[str, float] = field(default_factory=dict)  # by flag
     line_count: int = 0
+    companion_line_counts: Counter[str] = field(default_factory=Counter)
+    aside: Aside | None = None
     last_lines: dict[Source | None, deque[str]] = field(default_factory=dict)
     line_shapes: set[int] = field(default_factory=set)
     bars: dict[str, str] = field(default_factory=dict)
@@ -57,6 +76,8 @@ class View:
     peak_memory: dict[int, int] = field(default_factory=dict)
     stopped_since: dict[int, float] = field(default_factory=dict)
     gone: dict[Member, float] = field(default_factory=dict)
+    oom_kills: tuple[int, int] | None = None  # the kernel's count at first, and now
+    oom_kill_at: float | None = None
     stack_read_at: dict[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -158,7 +179,33 @@ class View:
             self.held = held
             self.restart_clocks(at)
 
+    def note_oom_kills(self, at: float, count: int | None) -> None:
+        if count is not None:
+            first, last = self.oom_kills or (count, count)
+            self.oom_kills = first, count
+            if count > last:
+                self.oom_kill_at = at
+
+    def author(self, line: Line) -> Member | None:
+        return self.members.get(line.source) if line.source else None
+
+    def role_behind(self, line: Line) -> Role | None:
+        """Old versions give the API server no prefix, and run the engine inside it."""
+        if line.place and self.policy.processes.frontend_files.matches(line.place):
+            return Role.FRONTEND
+        author = self.author(line)
+        return author.role if author else None
+
+    def scrub(self, text: str) -> str:
+        """Text from outside, without secrets and prompts."""
+        starts = [
+            start
+            for p in self.policy.logs.private.values()
+            if (start := p.before(text)) is not None
+        ]
+        return self.redact(min(starts, key=len) + "[removed]" if starts else text)
+
     def clean(self, text: str) -> str:
-        """Text from outside, made fit to keep."""
-        text = self.redact(text).rstrip()
+        """The same, and short enough to quote."""
+        text = self.scrub(text).rstrip()
         return text if len(text) <= LONGEST_QUOTE else text[: LONGEST_QUOTE - 3] + "..."

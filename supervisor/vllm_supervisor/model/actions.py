@@ -1,12 +1,13 @@
 """Everything that the core can ask for. Results come back as observations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.recording import Recording
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,15 @@ class SaveIncident:
 
 
 @dataclass(frozen=True)
+class SaveRecording:
+    """`scrub` takes secrets and prompts out of a text; too slow for the core to do on them all."""
+
+    incident: Incident
+    recording: Recording
+    scrub: Callable[[str], str] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
 class Announce:
     """Tell the operator what happened, and why."""
 
@@ -104,6 +114,7 @@ Action = (
     | StopServer
     | SaveHistory
     | SaveIncident
+    | SaveRecording
     | Announce
     | Finish
 )

@@ -14,7 +14,6 @@ class CoreCause(StrEnum):
     WORKER_DIED = "worker-died"
     ENGINE_DIED = "engine-died"
     SERVER_KILLED = "server-killed"
-    HOST_OOM = "host-oom"
     LAUNCH_FAILED = "launch-failed"
     PORT_IN_USE = "port-in-use"
     UNKILLABLE = "unkillable-process"
@@ -38,6 +37,7 @@ class Diagnosis:
     stage: Stage
     progress: int = 0  # grows with each start-up phase and stage; 0 if nothing was started
     served_for: float = 0  # seconds since the first token
+    down_for: float = 0  # seconds for which clients have had no answer
     ranks: tuple[int, ...] = ()
     quotes: tuple[Quote, ...] = ()
     rule: str | None = None  # the hang rule that fired; None when the server ended by itself

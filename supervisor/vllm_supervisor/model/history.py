@@ -29,6 +29,9 @@ class Case:
     tried: tuple[str, ...] = ()
     harmful: tuple[str, ...] = ()  # remedies with which the server failed sooner
     combined: bool = False  # the last rung has been used
+    signature: str | None = None  # that last showed it
+    numbers: Mapping[str, float] = field(default_factory=dict)  # seen with no remedy against it
+    computed: Mapping[str, Change] = field(default_factory=dict)  # each such remedy's last try
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,18 @@ class ClearedStall:
 
 
 @dataclass(frozen=True)
+class Served:
+    """A launch that gave tokens."""
+
+    launch_id: str
+    version: str | None
+    command: str  # with its remedies, without secrets
+    since: float
+
+
+@dataclass(frozen=True)
 class History:
-    launch_id: str = ""  # a digest of the user's launch; the fields below it hold for that one
+    launch_id: str = ""  # a digest of the user's launch; most fields below hold for that one only
     restarts: int = 0
     last_cause: str | None = None
     gave_up: str | None = None  # the reason, until the next launch
@@ -62,3 +75,9 @@ class History:
     cases: tuple[Case, ...] = ()
     cleared_stalls: Mapping[Stage, ClearedStall] = field(default_factory=dict)
     version: str | None = None  # of vLLM
+    served: tuple[Served, ...] = ()  # the last two different launches, the older first
+
+    @property
+    def remedy_names(self) -> tuple[str, ...]:
+        """Each once: a computed remedy may stand on top of its own proven step."""
+        return tuple(dict.fromkeys(applied.remedy for applied in self.remedies))

@@ -33,6 +33,7 @@ class ProcessEvidence:
     status: str
     stack: tuple[str, ...] = ()
     last_lines: tuple[str, ...] = ()
+    position: str | None = None  # equal for like stacks
 
 
 @dataclass(frozen=True)

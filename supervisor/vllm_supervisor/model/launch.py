@@ -60,6 +60,7 @@ class Topology:
     data: int = 1
     engines: tuple[int, ...] = (0,)  # the data-parallel ranks behind this endpoint
     all_local: bool = True  # every rank descends from the launched process
+    sizes_known: bool = True  # False where nothing shows the flags
 
     @property
     def ranks_per_engine(self) -> int:

@@ -59,16 +59,21 @@ class Document:
     def mistake(self, key: KeyPath, message: str) -> Mistake:
         """A mistake at `key`, or at the nearest key above it that was written."""
         written = next(key[:n] for n in range(len(key), -1, -1) if key[:n] in self.places)
+        if key[-1:] == (0,) and written != key:  # one value, which stands for a list of one
+            key = key[:-1]
         return Mistake(self.places[written], key, message)
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, *, built_in: bool = False) -> Document:
+    """libyaml is much faster on our own files; for a user's, its messages are poorer."""
+    loader = yaml.CSafeLoader if built_in and yaml.__with_libyaml__ else yaml.SafeLoader
     file = str(path)
     text = _read_text(path)
     _refuse_typography(text, file)
     try:
-        _refuse_deep_nesting(text, file)
-        root = yaml.compose(text, yaml.SafeLoader)
+        if not built_in:
+            _refuse_deep_nesting(text, file)
+        root = yaml.compose(text, loader)
     except yaml.MarkedYAMLError as error:
         raise PolicyError(_syntax_mistake(error, file)) from None
     except yaml.reader.ReaderError as error:

@@ -15,7 +15,11 @@ class Logs(Section):
     """What lines mean. The field names are the meanings."""
 
     ignore: Patterns
+    request_error: Patterns
+    private: Patterns
+    harmless: Patterns
     version: Patterns
+    setting: Patterns
     rank: Patterns
     listening: Patterns
     tokens: Patterns
@@ -25,7 +29,15 @@ class Logs(Section):
     hold: Patterns
     release: Patterns
     raised: Patterns
+    failed: Patterns
     exception: Patterns
+    # For saved logs, where no probe tells these.
+    start: Patterns
+    arguments: Patterns
+    statistics: Patterns
+    owed: Patterns
+    response: Patterns
+    shutdown: Patterns
 
 
 class Frames(Section):
@@ -54,6 +66,7 @@ class ProcessName(Section):
 class Processes(Section):
     names: dict[Id, ProcessName]
     unnamed_child: Regex
+    frontend_files: Regex
     compilers: Patterns
     resource_tracker: Regex
     shm_files: Regex

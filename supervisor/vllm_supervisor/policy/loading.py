@@ -63,7 +63,7 @@ def _locate(name: str, folder: Path) -> Path:
 
 def _collect(path: Path, documents: dict[Path, Document], chain: tuple[Path, ...]) -> None:
     """Add a file after those that it extends. Each counts once, so siblings can be mixed."""
-    document = read_document(path)
+    document = read_document(path, built_in=BUILT_IN in path.parents)
     if document.data.get("version") != "1":
         key = next((key for key in document.data if key.lower().startswith("ver")), "version")
         raise PolicyError(document.mistake((key,), "this supervisor reads `version: 1`"))

@@ -1,7 +1,7 @@
 """What is wrong with a merged policy, in words that say how to put it right."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from difflib import get_close_matches
 from typing import get_args, get_origin
 
@@ -85,33 +85,45 @@ def size_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
 
 def reference_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
     """Names that lead nowhere."""
-
-    def check(kind: str, name: str, known: Collection[str], *key: str | int) -> Iterator[Mistake]:
-        if name in known:
-            return
-        section = {"cause": "causes", "remedy": "remedies", "phase": "phases"}[kind]
-        if (section, name) in document.places and name not in getattr(policy, section):
-            user = ".".join(part for part in key if isinstance(part, str))
-            yield document.mistake((section, name), f"is removed, but {user} still names it")
-        else:
-            yield document.mistake(key, f"unknown {kind} {name!r}; {suggestion(name, known)}")
-
     for core in CoreCause:
         if core not in policy.causes:
             yield document.mistake(("causes", core.value), "every policy must define this cause")
-    for index, name in enumerate(policy.allow):
-        yield from check("remedy", name, policy.remedies, "allow", index)
+    for kind, name, key in _references(policy):
+        section = {"cause": "causes", "remedy": "remedies", "phase": "phases"}[kind]
+        known = getattr(policy, section)
+        if name not in known and (section, name) in document.places:
+            user = ".".join(part for part in key if isinstance(part, str))
+            yield document.mistake((section, name), f"is removed, but {user} still names it")
+        elif name not in known:
+            yield document.mistake(key, f"unknown {kind} {name!r}; {suggestion(name, known)}")
+    groups = {g for entry in policy.signatures.values() for p in entry.match for g in p.groups}
+    for name, remedy in policy.remedies.items():
+        for setting, formula in remedy.compute.items():
+            key = ("remedies", name, "compute", setting, "captured")
+            if formula.captured and formula.captured not in groups:
+                hint = suggestion(formula.captured, sorted(groups))
+                yield document.mistake(key, f"no signature has a group of this name; {hint}")
+
+
+def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
+    """Each use of an id: its kind, the id, and where it stands."""
+
+    def listed(kind: str, names: Iterable[str], *key: str) -> list[tuple[str, str, KeyPath]]:
+        return [(kind, name, (*key, index)) for index, name in enumerate(names)]
+
+    yield from listed("remedy", policy.allow, "allow")
     for name, signature in policy.signatures.items():
-        yield from check("cause", signature.cause, policy.causes, "signatures", name, "cause")
-    for name, hang in policy.hangs.items():
-        yield from check("cause", hang.cause or name, policy.causes, "hangs", name, "cause")
-    for section, rules in (("hangs", policy.hangs), ("doubts", policy.doubts)):
-        for name, rule in rules.items():
-            for phase in rule.when.phase:
-                yield from check("phase", phase, policy.phases, section, name, "when", "phase")
+        yield "cause", signature.cause, ("signatures", name, "cause")
+        yield from listed("cause", signature.yields_to, "signatures", name, "yields_to")
+        yield from listed("remedy", signature.ladder or (), "signatures", name, "ladder")
+    for section in ("hangs", "doubts", "guesses"):
+        for name, rule in getattr(policy, section).items():
+            yield from listed("phase", rule.when.phase, section, name, "when", "phase")
+            if section != "doubts":
+                yield "cause", rule.cause or name, (section, name, "cause")
     for name, cause in policy.causes.items():
-        ladders: dict[KeyPath, tuple[str, ...]] = {("ladder",): cause.ladder}
-        ladders |= {("ladder_while", s.value): rungs for s, rungs in cause.ladder_while.items()}
-        for key, rungs in ladders.items():
-            for index, rung in enumerate(rungs):
-                yield from check("remedy", rung, policy.remedies, "causes", name, *key, index)
+        if cause.after_oom_kill:
+            yield "cause", cause.after_oom_kill, ("causes", name, "after_oom_kill")
+        yield from listed("remedy", cause.ladder, "causes", name, "ladder")
+        for stage, rungs in cause.ladder_while.items():
+            yield from listed("remedy", rungs, "causes", name, "ladder_while", stage.value)

@@ -1,13 +1,12 @@
 """A whole policy. docs/policy.md explains every key; the default values live in policies/."""
 
-from enum import StrEnum
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from vllm_supervisor.model.launch import Change
 from vllm_supervisor.model.states import Stage
+from vllm_supervisor.policy.failures import Cause, Remedy, Signature
 from vllm_supervisor.policy.grammar import (
     CommandLineGrammar,
     Frames,
@@ -18,22 +17,18 @@ from vllm_supervisor.policy.grammar import (
     Processes,
 )
 from vllm_supervisor.policy.values import (
-    Argument,
     Count,
     Duration,
-    Flag,
     Id,
+    Ids,
     Interval,
     PatternSet,
     Rate,
-    Regex,
     Section,
-    Variable,
-    VllmVersion,
+    Size,
     one_or_more,
 )
 
-Ids = Annotated[tuple[Id, ...], BeforeValidator(one_or_more)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Factor = Annotated[float, Field(ge=1, le=100)]
 
@@ -57,7 +52,7 @@ class Work(Section):
     memory_growth: Rate
 
 
-class When(Section):
+class Conditions(Section):
     """Conditions that must all hold. Each `_for` is the least time for which a fact is true."""
 
     state: Annotated[tuple[Stage, ...], BeforeValidator(one_or_more)] = tuple(Stage)
@@ -81,6 +76,8 @@ class When(Section):
         values = {name: getattr(self, name) for name in type(self).model_fields}
         return {name: limit for name, limit in values.items() if name.endswith("_for") and limit}
 
+
+class When(Conditions):
     @model_validator(mode="after")
     def _needs_a_symptom(self) -> Self:
         if not self.limits and not self.shm_warnings:
@@ -93,13 +90,21 @@ class Without(Section):
     metrics: Duration = 0
 
 
-class Doubt(Section):
-    when: When
+class Rule(Section):
+    when: Conditions
     without: Without = Without()
+
+
+class Doubt(Rule):
+    when: When
 
 
 class Hang(Doubt):
     cause: Id | None = None  # the rule's own id if absent
+
+
+class Guess(Rule):
+    cause: Id | None = None
 
 
 class Patience(Section):
@@ -139,63 +144,9 @@ class Stop(Section):
     release_timeout: Duration
 
 
-class Restart(StrEnum):
-    """When an unchanged restart is worth its minutes."""
-
-    FIRST = "first"
-    ONCE = "once"
-    WHILE_SERVING = "while-serving"
-    LAST = "last"
-    NEVER = "never"
-
-
-class Signature(Section):
-    match: Regex
-    cause: Id
-    yields_to: Ids = ()
-    echo: bool = False
-    companion: bool = False
-    # In place of the cause's own.
-    restart: Restart | None = None
-    ladder: Ids | None = None
-    advice: str | None = None
-
-    @property
-    def is_specific(self) -> bool:
-        return (self.restart, self.ladder, self.advice) != (None, None, None)
-
-
-class Cause(Section):
-    summary: str
-    restart: Restart = Restart.FIRST
-    ladder: Ids = ()
-    ladder_while: dict[Stage, Ids] = {}
-    flags_at_fault: bool = False
-    advice: str | None = None
-
-
-class Remedy(Section):
-    summary: str
-    flags: dict[Flag, Argument] = {}
-    remove_flags: Annotated[tuple[Flag, ...], BeforeValidator(one_or_more)] = ()
-    env: dict[Variable, Argument] = {}
-    remove_env: Annotated[tuple[Variable, ...], BeforeValidator(one_or_more)] = ()
-    since: VllmVersion | None = None
-    before: VllmVersion | None = None
-    min_ranks: Count = 1
-    unless_flags: dict[Flag, Argument] = {}
-    only_models: Regex | None = None
-    needs_allow: bool = False
-
-    @property
-    def change(self) -> Change:
-        return Change(self.flags, self.remove_flags, self.env, self.remove_env)
-
-    @model_validator(mode="after")
-    def _changes_something(self) -> Self:
-        if not self.change.settings():
-            raise ValueError("a remedy needs flags, remove_flags, env or remove_env")
-        return self
+class Retention(Section):
+    incidents: Count
+    bytes: Size
 
 
 class Policy(Section):
@@ -205,9 +156,11 @@ class Policy(Section):
     work: Work
     doubts: dict[Id, Doubt]
     hangs: dict[Id, Hang]
+    guesses: dict[Id, Guess]
     patience: Patience
     recovery: Recovery
     stop: Stop
+    retention: Retention
     signatures: dict[Id, Signature]
     causes: dict[Id, Cause]
     remedies: dict[Id, Remedy]
@@ -224,9 +177,20 @@ class Policy(Section):
         """Every pattern for log lines, labelled (meaning, id)."""
         groups = {meaning: getattr(self.logs, meaning) for meaning in Logs.model_fields}
         groups["phase"] = self.phases
-        groups["signature"] = {name: entry.match for name, entry in self.signatures.items()}
-        return PatternSet(
+        entries = [
             ((meaning, name), pattern)
             for meaning, patterns in groups.items()
             for name, pattern in patterns.items()
-        )
+        ]
+        entries += [
+            (("signature", name), pattern)
+            for name, signature in self.signatures.items()
+            for pattern in signature.match
+        ]
+        return PatternSet(entries)
+
+    def treatment(self, cause: str, signature: str | None) -> Cause:
+        """A cause, with what the signature that showed it says in place of the general."""
+        entry = self.signatures.get(signature or "")
+        general = self.causes[cause]
+        return general.refined_by(entry) if entry else general

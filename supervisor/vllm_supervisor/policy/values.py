@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Generic, TypeVar
 
 import re2
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from vllm_supervisor.model.launch import Version
 
@@ -41,18 +41,24 @@ class Pattern:
         except re2.error as error:
             reason = error.args[0].decode(errors="replace")
             raise ValueError(f"not a pattern in RE2 syntax: {reason}") from None
-        self._groups = {name.decode(): index for name, index in self._compiled.groupindex.items()}
+        self.groups = {name.decode(): index for name, index in self._compiled.groupindex.items()}
 
     def search(self, text: str) -> dict[str, str] | None:
         """The named groups of the first match, or None."""
         match = self._compiled.search(_encode(text))
         if match is None:
             return None
-        groups = ((name, match.group(index)) for name, index in self._groups.items())
+        groups = ((name, match.group(index)) for name, index in self.groups.items())
         return {name: value.decode(errors="replace") for name, value in groups if value is not None}
 
     def matches(self, text: str) -> bool:
         return self.search(text) is not None
+
+    def before(self, text: str) -> str | None:
+        """What precedes the first match, or None."""
+        encoded = _encode(text)
+        match = self._compiled.search(encoded)
+        return None if match is None else encoded[: match.start()].decode(errors="replace")
 
 
 class PatternSet(Generic[T]):
@@ -74,7 +80,10 @@ class PatternSet(Generic[T]):
         if not hits:
             return []
         entries = (self._entries[index] for index in sorted(hits))
-        return [(label, pattern.search(text) or {}) for label, pattern in entries]
+        return [
+            (label, (pattern.search(text) or {}) if pattern.groups else {})
+            for label, pattern in entries
+        ]
 
 
 def _text(value: object) -> str:
@@ -94,6 +103,13 @@ def _rate(value: object) -> float:
     match = re.fullmatch(rf"{_NUMBER} *({'|'.join(_BYTES)})/s", _text(value).strip())
     if not match:
         raise ValueError(f"{value!r} is not a rate; write it like 256KiB/s or 1MiB/s")
+    return float(match[1]) * _BYTES[match[2]]
+
+
+def _size(value: object) -> float:
+    match = re.fullmatch(rf"{_NUMBER} *({'|'.join(_BYTES)})", _text(value).strip())
+    if not match:
+        raise ValueError(f"{value!r} is not a size; write it like 256MiB or 1GB")
     return float(match[1]) * _BYTES[match[2]]
 
 
@@ -132,11 +148,14 @@ def one_or_more(value: object) -> Sequence[object]:
 Duration = Annotated[float, PlainValidator(_duration)]
 Interval = Annotated[Duration, AfterValidator(_above_zero)]
 Rate = Annotated[float, PlainValidator(_rate), AfterValidator(_above_zero)]
+Size = Annotated[float, PlainValidator(_size), AfterValidator(_above_zero)]
 Count = Annotated[int, Field(ge=1)]
 VllmVersion = Annotated[Version, PlainValidator(_version)]
 Regex = Annotated[Pattern, PlainValidator(_pattern)]
 Id = Annotated[str, _shaped(r"[A-Za-z0-9][\w.-]{0,63}", "an id: use letters, digits, - and _")]
+Ids = Annotated[tuple[Id, ...], BeforeValidator(one_or_more)]
 Flag = Annotated[str, _shaped(r"--[a-z][\w.-]*", "a long flag, such as --enforce-eager")]
 Variable = Annotated[str, _shaped(r"[A-Za-z_]\w*", "the name of an environment variable")]
+Setting = Annotated[str, _shaped(r"--[a-z][\w.-]*|[A-Za-z_]\w*", "a long flag or a variable")]
 Argument = Annotated[str, _shaped(r"[^\x00]*", "free of NUL characters")]
 UrlPath = Annotated[str, _shaped(r"/[!-~]*", "a path that starts with /")]

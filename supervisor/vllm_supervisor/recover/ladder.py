@@ -1,15 +1,18 @@
 """Choose the next rung of a cause's ladder, and work out the launch that remedies make."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.model.history import Applied, Case
 from vllm_supervisor.model.launch import Change
-from vllm_supervisor.policy.schema import Policy, Remedy
+from vllm_supervisor.policy.failures import Remedy
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.recover.formulas import Numbers, change_of
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.editing import CannotEdit, apply_change, without_flags
 from vllm_supervisor.vllm.settings import topology_of
+from vllm_supervisor.vllm.showing import change_words
 from vllm_supervisor.vllm.versions import within
 
 
@@ -22,8 +25,7 @@ class Climb:
 
 def with_remedies(command: Command, remedies: Iterable[Applied]) -> Command:
     for applied in remedies:
-        with suppress(CannotEdit):  # it could when it was chosen, for this same launch
-            command = apply_change(command, applied.change)
+        command = _changed(command, applied.change)
     return command
 
 
@@ -34,66 +36,112 @@ def permitted(name: str, policy: Policy) -> bool:
     return not remedy.needs_allow or name in policy.allow
 
 
-def climb(case: Case, kept: Sequence[Applied], command: Command, policy: Policy) -> Climb:
-    """The first untried rung; after those, all of them together; after that, nothing."""
-    cause = policy.causes[case.failure.cause]
-    ladder = cause.ladder_while.get(case.failure.stage, cause.ladder)
+def climb(
+    case: Case, latest: Numbers, kept: Sequence[Applied], command: Command, policy: Policy
+) -> Climb:
+    """The first untried rung; after those, all of them together; after that, nothing.
+
+    `latest` has the numbers of the launch that has just failed.
+    """
+    ladder = policy.treatment(case.failure.cause, case.signature).ladder_at(case.failure.stage)
     probation = max(policy.recovery.probation, 2 * case.served_for)
     advice: list[str] = []
 
-    def rung(name: str, beside: Sequence[Applied]) -> Applied | None:
-        change = _change_for(name, beside, command, policy, advice)
+    def rung(name: str, change: Change | None, beside: Sequence[Applied]) -> Applied | None:
+        change = change and _usable(name, change, beside, command, policy, advice)
         return Applied(name, change, case.failure, probation) if change else None
 
     for name in ladder:
-        if name not in case.tried and (applied := rung(name, kept)):
-            return Climb((applied,), replace(case, tried=(*case.tried, name)), tuple(advice))
+        remedy = policy.remedies[name]
+        if case.tried.count(name) >= remedy.tries or name in case.harmful:
+            continue
+        start, numbers = with_remedies(command, kept), case.numbers
+        if name in case.computed:  # go on from the last try
+            start, numbers = _changed(start, case.computed[name]), {**numbers, **latest}
+        if applied := rung(name, change_of(remedy, start, numbers), kept):
+            computed = {**case.computed, name: applied.change} if remedy.compute else case.computed
+            tried = replace(case, tried=(*case.tried, name), computed=computed)
+            return Climb((applied,), tried, tuple(advice))
 
     together: list[Applied] = []
     for name in reversed(ladder):  # a stronger rung makes a milder one needless
+        change = case.computed.get(name, policy.remedies[name].fixed_change)
         worth_it = name in case.tried and name not in case.harmful and not case.combined
-        if worth_it and (applied := rung(name, [*kept, *together])):
+        if worth_it and (applied := rung(name, change, [*kept, *together])):
             together.insert(0, applied)
     if len(together) > 1:
         return Climb(tuple(together), replace(case, combined=True), tuple(advice))
     return Climb((), case, tuple(dict.fromkeys(advice)))
 
 
-def _change_for(
-    name: str, beside: Sequence[Applied], command: Command, policy: Policy, advice: list[str]
+def open_rungs(
+    ladder: Iterable[str], numbers: Numbers, command: Command, policy: Policy
+) -> Iterator[tuple[str, Change]]:
+    """Those that would change this launch, whether or not the policy lets us apply them."""
+    for name in ladder:
+        remedy = policy.remedies[name]
+        change = change_of(remedy, command, numbers)
+        if change and _fits(remedy, command):
+            change = _less_absent(change, command)
+            if _has_effect(change, command) or (change.flags and not command.editable):
+                yield name, change
+
+
+def _usable(
+    name: str,
+    change: Change,
+    beside: Sequence[Applied],
+    command: Command,
+    policy: Policy,
+    advice: list[str],
 ) -> Change | None:
     remedy, current = policy.remedies[name], with_remedies(command, beside)
-    change = remedy.change
-    if not _fits(remedy, current) or any(_undoes(change, other.change) for other in beside):
+    others = [other for other in beside if other.remedy != name]
+    if not _fits(remedy, current) or any(_undoes(change, other.change) for other in others):
         return None
+    offer = f"{name}: {remedy.summary} ({change_words(_less_absent(change, current))})"
     try:
         if apply_change(current, change).launch == current.launch:
             return None
     except CannotEdit as obstacle:
-        advice.append(f"{name}: {remedy.summary} Its flags were not applied: {obstacle}.")
+        advice.append(f"{offer} Its flags were not applied: {obstacle}.")
         change = without_flags(change)
         if not _has_effect(change, current):
             return None
     if permitted(name, policy):
         return change
     needs = f"`allow: [{name}]`" if policy.recovery.fallback else "`recovery.fallback`"
-    advice.append(f"{name}: {remedy.summary} The policy needs {needs} to apply it.")
+    advice.append(f"{offer} The policy needs {needs} to apply it.")
     return None
 
 
-def _has_effect(change: Change, command: Command) -> bool:
+def _changed(command: Command, change: Change) -> Command:
     with suppress(CannotEdit):
-        return apply_change(command, change).launch != command.launch
-    return False
+        return apply_change(command, change)
+    return command
+
+
+def _has_effect(change: Change, command: Command) -> bool:
+    return _changed(command, change).launch != command.launch
+
+
+def _less_absent(change: Change, command: Command) -> Change:
+    """For people: no word of removing a flag that is not there."""
+    present = tuple(flag for flag in change.remove_flags if command.uses(flag))
+    return replace(change, remove_flags=present or change.remove_flags[:1])
 
 
 def _fits(remedy: Remedy, command: Command) -> bool:
     topology = topology_of(command)
-    sizes_known = command.editable or command.in_shell_text
+    ranks = topology.ranks_per_engine * topology.data
+    ruled_out = (
+        command.setting(flag) is not None if value == "*" else command.has(flag, value)
+        for flag, value in remedy.unless_flags.items()
+    )
     return (
         within(command.version, remedy.since, remedy.before)
-        and (not sizes_known or topology.ranks_per_engine * topology.data >= remedy.min_ranks)
-        and not any(command.has(flag, value) for flag, value in remedy.unless_flags.items())
+        and (not topology.sizes_known or ranks >= remedy.min_ranks)
+        and not any(ruled_out)
         and (remedy.only_models is None or remedy.only_models.matches(command.model))
     )
 

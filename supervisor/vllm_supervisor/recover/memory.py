@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from vllm_supervisor.model.history import Case, ClearedStall, Failure, History
+from vllm_supervisor.model.history import Case, ClearedStall, Failure, History, Served
 from vllm_supervisor.model.states import Stage
+from vllm_supervisor.model.words import duration
 from vllm_supervisor.policy.schema import Patience, Policy
 from vllm_supervisor.recover.ladder import permitted
 
@@ -11,7 +12,7 @@ from vllm_supervisor.recover.ladder import permitted
 def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:
     """A stored history, less what no longer holds for this launch, policy and clock."""
     if history.launch_id != launch_id:
-        return History(launch_id, history.restarts, history.last_cause)
+        return History(launch_id, history.restarts, history.last_cause, served=history.served)
     cases = tuple(case for case in history.cases if case.failure.cause in policy.causes)
     return replace(
         history,
@@ -43,6 +44,29 @@ def after_serving(history: History, token_seconds: float) -> History:
             history = with_case(history, replace(case, last_at=None))
         remedies.append(replace(applied, ran_as_far=True, proven=proven))
     return replace(history, remedies=tuple(remedies), failed_starts=0)
+
+
+def after_first_token(history: History, command: str, now: float) -> History:
+    same = [served for served in history.served[-1:] if _is_present(served, history)]
+    others = [served for served in history.served if not _is_present(served, history)]
+    present = Served(history.launch_id, history.version, command, same[0].since if same else now)
+    return replace(history, served=(*others[-1:], present))
+
+
+def way_back(history: History, policy: Policy, now: float) -> str | None:
+    """The last other launch that served, while the present one is still new."""
+    others = [served for served in history.served if not _is_present(served, history)]
+    ages = [now - served.since for served in history.served if _is_present(served, history)]
+    if not others or max(ages, default=0) > policy.recovery.recurrence:
+        return None
+    last = others[-1]
+    version = f"vLLM {last.version}, " if last.version else ""
+    began = f"from {duration(max(now - last.since, 0))} ago"
+    return f"Go back to the last launch that served ({version}{began}): {last.command}"
+
+
+def _is_present(served: Served, history: History) -> bool:
+    return (served.launch_id, served.version) == (history.launch_id, history.version)
 
 
 def after_cleared_stall(

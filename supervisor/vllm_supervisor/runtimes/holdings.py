@@ -10,6 +10,7 @@ from vllm_supervisor.model.footprint import Footprint
 from vllm_supervisor.model.observations import ProcessesSampled
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.gpus import GpuReader
+from vllm_supervisor.probes.host import oom_kills
 from vllm_supervisor.runtimes.gpu_memory import wait_for_gpu_memory
 from vllm_supervisor.runtimes.shm import ShmFiles
 from vllm_supervisor.runtimes.tree import Tree
@@ -55,7 +56,7 @@ class Holdings:
 
         def read() -> ProcessesSampled:
             self._shm.claim(stat.pid for stat in stats)
-            return ProcessesSampled(tuple(map(procfs.sample, stats)))
+            return ProcessesSampled(tuple(map(procfs.sample, stats)), oom_kills=oom_kills())
 
         try:
             sampled = await self._errand.run(read, self._policy.probes.timeout)

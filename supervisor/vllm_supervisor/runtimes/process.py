@@ -17,6 +17,7 @@ from vllm_supervisor.model.observations import (
     ServerStopped,
 )
 from vllm_supervisor.policy.schema import Stop
+from vllm_supervisor.probes.host import oom_kills
 from vllm_supervisor.runtimes import ports
 from vllm_supervisor.runtimes.base import Listener
 from vllm_supervisor.runtimes.holdings import Holdings
@@ -108,4 +109,4 @@ async def _pump(pipe: IO[bytes], outlet: Outlet, listener: Listener) -> None:
 async def _report_exit(child: Child, pumps: list[asyncio.Task[None]], listener: Listener) -> None:
     code = await child.exit_code
     await asyncio.wait(pumps, timeout=_LAST_WORDS)
-    listener(Exited(code))
+    listener(Exited(code, oom_kills()))

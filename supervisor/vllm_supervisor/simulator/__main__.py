@@ -22,6 +22,8 @@ def parse_arguments() -> Namespace:
     parser.add_argument("--max-num-seqs", type=int, default=8)
     for flag in ("uds", "api-key", "ssl-certfile", "ssl-keyfile", "runner", "compilation-config"):
         parser.add_argument(f"--{flag}")
+    for flag in ("dtype", "gpu-memory-utilization", "max-model-len", "max-num-batched-tokens"):
+        parser.add_argument(f"--{flag}")
     for flag in ("enforce-eager", "disable-custom-all-reduce", "async-scheduling"):
         parser.add_argument(f"--{flag}", action=BooleanOptionalAction)
     parser.add_argument("--disable-log-stats", action="store_true")

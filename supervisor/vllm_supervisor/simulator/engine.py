@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -13,7 +14,7 @@ from multiprocessing.shared_memory import SharedMemory
 from vllm_supervisor.simulator.process import become, log
 from vllm_supervisor.simulator.worker import Worker, worker_main
 
-VERSION = "0.32.0"
+VERSION = os.environ.get("SIMULATED_VERSION", "0.32.0")
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -56,13 +57,22 @@ class Executor:
 
     def dequeue(self) -> None:
         interval = int(os.environ.get("VLLM_RINGBUFFER_WARNING_INTERVAL", "60"))
-        for worker in self._workers:
-            while not worker.poll(interval):
+        pending = list(self._workers)
+        while pending:
+            if not wait(pending, interval):
                 log(f"No available shared memory broadcast block found in {interval} seconds.")
-            try:
-                worker.recv()
-            except (EOFError, OSError):
-                threading.Event().wait()  # the monitor reports it
+            for worker in [worker for worker in pending if worker.poll()]:
+                pending.remove(worker)
+                try:
+                    if worker.recv() == "failed":
+                        self._fail_to_start(pending)
+                except (EOFError, OSError):
+                    threading.Event().wait()  # the monitor reports it
+
+    def _fail_to_start(self, others: list[Connection]) -> None:
+        for worker in others:  # vLLM, too, gives them a moment to end by themselves
+            worker.poll(1)
+        raise RuntimeError("WorkerProc initialization failed. See stack trace for root cause.")
 
     def _monitor_workers(self) -> None:
         sentinels = [process.sentinel for process in self._processes]
@@ -77,7 +87,11 @@ def engine_main(index: int | None, ranks: int, slots: int, frontend: Connection)
     become("EngineCore" if index is None else f"EngineCore_DP{index}")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nor does vLLM's heed it while it hangs
     log(f"Initializing a V1 LLM engine (v{VERSION}) with config: simulated")
-    executor = Executor((index or 0) * ranks, ranks)
+    try:
+        executor = Executor((index or 0) * ranks, ranks)
+    except RuntimeError:
+        log(f"EngineCore failed to start.\n{traceback.format_exc()}", "ERROR")
+        os._exit(1)
     log("init engine (profile, create kv cache, warmup model) took 0.01 s")
     frontend.send(None)
     with suppress(EOFError, OSError):

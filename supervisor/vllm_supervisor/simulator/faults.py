@@ -17,17 +17,18 @@ from typing import Literal
 
 VARIABLE = "PLANTED_FAULTS"
 _NINJA = "import setproctitle\nsetproctitle.setproctitle('ninja')\nwhile True: pass"
-Moment = Literal["init", "warm-up", "first-request", "step"]
+Moment = Literal["init", "load", "warm-up", "first-request", "step"]
 
 
 @dataclass(frozen=True)
 class Fault:
     kind: Literal["spin", "sleep", "freeze", "raise", "compile"]
     at: Moment
-    rank: int = 1  # global
+    rank: int | None = 1  # global; None for every rank
     seconds: float = 0  # of compiling
-    unless: str = ""  # NAME=VALUE in the environment cures it
+    unless: str = ""  # what cures it: NAME=VALUE, words of the command line, or both with " and "
     token: str = ""  # strikes only when this file exists, and removes it
+    message: str = "the kernel returned an invalid result"  # to raise
 
 
 def encode(*faults: Fault) -> dict[str, str]:
@@ -37,14 +38,21 @@ def encode(*faults: Fault) -> dict[str, str]:
 def reached(moment: Moment, rank: int) -> None:
     for fields in json.loads(os.environ.get(VARIABLE, "[]")):
         fault = Fault(**fields)
-        name, _, value = fault.unless.partition("=")
-        if (fault.at, fault.rank) != (moment, rank) or os.environ.get(name) == value:
+        if fault.at != moment or fault.rank not in (rank, None) or _is_cured(fault):
             continue
         if fault.token:
             if not Path(fault.token).exists():
                 continue
             Path(fault.token).unlink()
         _strike(fault)
+
+
+def _is_cured(fault: Fault) -> bool:
+    def holds(condition: str) -> bool:
+        name, _, value = condition.partition("=")
+        return os.environ.get(name) == value or f" {condition} " in f"{' '.join(sys.argv)} "
+
+    return bool(fault.unless) and all(map(holds, fault.unless.split(" and ")))
 
 
 def _strike(fault: Fault) -> None:
@@ -57,7 +65,7 @@ def _strike(fault: Fault) -> None:
         case "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
         case "raise":
-            raise RuntimeError("the kernel returned an invalid result")
+            raise RuntimeError(fault.message)
         case "compile":
             with suppress(subprocess.TimeoutExpired):
                 subprocess.run([sys.executable, "-c", _NINJA], timeout=fault.seconds, check=True)

@@ -27,6 +27,8 @@ class Worker:
     def load_model(self) -> None:
         log("Starting to load model...")
         self.all_reduce()
+        faults.reached("load", self._rank)
+        self.all_reduce()
         if self._local_rank == 0:
             log("Dynamo bytecode transform time: 0.01 s")
         faults.reached("warm-up", self._rank)
@@ -46,9 +48,15 @@ def worker_main(rank: int, peers: Barrier, engine: Connection, queue_name: str) 
     become("Worker")
     queue = SharedMemory(queue_name)
     worker = Worker(rank, peers)
-    worker.init_device()
-    become(f"Worker_TP{rank % peers.parties}")
-    worker.load_model()
+    try:
+        worker.init_device()
+        become(f"Worker_TP{rank % peers.parties}")
+        worker.load_model()
+    except RuntimeError:
+        log(f"WorkerProc failed to start.\n{traceback.format_exc()}", "ERROR")
+        engine.send("failed")
+        dequeue(engine)
+        return
     engine.send(None)
     while dequeue(engine):
         try:

@@ -23,6 +23,7 @@ MIGRATIONS = (
         UNIQUE (target, at, cause)
     );
     """,
+    "CREATE TABLE recordings (incident INTEGER PRIMARY KEY, data BLOB NOT NULL);",
 )
 SCHEMA_VERSION = len(MIGRATIONS)
 
@@ -56,6 +57,25 @@ def read_incidents(path: Path) -> list[Document]:
     with _reading(path) as connection:
         rows = connection.execute("SELECT id, document FROM incidents ORDER BY id")
         return [{"id": number, **json.loads(document)} for number, document in rows]
+
+
+def read_incident(path: Path, number: int) -> Document:
+    with _reading(path) as connection:
+        first, last = connection.execute("SELECT min(id), max(id) FROM incidents").fetchone()
+        query = "SELECT document FROM incidents WHERE id = ?"
+        if first is not None and first <= number <= last:
+            for (document,) in connection.execute(query, [number]):
+                return {"id": number, **json.loads(document)}
+    known = "none yet" if first is None else f"they run from {first} to {last}"
+    raise UsageError(f"there is no incident {number}: {known}")
+
+
+def read_recording(path: Path, incident: int) -> bytes | None:
+    with _reading(path) as connection:
+        if _version(connection, path) < 2:
+            return None
+        row = connection.execute("SELECT data FROM recordings WHERE incident = ?", [incident])
+        return next((bytes(data) for (data,) in row), None)
 
 
 @contextmanager

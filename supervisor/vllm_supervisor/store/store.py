@@ -5,7 +5,7 @@ import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -17,10 +17,30 @@ from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.footprint import Footprint
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.incident import Incident, Outcome
+from vllm_supervisor.model.recording import Recording
+from vllm_supervisor.policy.schema import Retention
 from vllm_supervisor.store.database import open_for_writing
+from vllm_supervisor.store.recordings import Scrub, encode
 
-MAX_INCIDENTS = 1000
-_FLUSH_SECONDS = 10
+_FLUSH_SECONDS = 30
+_THIS_INCIDENT = "target = ? AND at = ? AND cause = ?"
+_PRUNE_INCIDENTS = """
+    DELETE FROM incidents WHERE id IN (
+        SELECT id FROM (
+            SELECT id, row_number() OVER newest AS place, sum(length(document)) OVER newest AS bytes
+            FROM incidents WINDOW newest AS (ORDER BY id DESC)
+        ) WHERE place > ? OR (place > 1 AND bytes > ?)
+    )
+"""
+# Recordings get the room that the incidents leave.
+_PRUNE_RECORDINGS = """
+    DELETE FROM recordings WHERE incident NOT IN (SELECT id FROM incidents) OR incident IN (
+        SELECT incident FROM (
+            SELECT incident, sum(length(data)) OVER (ORDER BY incident DESC) AS bytes
+            FROM recordings
+        ) WHERE bytes > ? - (SELECT total(length(document)) FROM incidents)
+    )
+"""
 
 T = TypeVar("T")
 Statement = tuple[str, tuple[object, ...]]
@@ -29,15 +49,15 @@ Statement = tuple[str, tuple[object, ...]]
 class Store:
     """Reads everything at the start; writes later, in order, from a thread."""
 
-    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        self._path, self._warn = path, warn
+    def __init__(self, path: Path, retention: Retention, warn: Callable[[str], None]) -> None:
+        self._path, self._retention, self._warn = path, retention, warn
         try:
             self._open()
         except sqlite3.OperationalError as error:
             raise UsageError(f"cannot write to {path}: {error}") from None
         except (sqlite3.DatabaseError, ValueError) as error:
             self._set_aside(str(error).partition("\n")[0])
-        self._writes: queue.SimpleQueue[list[Statement] | None] = queue.SimpleQueue()
+        self._writes: queue.SimpleQueue[Iterable[Statement] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._writer.start()
 
@@ -52,16 +72,27 @@ class Store:
     def save_incident(self, incident: Incident) -> None:
         row = json.dumps(asdict(incident)), incident.target, incident.at, incident.cause
         # Not an upsert, which would use up an id each time.
-        update = "UPDATE incidents SET document = ? WHERE target = ? AND at = ? AND cause = ?"
-        insert = "INSERT INTO incidents (document, target, at, cause) SELECT ?, ?, ?, ?"
-        prune = "DELETE FROM incidents WHERE id <= (SELECT max(id) FROM incidents) - ?"
-        self._writes.put(
-            [(update, row), (f"{insert} WHERE changes() = 0", row), (prune, (MAX_INCIDENTS,))]
-        )
+        statements = [(f"UPDATE incidents SET document = ? WHERE {_THIS_INCIDENT}", row)]
+        if incident.outage_seconds is None:  # or else it is old, and may have made way
+            insert = "INSERT INTO incidents (document, target, at, cause) SELECT ?, ?, ?, ?"
+            statements.append((f"{insert} WHERE changes() = 0", row))
+        self._writes.put([*statements, *self._pruning()])
+
+    def save_recording(self, incident: Incident, recording: Recording, scrub: Scrub) -> None:
+        def statements() -> Iterator[Statement]:  # lazy, so that the writer does the encoding
+            row = encode(recording, scrub), incident.target, incident.at, incident.cause
+            yield f"REPLACE INTO recordings SELECT id, ? FROM incidents WHERE {_THIS_INCIDENT}", row
+            yield from self._pruning()
+
+        self._writes.put(statements())
 
     def close(self) -> None:
         self._writes.put(None)
         self._writer.join(_FLUSH_SECONDS)
+
+    def _pruning(self) -> list[Statement]:
+        count, size = min(self._retention.incidents, 2**62), self._retention.bytes
+        return [(_PRUNE_INCIDENTS, (count, size)), (_PRUNE_RECORDINGS, (size,))]
 
     def _open(self) -> None:
         self._connection = open_for_writing(self._path)
@@ -100,7 +131,7 @@ class Store:
                     for statement in statements:
                         self._connection.execute(*statement)
                 failing = False
-            except sqlite3.Error as error:
+            except Exception as error:  # the writer must outlive any one write
                 if not failing:
                     self._warn(f"cannot write to {self._path}: {error}; supervision goes on")
                 failing = True

@@ -128,15 +128,22 @@ class Command:
 
     def has(self, setting: str, value: str) -> bool:
         """Whether `--flag` or `--flag.key` is already set to `value`."""
-        flag, *key = setting.split(".")
-        if key:
-            found: object = self.json(flag)
-            for part in key:
-                found = found.get(part) if isinstance(found, dict) else None
-            return str(found).lower() == str(json_or_text(value)).lower() and found is not None
+        if "." in setting:
+            found = self.setting(setting)
+            return found is not None and found.lower() == str(json_or_text(value)).lower()
         if (on := as_switch(value)) is not None:
-            return self.switch(flag) is on
-        return self.value(flag) == value
+            return self.switch(setting) is on
+        return self.value(setting) == value
+
+    def setting(self, name: str) -> str | None:
+        """The value of a `--flag`, a `--flag.key` or a variable."""
+        if not name.startswith("--"):
+            return self.env.get(name)
+        flag, *key = name.split(".")
+        found: object = self.json(flag) if key else self.value(flag)
+        for part in key:
+            found = found.get(part) if isinstance(found, dict) else None
+        return None if found is None else str(found)
 
     def _means(self, name: str, flag: str) -> bool:
         shortened = flag.startswith(name) and name not in self.grammar.whole_names

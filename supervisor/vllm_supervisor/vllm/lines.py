@@ -8,7 +8,7 @@ _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PREFIX = re.compile(r"\((?:([^()]{1,80}?) )?pid=(\d{1,10})(?:, ip=([^()\s]{1,64}))?\) ?")
 _HEADER = re.compile(
     r"(DEBUG|INFO|WARNING|ERROR|CRITICAL)"
-    r"(?: \d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)? \[?[^\s\]]+\] ?|: +)"  # vLLM's, or uvicorn's
+    r"(?: \d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)? \[?([^\s\]]+)\] ?|: +)"  # vLLM's, or uvicorn's
 )
 _FOLDED_BY_RAY = re.compile(r" ?\[repeated \d+x across cluster\].*")
 
@@ -25,13 +25,14 @@ class Line(NamedTuple):
     level: str | None = None
     source: Source | None = None
     name: str | None = None
+    place: str | None = None  # in vLLM's source; the lines of one record share it
 
 
 def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:
     """One line, or several where a JSON record holds a traceback."""
     text = _ESCAPE.sub("", raw) if "\x1b" in raw else raw
     text = text.removeprefix(logging_prefix)
-    source = name = level = None
+    source = name = level = place = None
     while prefix := _PREFIX.match(text):  # forks and Ray stack them; the last one printed it
         pid = int(prefix[2])
         host = prefix[3] or (source.host if source and source.pid == pid else None)
@@ -42,8 +43,8 @@ def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:
     if text.startswith("{") and (lines := _parse_record(text, source, name)):
         return lines
     if header := _HEADER.match(text):
-        level, text = header[1], text[header.end() :]
-    return [Line(text, level, source, name)]
+        level, place, text = header[1], header[2], text[header.end() :]
+    return [Line(text, level, source, name, place)]
 
 
 def _parse_record(text: str, source: Source | None, name: str | None) -> list[Line]:
@@ -59,7 +60,8 @@ def _parse_record(text: str, source: Source | None, name: str | None) -> list[Li
         name = record["processName"]
     level = str(record["levelname"]) if "levelname" in record else None
     whole = f"{record['message']}\n{record.get('exc_info') or ''}"
-    return [Line(part, level, source, name) for part in whole.rstrip("\n").split("\n")]
+    place = f"record {hash(text)}"
+    return [Line(part, level, source, name, place) for part in whole.rstrip("\n").split("\n")]
 
 
 class LineSplitter:

@@ -56,4 +56,5 @@ def topology_of(command: Command) -> Topology:
         data=data,
         engines=tuple(engines),
         all_local=not on_ray and size("--nnodes") == 1 and local >= len(engines),
+        sizes_known=command.editable or command.in_shell_text,
     )

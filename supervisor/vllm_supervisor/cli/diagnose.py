@@ -1,0 +1,91 @@
+"""`diagnose`: name what went wrong in a saved log."""
+
+import json
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vllm_supervisor.cli.common import EXIT_FOUND_FAILURE, AsJson, PolicyName
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.report import LogReport, StartReport, Verdict
+from vllm_supervisor.report.diagnosis_text import diagnosis_text
+
+if TYPE_CHECKING:
+    from vllm_supervisor.policy.schema import Policy
+
+_CHUNK = 2**16
+_BIG = 4 * 2**20  # bytes that take about a second
+
+
+def diagnose(
+    file: Annotated[str, typer.Argument(metavar="FILE|-", help="A saved log, or - for a pipe.")],
+    policy: PolicyName = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Name the cause in a saved log, and what to try. Exits with 1 on a hang or a failure."""
+    from vllm_supervisor.policy.loading import load_policy
+
+    rules = load_policy(policy)
+    try:
+        report = _read(file, rules)
+    except (UsageError, OSError) as error:
+        problem = (
+            f"{'standard input' if file == '-' else file}: {getattr(error, 'strerror', error)}"
+        )
+        if as_json:  # a script still gets its keys
+            _print_json(LogReport(StartReport(Verdict.INCONCLUSIVE, problem)))
+        raise UsageError(problem) from None
+    if as_json:
+        _print_json(report)
+    else:
+        print(diagnosis_text(report))
+    if report.last.verdict in (Verdict.HUNG, Verdict.FAILED):
+        raise typer.Exit(EXIT_FOUND_FAILURE)
+
+
+def _read(file: str, policy: "Policy") -> LogReport:
+    from vllm_supervisor.review.log import LogReader
+    from vllm_supervisor.saved.entries import read_entries
+
+    reader = LogReader(policy)
+    for entry in read_entries(_chunks(file)):
+        reader.read(entry)
+    if (report := reader.report()) is None:
+        raise UsageError("this is not a vLLM log: no line of it comes from vLLM or names a failure")
+    return report
+
+
+def _chunks(file: str) -> Iterator[bytes]:
+    """With a progress bar, once there has been enough to wait for."""
+    with open(0 if file == "-" else file, "rb", buffering=0) as stream:  # noqa: PTH123
+        done = 0
+        while (done < _BIG or not sys.stderr.isatty()) and (chunk := stream.read(_CHUNK)):
+            done += len(chunk)
+            yield chunk
+        if not chunk:
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+        status = os.fstat(stream.fileno())
+        size = status.st_size if stat.S_ISREG(status.st_mode) else None
+        columns = "reading", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+        with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+            task = progress.add_task("", total=size, completed=done)
+            while chunk := stream.read(_CHUNK):
+                progress.advance(task, len(chunk))
+                yield chunk
+
+
+def _print_json(report: LogReport) -> None:
+    starts = [asdict(start) for start in report.starts]
+    print(
+        json.dumps(
+            {**asdict(report.last), "starts": starts, "unlisted_starts": report.unlisted}, indent=2
+        )
+    )

@@ -1,0 +1,116 @@
+"""Keep the lines that would explain a failure, and forget those that did no harm."""
+
+from collections.abc import Iterable
+
+from vllm_supervisor.detect.engine import Credit, Engine, Error
+from vllm_supervisor.detect.hearing import Heard, Meaning, Voice, ends_in_quotes
+from vllm_supervisor.detect.roster import whole_number
+from vllm_supervisor.detect.view import View
+from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.states import Role
+from vllm_supervisor.vllm.lines import Line, Source, parse_line
+
+KINDS = frozenset({"signature", "raised", "failed", "exception"})
+_HARMLESS = {"DEBUG", "INFO", "WARNING"}
+_REORDERING = 1  # seconds by which a process's two streams may be read out of order
+
+
+def note_errors(view: View, at: float, heard: Heard) -> None:
+    line = heard.line
+    meanings = [m for m in heard.meanings if m.kind in KINDS and _in_context(view, line, m)]
+    if not meanings or heard.find("harmless"):
+        return
+    if line.level in _HARMLESS:
+        meanings = [meaning for meaning in meanings if meaning.kind == "failed"]
+    named = heard.find("rank")
+    quote = Quote(view.line_count, line.text, named and whole_number(named.groups.get("rank")))
+    for meaning in meanings:
+        error = Error(
+            at,
+            quote,
+            line.source,
+            order=_order(view),
+            credit=_credit(view, heard, meaning),
+            signature=meaning.name if meaning.kind == "signature" else None,
+            raised=meaning.kind == "raised",
+            final=meaning.kind == "failed",
+            about=meaning.groups,
+            phase_count=view.phase_count,
+        )
+        for engine in view.engines_of(view.author(line)):
+            engine.note_error(error)
+
+
+def note_companion_line(view: View, at: float, log: str, raw: str) -> bool:
+    """Whether it shows a failure. Another program's troubles are mostly its own."""
+    view.companion_line_counts[log] += 1
+    errors = [
+        Error(
+            at,
+            Quote(view.companion_line_counts[log], line.text, log=log),
+            None,
+            order=_order(view),
+            credit=Credit.TRUSTED,
+            signature=name,
+            about=groups,
+            phase_count=view.phase_count,
+        )
+        for line in parse_line(raw)
+        for (kind, name), groups in view.policy.line_meanings.search(line.text)
+        if kind == "signature" and view.policy.signatures[name].companion
+    ]
+    for error in errors:
+        for engine in view.engines.values():
+            engine.note_error(error)
+    return bool(errors)
+
+
+def outlive_errors(view: View, at: float, source: Source | None) -> None:
+    """`source` has entered a new phase of start-up, so earlier errors may have done no harm.
+
+    But one rank can fail while another goes on alone, as far as their next collective.
+    """
+    for engine in view.engines.values():
+        failed = {error.source for error in engine.errors if error.raised or error.final}
+
+        def outlived(error: Error) -> bool:
+            if not error.signature:
+                return True
+            went_on = source is not None and error.source == source and at - error.at > _REORDERING
+            return went_on or view.phase_count - error.phase_count >= 2
+
+        engine.errors = [e for e in engine.errors if e.source in failed or not outlived(e)]
+
+
+def errors_of(engines: Iterable[Engine], least: Credit = Credit.PLAUSIBLE) -> list[Error]:
+    """The earliest first."""
+    every = {id(e): e for engine in engines for e in engine.errors if e.credit >= least}
+    return sorted(every.values(), key=lambda error: error.order)
+
+
+def _in_context(view: View, line: Line, meaning: Meaning) -> bool:
+    """A common exception can tell a cause by the frames of its traceback."""
+    after = view.policy.signatures[meaning.name].after if meaning.kind == "signature" else None
+    return after is None or any(map(after.matches, view.last_lines.get(line.source, ())))
+
+
+def _order(view: View) -> int:
+    return view.line_count + view.companion_line_counts.total()
+
+
+def _credit(view: View, heard: Heard, meaning: Meaning) -> Credit:
+    """Once clients can reach the server, its errors may be echoes of their text."""
+    if view.up_at is None:
+        return Credit.TRUSTED
+    if heard.voice is Voice.ECHO:
+        return Credit.HEARSAY
+    role = view.role_behind(heard.line)
+    if role in (Role.ENGINE, Role.WORKER):
+        return Credit.TRUSTED
+    if meaning.kind == "signature":
+        patterns = view.policy.signatures[meaning.name].match
+        leads = [lead for p in patterns if (lead := p.before(heard.line.text)) is not None]
+        hearsay = role is Role.FRONTEND or all(map(ends_in_quotes, leads))
+    else:  # what the API server logs is about a request; what it leaves uncaught is its own
+        hearsay = role is Role.FRONTEND and bool(heard.line.level) and meaning.kind != "failed"
+    return Credit.HEARSAY if hearsay else Credit.PLAUSIBLE

@@ -1,0 +1,130 @@
+"""The sections of a policy that say what can go wrong, and what helps."""
+
+from enum import StrEnum
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from vllm_supervisor.model.launch import Change
+from vllm_supervisor.model.states import Stage
+from vllm_supervisor.policy.values import (
+    Argument,
+    Count,
+    Flag,
+    Id,
+    Ids,
+    Regex,
+    Section,
+    Setting,
+    Variable,
+    VllmVersion,
+    one_or_more,
+)
+
+
+class Restart(StrEnum):
+    """When an unchanged restart is worth its minutes."""
+
+    FIRST = "first"
+    ONCE = "once"
+    WHILE_SERVING = "while-serving"
+    LAST = "last"
+    IF_IT_SERVED = "if-it-served"
+    NEVER = "never"
+
+
+class Signature(Section):
+    match: Annotated[tuple[Regex, ...], BeforeValidator(one_or_more)]
+    after: Regex | None = None
+    cause: Id
+    yields_to: Ids = ()
+    echo: bool = False
+    companion: bool = False
+    # In place of the cause's own.
+    restart: Restart | None = None
+    ladder: Ids | None = None
+    advice: str | None = None
+
+    @property
+    def is_specific(self) -> bool:
+        return (self.restart, self.ladder, self.advice) != (None, None, None)
+
+
+class Cause(Section):
+    summary: str
+    restart: Restart = Restart.FIRST
+    ladder: Ids = ()
+    ladder_while: dict[Stage, Ids] = {}
+    flags_at_fault: bool = False
+    felt_by_peers: bool = False
+    after_oom_kill: Id | None = None
+    advice: str | None = None
+
+    def ladder_at(self, stage: Stage) -> tuple[str, ...]:
+        return self.ladder_while.get(stage, self.ladder)
+
+    def refined_by(self, signature: Signature) -> "Cause":
+        update: dict[str, object] = {
+            "restart": signature.restart or self.restart,
+            "advice": signature.advice or self.advice,
+        }
+        if signature.ladder is not None:
+            update |= {"ladder": signature.ladder, "ladder_while": {}}
+        return self.model_copy(update=update)
+
+
+class Formula(Section):
+    """A new value for a setting, from its present one or from the error message."""
+
+    captured: str | None = None
+    multiply: Annotated[float, Field(gt=0)] = 1
+    add: float = 0
+    step_down: Annotated[tuple[float, ...], BeforeValidator(one_or_more)] = ()
+    replace: dict[Argument, Argument] = {}
+    must_divide: bool = False
+    default: float | None = None
+    default_since: dict[VllmVersion, float] = {}
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _has_one_way(self) -> Self:
+        arithmetic = self.captured or self.multiply != 1 or self.add
+        if sum(map(bool, (arithmetic, self.step_down, self.replace))) != 1:
+            raise ValueError("give step_down, or replace, or any of captured, multiply and add")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max")
+        return self
+
+
+class Remedy(Section):
+    summary: str
+    flags: dict[Flag, Argument] = {}
+    remove_flags: Annotated[tuple[Flag, ...], BeforeValidator(one_or_more)] = ()
+    env: dict[Variable, Argument] = {}
+    remove_env: Annotated[tuple[Variable, ...], BeforeValidator(one_or_more)] = ()
+    compute: dict[Setting, Formula] = {}
+    tries: Count = 1
+    since: VllmVersion | None = None
+    before: VllmVersion | None = None
+    min_ranks: Count = 1
+    unless_flags: dict[Flag, Argument] = {}
+    only_models: Regex | None = None
+    needs_allow: bool = False
+
+    @property
+    def fixed_change(self) -> Change:
+        return Change(self.flags, self.remove_flags, self.env, self.remove_env)
+
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """The flags and variables that it touches."""
+        return (*self.fixed_change.settings(), *self.compute)
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not self.settings:
+            raise ValueError("a remedy needs flags, remove_flags, env, remove_env or compute")
+        if self.tries > 1 and not self.compute:
+            raise ValueError("`tries` needs `compute`: a fixed change is the same each time")
+        return self

@@ -1,0 +1,90 @@
+"""Tell apart the programs in a saved log, and the starts of each."""
+
+from collections import deque
+
+from vllm_supervisor.detect.errors import note_companion_line
+from vllm_supervisor.detect.hearing import Heard, Voice, hear
+from vllm_supervisor.model.diagnosis import CoreCause
+from vllm_supervisor.model.report import LogReport, StartReport, Verdict
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.review.conclusion import conclude
+from vllm_supervisor.review.start import Start
+from vllm_supervisor.saved.entries import Entry
+
+MAX_STARTS = 200  # the latest are listed
+MAX_ORIGINS = 256
+_ABOUT_OTHERS = {"systemd", "kernel"}  # their lines are about whichever server is running
+_QUIET_AFTER_SHUTDOWN = 120  # seconds after which a line is no longer part of one
+_GRAVITY = [Verdict.HEALTHY, Verdict.INCONCLUSIVE, Verdict.HUNG, Verdict.FAILED]
+
+
+class LogReader:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._open: dict[str | None, Start] = {}  # by origin
+        self._origin: str | None = None
+        self._server: Start | None = None  # that spoke last
+        self._closed: deque[StartReport] = deque(maxlen=MAX_STARTS)
+        self._closed_count = 0
+
+    def read(self, entry: Entry) -> None:
+        if entry.origin in _ABOUT_OTHERS and self._server:
+            for heard in hear(self._server.view, entry.text):
+                self._server.read(entry.number, heard)
+            return
+        if entry.origin is not None:
+            self._origin = entry.origin
+        start = self._open.get(self._origin) or self._begin(entry)
+        after_quiet = start.note_time(entry.at) > _QUIET_AFTER_SHUTDOWN and start.shutdown
+        for heard in hear(start.view, entry.text):
+            if after_quiet or _begins_anew(start, heard):
+                start, after_quiet = self._begin(entry), None
+                start.note_time(entry.at)
+            start.read(entry.number, heard)
+        if start.is_server:
+            self._server = start
+        elif self._server and start.origin and not self._server.shutdown:
+            view = self._server.view
+            view.companion_line_counts[start.origin] = entry.number - 1
+            note_companion_line(view, self._server.now, start.origin, entry.text)
+
+    def report(self) -> LogReport | None:
+        """None if nothing in the log comes from vLLM."""
+        starts = [s for s in self._open.values() if s.is_server]
+        lasts = [conclude(s) for s in starts or self._open.values() if s.is_vllm]
+        if not lasts and not self._closed:
+            return None
+        lasts = lasts or [self._closed.pop()]
+        listed = sorted([*self._closed, *lasts], key=lambda report: report.first_line)
+        unlisted = max(self._closed_count - MAX_STARTS, 0)
+        return LogReport(max(lasts, key=self._gravity), tuple(listed), unlisted)
+
+    def _gravity(self, report: StartReport) -> tuple[int, bool, int]:
+        """Of servers that failed together, the first to say why."""
+        explained = report.cause not in (None, CoreCause.UNKNOWN)
+        first = -report.evidence[0].line if report.evidence else report.last_line
+        return _GRAVITY.index(report.verdict), explained, first
+
+    def _begin(self, entry: Entry) -> Start:
+        self._close(self._origin)
+        if len(self._open) >= MAX_ORIGINS:
+            self._close(min(self._open, key=lambda origin: self._open[origin].last_line))
+        start = self._open[self._origin] = Start(self._policy, self._origin, entry.number)
+        return start
+
+    def _close(self, origin: str | None) -> None:
+        if (start := self._open.pop(origin, None)) and start.is_server:
+            self._closed.append(conclude(start))
+            self._closed_count += 1
+
+
+def _begins_anew(start: Start, heard: Heard) -> bool:
+    if heard.voice is Voice.CLIENT or not heard.meanings:
+        return False
+    view = start.view
+    if opening := heard.find("start"):
+        under_way = view.furthest_phase > 1 or view.up_at is not None or start.has_errors
+        return under_way or start.shutdown is not None or opening.name in start.openings
+    phase = heard.find("phase")
+    early = phase is not None and phase.name in list(view.policy.phases)[:2]
+    return (early or heard.find("listening") is not None) and start.is_over

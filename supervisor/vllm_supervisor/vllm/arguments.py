@@ -1,0 +1,43 @@
+"""The flags of a launch, read back from the line in which vLLM prints its arguments."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+
+_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[][(){}<>,]""")
+_PAIR = re.compile(r""" ?['"]?([a-z]\w*)['"]?(?:: ?|=)(.*)""")
+_UNREADABLE = "{}"  # the flag was given, and its value is an object of vLLM's
+
+
+def flags_in(pairs: str) -> dict[str, str | None]:
+    """`'name': value, ...` or `name=value, ...`, by flag. A switch has None for its value."""
+    flags: dict[str, str | None] = {}
+    for pair in filter(None, map(_PAIR.fullmatch, _split(pairs))):
+        name, value = pair[1].replace("_", "-"), _literal(pair[2])
+        if isinstance(value, bool):
+            flags[f"--{name}" if value else f"--no-{name}"] = None
+        elif isinstance(value, dict):
+            flags[f"--{name}"] = json.dumps(value, default=str, skipkeys=True)
+        elif value is not None and value != []:
+            flags[f"--{name}"] = str(value[0] if isinstance(value, list) else value)
+    return flags
+
+
+def _split(pairs: str) -> Iterator[str]:
+    """At the outermost commas. A pair that was cut short is left out."""
+    depth = start = 0
+    for token in _TOKEN.finditer(pairs):
+        depth += (token[0] in "[({<") - (token[0] in "])}>")
+        if depth < 0 or (depth == 0 and token[0] == ","):
+            yield pairs[start : token.start()]
+            start = token.end()
+        if depth < 0:
+            return
+
+
+def _literal(text: str) -> object:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return _UNREADABLE

@@ -1,0 +1,46 @@
+"""A launch, or a change to one, as words that a person can paste into a shell."""
+
+import shlex
+from collections.abc import Collection
+
+from vllm_supervisor.model.launch import Change, Launch
+from vllm_supervisor.vllm.command import Command, as_switch
+from vllm_supervisor.vllm.secrets import MASK, Redactor
+
+
+def without_secrets(command: Command, variables: Collection[str] = ()) -> Launch:
+    """With only the variables that bear on vLLM, and those named."""
+    redact, grammar = Redactor(command), command.grammar
+
+    def safe(name: str, value: object) -> object:
+        if grammar.secret_names.matches(name):
+            return MASK
+        if isinstance(value, dict):
+            return {str(key): safe(str(key), each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [safe(name, each) for each in value]
+        return value if isinstance(value, bool | int | float | None) else redact(str(value))
+
+    env = {
+        name: str(safe(name, value))
+        for name, value in sorted(command.launch.env.items())
+        if grammar.launch_variables.matches(name) or name in variables
+    }
+    config = {name: safe(name, value) for name, value in command.launch.config.items()}
+    return Launch(tuple(map(redact, command.launch.argv)), env, config)
+
+
+def shell_words(launch: Launch) -> str:
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
+    return " ".join([*assignments, shlex.join(launch.argv)]).strip()
+
+
+def change_words(change: Change) -> str:
+    """Variables first, then flags, then what to take away."""
+    flags = []
+    for flag, value in change.flags.items():
+        on = None if "." in flag else as_switch(value)
+        flags += [flag, value] if on is None else [flag if on else f"--no-{flag[2:]}"]
+    removed = ", ".join((*change.remove_env, *change.remove_flags))
+    added = shell_words(Launch(tuple(flags), change.env))
+    return "; ".join(filter(None, [added, removed and f"remove {removed}"]))

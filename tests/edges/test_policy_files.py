@@ -143,3 +143,7 @@ def test_the_reference_explains_every_key_and_its_examples_load(load):
     assert examples
     for example in examples:
         load(example.encode())
+
+
+def test_the_causes_page_is_current():
+    assert (DOCS / "causes.md").read_text() == page(), "run `make docs`"

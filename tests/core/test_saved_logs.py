@@ -1,0 +1,169 @@
+"""`diagnose`: verdicts from a log alone."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.saved_logs import UP, answered, api_says, diagnose, rank_says, read_log, says, statistics
+from tests.timeline import SHM_WARNING
+from vllm_supervisor.report.diagnosis_text import diagnosis_text
+from vllm_supervisor.review import log as log_module
+
+BANNER = api_says("vLLM API server version 0.14.0")
+LOADING = says("Starting to load model m...")
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+DEAD = api_says(
+    "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.", "ERROR"
+)
+SERVED = [BANNER, UP, statistics(50, 2, at=10)]
+FAILED_START = [
+    BANNER,
+    LOADING,
+    says(OOM, "ERROR"),
+    "RuntimeError: Engine core initialization failed.",
+]
+
+
+def warnings(count, first=60):
+    return [says(SHM_WARNING, at=first + 60 * minute) for minute in range(count)]
+
+
+def arguments(pairs):
+    return api_says(f"non-default args: {{{pairs}}}")
+
+
+VERDICTS = {
+    "idle for an hour": ([*SERVED, statistics(0, 0, at=20), says("something", at=3500)], "healthy", None),
+    "an error, and it serves on": ([*SERVED, says(OOM, "ERROR", at=12), statistics(9, 1, at=20)], "healthy", None),
+    "a stall that cleared": ([*SERVED, *warnings(4), statistics(9, 1, at=300)], "healthy", None),
+    "a long prefill": ([*SERVED, *(statistics(0, 1, at=t, cache=t / 10) for t in range(20, 400, 10))], "healthy", None),
+    "paused": ([*SERVED, says("setting pause state to PAUSED_ALL"), *warnings(3)], "healthy", None),
+    "stopped on request": ([*SERVED, "INFO:     Shutting down", DEAD, "Killed"], "healthy", None),
+    "compiling while it serves": ([*SERVED, *warnings(2), rank_says(0, "JIT compilation during inference", "WARNING", at=150)], "healthy", None),
+    "the first request": ([BANNER, UP, answered(200), *warnings(3)], "hung", "stuck-first-request"),
+    "warnings while serving": ([*SERVED, *warnings(12)], "hung", "shm-timeout"),
+    "requests and no tokens": ([*SERVED, *(statistics(0, 3, at=t) for t in range(20, 200, 10))], "hung", "engine-stall"),
+    "hung, then stopped": ([*SERVED, *warnings(3), "INFO:     Shutting down", DEAD], "hung", "shm-timeout"),
+    "hung, then killed": ([*SERVED, *warnings(3), says("Engine core proc 0 died unexpectedly", "ERROR"), DEAD], "hung", "shm-timeout"),
+    "statistics that trail the error": ([*SERVED, rank_says(1, OOM, at=15), statistics(9, 1, at=20), *warnings(3)], "failed", "gpu-oom"),
+    "a native error while serving": ([*SERVED, "[rank0]: RuntimeError: CUDA error: an illegal memory access was encountered"], "failed", "cuda-illegal-access"),
+    "a dead engine": ([*SERVED, DEAD, answered(500)], "failed", "unknown"),
+    "only the API server tells": ([answered(200), "ERROR:    Exception in ASGI application", OOM, "vllm.engine.AsyncEngineDeadError: Task finished"], "failed", "gpu-oom"),
+    "an import fails": (['  File "/venv/vllm/main.py", line 1', "ImportError: no such thing"], "failed", "unknown"),
+    "a harmless exception at start": ([BANNER, says("KeyError: 1", "ERROR"), says("going on")], "inconclusive", None),
+    "it ends while loading": ([BANNER, LOADING], "inconclusive", None),
+    "it ends while compiling": ([BANNER, LOADING, *warnings(2)], "inconclusive", None),
+    "one rank needs no peer": ([BANNER, says("world_size=1 rank=0 local_rank=0")], "inconclusive", None),
+    "it ends in NCCL's set-up": ([BANNER, says("vLLM is using nccl==2.27")], "inconclusive", "nccl-init-hang"),
+    "it waits for Ray": ([BANNER, says("Waiting for creating a placement group of specs")], "inconclusive", "ray-placement-stuck"),
+    "start-up only warns": ([BANNER, LOADING, *warnings(20)], "inconclusive", "startup-stall"),
+    "one warning while serving": ([*SERVED, *warnings(1)], "inconclusive", "shm-timeout"),
+    "warnings and nothing else": (warnings(3), "inconclusive", "shm-timeout"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", VERDICTS)
+def test_the_verdict(name):
+    lines, verdict, cause = VERDICTS[name]
+    report = diagnose(*lines)
+    assert (report.verdict, report.cause) == (verdict, cause)
+    assert bool(report.evidence) == bool(cause)
+    assert all(quote.text in lines[quote.line - 1] for quote in report.evidence)
+
+
+def test_each_start_is_listed_and_the_last_one_counts():
+    log = read_log(*FAILED_START, *FAILED_START, *SERVED)
+    found = [(start.first_line, start.last_line, start.cause) for start in log.starts]
+    assert found == [(1, 4, "gpu-oom"), (5, 8, "gpu-oom"), (9, 11, None)]
+    assert log.last.verdict == "healthy"
+    assert (
+        diagnose(*SERVED, "usage: vllm [-h]", "vllm: error: unrecognized arguments: -x").cause
+        == "bad-arguments"
+    )
+
+
+def test_the_services_of_one_file_are_kept_apart():
+    proxy = "proxy-1  | OSError: [Errno 98] Address already in use"
+    assert diagnose(*(f"a-1  | {line}" for line in SERVED), proxy).verdict == "healthy"
+    pairs = zip(FAILED_START, [*SERVED, statistics(5, 1, at=20)], strict=True)
+    log = read_log(*(line for a, b in pairs for line in (f"a-1  | {a}", f"b-1  | {b}")))
+    assert [(start.origin, start.verdict) for start in log.starts] == [
+        ("a-1", "failed"),
+        ("b-1", "healthy"),
+    ]
+    assert log.last.origin == "a-1"
+
+
+def test_a_companion_in_the_same_file_names_the_cause():
+    mismatch = "cache-1  | RuntimeError: received sharable handle from a future version of torch"
+    report = diagnose(f"llm-1  | {BANNER}", mismatch, "llm-1  | TimeoutError: no reply")
+    assert (report.cause, report.evidence[0].log, report.evidence[0].line) == (
+        "torch-ipc-mismatch",
+        "cache-1",
+        2,
+    )
+
+
+def test_the_timeline_gives_each_phase_its_time():
+    report = diagnose(
+        BANNER,
+        says("Starting to load model m", at=20),
+        says("Model loading took 1 GiB", at=95),
+        says("x", at=100),
+        UP,
+    )
+    assert [(p.phase, p.line, p.seconds) for p in report.timeline] == [
+        ("launch", 1, 20),
+        ("load", 2, 75),
+        ("profile", 3, 5),
+        ("warming", 5, 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "changes"),
+    [
+        ("'max_num_seqs': 64, 'gpu_memory_utilization': 0.8, 'enforce_eager': True", ["--max-num-seqs 32", "--gpu-memory-utilization 0.75"]),
+        ("'x': Y(a=<E.B: 'c, d'>), 'max_num_batched_tokens': 4096, 'max_num_seqs': 1", ["--max-num-batched-tokens 2048", "--gpu-memory-utilization 0.85", "--enforce-eager"]),
+    ],
+)  # fmt: skip
+def test_remedies_start_from_the_logged_arguments(pairs, changes):
+    report = diagnose(BANNER, arguments(pairs), says(OOM, "ERROR"))
+    assert [remedy.change for remedy in report.remedies] == changes
+
+
+def test_a_secret_from_the_arguments_is_masked_wherever_it_stands():
+    log = read_log(
+        arguments("'api_key': ['s3cr3t-value']"), says("ValueError: bad s3cr3t-value", "ERROR")
+    )
+    assert log.last.evidence[0].text == "ValueError: bad ***"
+    assert "s3cr3t" not in json.dumps(asdict(log))
+
+
+def test_text_from_the_log_cannot_steer_the_terminal():
+    text = diagnosis_text(read_log(BANNER, says("ValueError: a\x07b\u202ec\x9b", "ERROR")))
+    assert r"b\u202ec" in text
+    assert all(line.isprintable() for line in text.split("\n"))
+
+
+def test_an_unrelated_file_is_not_judged():
+    assert read_log("Dear diary,", "Traceback (most recent call last):", "KeyError: 1") is None
+
+
+def test_only_the_latest_starts_are_kept(monkeypatch):
+    monkeypatch.setattr(log_module, "MAX_STARTS", 2)
+    log = read_log(*FAILED_START * 6)
+    assert ([start.first_line for start in log.starts], log.unlisted) == ([13, 17, 21], 3)
+
+
+@given(
+    st.lists(
+        st.sampled_from(sorted({x for lines, *_ in VERDICTS.values() for x in lines})), max_size=12
+    )
+)
+def test_any_mix_of_lines_gets_a_verdict_and_a_failure_gets_its_evidence(lines):
+    report = diagnose(BANNER, *lines)
+    assert report.verdict in ("healthy", "inconclusive") or (report.cause and report.evidence)

@@ -99,7 +99,9 @@ logs:
     # Older versions, whose idle workers warn as well, say "60 second".
     waiter: '^No available shared memory broadcast block found in \d+ seconds'
   response:
-    uvicorn: '^\S* - "(?P<method>[A-Z]+) .* HTTP/[\d.]+" (?P<status>\d+)'
+    uvicorn: '^\S* - "POST .* HTTP/[\d.]+" \d+'
+  server_error:
+    uvicorn: '^\S* - "POST .* HTTP/[\d.]+" 5\d\d'
   shutdown:
     signal: '^\[shutdown\].*(received signal|shutdown triggered)|^(DPSupervisor r|R)eceived (signal|shutdown signal|KeyboardInterrupt|SIG(TERM|INT))'
     http: '^Shutting down( FastAPI HTTP server\.)?$'

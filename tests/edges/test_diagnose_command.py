@@ -4,6 +4,8 @@ import gzip
 import json
 import os
 import pty
+import re
+import sqlite3
 import subprocess
 from contextlib import closing, suppress
 
@@ -86,12 +88,16 @@ def test_replay_shows_both_decisions(tmp_path):
     assert "from 1 to 2" in str(invoke("replay", 2**70, "--state-dir", tmp_path).exception)
 
 
-@pytest.mark.parametrize(
-    ("size", "problems"),
-    [("1MiB", [None, None]), ("3800B", ["no recording", None]), ("1B", ["no incident", "no recording"])],
-)  # fmt: skip
-def test_old_recordings_make_way_first_and_the_newest_incident_stays(tmp_path, size, problems):
-    stored_incidents(tmp_path, f"{{bytes: {size}}}")
-    for number, problem in enumerate(problems, 1):
-        error = invoke("replay", number, "--state-dir", tmp_path).exception
-        assert problem in str(error) if problem else error is None
+def test_old_recordings_make_way_first_and_the_newest_incident_stays(tmp_path):
+    def problems(name, size):
+        (folder := tmp_path / name).mkdir()
+        stored_incidents(folder, f"{{bytes: {size}B}}")
+        results = [invoke("replay", number, "--state-dir", folder) for number in (1, 2)]
+        return [re.search("no (recording|incident)|None", str(r.exception))[0] for r in results]
+
+    assert problems("roomy", 10**6) == ["None", "None"]
+    with closing(sqlite3.connect(tmp_path / "roomy" / "state.db")) as database:
+        texts = database.execute("SELECT document FROM incidents UNION SELECT data FROM recordings")
+        used = sum(len(text) for (text,) in texts)
+    assert problems("tight", used - 100) == ["no recording", "None"]
+    assert problems("tiny", 1) == ["no incident", "no recording"]

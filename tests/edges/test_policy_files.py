@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
+from tests.causes_page import page
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.policy import failures, grammar, schema
 from vllm_supervisor.policy.loading import load_policy

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 
 from vllm_supervisor.detect.engine import Credit, Engine, Error
-from vllm_supervisor.detect.hearing import Heard, Meaning, Voice, ends_in_quotes
+from vllm_supervisor.detect.hearing import Heard, Voice
 from vllm_supervisor.detect.roster import whole_number
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.states import Role
-from vllm_supervisor.vllm.lines import Line, Source, parse_line
+from vllm_supervisor.policy.failures import Signature
+from vllm_supervisor.vllm.lines import Line, Source, ends_in_quotes, parse_line
 
 KINDS = frozenset({"signature", "raised", "failed", "exception"})
 _HARMLESS = {"DEBUG", "INFO", "WARNING"}
@@ -17,24 +18,25 @@ _REORDERING = 1  # seconds by which a process's two streams may be read out of o
 
 def note_errors(view: View, at: float, heard: Heard) -> None:
     line = heard.line
-    meanings = [m for m in heard.meanings if m.kind in KINDS and _in_context(view, line, m)]
-    if not meanings or heard.find("harmless"):
+    kinds = {"failed"} if line.level in _HARMLESS else KINDS
+    if kinds.isdisjoint(heard.kinds) or "harmless" in heard.kinds:
         return
-    if line.level in _HARMLESS:
-        meanings = [meaning for meaning in meanings if meaning.kind == "failed"]
-    named = heard.find("rank")
-    quote = Quote(view.line_count, line.text, named and whole_number(named.groups.get("rank")))
-    for meaning in meanings:
+    ranks = (groups.get("rank") for (kind, _), groups in heard.meanings if kind == "rank")
+    quote = Quote(view.line_count, line.text, whole_number(next(ranks, None)))
+    for (kind, name), groups in heard.meanings:
+        signature = view.policy.signatures[name] if kind == "signature" else None
+        if kind not in kinds or (signature and not _in_context(view, line, signature)):
+            continue
         error = Error(
             at,
             quote,
             line.source,
             order=_order(view),
-            credit=_credit(view, heard, meaning),
-            signature=meaning.name if meaning.kind == "signature" else None,
-            raised=meaning.kind == "raised",
-            final=meaning.kind == "failed",
-            about=meaning.groups,
+            credit=_credit(view, heard, kind, signature),
+            signature=name if signature else None,
+            raised=kind == "raised",
+            final=kind == "failed",
+            about=groups,
             phase_count=view.phase_count,
         )
         for engine in view.engines_of(view.author(line)):
@@ -88,9 +90,9 @@ def errors_of(engines: Iterable[Engine], least: Credit = Credit.PLAUSIBLE) -> li
     return sorted(every.values(), key=lambda error: error.order)
 
 
-def _in_context(view: View, line: Line, meaning: Meaning) -> bool:
+def _in_context(view: View, line: Line, signature: Signature) -> bool:
     """A common exception can tell a cause by the frames of its traceback."""
-    after = view.policy.signatures[meaning.name].after if meaning.kind == "signature" else None
+    after = signature.after
     return after is None or any(map(after.matches, view.last_lines.get(line.source, ())))
 
 
@@ -98,7 +100,7 @@ def _order(view: View) -> int:
     return view.line_count + view.companion_line_counts.total()
 
 
-def _credit(view: View, heard: Heard, meaning: Meaning) -> Credit:
+def _credit(view: View, heard: Heard, kind: str, signature: Signature | None) -> Credit:
     """Once clients can reach the server, its errors may be echoes of their text."""
     if view.up_at is None:
         return Credit.TRUSTED
@@ -107,10 +109,9 @@ def _credit(view: View, heard: Heard, meaning: Meaning) -> Credit:
     role = view.role_behind(heard.line)
     if role in (Role.ENGINE, Role.WORKER):
         return Credit.TRUSTED
-    if meaning.kind == "signature":
-        patterns = view.policy.signatures[meaning.name].match
-        leads = [lead for p in patterns if (lead := p.before(heard.line.text)) is not None]
+    if signature:
+        leads = [lead for p in signature.match if (lead := p.before(heard.line.text)) is not None]
         hearsay = role is Role.FRONTEND or all(map(ends_in_quotes, leads))
     else:  # what the API server logs is about a request; what it leaves uncaught is its own
-        hearsay = role is Role.FRONTEND and bool(heard.line.level) and meaning.kind != "failed"
+        hearsay = role is Role.FRONTEND and bool(heard.line.level) and kind != "failed"
     return Credit.HEARSAY if hearsay else Credit.PLAUSIBLE

@@ -1,20 +1,14 @@
 """What a line means, and whether a client may have written it."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from vllm_supervisor.detect.view import Aside, View
-from vllm_supervisor.vllm.lines import Line, LineSplitter, parse_line
+from vllm_supervisor.vllm.lines import Line, parse_line
 
-_QUOTED = re.compile(r"""(?<![A-Za-z])(['"`])(?:\\.|(?!\1).)*+(\1)?""")
-
-
-class Meaning(NamedTuple):
-    kind: str  # a key of the policy's `logs`, or "phase" or "signature"
-    name: str
-    groups: Mapping[str, str]
+# What a line matches: the kind (a key of `logs`, "phase" or "signature") and id, and named groups.
+Meaning = tuple[tuple[str, str], Mapping[str, str]]
 
 
 class Voice(Enum):
@@ -25,11 +19,9 @@ class Voice(Enum):
 
 class Heard(NamedTuple):
     line: Line
-    meanings: tuple[Meaning, ...]
+    meanings: Sequence[Meaning]
+    kinds: Mapping[str, str]  # an id that matched, for each kind
     voice: Voice
-
-    def find(self, kind: str) -> Meaning | None:
-        return next((meaning for meaning in self.meanings if meaning.kind == kind), None)
 
 
 def hear(view: View, raw: str) -> list[Heard]:
@@ -37,23 +29,13 @@ def hear(view: View, raw: str) -> list[Heard]:
     return [_hear(view, line) for line in parse_line(raw, view.logging_prefix)]
 
 
-def ends_in_quotes(text: str) -> bool:
-    return any(quoted[2] is None for quoted in _QUOTED.finditer(text))
-
-
 def _hear(view: View, line: Line) -> Heard:
-    hits = view.policy.line_meanings.search(line.text)
-    meanings = tuple(Meaning(kind, name, groups) for (kind, name), groups in hits)
-    kinds = {meaning.kind for meaning in meanings}
-    if "ignore" in kinds:
-        # vLLM escapes a prompt's line breaks, but what carries its log may undo that.
-        whole = len(line.text) < LineSplitter.LONGEST // 4
-        view.aside = Aside(line, False, runs_on=whole and ends_in_quotes(line.text))
-        return Heard(line, meanings, Voice.CLIENT)
-    if "request_error" in kinds:
-        view.aside = Aside(line, True, runs_on=True)
+    meanings = view.policy.line_meanings.search(line.text)
+    kinds = {kind: name for (kind, name), _ in meanings}
+    if "ignore" in kinds or "request_error" in kinds:
+        view.aside = Aside(line, is_error="ignore" not in kinds)
     elif view.aside and not view.aside.continues_in(line):
         view.aside = None
-    if view.aside:
-        return Heard(line, meanings, Voice.ECHO if view.aside.is_error else Voice.CLIENT)
-    return Heard(line, meanings, Voice.SERVER)
+    if view.aside is None:
+        return Heard(line, meanings, kinds, Voice.SERVER)
+    return Heard(line, meanings, kinds, Voice.ECHO if view.aside.is_error else Voice.CLIENT)

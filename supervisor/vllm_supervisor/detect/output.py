@@ -16,6 +16,7 @@ LAST_LINES = 15
 MAX_SOURCES = 1024
 MAX_SHAPES = 4096
 MAX_WARNINGS = 100
+STATISTICS_INTERVAL = 10.5  # seconds by which a line of statistics can trail the tokens
 _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it waits
 _VARYING = re.compile(r"\w*\d\w*")
 _PLAIN = {"setting", "private", "harmless"}  # these do not make a line any less of a novelty
@@ -26,7 +27,8 @@ _API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown"}
 def read_line(view: View, at: float, raw: str) -> bool:
     """Whether the line is fit to keep. An empty one stands for one that was not."""
     view.line_count += 1
-    return bool(raw) and all([take_in(view, at, heard) for heard in hear(view, raw)])  # noqa: C419 - each is taken in
+    fit = [take_in(view, at, heard) for heard in hear(view, raw)] if raw else []
+    return all(fit)
 
 
 def take_in(view: View, at: float, heard: Heard) -> bool:
@@ -40,7 +42,7 @@ def take_in(view: View, at: float, heard: Heard) -> bool:
     errors.note_errors(view, at, heard)
     if heard.voice is Voice.ECHO and view.up_at is not None:
         return False
-    if view.up_at is None and all(meaning.kind in _PLAIN for meaning in heard.meanings):
+    if view.up_at is None and heard.kinds.keys() <= _PLAIN:
         _note_novelty(view, at, line)
     for meaning in heard.meanings:
         _interpret(view, at, line, meaning)
@@ -53,8 +55,8 @@ def take_in(view: View, at: float, heard: Heard) -> bool:
 def _may_quote_a_client(view: View, heard: Heard) -> bool:
     if view.up_at is None or view.role_behind(heard.line) is not Role.FRONTEND:
         return False
-    uncaught = heard.line.level is None and heard.find("exception")
-    return not uncaught and not any(m.kind in _API_SERVER_S_OWN for m in heard.meanings)
+    uncaught = heard.line.level is None and "exception" in heard.kinds
+    return not uncaught and _API_SERVER_S_OWN.isdisjoint(heard.kinds)
 
 
 def _note_name(view: View, line: Line) -> None:
@@ -78,7 +80,7 @@ def _note_novelty(view: View, at: float, line: Line) -> None:
 
 
 def _interpret(view: View, at: float, line: Line, meaning: Meaning) -> None:
-    kind, name, groups = meaning
+    (kind, name), groups = meaning
     match kind:
         case "setting" if view.up_at is None:
             _note_settings(view, groups)
@@ -92,8 +94,8 @@ def _interpret(view: View, at: float, line: Line, meaning: Meaning) -> None:
             view.listening_at = at
         case "tokens":
             engine = view.engines.get(whole_number(groups.get("engine")) or 0)
-            if engine and not engine.metrics_fresh:  # the line trails the counters by up to 10 s
-                engine.advance(at, at - 10, token=True)
+            if engine and not engine.metrics_fresh:
+                engine.advance(at, at - STATISTICS_INTERVAL, token=True)
         case "progress_bar":
             _note_bar(view, at, line, groups)
         case "work":

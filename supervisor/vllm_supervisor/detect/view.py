@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.roster import Clues, Member, identify
@@ -10,25 +11,27 @@ from vllm_supervisor.model.observations import ProcessSample, Reach
 from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.model.status import ProbeStatus
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.vllm.lines import Line, Source
+from vllm_supervisor.vllm.lines import Line, LineSplitter, Source, ends_in_quotes
 from vllm_supervisor.vllm.secrets import Redactor
 
 LONGEST_QUOTE = 600
+_LONGEST_HEADER = 512
 
 
-@dataclass(frozen=True)
-class Aside:
+class Aside(NamedTuple):
     """A record with a client's text in it, which may have more lines."""
 
     opener: Line
     is_error: bool
-    runs_on: bool  # into lines without a header
 
     def continues_in(self, line: Line) -> bool:
         opener = self.opener
-        if line.level is None:
-            return self.runs_on and line.source in (None, opener.source)
-        return bool(line.place) and (line.place, line.source) == (opener.place, opener.source)
+        if line.level is not None:
+            return bool(line.place) and (line.place, line.source) == (opener.place, opener.source)
+        # vLLM escapes a prompt's line breaks, but what carries its log may undo that.
+        whole = len(opener.text.encode(errors="replace")) < LineSplitter.LONGEST - _LONGEST_HEADER
+        runs_on = self.is_error or (whole and ends_in_quotes(opener.text))
+        return runs_on and line.source in (None, opener.source)
 
 
 @dataclass

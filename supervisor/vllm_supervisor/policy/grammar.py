@@ -37,6 +37,7 @@ class Logs(Section):
     statistics: Patterns
     owed: Patterns
     response: Patterns
+    server_error: Patterns
     shutdown: Patterns
 
 

@@ -9,7 +9,7 @@ from vllm_supervisor.detect.judge import first_match
 from vllm_supervisor.detect.naming import diagnose_errors, diagnose_hang, diagnose_stall
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.launch import Change
-from vllm_supervisor.model.report import Phase, StartReport, Suggestion, Verdict
+from vllm_supervisor.model.report import StartReport, Suggestion, Verdict
 from vllm_supervisor.model.states import Stage
 from vllm_supervisor.recover.decide import restart_helps
 from vllm_supervisor.recover.ladder import open_rungs
@@ -25,10 +25,7 @@ def conclude(start: Start) -> StartReport:
         verdict,
         _without_a_cause(start),
         stage=view.stage if stage_known else None,
-        timeline=tuple(
-            Phase(name, span.line, round(span.seconds, 3) if start.timed else None)
-            for name, span in start.timeline.items()
-        ),
+        timeline=start.timeline.phases(),
         vllm_version=view.version,
         origin=start.origin and view.clean(start.origin),
         first_line=start.first_line,
@@ -38,10 +35,10 @@ def conclude(start: Start) -> StartReport:
 
 
 def _verdict(start: Start) -> tuple[Verdict, Diagnosis | None]:
-    view, now = start.view, start.now
+    view, now = start.view, start.timeline.now
     errors = errors_of(view.engines.values(), Credit.HEARSAY)
     failed = any(_proves_failure(start, error) for error in errors)
-    if hang := start.present_hang():
+    if hang := start.stalls.hang:
         cause = view.policy.hangs[hang.name].cause or hang.name
         diagnosis = diagnose_hang(view, hang, cause, now)
         signature = view.policy.signatures.get(diagnosis.signature or "")
@@ -63,39 +60,41 @@ def _proves_failure(start: Start, error: Error) -> bool:
     if error.quote.log and start.view.up_at is not None:
         return False
     if error.final:
-        return error.credit is Credit.TRUSTED or line > start.sound_response_line
-    if error.alarming and line > start.tokens_line:
-        return error.credit is Credit.TRUSTED or line > start.response_line
-    return start.view.up_at is None and line > start.ordinary_line and not error.signature
+        return error.credit is Credit.TRUSTED or line > start.latest.sound_response
+    if error.alarming and line > start.latest.tokens:
+        return error.credit is Credit.TRUSTED or line > start.latest.response
+    return start.view.up_at is None and line > start.latest.ordinary and not error.signature
 
 
 def _failure(start: Start) -> Diagnosis:
     """What the API server passes on of the engine's error counts where nothing else is known."""
-    diagnosis = diagnose_errors(start.view, start.now, Credit.PLAUSIBLE)
+    diagnosis = diagnose_errors(start.view, start.timeline.now, Credit.PLAUSIBLE)
     believed = errors_of(start.view.engines.values())
     if diagnosis.signature or any(not error.final for error in believed):
         return diagnosis
-    return diagnose_errors(start.view, start.now, Credit.HEARSAY, after=start.sound_response_line)
+    return diagnose_errors(
+        start.view, start.timeline.now, Credit.HEARSAY, after=start.latest.sound_response
+    )
 
 
 def _guess(start: Start) -> Diagnosis | None:
     view = start.view
-    facts = [facts_of(view, engine, start.now) for engine in view.engines.values()]
+    facts = [facts_of(view, engine, start.timeline.now) for engine in view.engines.values()]
     if view.up_at is None and not start.saw_start_up:  # an excerpt; most of a life is serving
         facts = [replace(each, state=Stage.SERVING) for each in facts]
     if (match := first_match(view.policy.guesses, facts, {})) is None:
         return None
     cause = view.policy.guesses[match.name].cause or match.name
-    diagnosis = diagnose_stall(view, match, cause, start.now)
+    diagnosis = diagnose_stall(view, match, cause, start.timeline.now)
     if match.rule.when.limits or match.rule.when.shm_warnings:
         return replace(diagnosis, reason=f"{diagnosis.reason}, and there the log ends")
     return replace(diagnosis, reason=_without_a_cause(start))
 
 
 def _without_a_cause(start: Start) -> str:
-    view, stopped = start.view, start.shutdown is not None
+    view, stopped = start.view, start.asked_to_stop
     if view.up_at is not None:
-        did = "served" if start.tokens_line else "came up"
+        did = "served" if start.latest.tokens else "came up"
         return f"the server {did}, and {'was asked to stop' if stopped else 'nothing failed'}"
     if not start.saw_start_up:
         return "these lines show neither a failure nor a server at work"
@@ -107,7 +106,8 @@ def _with_cause(report: StartReport, diagnosis: Diagnosis, start: Start) -> Star
     view, policy = start.view, start.view.policy
     cause = policy.treatment(diagnosis.cause, diagnosis.signature)
     rungs = open_rungs(cause.ladder_at(diagnosis.stage), diagnosis.numbers, start.command, policy)
-    witnesses = tuple(replace(quote, text=view.clean(quote.text)) for quote in start.witnesses)
+    shown = start.stalls.witnesses if view.up_at is not None else [start.phase_line]
+    witnesses = tuple(replace(quote, text=view.clean(quote.text)) for quote in shown if quote)
     return replace(
         report,
         reason=diagnosis.reason,

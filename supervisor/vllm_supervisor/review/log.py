@@ -35,18 +35,20 @@ class LogReader:
         if entry.origin is not None:
             self._origin = entry.origin
         start = self._open.get(self._origin) or self._begin(entry)
-        after_quiet = start.note_time(entry.at) > _QUIET_AFTER_SHUTDOWN and start.shutdown
+        after_quiet = (
+            start.timeline.move_to(entry.at) > _QUIET_AFTER_SHUTDOWN and start.asked_to_stop
+        )
         for heard in hear(start.view, entry.text):
             if after_quiet or _begins_anew(start, heard):
-                start, after_quiet = self._begin(entry), None
-                start.note_time(entry.at)
+                start, after_quiet = self._begin(entry), False
+                start.timeline.move_to(entry.at)
             start.read(entry.number, heard)
         if start.is_server:
             self._server = start
-        elif self._server and start.origin and not self._server.shutdown:
+        elif self._server and start.origin and not self._server.asked_to_stop:
             view = self._server.view
             view.companion_line_counts[start.origin] = entry.number - 1
-            note_companion_line(view, self._server.now, start.origin, entry.text)
+            note_companion_line(view, self._server.timeline.now, start.origin, entry.text)
 
     def report(self) -> LogReport | None:
         """None if nothing in the log comes from vLLM."""
@@ -79,12 +81,12 @@ class LogReader:
 
 
 def _begins_anew(start: Start, heard: Heard) -> bool:
-    if heard.voice is Voice.CLIENT or not heard.meanings:
+    view, kinds = start.view, heard.kinds
+    if heard.voice is Voice.CLIENT:
         return False
-    view = start.view
-    if opening := heard.find("start"):
-        under_way = view.furthest_phase > 1 or view.up_at is not None or start.has_errors
-        return under_way or start.shutdown is not None or opening.name in start.openings
-    phase = heard.find("phase")
-    early = phase is not None and phase.name in list(view.policy.phases)[:2]
-    return (early or heard.find("listening") is not None) and start.is_over
+    if "start" in kinds:
+        erred = any(engine.errors for engine in view.engines.values())
+        under_way = view.furthest_phase > 1 or view.up_at is not None
+        return under_way or erred or start.asked_to_stop or kinds["start"] in start.openings
+    early = "phase" in kinds and kinds["phase"] in list(view.policy.phases)[:2]
+    return (early or "listening" in kinds) and start.is_over

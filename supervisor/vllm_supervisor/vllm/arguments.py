@@ -3,7 +3,9 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+from vllm_supervisor.model.launch import Launch
 
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[][(){}<>,]""")
 _PAIR = re.compile(r""" ?['"]?([a-z]\w*)['"]?(?:: ?|=)(.*)""")
@@ -22,6 +24,13 @@ def flags_in(pairs: str) -> dict[str, str | None]:
         elif value is not None and value != []:
             flags[f"--{name}"] = str(value[0] if isinstance(value, list) else value)
     return flags
+
+
+def launch_with(flags: Mapping[str, str | None]) -> Launch:
+    """With no flags at all, a launch of which nothing is known."""
+    model = flags.get("--model-tag") or flags.get("--model") or "MODEL"
+    words = [flag if value is None else f"{flag}={value}" for flag, value in flags.items()]
+    return Launch(("vllm", "serve", model, *words) if flags else ("vllm",))
 
 
 def _split(pairs: str) -> Iterator[str]:

@@ -11,6 +11,7 @@ _HEADER = re.compile(
     r"(?: \d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)? \[?([^\s\]]+)\] ?|: +)"  # vLLM's, or uvicorn's
 )
 _FOLDED_BY_RAY = re.compile(r" ?\[repeated \d+x across cluster\].*")
+_QUOTED = re.compile(r"""(?<![A-Za-z])(['"`])(?:\\.|(?!\1).)*+(\1)?""")
 
 
 class Source(NamedTuple):
@@ -62,6 +63,10 @@ def _parse_record(text: str, source: Source | None, name: str | None) -> list[Li
     whole = f"{record['message']}\n{record.get('exc_info') or ''}"
     place = f"record {hash(text)}"
     return [Line(part, level, source, name, place) for part in whole.rstrip("\n").split("\n")]
+
+
+def ends_in_quotes(text: str) -> bool:
+    return any(quoted[2] is None for quoted in _QUOTED.finditer(text))
 
 
 class LineSplitter:

@@ -64,8 +64,8 @@ hangs:
     without: {metrics: 1m}
   fatal-error:
     cause: unknown # the error's own cause replaces it
-    when: {state: [warming, serving], error_for: 6s, unexplained_for: 4s}
-    without: {metrics: 1m}
+    when: {state: [warming, serving], error_for: 10s, unexplained_for: 8s}
+    without: {metrics: 1m, stacks: 1m}
   # A start that has failed need not exit: Ray's driver waits for ever for a worker that raised.
   rank-raised-at-start:
     cause: silent-rank

@@ -17,7 +17,7 @@ doubts:
 
 hangs:
   rank-raised: {when: {rank_raised_for: 1m, unexplained_for: 1m}, without: {metrics: 5m}}
-  fatal-error: {when: {error_for: 1m, unexplained_for: 1m}, without: {metrics: 5m}}
+  fatal-error: {when: {error_for: 1m, unexplained_for: 1m}, without: {metrics: 5m, stacks: 5m}}
   rank-raised-at-start: {when: {rank_raised_for: 1m, unexplained_for: 1m}}
   fatal-error-at-start: {when: {error_for: 5m, unexplained_for: 5m}, without: {stacks: 10m}}
   silent-rank: {when: {rank_apart_for: 2m, unexplained_for: 2m}, without: {metrics: 5m}}

@@ -21,7 +21,7 @@ RESTARTS = {
     Restart.ONCE: "tried once",
     Restart.WHILE_SERVING: "tried first, but only for a server that was serving",
     Restart.LAST: "only when no remedy is left",
-    Restart.IF_IT_SERVED: "only when no remedy is left and the server was serving",
+    Restart.IF_IT_SERVED: "only when no remedy is left and the server was serving lately",
     Restart.NEVER: "never",
 }
 

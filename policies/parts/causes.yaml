@@ -176,6 +176,7 @@ causes:
     summary: A layer of the model does not divide among the tensor-parallel ranks.
     restart: if-it-served
     ladder: [smaller-tp, text-only]
+    ladder_while: {serving: []} # the model's own layers did divide
     advice: Use pipeline or expert parallelism in place of some ranks, or another checkpoint.
 
   # Set-up
@@ -197,7 +198,7 @@ causes:
 
   torch-ipc-mismatch:
     summary: vLLM and a program that shares its GPU memory run different versions of torch.
-    restart: never
+    restart: if-it-served
     advice: Install one torch version in vLLM and LMCache. Equal image tags do not promise that.
 
   gpu-hardware-fault:

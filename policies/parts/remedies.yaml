@@ -133,7 +133,7 @@ remedies:
 
   fewer-sequences:
     summary: Halve the requests in a batch.
-    compute: {--max-num-seqs: {multiply: 0.5, default: 256, min: 1}}
+    compute: {--max-num-seqs: {multiply: 0.5, default: 256, min: 4}}
     tries: 2
 
   fitting-sequences:
@@ -148,7 +148,7 @@ remedies:
         default: 0.9
         default_since: {0.32: 0.92} # 0.35 allows 1.0, but takes it only as the cache grows
         min: 0.1
-    tries: 2
+    unless_flags: &fixed-cache {--kv-cache-memory-bytes: '*'} # it overrules the share
 
   raise-utilization:
     summary: Give vLLM more of the GPU's memory.
@@ -159,12 +159,13 @@ remedies:
         default_since: {0.32: 0.92, 0.35: 1.0}
         max: 0.95
     tries: 2
+    unless_flags: *fixed-cache
 
   # These change what clients get.
 
   shorten-context:
     summary: Shorten the context to vLLM's estimate of what fits.
-    compute: {--max-model-len: {captured: max_len, min: 1}}
+    compute: {--max-model-len: {captured: max_len, min: 128}}
     tries: 2
     needs_allow: true
 

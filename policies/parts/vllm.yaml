@@ -33,10 +33,17 @@ logs:
   # Any other line is cut here before it is kept.
   private:
     field: '\b(prompt|prompt_token_ids|messages|input_value|stop|bad_words)(=|: ?)[\x27"\[{]'
+    request-id: '\b(for|in|of) request |\breq(uest)?_ids?='
     json: '[\x27"](prompt|messages|content|input)\\?[\x27"]: ?[\\\x27"\[{]'
+  # The server quotes its own error here, so the quotes do not point to a client.
+  relay:
+    worker: 'Worker failed with error .(?P<text>.*)'
+    repr: '^\w+Error\(.(?P<text>.*)'
   # Never an error, whatever they quote.
   harmless:
     library-log: '^[\d :,-]+ - (DEBUG|INFO|WARNING) - |^(\[rank\d+\]:)?[VIW]\d{4} [\d:.]+ \d+ \S+\.py:\d+\]|LMCache (DEBUG|INFO|WARNING):'
+    native-log: '^(\[rank\d+\]:)?\[[WI][\d ]|NCCL INFO '
+    autotuning: 'select_algorithm\.py:\d+\]|Ignoring this choice'
     source-code: '^(\[rank\d+\]:)?[ |]*((raise|assert) |File ".*", line \d+)'
   version:
     banner: '(█ +version|^vLLM (API )?server version) (?P<version>\d\S+)'

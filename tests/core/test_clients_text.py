@@ -23,6 +23,8 @@ QUOTINGS = {
     "a tool parser": [says(f"Failed on {FATAL}", "ERROR", who=None, place="hermes_tool_parser.py:9")],
     "the engine's, about one request": [says("Unexpected error pre-processing request c-1", "ERROR"), says(f"ValueError: {FATAL}", "ERROR")],
     "the engine's dump": [says(f"Dumping scheduler output for model execution: stop=['{FATAL}']", "ERROR")],
+    "a prompt in a worker's error": [says(f"KeyError: Request(prompt='{FATAL}')", "ERROR")],
+    "a request's id": [says(f"Failed to load blocks for request {FATAL}", "ERROR")],
     "a path": [f'INFO:     192.0.2.1:1 - "GET /{FATAL} HTTP/1.1" 404'],
 }  # fmt: skip
 
@@ -57,6 +59,20 @@ def test_a_stall_is_neither_hastened_nor_renamed_and_the_text_is_not_kept(name):
 def test_a_message_inside_quotes_is_not_the_server_s_own():
     assert diagnose(UP, f"Grammar error in '{FATAL}'").verdict == "healthy"
     assert diagnose(UP, f"Grammar error in 'a': {FATAL}").verdict == "failed"
+    assert diagnose(UP, says(f"ValueError: no rule '{FATAL}'", "ERROR")).verdict == "healthy"
+    relayed = says(f"RuntimeError: Worker failed with error '{FATAL}'", "ERROR")
+    assert diagnose(UP, relayed).cause == "gpu-oom"
+
+
+def test_a_request_s_traceback_does_not_hide_a_later_error():
+    assert (
+        diagnose(
+            f"2026-03-04T10:00:00Z {UP}",
+            f"2026-03-04T10:00:01Z {ASGI}",
+            f"2026-03-04T10:09:00Z {FATAL}",
+        ).cause
+        == "gpu-oom"
+    )
 
 
 def test_a_prompt_in_the_engine_s_own_error_is_cut_off():

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.timeline import API, ENGINE, WORKER, World, command, policy
-from vllm_supervisor.model.observations import CompanionPrinted, Exited, ProcessesSampled
+from vllm_supervisor.model.observations import CompanionPrinted, Exited, Printed, ProcessesSampled
 from vllm_supervisor.policy.failures import Remedy
 from vllm_supervisor.recover.formulas import change_of
+from vllm_supervisor.vllm.showing import shell_words, without_secrets
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
 KV = "ValueError: To serve at least one request with it, the estimated maximum model length is {}."
@@ -44,6 +45,8 @@ def values(world, setting):
         ({"multiply": 0.5, "default": 8}, "auto", {}, "4"),
         ({"multiply": 0.5, "min": 6}, "8", {}, "6"),
         ({"multiply": 0.5, "min": 6}, "4", {}, None),
+        ({"multiply": 1e308}, "256", {}, None),
+        ({"add": -300}, "256", {}, None),
         ({"add": -0.05}, "1", {}, "0.95"),
         ({"add": 0.05, "max": 0.95}, "0.98", {}, None),
         ({"add": 0.1, "default": 0.5, "default_since": {"0.14": 0.7, "0.40": 0.8}}, None, {}, "0.8"),
@@ -112,7 +115,7 @@ def test_the_batch_is_halved_from_the_size_that_the_log_shows():
 def test_too_little_cache_and_too_little_memory_do_not_oscillate():
     def error_for(launch):
         share = float(launch.value("--gpu-memory-utilization"))
-        return OOM if share > 0.85 else KV.format(100)
+        return OOM if share > 0.85 else KV.format(1000)
 
     world = to_the_end(World("--gpu-memory-utilization 0.85", on_launch=fails(error_for)))
     assert world.finished == "gave up"
@@ -161,13 +164,11 @@ def test_a_start_that_failed_and_stays_alive_is_ended(marker, within):
         server.say("RuntimeError: CUDA error: invalid device ordinal", WORKER + 1, "ERROR")
         server.say(marker, WORKER + 1, "ERROR")
 
-    incident, seconds = World(on_launch=plant).verdict()
-    assert (incident.cause, incident.ranks, incident.action) == (
-        "cuda-device-mismatch",
-        (1,),
-        "give-up",
-    )
+    world = World(on_launch=plant)
+    incident, seconds = world.verdict()
+    assert (incident.cause, incident.ranks) == ("cuda-device-mismatch", (1,))
     assert seconds <= within
+    assert len(to_the_end(world).launches) == (1 if marker else 2)
 
 
 def test_an_error_at_start_is_no_reason_to_end_a_server_that_works_on():
@@ -234,3 +235,99 @@ def test_an_outage_runs_from_the_first_unanswered_request_through_every_relaunch
     assert [i.outage_seconds for i in world.incidents] == [
         pytest.approx(world.now - began, abs=2)
     ] * 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cp: error writing '/cache/x': No space left on device",
+        "[W101 00:00:00.1 socket.cpp:469] [c10d] The client socket has timed out after 10ms",
+        "node:1:1 [0] NCCL INFO Cuda failure 'out of memory', trying another way",
+    ],
+)
+def test_a_grumble_at_start_does_not_shorten_the_deadline(line):
+    def plant(server):
+        server.up_at += 130
+        server.world.feed(Printed((line,)))
+
+    assert not World(on_launch=plant).serving().incidents
+
+
+def slow_step(world, seconds=30):
+    world.server.stall()
+    world.run(seconds).server.cure()
+    return world.run(10)
+
+
+def test_an_error_that_work_or_a_pause_followed_does_not_hasten_a_later_stall():
+    world = World().serving()
+    world.server.say(OOM, WORKER, "ERROR")
+    world.server.stall()
+    world.server.compile(0)
+    world.run(60).server.each_second.clear()
+    assert not slow_step(world).incidents
+
+    world.server.paused = True
+    world.until(lambda: world.status.state == "held")
+    world.server.say(OOM, WORKER, "ERROR")
+    world.run(120).server.paused = False
+    assert not slow_step(world).incidents
+
+    world.feed(CompanionPrinted("cache.log", (MISMATCH,)))
+    assert not slow_step(world).incidents
+
+
+def test_two_faults_of_one_cause_are_both_cured():
+    def error_for(launch):
+        if launch.env.get("VLLM_USE_FLASHINFER_SAMPLER") != "0":
+            return "FAILED: sampling/renorm.cuda.o"
+        return not launch.value("--attention-backend") and "FAILED: batch_prefill/a.cuda.o"
+
+    world = to_the_end(World(on_launch=fails(error_for)))
+    assert (world.status.remedies, len(world.launches)) == (
+        ("no-flashinfer-sampler", "triton-attention"),
+        3,
+    )
+
+
+def test_the_numbers_of_an_earlier_message_do_not_rule_out_a_size():
+    errors = {8: "size_n = 432 is not divisible by tile_n_size = 64", 2: "7 is not divisible by 2"}
+    world = World(
+        "-tp 8", on_launch=fails(lambda c: errors.get(c.number("--tensor-parallel-size")))
+    )
+    assert values(to_the_end(world), "--tensor-parallel-size") == ["8", "2", "1"]
+
+
+def test_a_division_by_something_else_costs_no_ranks():
+    world = World(
+        "-tp 8", on_launch=fails(lambda _: "AssertionError: 1000 is not divisible by 128")
+    )
+    assert len(to_the_end(world).launches) == 1
+
+
+def test_a_relaunch_that_stumbles_is_tried_again():
+    world = World().serving()
+    world.on_launch = fails(lambda _: len(world.launches) == 2 and "Gloo connectFullMesh failed")
+    world.server.exit(1)
+    assert [incident.action for incident in to_the_end(world).incidents] == ["restart", "restart"]
+
+
+def test_remedies_that_were_proven_do_not_ratchet_down_for_ever():
+    world = World("--max-num-batched-tokens 8192", "recovery: {probation: 10s}")
+    for _ in range(5):
+        for _ in range(2):
+            fails(lambda _: OOM)(world.serving().server)
+        world.serving().run(30).now += 3 * 86400
+    assert min(filter(None, values(world, "--max-num-batched-tokens")), key=int) == "2048"
+
+
+def test_the_last_exception_of_a_rank_that_died_is_quoted():
+    world = World().serving()
+    world.server.say("TypeError: bad plugin", WORKER + 1, "ERROR")
+    fails(lambda _: "Worker proc VllmWorker-1 died unexpectedly")(world.server)
+    assert world.incidents[0].evidence[0].text == "TypeError: bad plugin"
+
+
+def test_a_wrapper_s_secret_is_not_in_the_launch_that_is_shown():
+    launch = command("uv run --token S3 vllm serve m --ssl-keyfile-password S3 --port 1")
+    assert "S3" not in shell_words(without_secrets(launch))

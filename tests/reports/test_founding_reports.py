@@ -13,6 +13,7 @@ POLICY = QUICK.replace(
     """hangs:
   stuck-first-request: {when: {unexplained_for: 4s}, without: {stacks: 4s}}
   nccl-init-hang: {when: {unexplained_for: 8s}, without: {stacks: 8s}}
+  fatal-error-at-start: {when: {error_for: 4s, unexplained_for: 4s}, without: {stacks: 4s}}
   rank-raised-at-start: {when: {rank_raised_for: 2s, unexplained_for: 2s}}
 """,
 )
@@ -52,19 +53,21 @@ def test_ninja_is_killed_until_it_gets_fewer_jobs(tmp_path):
 
 def test_a_torch_mismatch_shows_only_in_the_companion_s_log(tmp_path):
     log, token = tmp_path / "lmcache.log", tmp_path / "waiting"
-    log.write_text("RuntimeError: received sharable handle from a future version of torch (old)\n")
+    mismatch = "RuntimeError: received sharable handle from a future version of torch"
+    log.write_text(f"{mismatch} (old)\n")
     token.touch()
-    policy = POLICY.replace(
-        "hangs:\n",
-        "hangs:\n  fatal-error-at-start: {when: {error_for: 2s, unexplained_for: 2s}, without: {stacks: 2s}}\n",
-    )
     faults, options = [Fault("sleep", "warm-up", 0, token=str(token))], ["--companion-log", log]
-    with Simulated(tmp_path, faults=faults, options=options, policy=policy) as daemon:
-        daemon.wait_for(lambda: not token.exists())
-        with log.open("a") as file:
-            file.write("RuntimeError: received sharable handle from a future version of torch\n")
+    with Simulated(tmp_path, faults=faults, options=options, policy=POLICY) as daemon:
+        for number in (1, 2):  # a server that only stalls gets one more chance
+            daemon.wait_for(lambda: not token.exists())
+            token.touch()
+            with log.open("a") as file:
+                file.write(f"{mismatch}\n")
+            daemon.wait_for_incident(number)
         assert daemon.exit_code() == 3
-    assert summary(daemon) == [("torch-ipc-mismatch", [], "give-up")]
+    assert summary(daemon) == [
+        ("torch-ipc-mismatch", [], action) for action in ("restart", "give-up")
+    ]
     shown = cli("incidents", 1, "--state-dir", daemon.state_dir).stdout
     assert "one torch version" in shown
     assert str(log) in shown

@@ -269,7 +269,7 @@ signatures:
     ladder: [smaller-tp]
 
   count-not-divisible:
-    match: '(^|Error: |error, |error .)(?P<total>\d+) is not divisible by \d+'
+    match: '(^|Error: |error, |error .)(?P<total>\d+) is not divisible by (?P<parts>\d+)'
     cause: tp-shape-mismatch
 
   shard-not-divisible:

@@ -38,7 +38,7 @@ signatures:
       - 'Failed to load model - not enough GPU memory'
       - "the model is too large for the current device's HBM"
     cause: gpu-oom
-    restart: never
+    restart: if-it-served
     ladder: []
     advice: &weights-advice >-
       The weights do not fit. Use more GPUs, a quantized checkpoint or --cpu-offload-gb, and check
@@ -48,7 +48,7 @@ signatures:
     match: '\b(CUDA|HIP) out of memory'
     after: ', in create_weights$'
     cause: gpu-oom
-    restart: never
+    restart: if-it-served
     ladder: []
     advice: *weights-advice
 

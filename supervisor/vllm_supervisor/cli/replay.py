@@ -28,8 +28,8 @@ def replay(
     incident = completed(read_incident(database, number))
     if (data := read_recording(database, number)) is None:
         raise UsageError(
-            f"incident {number} has no recording: it made way for newer ones (see `retention`), "
-            "or the incident came after its launch had been judged"
+            f"incident {number} has no recording; old ones make way (see `retention`), and "
+            "there is none of a failure to stop"
         )
     recording = decode(data)
     result = comparison(incident, recording, judge_again(recording, rules), policy)

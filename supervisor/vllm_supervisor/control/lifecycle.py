@@ -88,6 +88,7 @@ def launched(target: Target, pid: int, now: float) -> Actions:
 
 def stop_requested(target: Target, signal: int, now: float) -> Actions:
     repeated, target.stop_signal = target.stop_signal is not None, signal
+    target.recorder = None  # no verdict can follow
     asked = f"asked to stop by {Signals(signal).name}"
     yield from target.enter(State.STOPPED, asked, now)
     if target.task in (Task.NEW, Task.WAITING):

@@ -7,6 +7,7 @@ from vllm_supervisor.control.incidents import end_outage
 from vllm_supervisor.control.probing import send_probes
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.engine import Engine
+from vllm_supervisor.detect.errors import forget_idle_errors
 from vllm_supervisor.detect.facts import Facts, facts_of
 from vllm_supervisor.detect.judge import Match, judge
 from vllm_supervisor.detect.naming import describe, diagnose_hang
@@ -34,6 +35,7 @@ def tick(target: Target, view: View, now: float) -> Actions:
         view.restart_clocks(now)
         yield Announce("gap", f"we saw nothing for {duration(gap)}; deadlines restart", "warning")
 
+    forget_idle_errors(view, now)
     engines = [facts_of(view, engine, now) for engine in view.engines.values()]
     yield from _remember_cleared_stalls(target, engines, now)
     judgement = judge(policy, engines, patience(target.history, policy.patience, now))

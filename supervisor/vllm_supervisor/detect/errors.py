@@ -13,6 +13,7 @@ from vllm_supervisor.vllm.lines import Line, Source, ends_in_quotes, parse_line
 
 KINDS = frozenset({"signature", "raised", "failed", "exception"})
 _HARMLESS = {"DEBUG", "INFO", "WARNING"}
+_IDLE_MEMORY = 60  # seconds
 _REORDERING = 1  # seconds by which a process's two streams may be read out of order
 
 
@@ -52,7 +53,7 @@ def note_companion_line(view: View, at: float, log: str, raw: str) -> bool:
             Quote(view.companion_line_counts[log], line.text, log=log),
             None,
             order=_order(view),
-            credit=Credit.TRUSTED,
+            credit=Credit.TRUSTED if view.up_at is None else Credit.PLAUSIBLE,
             signature=name,
             about=groups,
             phase_count=view.phase_count,
@@ -84,6 +85,13 @@ def outlive_errors(view: View, at: float, source: Source | None) -> None:
         engine.errors = [e for e in engine.errors if e.source in failed or not outlived(e)]
 
 
+def forget_idle_errors(view: View, now: float) -> None:
+    """Without an advance to clear them: while the server is held, or cannot be asked."""
+    for engine in view.engines.values():
+        if engine.errors and view.owed_since(engine) is None:
+            engine.errors = [e for e in engine.errors if e.raised or now - e.at < _IDLE_MEMORY]
+
+
 def errors_of(engines: Iterable[Engine], least: Credit = Credit.PLAUSIBLE) -> list[Error]:
     """The earliest first."""
     every = {id(e): e for engine in engines for e in engine.errors if e.credit >= least}
@@ -101,17 +109,21 @@ def _order(view: View) -> int:
 
 
 def _credit(view: View, heard: Heard, kind: str, signature: Signature | None) -> Credit:
-    """Once clients can reach the server, its errors may be echoes of their text."""
-    if view.up_at is None:
-        return Credit.TRUSTED
-    if heard.voice is Voice.ECHO:
-        return Credit.HEARSAY
     role = view.role_behind(heard.line)
-    if role in (Role.ENGINE, Role.WORKER):
-        return Credit.TRUSTED
-    if signature:
-        leads = [lead for p in signature.match if (lead := p.before(heard.line.text)) is not None]
-        hearsay = role is Role.FRONTEND or all(map(ends_in_quotes, leads))
-    else:  # what the API server logs is about a request; what it leaves uncaught is its own
-        hearsay = role is Role.FRONTEND and bool(heard.line.level) and kind != "failed"
-    return Credit.HEARSAY if hearsay else Credit.PLAUSIBLE
+    computes = role in (Role.ENGINE, Role.WORKER)
+    if view.up_at is None:  # no client yet, but a wrapper or a library may only be grumbling
+        is_exception = not signature or not heard.kinds.keys().isdisjoint({"exception", "failed"})
+        return Credit.TRUSTED if computes or is_exception else Credit.PLAUSIBLE
+    if heard.voice is Voice.ECHO or (signature and _is_quoted(signature, heard)):
+        return Credit.HEARSAY
+    if role is Role.FRONTEND:  # what it logs is about a request; what it leaves uncaught is its own
+        its_own = kind == "failed" or (kind == "exception" and heard.line.level is None)
+        return Credit.PLAUSIBLE if its_own else Credit.HEARSAY
+    return Credit.TRUSTED if computes else Credit.PLAUSIBLE
+
+
+def _is_quoted(signature: Signature, heard: Heard) -> bool:
+    relayed = (groups.get("text") for (kind, _), groups in heard.meanings if kind == "relay")
+    text = next(relayed, None) or heard.line.text
+    heads = [head for pattern in signature.match if (head := pattern.before(text)) is not None]
+    return bool(heads) and all(map(ends_in_quotes, heads))

@@ -13,6 +13,7 @@ from vllm_supervisor.vllm.lines import Source
 
 # No stall with one of these clears by itself, so patience does not apply.
 _HARD_EVIDENCE = {"rank_gone_for", "engine_gone_for", "frontend_gone_for", "rank_raised_for"}
+_AFTERMATH = 10  # seconds for which a process that has failed may still look busy
 _TOGETHER = 5  # seconds by which engines that stall together may seem to differ
 
 
@@ -90,10 +91,11 @@ def _true_since(view: View, engine: Engine) -> dict[str, float | None]:
 
     owed, stall = view.owed_since(engine), engine.stall
     trusted = [error for error in engine.errors if error.credit is Credit.TRUSTED]
+    worked_until = (stall.explained_at or 0) - _AFTERMATH  # an error before that stopped nothing
     since = {
         "unanswered_for": owed,
         "unexplained_for": None if owed is None else max([owed, *_explained_at(view, engine)]),
-        "error_for": earliest(error.at for error in trusted if error.signature),
+        "error_for": earliest(e.at for e in trusted if e.signature and e.at >= worked_until),
         "rank_raised_for": earliest(error.at for error in trusted if error.raised),
         "rank_apart_for": stall.apart_at[0] if len(stall.apart_at) >= LIKE_SAMPLES else None,
         "frontend_silent_for": view.responded_at if view.frontend_silent else None,

@@ -24,18 +24,22 @@ class Heard(NamedTuple):
     voice: Voice
 
 
-def hear(view: View, raw: str) -> list[Heard]:
+def hear(view: View, at: float, raw: str) -> list[Heard]:
     """One for each line of a record. Of the view, only its place in a record changes."""
-    return [_hear(view, line) for line in parse_line(raw, view.logging_prefix)]
+    return [_hear(view, at, line) for line in parse_line(raw, view.logging_prefix)]
 
 
-def _hear(view: View, line: Line) -> Heard:
+def _hear(view: View, at: float, line: Line) -> Heard:
     meanings = view.policy.line_meanings.search(line.text)
     kinds = {kind: name for (kind, name), _ in meanings}
     if "ignore" in kinds or "request_error" in kinds:
-        view.aside = Aside(line, is_error="ignore" not in kinds)
-    elif view.aside and not view.aside.continues_in(line):
+        view.aside = Aside(line, at, is_error="ignore" not in kinds)
+    elif view.aside and not view.aside.continues_in(line, at):
         view.aside = None
+    if "private" in kinds and "ignore" not in kinds and view.up_at is not None:
+        line = line._replace(text=view.without_prompt(line.text))
+        meanings = view.policy.line_meanings.search(line.text)
+        kinds = {kind: name for (kind, name), _ in meanings}
     if view.aside is None:
         return Heard(line, meanings, kinds, Voice.SERVER)
     return Heard(line, meanings, kinds, Voice.ECHO if view.aside.is_error else Voice.CLIENT)

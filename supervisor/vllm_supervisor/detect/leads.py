@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from vllm_supervisor.detect.engine import Error
 from vllm_supervisor.detect.roster import whole_number
@@ -26,32 +27,34 @@ class Lead:
     numbers: Mapping[str, float] = field(default_factory=dict)
 
 
+class _Known(NamedTuple):
+    signature: Signature
+    error: Error
+
+
 def fatal_error(view: View, errors: Sequence[Error]) -> Lead | None:
     """The earliest line that a signature knows, unless it only follows from another."""
-    known = [(view.policy.signatures[e.signature], e) for e in errors if e.signature]
-    if not known:
+    known = [_Known(view.policy.signatures[e.signature], e) for e in errors if e.signature]
+    if not known or not (root := _behind_a_raised_rank(view, _root(view, known), known, errors)):
         return None
-    signature, first = _root(view, known)
-    raised = next((error for error in errors if error.raised and error.order < first.order), None)
-    onlooker = first.source is not None and _printer(view, first) is None
-    if raised and raised.source != first.source and (signature.echo or onlooker):
-        # A timeout or a death may only follow from that rank's exception.
-        own = [(s, e) for s, e in known if e.source == raised.source]
-        if not own:
-            return None
-        if set(_ranks_in(view, [first], printers=False)) <= {_printer(view, raised)}:
-            signature, first = _root(view, own)
-    alike = [(s, e) for s, e in known if s.cause == signature.cause and s.echo <= signature.echo]
-    specific = next((e for s, e in [(signature, first), *alike] if s.is_specific), first)
-    lines = [error for _, error in alike]
-    blames_printers = not signature.echo and not view.policy.causes[signature.cause].felt_by_peers
+    signature, first = root
+    alike = [k for k in known if k.signature.cause == signature.cause and _weighs_as_much(k, root)]
+    specific = next((k.error for k in (root, *alike) if k.signature.is_specific), first)
+    lines = [k.error for k in alike]
     # Of several that died, the others followed the first.
-    ranks = _ranks_in(view, [first], printers=False) if onlooker else ()
-    ranks = ranks or _ranks_in(view, lines, printers=blames_printers)
-    numbers = {k: v for error in reversed(lines) for k, v in _numbers(error.about).items()}
-    quotes = _quotes(view, [first, specific, *lines])
-    description = view.clean(first.quote.text).strip()
-    return Lead(signature.cause, description, ranks, quotes, specific.signature, numbers)
+    dead = _ranks_in(view, [first], printers=False) if _is_onlooker(view, first) else ()
+    last_words = [e for e in errors if _printer(view, e) in dead and e.order < first.order][-1:]
+    blames_printers = not signature.echo and not view.policy.causes[signature.cause].felt_by_peers
+    return Lead(
+        signature.cause,
+        description=view.clean(first.quote.text).strip(),
+        ranks=dead or _ranks_in(view, lines, printers=blames_printers),
+        quotes=_quotes(view, [first, specific, *last_words, *lines]),
+        signature=specific.signature,
+        numbers={
+            k: v for error in (*reversed(lines), first) for k, v in _numbers(error.about).items()
+        },
+    )
 
 
 def raised_rank(view: View, errors: Sequence[Error]) -> Lead | None:
@@ -82,20 +85,46 @@ def first_exception(view: View, errors: Sequence[Error]) -> Lead:
     return Lead(CoreCause.UNKNOWN, description, _ranks_in(view, chosen), quotes)
 
 
-def _root(view: View, known: Sequence[tuple[Signature, Error]]) -> tuple[Signature, Error]:
-    names = list(view.policy.signatures)
-    # On one line the last defined wins, so a user's signature beats a built-in one.
-    queue = sorted(known, key=lambda k: (k[0].echo, k[1].order, -names.index(k[1].signature or "")))
-    signature, error = queue.pop(0)
-    began = error.order
-    while better := [
-        (s, e)
-        for s, e in queue
-        if s.cause in signature.yields_to and e.order >= began and s.echo <= signature.echo
-    ]:
-        signature, error = better[0]
-        queue.remove(better[0])
-    return signature, error
+def _root(view: View, known: Sequence[_Known]) -> _Known:
+    """The earliest that is no echo, or what that yields to."""
+    place = list(view.policy.signatures).index
+
+    def precedence(each: _Known) -> tuple[bool, int, int]:
+        # On one line the last defined wins, so a user's signature beats a built-in one.
+        return each.signature.echo, each.error.order, -place(each.error.signature or "")
+
+    root, *others = sorted(known, key=precedence)
+    others = [each for each in others if _weighs_as_much(each, root)]
+    while reasons := [each for each in others if each.signature.cause in root.signature.yields_to]:
+        root = reasons[0]
+        others.remove(root)
+    return root
+
+
+def _behind_a_raised_rank(
+    view: View, root: _Known, known: Sequence[_Known], errors: Sequence[Error]
+) -> _Known | None:
+    """A lost peer, a timeout or a death may only follow from an earlier rank's exception.
+
+    Then that rank's own signature counts, and None says that it has none.
+    """
+    first = root.error
+    raised = next((error for error in errors if error.raised and error.order < first.order), None)
+    follows = root.signature.echo or _is_onlooker(view, first)
+    if raised is None or raised.source == first.source or not follows:
+        return root
+    if not (own := [each for each in known if each.error.source == raised.source]):
+        return None
+    names_another = set(_ranks_in(view, [first], printers=False)) - {_printer(view, raised)}
+    return root if names_another else _root(view, own)
+
+
+def _weighs_as_much(one: _Known, other: _Known) -> bool:
+    return other.signature.echo or not one.signature.echo
+
+
+def _is_onlooker(view: View, error: Error) -> bool:
+    return error.source is not None and _printer(view, error) is None
 
 
 def _exceptions_after(marker: Error, errors: Iterable[Error]) -> list[Error]:

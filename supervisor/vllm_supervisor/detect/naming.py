@@ -32,7 +32,8 @@ def diagnose_hang(view: View, hang: Match, cause: str, now: float) -> Diagnosis:
         or raised_rank(view, errors)
         or _rank_apart(engines)
     )
-    return diagnose_stall(view, hang, cause, now, lead)
+    certain = any(error.raised or error.final for error in errors) or bool(view.gone)
+    return replace(diagnose_stall(view, hang, cause, now, lead), certain=certain)
 
 
 def diagnose_stall(

@@ -19,7 +19,12 @@ MAX_WARNINGS = 100
 STATISTICS_INTERVAL = 10.5  # seconds by which a line of statistics can trail the tokens
 _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it waits
 _VARYING = re.compile(r"\w*\d\w*")
-_PLAIN = {"setting", "private", "harmless"}  # these do not make a line any less of a novelty
+_PLAIN = {
+    "setting",
+    "private",
+    "relay",
+    "harmless",
+}  # these do not make a line any less of a novelty
 # Any other line of an API server that takes requests may hold a client's text.
 _API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown"}
 
@@ -27,7 +32,7 @@ _API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown"}
 def read_line(view: View, at: float, raw: str) -> bool:
     """Whether the line is fit to keep. An empty one stands for one that was not."""
     view.line_count += 1
-    fit = [take_in(view, at, heard) for heard in hear(view, raw)] if raw else []
+    fit = [take_in(view, at, heard) for heard in hear(view, at, raw)] if raw else []
     return all(fit)
 
 
@@ -42,12 +47,12 @@ def take_in(view: View, at: float, heard: Heard) -> bool:
     errors.note_errors(view, at, heard)
     if heard.voice is Voice.ECHO and view.up_at is not None:
         return False
+    if _may_quote_a_client(view, heard):
+        return False
     if view.up_at is None and heard.kinds.keys() <= _PLAIN:
         _note_novelty(view, at, line)
     for meaning in heard.meanings:
         _interpret(view, at, line, meaning)
-    if _may_quote_a_client(view, heard):
-        return False
     view.last_lines[line.source].append(line.text)
     return True
 
@@ -107,11 +112,10 @@ def _interpret(view: View, at: float, line: Line, meaning: Meaning) -> None:
 
 
 def _note_settings(view: View, groups: Mapping[str, str]) -> None:
+    """The first value holds: a draft model's follow the main model's."""
     for name, text in groups.items():
         if (number := whole_number(text)) is not None:
-            view.settings.setdefault(
-                "--" + name.replace("_", "-"), number
-            )  # a draft model's follow
+            view.settings.setdefault("--" + name.replace("_", "-"), number)
 
 
 def _note_rank(view: View, source: Source, groups: Mapping[str, str]) -> None:

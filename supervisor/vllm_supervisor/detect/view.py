@@ -15,17 +15,21 @@ from vllm_supervisor.vllm.lines import Line, LineSplitter, Source, ends_in_quote
 from vllm_supervisor.vllm.secrets import Redactor
 
 LONGEST_QUOTE = 600
-_LONGEST_HEADER = 512
+_LONGEST_HEADER = 512  # bytes
+_LONGEST_RECORD = 5  # seconds in which the lines of one record arrive
 
 
 class Aside(NamedTuple):
     """A record with a client's text in it, which may have more lines."""
 
     opener: Line
+    at: float
     is_error: bool
 
-    def continues_in(self, line: Line) -> bool:
+    def continues_in(self, line: Line, at: float) -> bool:
         opener = self.opener
+        if at - self.at > _LONGEST_RECORD:
+            return False
         if line.level is not None:
             return bool(line.place) and (line.place, line.source) == (opener.place, opener.source)
         # vLLM escapes a prompt's line breaks, but what carries its log may undo that.
@@ -199,14 +203,14 @@ class View:
         author = self.author(line)
         return author.role if author else None
 
+    def without_prompt(self, text: str) -> str:
+        heads = (pattern.before(text) for pattern in self.policy.logs.private.values())
+        head = min((head for head in heads if head is not None), key=len, default=None)
+        return text if head is None else f"{head}[removed]"
+
     def scrub(self, text: str) -> str:
         """Text from outside, without secrets and prompts."""
-        starts = [
-            start
-            for p in self.policy.logs.private.values()
-            if (start := p.before(text)) is not None
-        ]
-        return self.redact(min(starts, key=len) + "[removed]" if starts else text)
+        return self.redact(self.without_prompt(text))
 
     def clean(self, text: str) -> str:
         """The same, and short enough to quote."""

@@ -41,5 +41,6 @@ class Diagnosis:
     ranks: tuple[int, ...] = ()
     quotes: tuple[Quote, ...] = ()
     rule: str | None = None  # the hang rule that fired; None when the server ended by itself
+    certain: bool = True  # False if we ended the server on a stall and a message alone
     signature: str | None = None  # that named the cause
     numbers: Mapping[str, float] = field(default_factory=dict)  # for remedies to compute with

@@ -44,6 +44,7 @@ class Applied:
     probation: float  # seconds of serving that prove it
     ran_as_far: bool = False  # a launch with it got as far as the failure did
     setbacks: int = 0  # launches with it that failed sooner
+    helped: bool = False  # with it, the failure gave way to another of the same cause
     proven: bool = False
 
 

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from vllm_supervisor.model.launch import Change
 from vllm_supervisor.model.states import Stage
@@ -44,6 +44,13 @@ class Signature(Section):
     restart: Restart | None = None
     ladder: Ids | None = None
     advice: str | None = None
+
+    @field_validator("match")
+    @classmethod
+    def _has_a_pattern(cls, patterns: tuple[Regex, ...]) -> tuple[Regex, ...]:
+        if not patterns:
+            raise ValueError("give at least one pattern")
+        return patterns
 
     @property
     def is_specific(self) -> bool:
@@ -92,6 +99,12 @@ class Formula(Section):
         arithmetic = self.captured or self.multiply != 1 or self.add
         if sum(map(bool, (arithmetic, self.step_down, self.replace))) != 1:
             raise ValueError("give step_down, or replace, or any of captured, multiply and add")
+        if not arithmetic and (self.min, self.max) != (None, None):
+            raise ValueError("min and max go with captured, multiply or add")
+        if self.must_divide and min(self.step_down, default=0) <= 0:
+            raise ValueError("must_divide needs step_down, with values above zero")
+        if "" in self.replace:
+            raise ValueError("the text to replace is empty")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise ValueError("min is above max")
         return self

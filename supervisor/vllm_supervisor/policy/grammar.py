@@ -17,6 +17,7 @@ class Logs(Section):
     ignore: Patterns
     request_error: Patterns
     private: Patterns
+    relay: Patterns
     harmless: Patterns
     version: Patterns
     setting: Patterns

@@ -25,21 +25,35 @@ class Decision:
     permanent: bool = False  # no later attempt can do better
 
 
+@dataclass(frozen=True)
+class _Lesson:
+    history: History  # less the remedies that have failed
+    case: Case  # to work on: this failure's, or that for which a harmful remedy was meant
+    is_repeat: bool
+    note: str | None = None
+
+
 def decide(
     diagnosis: Diagnosis, history: History, command: Command, policy: Policy, now: float
 ) -> Decision:
     """`command` is the user's own. The returned history holds the next launch's remedies."""
-    history, case, must_climb, notes = _learn(diagnosis, history, policy, now)
-    cause, budget = policy.treatment(case.failure.cause, case.signature), policy.recovery.budget
+    history = _after_failure(history, diagnosis)
+    lesson = _blame_remedies(diagnosis, history, policy) or _learn(diagnosis, history, policy, now)
+    history, case, budget = lesson.history, lesson.case, policy.recovery.budget
+    cause = policy.treatment(case.failure.cause, case.signature)
     plain_helps = restart_helps(cause, case.failure.stage)
     step = climb(case, diagnosis.numbers, history.remedies, command, policy)
-    climbing = must_climb or not plain_helps
-    advice = tuple(filter(None, (*step.advice, way_back(history, policy, now), cause.advice)))
+    climbing = lesson.is_repeat or not plain_helps
+    own_advice = policy.treatment(diagnosis.cause, diagnosis.signature).advice
+    advice = (*step.advice, way_back(history, policy, now), own_advice, cause.advice)
 
     def decision(response: Response, reason: str, permanent: bool = False) -> Decision:
-        return Decision(response, "; ".join([*notes, reason]), history, advice, permanent)
+        reason = f"{lesson.note}; {reason}" if lesson.note else reason
+        said_once = tuple(dict.fromkeys(filter(None, advice)))
+        return Decision(response, reason, history, said_once, permanent)
 
-    if climbing and not step.added and not _restarts_after_ladder(cause, case.failure.stage):
+    hopeless = not step.added and not _restarts_after_ladder(cause, history, budget.window, now)
+    if climbing and hopeless and (diagnosis.certain or lesson.is_repeat):
         return decision(Response.GIVE_UP, "no relaunch can help", permanent=True)
     if not restarts_left(history, budget, now):
         spent = f"the budget of {budget.restarts} restarts in {duration(budget.window)} is spent"
@@ -47,41 +61,51 @@ def decide(
     if climbing and step.added:
         history = replace(with_case(history, step.case), remedies=history.remedies + step.added)
         why = "it has happened before" if plain_helps else "a plain restart is unlikely to help"
-        names = " with ".join(_label(applied, policy) for applied in step.added)
-        return decision(Response.FALLBACK, f"trying {names}" if notes else f"{why}; trying {names}")
+        trying = "trying " + " with ".join(_label(applied, policy) for applied in step.added)
+        return decision(Response.FALLBACK, trying if lesson.note else f"{why}; {trying}")
     untested = any(not applied.ran_as_far for applied in history.remedies)
     if history.failed_starts >= budget.failed_starts and not step.added and not untested:
         failed = f"{history.failed_starts} launches in a row never served, and no remedy is left"
         return decision(Response.GIVE_UP, failed)
+    if climbing and hopeless:
+        return decision(Response.RESTART, "the server did not fail by itself, so restarting once")
     if climbing:
         return decision(Response.RESTART, "no remedy is left, so restarting")
     return decision(Response.RESTART, "a first failure of its kind gets a plain restart")
 
 
-def _learn(
-    diagnosis: Diagnosis, history: History, policy: Policy, now: float
-) -> tuple[History, Case, bool, list[str]]:
-    """Take back what has failed. Returns the case to work on, and whether it is a repeat."""
-    failure = Failure(diagnosis.cause, diagnosis.stage)
-    failed_starts = 0 if diagnosis.stage is Stage.SERVING else history.failed_starts + 1
-    remedies = tuple(_after_launch(applied, diagnosis, history) for applied in history.remedies)
-    history = replace(
-        history, remedies=remedies, failed_starts=failed_starts, last_cause=diagnosis.cause
+def _after_failure(history: History, diagnosis: Diagnosis) -> History:
+    return replace(
+        history,
+        remedies=tuple(_after_launch(applied, diagnosis, history) for applied in history.remedies),
+        failed_starts=0 if diagnosis.stage is Stage.SERVING else history.failed_starts + 1,
+        last_cause=diagnosis.cause,
     )
 
-    harmful = _harmful([a for a in remedies if a.against != failure], diagnosis, policy)
-    if harmful:
-        for applied in harmful:
-            if case := case_for(history, applied.against):
-                history = with_case(history, replace(case, harmful=(*case.harmful, applied.remedy)))
-        if case := case_for(history, harmful[-1].against):
-            note = f"taking back {_names(harmful)}, with which the server failed sooner"
-            return _without(history, harmful), case, not harmful[-1].proven, [note]
 
-    useless = [a for a in remedies if a.against == failure and not a.proven]
+def _blame_remedies(diagnosis: Diagnosis, history: History, policy: Policy) -> _Lesson | None:
+    """If remedies for another failure brought this one about, take them back for good."""
+    failure = Failure(diagnosis.cause, diagnosis.stage)
+    harmful = _harmful([a for a in history.remedies if a.against != failure], diagnosis, policy)
+    for applied in harmful:
+        if case := case_for(history, applied.against):
+            history = with_case(history, replace(case, harmful=(*case.harmful, applied.remedy)))
+    if not harmful or not (case := case_for(history, harmful[-1].against)):
+        return None
+    note = f"taking back {_names(harmful)}, with which the server failed sooner"
+    return _Lesson(_without(history, harmful), case, not harmful[-1].proven, note)
+
+
+def _learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> _Lesson:
+    """Take back what did not help against this failure."""
+    failure = Failure(diagnosis.cause, diagnosis.stage)
     case = case_for(history, failure) or Case(failure, diagnosis.progress, last_at=None)
+    on_trial = [a for a in history.remedies if a.against == failure and not (a.proven or a.helped)]
+    useless = [] if _has_moved_on(case, diagnosis, policy) else on_trial
+    kept = (a for a in history.remedies if a not in useless)
+    remedies = tuple(replace(a, helped=True) if a in on_trial else a for a in kept)
     recent = case.last_at is not None and now - case.last_at <= policy.recovery.recurrence
-    if case.last_at is not None and not recent and not useless:  # what failed long ago may work now
+    if case.last_at is not None and not recent and not on_trial:  # it may work this time
         case = Case(failure, diagnosis.progress, last_at=None)
     case = replace(
         case,
@@ -89,11 +113,19 @@ def _learn(
         last_at=now,
         served_for=diagnosis.served_for,
         signature=diagnosis.signature,
-        # The next rung builds on the launch without these remedies, so its numbers hold.
-        numbers={**diagnosis.numbers, **(case.numbers if useless else {})},
+        # The next rung builds on the launch without the useless remedies, so its numbers hold.
+        numbers=case.numbers if useless else diagnosis.numbers,
     )
-    notes = [f"taking back {_names(useless)}, which did not help"] if useless else []
-    return _without(with_case(history, case), useless), case, recent or bool(useless), notes
+    history = replace(with_case(history, case), remedies=remedies)
+    note = f"taking back {_names(useless)}, which did not help" if useless else None
+    return _Lesson(history, case, recent or bool(on_trial), note)
+
+
+def _has_moved_on(case: Case, diagnosis: Diagnosis, policy: Policy) -> bool:
+    """One cause can cover two faults: the launch now gets further, or needs another ladder."""
+    stage, cause = diagnosis.stage, diagnosis.cause
+    before, after = (policy.treatment(cause, s) for s in (case.signature, diagnosis.signature))
+    return diagnosis.progress > case.progress or before.ladder_at(stage) != after.ladder_at(stage)
 
 
 def restart_helps(cause: Cause, stage: Stage) -> bool:
@@ -101,10 +133,12 @@ def restart_helps(cause: Cause, stage: Stage) -> bool:
     return cause.restart in (Restart.FIRST, Restart.ONCE) or while_serving
 
 
-def _restarts_after_ladder(cause: Cause, stage: Stage) -> bool:
-    if cause.restart in (Restart.WHILE_SERVING, Restart.IF_IT_SERVED):
-        return stage is Stage.SERVING
-    return cause.restart in (Restart.FIRST, Restart.LAST)
+def _restarts_after_ladder(cause: Cause, history: History, window: float, now: float) -> bool:
+    """A launch that was serving just now can serve again, whatever its relaunch has run into."""
+    if cause.restart not in (Restart.WHILE_SERVING, Restart.IF_IT_SERVED):
+        return cause.restart in (Restart.FIRST, Restart.LAST)
+    ends = (case.last_at for case in history.cases if case.failure.stage is Stage.SERVING)
+    return any(at is not None and now - at < window for at in ends)
 
 
 def _after_launch(applied: Applied, diagnosis: Diagnosis, history: History) -> Applied:

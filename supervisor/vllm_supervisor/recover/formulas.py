@@ -49,20 +49,22 @@ def _arithmetic(formula: Formula, present: float | None, numbers: Numbers) -> fl
     if start is None:
         return None
     value = round(start * formula.multiply + formula.add, 6)
+    if not math.isfinite(value):
+        return None
     if start % 1 == 0 and start > 1 and formula.add % 1 == 0:  # a count, unlike a fraction of 1
         value = math.floor(value)
     bounded = max(value, -math.inf if formula.min is None else formula.min)
     bounded = min(bounded, math.inf if formula.max is None else formula.max)
     if bounded != value and (formula.captured or (bounded - start) * (value - start) <= 0):
         return None  # a bound must not turn the change round, nor overrule the message
-    return bounded
+    return bounded if bounded > 0 or formula.min is not None else None
 
 
 def _divides(formula: Formula, step: float, present: float | None, numbers: Numbers) -> bool:
     """Whether the message's `total`, or its `shard` in whole `tile`s, splits into `step` parts."""
     if not formula.must_divide:
         return True
-    if present is None or step <= 0:
+    if present is None or numbers.get("parts", present) != present:  # not about this setting
         return False
     if "shard" in numbers and numbers.get("tile"):
         return numbers["shard"] * present % (step * numbers["tile"]) == 0

@@ -11,6 +11,7 @@ from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.formulas import Numbers, change_of
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.editing import CannotEdit, apply_change, without_flags
+from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import topology_of
 from vllm_supervisor.vllm.showing import change_words
 from vllm_supervisor.vllm.versions import within
@@ -53,20 +54,22 @@ def climb(
 
     for name in ladder:
         remedy = policy.remedies[name]
-        if case.tried.count(name) >= remedy.tries or name in case.harmful:
+        steps = max(case.tried.count(name), sum(applied.remedy == name for applied in kept))
+        if steps >= remedy.tries or name in case.harmful:
             continue
         start, numbers = with_remedies(command, kept), case.numbers
         if name in case.computed:  # go on from the last try
-            start, numbers = _changed(start, case.computed[name]), {**numbers, **latest}
+            start, numbers = _changed(start, case.computed[name]), latest
         if applied := rung(name, change_of(remedy, start, numbers), kept):
             computed = {**case.computed, name: applied.change} if remedy.compute else case.computed
-            tried = replace(case, tried=(*case.tried, name), computed=computed)
-            return Climb((applied,), tried, tuple(advice))
+            climbed = replace(case, tried=(*case.tried, name), computed=computed)
+            return Climb((applied,), climbed, tuple(advice))
 
     together: list[Applied] = []
-    for name in reversed(ladder):  # a stronger rung makes a milder one needless
+    tried = [name for name in dict.fromkeys(case.tried) if name in policy.remedies]
+    for name in reversed(tried):  # a stronger rung makes a milder one needless
         change = case.computed.get(name, policy.remedies[name].fixed_change)
-        worth_it = name in case.tried and name not in case.harmful and not case.combined
+        worth_it = name not in case.harmful and not case.combined
         if worth_it and (applied := rung(name, change, [*kept, *together])):
             together.insert(0, applied)
     if len(together) > 1:
@@ -99,7 +102,8 @@ def _usable(
     others = [other for other in beside if other.remedy != name]
     if not _fits(remedy, current) or any(_undoes(change, other.change) for other in others):
         return None
-    offer = f"{name}: {remedy.summary} ({change_words(_less_absent(change, current))})"
+    words = Redactor(current)(change_words(_less_absent(change, current)))
+    offer = f"{name}: {remedy.summary} ({words})"
     try:
         if apply_change(current, change).launch == current.launch:
             return None

@@ -62,11 +62,12 @@ def way_back(history: History, policy: Policy, now: float) -> str | None:
     last = others[-1]
     version = f"vLLM {last.version}, " if last.version else ""
     began = f"from {duration(max(now - last.since, 0))} ago"
-    return f"Go back to the last launch that served ({version}{began}): {last.command}"
+    config = ", with its --config file as it was" if " --config " in last.command else ""
+    return f"Go back to the last launch that served ({version}{began}{config}): {last.command}"
 
 
 def _is_present(served: Served, history: History) -> bool:
-    return (served.launch_id, served.version) == (history.launch_id, history.version)
+    return served.launch_id == history.launch_id and history.version in (served.version, None)
 
 
 def after_cleared_stall(

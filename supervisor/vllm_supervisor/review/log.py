@@ -29,7 +29,7 @@ class LogReader:
 
     def read(self, entry: Entry) -> None:
         if entry.origin in _ABOUT_OTHERS and self._server:
-            for heard in hear(self._server.view, entry.text):
+            for heard in hear(self._server.view, self._server.timeline.now, entry.text):
                 self._server.read(entry.number, heard)
             return
         if entry.origin is not None:
@@ -38,7 +38,7 @@ class LogReader:
         after_quiet = (
             start.timeline.move_to(entry.at) > _QUIET_AFTER_SHUTDOWN and start.asked_to_stop
         )
-        for heard in hear(start.view, entry.text):
+        for heard in hear(start.view, start.timeline.now, entry.text):
             if after_quiet or _begins_anew(start, heard):
                 start, after_quiet = self._begin(entry), False
                 start.timeline.move_to(entry.at)

@@ -70,7 +70,9 @@ def _secrets_of(command: Command) -> Iterator[str | None]:
 
 def _under_secret_names(tree: object, names: Pattern) -> Iterator[str]:
     for name, value in tree.items() if isinstance(tree, dict) else ():
-        if not isinstance(value, str):
+        if isinstance(value, list):
+            yield from (s for each in value for s in _under_secret_names({name: each}, names))
+        elif not isinstance(value, str):
             yield from _under_secret_names(value, names)
         elif value.startswith("{"):
             yield from _under_secret_names(json_or_text(value), names)

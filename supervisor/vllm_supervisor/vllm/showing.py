@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Collection
+from itertools import pairwise
 
 from vllm_supervisor.model.launch import Change, Launch
 from vllm_supervisor.vllm.command import Command, as_switch
@@ -21,13 +22,20 @@ def without_secrets(command: Command, variables: Collection[str] = ()) -> Launch
             return [safe(name, each) for each in value]
         return value if isinstance(value, bool | int | float | None) else redact(str(value))
 
+    def takes_a_secret(word: str) -> bool:
+        return word.startswith("--") and "=" not in word and grammar.secret_names.matches(word)
+
     env = {
         name: str(safe(name, value))
         for name, value in sorted(command.launch.env.items())
         if grammar.launch_variables.matches(name) or name in variables
     }
     config = {name: safe(name, value) for name, value in command.launch.config.items()}
-    return Launch(tuple(map(redact, command.launch.argv)), env, config)
+    words = [  # a wrapper's flags among them
+        MASK if takes_a_secret(flag) and not word.startswith("--") else redact(word)
+        for flag, word in pairwise(("", *command.launch.argv))
+    ]
+    return Launch(tuple(words), env, config)
 
 
 def shell_words(launch: Launch) -> str:

@@ -42,7 +42,7 @@ causes:
 
   nccl-init-hang:
     summary: The ranks never finished connecting to each other.
-    felt_by_peers: true
+    second_hand: true
     restart: last
     ladder: [no-p2p]
     advice: Turn off ACS or the IOMMU, and check NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows the step.
@@ -61,7 +61,7 @@ causes:
 
   nccl-timeout:
     summary: A collective operation did not finish in time.
-    felt_by_peers: true
+    second_hand: true
     ladder: *stalls-while-serving
     ladder_while: {starting: *stalls-at-start, warming: *stalls-at-first-request}
     advice: The ranks that report it are those that waited. A longer timeout rarely helps.
@@ -73,7 +73,7 @@ causes:
 
   gloo-connect-failed:
     summary: The ranks cannot reach each other over TCP.
-    felt_by_peers: true
+    second_hand: true
     restart: if-it-served
     advice: Check GLOO_SOCKET_IFNAME, VLLM_HOST_IP, name resolution and firewalls on every node.
 
@@ -84,18 +84,20 @@ causes:
 
   rpc-timeout:
     summary: vLLM gave up waiting for a step.
-    felt_by_peers: true
+    second_hand: true
     ladder: *stalls-while-serving
     ladder_while: {warming: *stalls-at-first-request}
     advice: A longer timeout rarely helps.
 
   worker-died:
     summary: A worker process ended.
+    second_hand: true
     after_oom_kill: host-oom
     advice: Look for an earlier error, and for the OOM killer in the kernel log.
 
   engine-died:
     summary: The engine process ended.
+    second_hand: true
     after_oom_kill: host-oom
     advice: Look for an earlier error, and for the OOM killer in the kernel log.
 

@@ -21,15 +21,20 @@ logs:
   # Clients choose some of the text in these lines, so nothing in them is believed or kept.
   ignore:
     request: '^(Received|Added|Aborted|Finished|Generated) (\w+ )?(request|response)|^Request \S+ (details|JSON body):'
+    request-end: '[\x27"], (sampling_)?params: \w+Params\('
     bad-request: '^Error with model '
     access: '^\S* - "[A-Z]+ .* HTTP/[\d.]+" \d+'
     body: '^response_body=|^Input prompt:|^Convert(ed)? (to OpenAI request|Cohere)|^LLMatcher error:'
-    dump: '^Dumping (input data|scheduler output)'
+    dump: '^Dumping scheduler output'
   # The traceback below one of these may echo a client.
   request_error:
     http: '^Exception in ASGI application|(Exception|Error) caught\. Request id:'
-    frontend: '^Error in (preprocessing|\w+ (\w+ )?stream generator|applying chat template|extracting tool|handling request)|^An error occurred in `\w+` while applying'
+    frontend: '^Error in (preprocessing|\w+ (\w+ )?stream generator|applying chat template|extracting tool|handling request)|^Error trying to handle streaming tool call|^An error occurred in `\w+` while applying'
     engine: '^Unexpected error pre-processing request|^Failed to (advance FSM|compile|validate) '
+  # Nor is the traceback below one of these the server's failure.
+  background_error:
+    python: '^Exception ignored in'
+    usage: '^Exception in thread .*_report_usage'
   # Any other line is cut here before it is kept.
   private:
     field: '\b(prompt|prompt_token_ids|messages|input_value|stop|bad_words)(=|: ?)[\x27"\[{]'
@@ -41,10 +46,11 @@ logs:
     repr: '^\w+Error\(.(?P<text>.*)'
   # Never an error, whatever they quote.
   harmless:
-    library-log: '^[\d :,-]+ - (DEBUG|INFO|WARNING) - |^(\[rank\d+\]:)?[VIW]\d{4} [\d:.]+ \d+ \S+\.py:\d+\]|LMCache (DEBUG|INFO|WARNING):'
-    native-log: '^(\[rank\d+\]:)?\[[WI][\d ]|NCCL INFO '
+    library-log: '^\[?\d[\d :,.T-]+\]? (- )?([\w.]+ (- )?)?\[?(DEBUG|INFO|WARNING)\b|^(\[rank\d+\]:)?[VIW]\d{4} [\d:.]+ \d+ \S+\.py:\d+\]|LMCache (DEBUG|INFO|WARNING):'
+    native-log: '^(\[rank\d+\]: ?)?\[[WI][\d ]|NCCL INFO '
     autotuning: 'select_algorithm\.py:\d+\]|Ignoring this choice'
-    source-code: '^(\[rank\d+\]:)?[ |]*((raise|assert) |File ".*", line \d+)'
+    source-code: '^(\[rank\d+\]:)?[ |]*((raise|assert) |File ".*", line \d+)|^(-+>| +) *\d+ {2,}\S'
+    people: '^\[(Bug|Usage|Installation|Misc|Performance|BUG)\]|^#+ +[A-Za-z[]\D|^[^:]*(\bI[ \x27]|\b([Mm]y|anyone) |\?$)'
   version:
     banner: '(█ +version|^vLLM (API )?server version) (?P<version>\d\S+)'
     engine: '^Initializing an? (V[01] )?LLM engine \(v(?P<version>\d[^)]+)\)'
@@ -54,6 +60,8 @@ logs:
     context: '^Using max model len (?P<max_model_len>\d+)'
     tensor: '^Initializing an? .* tensor_parallel_size=(?P<tensor_parallel_size>\d+)'
     pipeline: '^Initializing an? .* pipeline_parallel_size=(?P<pipeline_parallel_size>\d+)'
+    eager: '^Initializing an? .* enforce_eager=(?P<enforce_eager>True)'
+    all-reduce: '^Initializing an? .* disable_custom_all_reduce=(?P<disable_custom_all_reduce>True)'
   rank:
     init: '^world_size=\d+ rank=(?P<rank>\d+)'
     assigned: '^rank (?P<rank>\d+) in world size \d+ is assigned'
@@ -81,22 +89,27 @@ logs:
     ray: '^Error executing method .*might cause deadlock'
   # The server, or its engine, is lost. These say nothing of why.
   failed:
-    engine: '^EngineCore(Proc)? (failed to start|encountered a fatal error|hit an exception)|^Engine background task failed|engine core exited unexpectedly'
-    wrapper: '^(\w+\.)*\w*(Error|Exception): (Engine core initialization failed|Engine process failed to start|WorkerProc initialization failed|Executor failed|(Frontend|DP Coordinator) process failed|Process \S+ \(PID: \d+\) died)'
-    dead: '^(\w+\.)*(Async|MQ)?EngineDeadError\b|^(MQ|Async)LLMEngine (is already dead|has failed)|^engine (is already dead|has failed)'
+    engine: '^EngineCore(Proc)? (failed to start|encountered a fatal error|hit an exception)|^Engine background task failed|engine core exited unexpectedly|(?i:got|received) fatal signal from worker|^Dumping input data'
+    wrapper: '^(\w+\.)*\w*(Error|Exception): (Engine core initialization failed|Engine process failed to start|WorkerProc initialization failed|Executor failed|cancelled$|(Frontend|DP Coordinator) process failed|Process \S+ \(PID: \d+\) died)'
+    repr: '^\w+Error\([\x27"]' # V0's engine prints its last error so
+    frontend: '^Application startup failed|^AsyncLLM output_handler failed'
+    dead: '^[ |]*(\w+\.)*(Async|MQ)?EngineDeadError\b|^(MQ|Async)LLMEngine (is already dead|has failed)|^engine (is already dead|has failed)'
     crash: '^(\[rank\d+\]: ?)?(Fatal Python error: |terminate called )|^!+ Segfault encountered|^\*\*\* SIG(SEGV|ABRT|BUS) received'
-    shell: '(^|\d +)(Killed|Aborted|Segmentation fault|Bus error)( \(core dumped\))?( +\S*(vllm|python).*)?$'
+    shell: '(^|\d +)(Killed|Aborted|Segmentation fault|Bus error|Illegal instruction|killed|segmentation fault)( +\(core dumped\))?( +\S*(vllm|python).*)?$'
     manager: '^(\S+ )?exited with code [1-9]|Main process exited, code=(killed|dumped|exited, status=[1-9])'
   exception:
-    python: '^(\[rank\d+\]: ?)?([A-Za-z_][\w.]*)?(Error|Exception|Interrupt)(: |$)'
+    python: '^(\[rank\d+\]:)?[ |]*(([A-Za-z_][\w.]*)?(Error|Exception)(\(\w+\))?|StopIteration)(: |$)'
+    qualified: '^(\[rank\d+\]:)?[ |]*([a-z_]\w*\.)+[A-Z][a-z]\w*: '
+    pydantic: '^ *(Value error|Assertion failed), '
 
   # The rest is for saved logs.
   start:
     banner: '█ +version \d|^vLLM (API |gRPC )?server version|^Launching .*headless'
     arguments: '^non-default args:|^args: Namespace'
     usage: '^usage: (vllm|api_server\.py)'
-    shell: '^\S*( \S+)? ?[$#] (\S+ )*(vllm serve|-m vllm\.entrypoints)'
     supervisor: '^\{"logger": "vllm-supervisor".*"event": "launch"'
+  engine_start:
+    config: '^Initializing an? (V[01] )?LLM engine'
   arguments:
     recent: '^non-default args: \{(?P<pairs>.*)'
     old: '^args: Namespace\((?P<pairs>.*)'
@@ -107,13 +120,15 @@ logs:
     waiter: '^No available shared memory broadcast block found in \d+ seconds'
   response:
     uvicorn: '^\S* - "POST .* HTTP/[\d.]+" \d+'
-  server_error:
-    uvicorn: '^\S* - "POST .* HTTP/[\d.]+" 5\d\d'
+  success:
+    uvicorn: '^\S* - "POST .* HTTP/[\d.]+" 2\d\d'
+  refusal:
+    uvicorn: '^\S* - "POST .* HTTP/[\d.]+" 4\d\d'
   shutdown:
     signal: '^\[shutdown\].*(received signal|shutdown triggered)|^(DPSupervisor r|R)eceived (signal|shutdown signal|KeyboardInterrupt|SIG(TERM|INT))'
     http: '^Shutting down( FastAPI HTTP server\.)?$'
-    keyboard: '^\^C|^KeyboardInterrupt$'
-    manager: '^Stopping .*(?i:vllm)|^Gracefully stopping'
+    keyboard: '^\^C|^(\[rank\d+\]: ?)?KeyboardInterrupt(: .*terminated)?$'
+    manager: '^Stopping (\S+\.service|.*(?i:vllm))|^Gracefully stopping|\*\*\* (JOB|STEP) .* CANCELLED AT'
 
 frames:
   # Only code that compiles. Compiled code runs under other _dynamo and _inductor frames.

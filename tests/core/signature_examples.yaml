@@ -48,6 +48,9 @@ nccl-timeout:
     [rank1]:[E311 09:14:02.7 ProcessGroupNCCL.cpp:632] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=BROADCAST)
 
 rpc-timeout:
+  - |
+    File "/venv/vllm/distributed/device_communicators/shm_broadcast.py", line 420, in acquire_read
+    TimeoutError
   - 'TimeoutError: RPC call to execute_dummy_batch timed out.'
   - 'ERROR 03-11 09:14:02 async_llm_engine.py:663] Engine iteration timed out. This should never happen!'
   - "ERROR 03-11 09:14:02 client.py:250] TimeoutError('No heartbeat received from MQLLMEngine')"
@@ -82,6 +85,8 @@ ray-placement-stuck:
   - 'AssertionError: The DP master node (ip: 192.0.2.4) is missing or dead'
 
 worker-died:
+  - 'Worker VllmWorkerProcess pid 77 died, exit code: -15'
+  - 'Worker VllmWorkerProcess pid 77 died, exit code: -11'
   - 'ERROR 03-11 09:14:02 [multiproc_executor.py:312] Worker proc VllmWorker-5 died unexpectedly (exit code: -11), shutting down executor.'
   - 'ERROR 03-11 09:14:02 [ray_executor_v2.py:480] RayWorkerProc rank=[6] died unexpectedly, shutting down executor.'
   - 'ERROR 03-11 09:14:02 multiproc_worker_utils.py:123] Worker VllmWorkerProcess pid 5120 died, exit code: -15'
@@ -530,6 +535,8 @@ startup-stall:
   - 'RuntimeError: DP Coordinator process failed to report ZMQ addresses within timeout=120 seconds during startup.'
 
 harmless:
+  - '[Bug]: RuntimeError: NCCL error: unhandled system error'
+  - 'It is not CUDA out of memory, I checked.'
   - "(autoscaler +16s) Error: No available node types can fulfill resource request {'GPU': 1.0, 'node:192.0.2.4': 0.001}. Add suitable node types to this cluster to resolve this issue."
   - 'json.decoder.JSONDecodeError: Expecting value: line 1 column 1 (char 0)'
   - '2026-03-11 09:14:02,731 - WARNING - autotuner.py:480 - flashinfer.jit: Skipping tactic: CUDA out of memory'

@@ -25,6 +25,7 @@ QUOTINGS = {
     "the engine's dump": [says(f"Dumping scheduler output for model execution: stop=['{FATAL}']", "ERROR")],
     "a prompt in a worker's error": [says(f"KeyError: Request(prompt='{FATAL}')", "ERROR")],
     "a request's id": [says(f"Failed to load blocks for request {FATAL}", "ERROR")],
+    "the end of a prompt": [f"{FATAL}', params: SamplingParams(n=1)"],
     "a path": [f'INFO:     192.0.2.1:1 - "GET /{FATAL} HTTP/1.1" 404'],
 }  # fmt: skip
 

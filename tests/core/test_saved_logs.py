@@ -54,6 +54,21 @@ VERDICTS = {
     "only the API server tells": ([answered(200), "ERROR:    Exception in ASGI application", OOM, "vllm.engine.AsyncEngineDeadError: Task finished"], "failed", "gpu-oom"),
     "an import fails": (['  File "/venv/vllm/main.py", line 1', "ImportError: no such thing"], "failed", "unknown"),
     "a harmless exception at start": ([BANNER, says("KeyError: 1", "ERROR"), says("going on")], "inconclusive", None),
+    "an excerpt that begins with the error": ([OOM, answered(500)], "failed", "gpu-oom"),
+    "an old engine, then a streaming request": ([UP, says(OOM, "ERROR", who=None), answered(200)], "failed", "gpu-oom"),
+    "an old engine's unknown error": ([UP, says("KeyError('a')", "ERROR", who=None), answered(500)], "failed", "unknown"),
+    "a rank raised, and statistics trail": ([*SERVED, rank_says(1, "WorkerProc hit an exception.", at=12), statistics(9, 1, at=20)], "failed", "unknown"),
+    "one engine of two": ([*SERVED, says(OOM, "ERROR", "EngineCore_DP1 pid=21", at=12), says("EngineCore encountered a fatal error.", "ERROR", "EngineCore_DP1 pid=21", at=12), statistics(9, 1, at=40)], "failed", "gpu-oom"),
+    "the stop was saved before its reason": ([*SERVED, "INFO:     Shutting down", says(OOM, "ERROR", at=12)], "failed", "gpu-oom"),
+    "idle, then Ctrl-C": ([*SERVED, "^C", says("Worker proc VllmWorker-0 died unexpectedly", "ERROR", at=900)], "healthy", None),
+    "terminated in NCCL's set-up": ([BANNER, says("vLLM is using nccl==2.27"), "KeyboardInterrupt: terminated"], "inconclusive", "nccl-init-hang"),
+    "tear-down after an uncaught exception": ([LOADING, "[rank0]: KeyError: 'w'", says("Killing local vLLM worker processes")], "failed", "unknown"),
+    "a death in the tear-down": ([*SERVED, says("EngineCore encountered a fatal error.", "ERROR"), says("AssertionError", "ERROR"), says("Worker proc VllmWorker-0 died unexpectedly", "ERROR")], "failed", "unknown"),
+    "a background thread fails": ([LOADING, "Exception in thread Thread-1 (_report_usage_worker):", "Traceback (most recent call last):", "OSError: [Errno 28] No space left on device"], "inconclusive", None),
+    "a title that guesses": (["[Bug]: NCCL error: unhandled system error", *FAILED_START, "$ vllm serve m"], "failed", "gpu-oom"),
+    "a prompt under another logger's header": ([UP, f"10:00 vllm | Received request c: prompt: '{OOM}'"], "healthy", None),
+    "lines from grep -n": ([f"{n}:{line}" for n, line in enumerate([*SERVED, *warnings(3)])], "hung", "shm-timeout"),
+    "a clock that jumps": ([says("x", at=3500), *SERVED, *(statistics(0, 3, at=t) for t in range(20, 200, 10))], "hung", "engine-stall"),
     "it ends while loading": ([BANNER, LOADING], "inconclusive", None),
     "it ends while compiling": ([BANNER, LOADING, *warnings(2)], "inconclusive", None),
     "one rank needs no peer": ([BANNER, says("world_size=1 rank=0 local_rank=0")], "inconclusive", None),
@@ -167,3 +182,41 @@ def test_only_the_latest_starts_are_kept(monkeypatch):
 def test_any_mix_of_lines_gets_a_verdict_and_a_failure_gets_its_evidence(lines):
     report = diagnose(BANNER, *lines)
     assert report.verdict in ("healthy", "inconclusive") or (report.cause and report.evidence)
+
+
+def test_starts_without_a_banner_are_told_apart_but_not_the_engines_of_one():
+    def begins(who="EngineCore pid=20"):
+        return says("Initializing a V1 LLM engine (v0.14.0)", who=who)
+
+    log = read_log(begins(), "KeyError: 1", begins(), OOM)
+    assert [start.cause for start in log.starts] == ["unknown", "gpu-oom"]
+    first, second = "EngineCore_DP0 pid=20", "EngineCore_DP1 pid=21"
+    failure = [says(text, "ERROR", first) for text in ("EngineCore failed to start.", OOM)]
+    assert [s.cause for s in read_log(begins(first), *failure, begins(second)).starts] == [
+        "gpu-oom"
+    ]
+
+
+def test_a_whole_journal_s_other_services_are_not_the_server_s():
+    def verdict(unit):
+        lines = [f"vllm[7]: {line}" for line in SERVED] + ["cron[9]: hello"]
+        lines += [f"systemd[1]: {unit}.service: Main process exited, code=killed, status=9/KILL"]
+        return diagnose(*(f"Mar 04 10:00:00 host {line}" for line in lines)).verdict
+
+    assert (verdict("certbot"), verdict("vllm")) == ("healthy", "failed")
+
+
+def test_an_unknown_error_is_quoted_with_its_reason():
+    report = diagnose(
+        BANNER,
+        "pydantic_core.ValidationError: 1 validation error for X",
+        "  Value error, no such model",
+    )
+    assert [quote.line for quote in report.evidence] == [2, 3]
+
+
+def test_every_key_of_several_is_masked():
+    log = read_log(arguments("'api_key': ['first-key', 'second-key']"), "ValueError: second-key")
+    assert "second-key" not in json.dumps(asdict(log))
+    rejected = diagnose("vllm: error: unrecognized arguments: --api-key first-key second-key --x")
+    assert rejected.evidence[0].text.endswith("--api-key *** --x")

@@ -123,6 +123,11 @@ signatures:
       - "MQLLMEngine didn't reply within"
     cause: rpc-timeout
 
+  queue-timeout: # before vLLM named the call
+    match: '^TimeoutError$'
+    after: 'shm_broadcast\.py.*, in acquire_(read|write)$'
+    cause: rpc-timeout
+
   ray-channel-timeout:
     match:
       - '\bRayChannelTimeoutError[:)]'
@@ -195,7 +200,13 @@ signatures:
   worker-died:
     match: 'Worker proc (VllmWorker-(?P<rank>\d+)|\S+) died unexpectedly'
     cause: worker-died
-    yields_to: &behind-deaths [host-oom, shm-too-small, gpu-hardware-fault]
+    yields_to: &behind-deaths # a dying worker's last words can arrive late
+      - host-oom
+      - shm-too-small
+      - gpu-oom
+      - gpu-hardware-fault
+      - cuda-illegal-access
+      - custom-all-reduce-failure
 
   ray-worker-died:
     match: 'RayWorkerProc rank=\[?(?P<rank>\d+)?.* died unexpectedly'
@@ -203,9 +214,14 @@ signatures:
     yields_to: *behind-deaths
 
   v0-worker-died:
-    match: 'Worker \S+ pid (?P<pid>\d+) died, exit code'
+    match: 'Worker \S+ pid (?P<pid>\d+) died, exit code(: (\d|-\d\b|-1[0-46-9]|-[2-9]\d|None)|$)'
     cause: worker-died
     yields_to: *behind-deaths
+
+  v0-worker-terminated: # as vLLM ends its workers when it fails itself
+    match: 'Worker \S+ pid \d+ died, exit code: -15'
+    cause: worker-died
+    echo: true
 
   ray-actor-died:
     match:

@@ -3,6 +3,7 @@
 Commands import the heavy packages only when they run, so that `status` starts quickly.
 """
 
+import io
 import sys
 
 import typer
@@ -32,6 +33,8 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # logs hold more than ASCII
     try:
         app(prog_name="vllm-supervisor")
     except UsageError as error:

@@ -38,12 +38,9 @@ def diagnose(
             f"{'standard input' if file == '-' else file}: {getattr(error, 'strerror', error)}"
         )
         if as_json:  # a script still gets its keys
-            _print_json(LogReport(StartReport(Verdict.INCONCLUSIVE, problem)))
+            _write(_as_json(LogReport(StartReport(Verdict.INCONCLUSIVE, problem))))
         raise UsageError(problem) from None
-    if as_json:
-        _print_json(report)
-    else:
-        print(diagnosis_text(report))
+    _write(_as_json(report) if as_json else diagnosis_text(report))
     if report.last.verdict in (Verdict.HUNG, Verdict.FAILED):
         raise typer.Exit(EXIT_FOUND_FAILURE)
 
@@ -82,10 +79,16 @@ def _chunks(file: str) -> Iterator[bytes]:
                 yield chunk
 
 
-def _print_json(report: LogReport) -> None:
-    starts = [asdict(start) for start in report.starts]
-    print(
-        json.dumps(
-            {**asdict(report.last), "starts": starts, "unlisted_starts": report.unlisted}, indent=2
-        )
-    )
+def _as_json(report: LogReport) -> str:
+    starts = {"starts": list(map(asdict, report.starts)), "unlisted_starts": report.unlisted}
+    return json.dumps(asdict(report.last) | starts, indent=2)
+
+
+def _write(text: str) -> None:
+    """Trouble with the output must not end in exit code 1, which means a failure of vLLM's."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        if not isinstance(error, BrokenPipeError):
+            raise UsageError(f"cannot write the result: {error.strerror}") from None

@@ -37,6 +37,7 @@ class Error:
     signature: str | None = None
     raised: bool = False  # a worker reports that its step failed
     final: bool = False  # it says that the server is lost, but not why
+    uncaught: bool = False  # no logger printed it
     about: Mapping[str, str] = field(default_factory=dict)  # the pattern's named groups
     phase_count: int = 0  # start-up phases entered before it
 

@@ -1,6 +1,7 @@
 """Keep the lines that would explain a failure, and forget those that did no harm."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from vllm_supervisor.detect.engine import Credit, Engine, Error
 from vllm_supervisor.detect.hearing import Heard, Voice
@@ -37,6 +38,7 @@ def note_errors(view: View, at: float, heard: Heard) -> None:
             signature=name if signature else None,
             raised=kind == "raised",
             final=kind == "failed",
+            uncaught=line.level is None,
             about=groups,
             phase_count=view.phase_count,
         )
@@ -92,6 +94,15 @@ def forget_idle_errors(view: View, now: float) -> None:
             engine.errors = [e for e in engine.errors if e.raised or now - e.at < _IDLE_MEMORY]
 
 
+def as_if_serving(view: View, error: Error) -> Error:
+    """With no more credit than its process gets once clients can reach the server."""
+    member = view.members.get(error.source) if error.source else None
+    most = Credit.PLAUSIBLE if member is None else Credit.TRUSTED
+    if member and member.role is Role.FRONTEND:
+        most = Credit.PLAUSIBLE if error.final else Credit.HEARSAY
+    return replace(error, credit=min(error.credit, most))
+
+
 def errors_of(engines: Iterable[Engine], least: Credit = Credit.PLAUSIBLE) -> list[Error]:
     """The earliest first."""
     every = {id(e): e for engine in engines for e in engine.errors if e.credit >= least}
@@ -111,10 +122,13 @@ def _order(view: View) -> int:
 def _credit(view: View, heard: Heard, kind: str, signature: Signature | None) -> Credit:
     role = view.role_behind(heard.line)
     computes = role in (Role.ENGINE, Role.WORKER)
+    if heard.voice is Voice.SIDE_ERROR:
+        return Credit.HEARSAY
     if view.up_at is None:  # no client yet, but a wrapper or a library may only be grumbling
-        is_exception = not signature or not heard.kinds.keys().isdisjoint({"exception", "failed"})
-        return Credit.TRUSTED if computes or is_exception else Credit.PLAUSIBLE
-    if heard.voice is Voice.ECHO or (signature and _is_quoted(signature, heard)):
+        uncaught = "exception" in heard.kinds and (heard.line.level is None or bool(signature))
+        fatal = uncaught or kind == "raised" or "failed" in heard.kinds
+        return Credit.TRUSTED if computes or fatal else Credit.PLAUSIBLE
+    if signature and _is_quoted(signature, heard):
         return Credit.HEARSAY
     if role is Role.FRONTEND:  # what it logs is about a request; what it leaves uncaught is its own
         its_own = kind == "failed" or (kind == "exception" and heard.line.level is None)

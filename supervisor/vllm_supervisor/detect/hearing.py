@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from vllm_supervisor.detect.view import Aside, View
+from vllm_supervisor.detect.aside import Aside
+from vllm_supervisor.detect.view import View
 from vllm_supervisor.vllm.lines import Line, parse_line
+
+MAX_SOURCES = 1024
 
 # What a line matches: the kind (a key of `logs`, "phase" or "signature") and id, and named groups.
 Meaning = tuple[tuple[str, str], Mapping[str, str]]
@@ -14,7 +17,7 @@ Meaning = tuple[tuple[str, str], Mapping[str, str]]
 class Voice(Enum):
     SERVER = auto()
     CLIENT = auto()  # a request, or the rest of one
-    ECHO = auto()  # the error of one request, which may quote it
+    SIDE_ERROR = auto()  # that of one request, which may quote it, or of a background task
 
 
 class Heard(NamedTuple):
@@ -30,16 +33,18 @@ def hear(view: View, at: float, raw: str) -> list[Heard]:
 
 
 def _hear(view: View, at: float, line: Line) -> Heard:
+    if len(view.last_lines) >= MAX_SOURCES and line.source not in view.last_lines:
+        line = line._replace(source=None, name=None)
     meanings = view.policy.line_meanings.search(line.text)
     kinds = {kind: name for (kind, name), _ in meanings}
-    if "ignore" in kinds or "request_error" in kinds:
+    if "ignore" in kinds or "request_error" in kinds or "background_error" in kinds:
         view.aside = Aside(line, at, is_error="ignore" not in kinds)
-    elif view.aside and not view.aside.continues_in(line, at):
+    elif view.aside and not view.aside.takes(line, at):
         view.aside = None
-    if "private" in kinds and "ignore" not in kinds and view.up_at is not None:
+    if "private" in kinds and "ignore" not in kinds and (view.up_at is not None or not line.level):
         line = line._replace(text=view.without_prompt(line.text))
         meanings = view.policy.line_meanings.search(line.text)
         kinds = {kind: name for (kind, name), _ in meanings}
     if view.aside is None:
         return Heard(line, meanings, kinds, Voice.SERVER)
-    return Heard(line, meanings, kinds, Voice.ECHO if view.aside.is_error else Voice.CLIENT)
+    return Heard(line, meanings, kinds, Voice.SIDE_ERROR if view.aside.is_error else Voice.CLIENT)

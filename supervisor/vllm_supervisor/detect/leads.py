@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from vllm_supervisor.detect.engine import Error
+from vllm_supervisor.detect.engine import Credit, Error
 from vllm_supervisor.detect.roster import whole_number
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import CoreCause, Quote
@@ -35,7 +35,7 @@ class _Known(NamedTuple):
 def fatal_error(view: View, errors: Sequence[Error]) -> Lead | None:
     """The earliest line that a signature knows, unless it only follows from another."""
     known = [_Known(view.policy.signatures[e.signature], e) for e in errors if e.signature]
-    if not known or not (root := _behind_a_raised_rank(view, _root(view, known), known, errors)):
+    if not known or not (root := _behind_an_exception(view, _root(view, known), known, errors)):
         return None
     signature, first = root
     alike = [k for k in known if k.signature.cause == signature.cause and _weighs_as_much(k, root)]
@@ -44,7 +44,7 @@ def fatal_error(view: View, errors: Sequence[Error]) -> Lead | None:
     # Of several that died, the others followed the first.
     dead = _ranks_in(view, [first], printers=False) if _is_onlooker(view, first) else ()
     last_words = [e for e in errors if _printer(view, e) in dead and e.order < first.order][-1:]
-    blames_printers = not signature.echo and not view.policy.causes[signature.cause].felt_by_peers
+    blames_printers = not signature.echo and not view.policy.causes[signature.cause].second_hand
     return Lead(
         signature.cause,
         description=view.clean(first.quote.text).strip(),
@@ -65,24 +65,35 @@ def raised_rank(view: View, errors: Sequence[Error]) -> Lead | None:
     echoes = {e.source for e in errors if e.signature and view.policy.signatures[e.signature].echo}
     raised = [error for error in raised if error.source not in echoes] or raised
     ranks = _ranks_in(view, raised)
-    quotes = _quotes(view, [raised[0], *_exceptions_after(raised[0], errors)[:1]])
+    quotes = _quotes(view, [raised[0], *_ends_of_chain(_exceptions_after(raised[0], errors))])
     who = name_ranks(ranks) if ranks else "a worker"
-    return Lead(CoreCause.SILENT_RANK, f"{who} raised: {quotes[-1].text}", ranks, quotes)
+    return Lead(CoreCause.SILENT_RANK, f"{who} raised: {quotes[:2][-1].text}", ranks, quotes)
 
 
 def first_exception(view: View, errors: Sequence[Error]) -> Lead:
     """Where no signature fits: that of the first process to fail, or else the very first."""
     if raised := raised_rank(view, errors):
-        return replace(raised, cause=CoreCause.UNKNOWN, description=raised.quotes[-1].text)
+        description = raised.quotes[:2][-1].text
+        return replace(raised, cause=CoreCause.UNKNOWN, description=description)
     finals = [error for error in errors if error.final][:1]
-    wrappers = {error.order for error in errors if error.final}
-    own = [
-        e for final in finals for e in _exceptions_after(final, errors) if e.order not in wrappers
-    ]
-    chosen = own[:1] or [error for error in errors if error.order not in wrappers][:1] or finals
+    own = [error for final in finals for error in _exceptions_after(final, errors)]
+    exceptions = own or sorted(own_exceptions(errors), key=lambda error: -error.credit)
+    chosen = _ends_of_chain(exceptions) or finals
     quotes = _quotes(view, chosen)
     description = quotes[0].text if quotes else ""
     return Lead(CoreCause.UNKNOWN, description, _ranks_in(view, chosen), quotes)
+
+
+def own_exceptions(errors: Sequence[Error]) -> list[Error]:
+    """Not the wrappers, which only say that another has failed."""
+    wrappers = {error.order for error in errors if error.final or error.raised}
+    return [error for error in errors if not error.signature and error.order not in wrappers]
+
+
+def _ends_of_chain(exceptions: Sequence[Error]) -> list[Error]:
+    """The first is often the cause; but if it was handled, or is only a heading, the last is."""
+    chain = [error for error in exceptions if error.source == exceptions[0].source]
+    return [*chain[:1], *chain[1:][-1:]]
 
 
 def _root(view: View, known: Sequence[_Known]) -> _Known:
@@ -101,21 +112,29 @@ def _root(view: View, known: Sequence[_Known]) -> _Known:
     return root
 
 
-def _behind_a_raised_rank(
+def _behind_an_exception(
     view: View, root: _Known, known: Sequence[_Known], errors: Sequence[Error]
 ) -> _Known | None:
-    """A lost peer, a timeout or a death may only follow from an earlier rank's exception.
+    """A lost peer, a timeout or a death may only follow from an earlier exception.
 
-    Then that rank's own signature counts, and None says that it has none.
+    Then the signature of that exception counts, and None says that it has none.
     """
-    first = root.error
-    raised = next((error for error in errors if error.raised and error.order < first.order), None)
-    follows = root.signature.echo or _is_onlooker(view, first)
-    if raised is None or raised.source == first.source or not follows:
+    signature, first = root
+    earlier = [error for error in errors if error.order < first.order]
+    is_an_end = any(error.final and error.order == first.order for error in errors)
+    if not (signature.echo or is_an_end or view.policy.causes[signature.cause].second_hand):
         return root
-    if not (own := [each for each in known if each.error.source == raised.source]):
+    markers = [e for e in earlier if e.raised or (e.final and _exceptions_after(e, earlier))]
+    if signature.echo:
+        markers += [e for e in own_exceptions(earlier) if e.credit is Credit.TRUSTED]
+    if not markers:
+        return root
+    source = markers[0].source
+    exception_lines = {error.order for error in own_exceptions(errors)}
+    own = [k for k in known if k.error.source == source and k.error.order in exception_lines]
+    if not own:
         return None
-    names_another = set(_ranks_in(view, [first], printers=False)) - {_printer(view, raised)}
+    names_another = set(_ranks_in(view, [first], printers=False)) - {_printer(view, markers[0])}
     return root if names_another else _root(view, own)
 
 
@@ -127,13 +146,9 @@ def _is_onlooker(view: View, error: Error) -> bool:
     return error.source is not None and _printer(view, error) is None
 
 
-def _exceptions_after(marker: Error, errors: Iterable[Error]) -> list[Error]:
-    return [
-        error
-        for error in errors
-        if error.source == marker.source and error.order > marker.order
-        if not error.raised and not error.final
-    ]
+def _exceptions_after(marker: Error, errors: Sequence[Error]) -> list[Error]:
+    own = own_exceptions(errors)
+    return [error for error in own if error.source == marker.source and error.order > marker.order]
 
 
 def _printer(view: View, error: Error) -> int | None:

@@ -13,18 +13,14 @@ from vllm_supervisor.model.states import Role
 from vllm_supervisor.vllm.lines import Line, Source
 
 LAST_LINES = 15
-MAX_SOURCES = 1024
+MAX_BARS = 1024
 MAX_SHAPES = 4096
 MAX_WARNINGS = 100
 STATISTICS_INTERVAL = 10.5  # seconds by which a line of statistics can trail the tokens
 _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it waits
 _VARYING = re.compile(r"\w*\d\w*")
-_PLAIN = {
-    "setting",
-    "private",
-    "relay",
-    "harmless",
-}  # these do not make a line any less of a novelty
+# These do not make a line any less of a novelty.
+_PLAIN = {"setting", "private", "relay", "harmless"}
 # Any other line of an API server that takes requests may hold a client's text.
 _API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown"}
 
@@ -40,12 +36,10 @@ def take_in(view: View, at: float, heard: Heard) -> bool:
     """Whether the line is fit to keep."""
     if heard.voice is Voice.CLIENT:
         return False
-    if heard.line.source not in view.last_lines and len(view.last_lines) >= MAX_SOURCES:
-        heard = heard._replace(line=heard.line._replace(source=None, name=None))
     line = heard.line
-    _note_name(view, line)
+    note_name(view, line)
     errors.note_errors(view, at, heard)
-    if heard.voice is Voice.ECHO and view.up_at is not None:
+    if heard.voice is Voice.SIDE_ERROR and view.up_at is not None:
         return False
     if _may_quote_a_client(view, heard):
         return False
@@ -64,7 +58,7 @@ def _may_quote_a_client(view: View, heard: Heard) -> bool:
     return not uncaught and _API_SERVER_S_OWN.isdisjoint(heard.kinds)
 
 
-def _note_name(view: View, line: Line) -> None:
+def note_name(view: View, line: Line) -> None:
     if line.source not in view.last_lines:
         view.last_lines[line.source] = deque(maxlen=LAST_LINES)
     if line.source and line.name and view.names.get(line.source) != line.name:
@@ -78,8 +72,8 @@ def _note_novelty(view: View, at: float, line: Line) -> None:
     """During start-up a new kind of line shows work. A loop that repeats itself does not."""
     if line.level in ("ERROR", "CRITICAL") or len(view.line_shapes) >= MAX_SHAPES:
         return
-    shape = hash(_VARYING.sub("", line.text[:60]))
-    if shape not in view.line_shapes:
+    shape = hash(words := _VARYING.sub("", line.text[:60]))
+    if shape not in view.line_shapes and any(map(str.isalpha, words)):
         view.line_shapes.add(shape)
         _explain(view, at, line, "the log is moving")
 
@@ -114,8 +108,11 @@ def _interpret(view: View, at: float, line: Line, meaning: Meaning) -> None:
 def _note_settings(view: View, groups: Mapping[str, str]) -> None:
     """The first value holds: a draft model's follow the main model's."""
     for name, text in groups.items():
+        flag = "--" + name.replace("_", "-")
         if (number := whole_number(text)) is not None:
-            view.settings.setdefault("--" + name.replace("_", "-"), number)
+            view.settings.setdefault(flag, number)
+        elif text == "True":
+            view.switches.add(flag)
 
 
 def _note_rank(view: View, source: Source, groups: Mapping[str, str]) -> None:
@@ -139,7 +136,7 @@ def _enter_phase(view: View, at: float, line: Line, phase: str) -> None:
 def _note_bar(view: View, at: float, line: Line, groups: Mapping[str, str]) -> None:
     bar, position = groups.get("name", "")[:80], groups.get("position", line.text)
     if view.bars.get(bar) != position:
-        if len(view.bars) >= MAX_SOURCES:
+        if len(view.bars) >= MAX_BARS:
             view.bars.clear()
         view.bars[bar] = position
         _explain(view, at, line, "a progress bar is moving")
@@ -152,7 +149,7 @@ def _note_shm_warning(view: View, at: float, line: Line) -> None:
         if view.held or (view.owed_since(engine) is None and not _from_engine(view, line)):
             continue
         warnings = engine.stall.shm_warnings.setdefault(line.source, [])
-        if warnings and at - warnings[-1][0] > _WARNINGS_IN_A_ROW:
+        if warnings and view.up_at is not None and at - warnings[-1][0] > _WARNINGS_IN_A_ROW:
             warnings.clear()
         warnings[MAX_WARNINGS:] = [(at, Quote(view.line_count, line.text))]
 

@@ -107,6 +107,8 @@ class _Tree:
         self._workers_of: dict[int, list[Source]] = {}
         for worker in self._workers:
             self._workers_of.setdefault(self._engine(worker), []).append(worker)
+        under_rank_0 = (w for w in self._workers if self._clues[w].parent_is_rank_0)
+        self._computing_engines = set(map(self._engine, under_rank_0))
 
         # A script may hide the sizes, so believe what the workers' names show as well.
         def size(declared: int, axis: str) -> int:
@@ -136,7 +138,7 @@ class _Tree:
         return Member(source, role, engine, rank, stage, essential=named and bool(own_child))
 
     def _above(self, source: Source) -> list[Source]:
-        if source.host:
+        if source.host or source.pid not in self._processes:
             return []
         return [Source(process.pid) for process in ancestry(source.pid, self._processes)][1:]
 
@@ -166,7 +168,7 @@ class _Tree:
 
     def _local_rank(self, source: Source, engine: int) -> int | None:
         known, workers = self._clues[source], self._workers_of.get(engine, [])
-        engine_computes = any(self._clues[worker].parent_is_rank_0 for worker in workers)
+        engine_computes = engine in self._computing_engines
         if self._roles[source] is Role.ENGINE:
             workers_would_show = self._topology.sizes_known or source.pid in self._processes
             alone = workers_would_show and not workers and self._per_engine == 1

@@ -2,8 +2,8 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from vllm_supervisor.detect.aside import Aside
 from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.roster import Clues, Member, identify
 from vllm_supervisor.model.launch import Topology
@@ -11,31 +11,10 @@ from vllm_supervisor.model.observations import ProcessSample, Reach
 from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.model.status import ProbeStatus
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.vllm.lines import Line, LineSplitter, Source, ends_in_quotes
+from vllm_supervisor.vllm.lines import Line, Source
 from vllm_supervisor.vllm.secrets import Redactor
 
 LONGEST_QUOTE = 600
-_LONGEST_HEADER = 512  # bytes
-_LONGEST_RECORD = 5  # seconds in which the lines of one record arrive
-
-
-class Aside(NamedTuple):
-    """A record with a client's text in it, which may have more lines."""
-
-    opener: Line
-    at: float
-    is_error: bool
-
-    def continues_in(self, line: Line, at: float) -> bool:
-        opener = self.opener
-        if at - self.at > _LONGEST_RECORD:
-            return False
-        if line.level is not None:
-            return bool(line.place) and (line.place, line.source) == (opener.place, opener.source)
-        # vLLM escapes a prompt's line breaks, but what carries its log may undo that.
-        whole = len(opener.text.encode(errors="replace")) < LineSplitter.LONGEST - _LONGEST_HEADER
-        runs_on = self.is_error or (whole and ends_in_quotes(opener.text))
-        return runs_on and line.source in (None, opener.source)
 
 
 @dataclass
@@ -60,6 +39,7 @@ class View:
     phase_count: int = 0  # how often the furthest phase has changed
     listening_at: float | None = None  # by its own word
     settings: dict[str, float] = field(default_factory=dict)  # by flag
+    switches: set[str] = field(default_factory=set)  # that are on
     line_count: int = 0
     companion_line_counts: Counter[str] = field(default_factory=Counter)
     aside: Aside | None = None

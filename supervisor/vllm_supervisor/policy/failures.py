@@ -63,7 +63,7 @@ class Cause(Section):
     ladder: Ids = ()
     ladder_while: dict[Stage, Ids] = {}
     flags_at_fault: bool = False
-    felt_by_peers: bool = False
+    second_hand: bool = False
     after_oom_kill: Id | None = None
     advice: str | None = None
 

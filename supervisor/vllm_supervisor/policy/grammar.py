@@ -16,6 +16,7 @@ class Logs(Section):
 
     ignore: Patterns
     request_error: Patterns
+    background_error: Patterns
     private: Patterns
     relay: Patterns
     harmless: Patterns
@@ -34,11 +35,13 @@ class Logs(Section):
     exception: Patterns
     # For saved logs, where no probe tells these.
     start: Patterns
+    engine_start: Patterns
     arguments: Patterns
     statistics: Patterns
     owed: Patterns
     response: Patterns
-    server_error: Patterns
+    success: Patterns
+    refusal: Patterns
     shutdown: Patterns
 
 

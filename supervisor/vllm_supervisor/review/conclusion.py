@@ -6,6 +6,7 @@ from vllm_supervisor.detect.engine import Credit, Error
 from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.facts import facts_of
 from vllm_supervisor.detect.judge import first_match
+from vllm_supervisor.detect.leads import own_exceptions
 from vllm_supervisor.detect.naming import diagnose_errors, diagnose_hang, diagnose_stall
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.launch import Change
@@ -36,45 +37,50 @@ def conclude(start: Start) -> StartReport:
 
 def _verdict(start: Start) -> tuple[Verdict, Diagnosis | None]:
     view, now = start.view, start.timeline.now
-    errors = errors_of(view.engines.values(), Credit.HEARSAY)
-    failed = any(_proves_failure(start, error) for error in errors)
     if hang := start.stalls.hang:
-        cause = view.policy.hangs[hang.name].cause or hang.name
-        diagnosis = diagnose_hang(view, hang, cause, now)
-        signature = view.policy.signatures.get(diagnosis.signature or "")
-        if signature and not signature.echo:
-            return Verdict.FAILED, _failure(start)
-        if signature:  # it only shows how somebody ended the hung server
-            diagnosis = diagnose_stall(view, hang, cause, now)
-        return Verdict.HUNG, diagnosis
-    if failed:
+        failure = diagnose_errors(view, now, Credit.PLAUSIBLE)
+        signature = view.policy.signatures.get(failure.signature or "")
+        errors = errors_of(view.engines.values(), Credit.TRUSTED)
+        crashed = any(error.final for error in errors) and own_exceptions(errors)
+        if (signature and not signature.echo) or crashed:
+            return Verdict.FAILED, failure
+        # An echo only shows how somebody ended the hung server.
+        name = diagnose_stall if signature else diagnose_hang
+        return Verdict.HUNG, name(view, hang, view.policy.hangs[hang.name].cause or hang.name, now)
+    if not all(
+        _went_on(start, error) for error in errors_of(view.engines.values(), Credit.HEARSAY)
+    ):
         return Verdict.FAILED, _failure(start)
     if guess := _guess(start):
         return Verdict.INCONCLUSIVE, guess
     return (Verdict.INCONCLUSIVE if view.up_at is None else Verdict.HEALTHY), None
 
 
-def _proves_failure(start: Start, error: Error) -> bool:
-    """An error from a server that went on is no failure."""
-    line = error.quote.line
-    if error.quote.log and start.view.up_at is not None:
+def _went_on(start: Start, error: Error) -> bool:
+    """Whether the server got over an error that tokens, ten seconds on, have not cleared."""
+    view, latest, line = start.view, start.latest, error.quote.line
+    if error.credit is Credit.HEARSAY:  # a dead engine shows in each request's error
+        return not error.final or line < max(latest.refusal, latest.tokens)
+    if error.final or error.raised:
         return False
-    if error.final:
-        return error.credit is Credit.TRUSTED or line > start.latest.sound_response
-    if error.alarming and line > start.latest.tokens:
-        return error.credit is Credit.TRUSTED or line > start.latest.response
-    return start.view.up_at is None and line > start.latest.ordinary and not error.signature
+    trusted = error.credit is Credit.TRUSTED
+    if view.up_at is None:
+        return not error.signature and not error.uncaught and line < latest.ordinary
+    if error.quote.log or not (error.signature or (trusted and error.uncaught)):
+        return True
+    owed = any(engine.busy_since is not None for engine in view.engines.values())
+    # One success proves little: a streaming request gets it before its first token.
+    served = line < max(latest.tokens, latest.successes[0]) and not owed
+    return served or (not trusted and line < latest.refusal)
 
 
 def _failure(start: Start) -> Diagnosis:
     """What the API server passes on of the engine's error counts where nothing else is known."""
-    diagnosis = diagnose_errors(start.view, start.timeline.now, Credit.PLAUSIBLE)
-    believed = errors_of(start.view.engines.values())
-    if diagnosis.signature or any(not error.final for error in believed):
+    view, now = start.view, start.timeline.now
+    diagnosis = diagnose_errors(view, now, Credit.PLAUSIBLE)
+    if diagnosis.signature or own_exceptions(errors_of(view.engines.values())):
         return diagnosis
-    return diagnose_errors(
-        start.view, start.timeline.now, Credit.HEARSAY, after=start.latest.sound_response
-    )
+    return diagnose_errors(view, now, Credit.HEARSAY, after=start.latest.refusal)
 
 
 def _guess(start: Start) -> Diagnosis | None:

@@ -14,8 +14,9 @@ from vllm_supervisor.saved.entries import Entry
 MAX_STARTS = 200  # the latest are listed
 MAX_ORIGINS = 256
 _ABOUT_OTHERS = {"systemd", "kernel"}  # their lines are about whichever server is running
-_QUIET_AFTER_SHUTDOWN = 120  # seconds after which a line is no longer part of one
-_GRAVITY = [Verdict.HEALTHY, Verdict.INCONCLUSIVE, Verdict.HUNG, Verdict.FAILED]
+_LONGEST_STOP = 120  # seconds, after which a line is no longer part of it
+_BEGINNINGS = {"start", "engine_start", "listening"}
+_GRAVITY = [Verdict.INCONCLUSIVE, Verdict.HEALTHY, Verdict.HUNG, Verdict.FAILED]
 
 
 class LogReader:
@@ -29,18 +30,15 @@ class LogReader:
 
     def read(self, entry: Entry) -> None:
         if entry.origin in _ABOUT_OTHERS and self._server:
-            for heard in hear(self._server.view, self._server.timeline.now, entry.text):
-                self._server.read(entry.number, heard)
+            self._read_about(self._server, entry)
             return
         if entry.origin is not None:
             self._origin = entry.origin
         start = self._open.get(self._origin) or self._begin(entry)
-        after_quiet = (
-            start.timeline.move_to(entry.at) > _QUIET_AFTER_SHUTDOWN and start.asked_to_stop
-        )
+        start.timeline.move_to(entry.at)
         for heard in hear(start.view, start.timeline.now, entry.text):
-            if after_quiet or _begins_anew(start, heard):
-                start, after_quiet = self._begin(entry), False
+            if _begins_anew(start, heard):
+                start = self._begin(entry)
                 start.timeline.move_to(entry.at)
             start.read(entry.number, heard)
         if start.is_server:
@@ -59,13 +57,14 @@ class LogReader:
         lasts = lasts or [self._closed.pop()]
         listed = sorted([*self._closed, *lasts], key=lambda report: report.first_line)
         unlisted = max(self._closed_count - MAX_STARTS, 0)
-        return LogReport(max(lasts, key=self._gravity), tuple(listed), unlisted)
+        return LogReport(max(lasts, key=_gravity), tuple(listed), unlisted)
 
-    def _gravity(self, report: StartReport) -> tuple[int, bool, int]:
-        """Of servers that failed together, the first to say why."""
-        explained = report.cause not in (None, CoreCause.UNKNOWN)
-        first = -report.evidence[0].line if report.evidence else report.last_line
-        return _GRAVITY.index(report.verdict), explained, first
+    def _read_about(self, server: Start, entry: Entry) -> None:
+        """A whole system's journal also tells of other services."""
+        names = ["vllm", "python", "nvrm", *filter(None, [server.origin])]
+        if len(self._open) == 1 or any(name.lower() in entry.text.lower() for name in names):
+            for heard in hear(server.view, server.timeline.now, entry.text):
+                server.read(entry.number, heard)
 
     def _begin(self, entry: Entry) -> Start:
         self._close(self._origin)
@@ -80,13 +79,25 @@ class LogReader:
             self._closed_count += 1
 
 
+def _gravity(report: StartReport) -> tuple[bool, int, bool, int]:
+    """Of servers that failed together, the first to say why."""
+    explained = report.cause not in (None, CoreCause.UNKNOWN)
+    first = -report.evidence[0].line if report.evidence else report.last_line
+    return report.cause is not None, _GRAVITY.index(report.verdict), explained, first
+
+
 def _begins_anew(start: Start, heard: Heard) -> bool:
     view, kinds = start.view, heard.kinds
-    if heard.voice is Voice.CLIENT:
+    if (start.timeline.since_stop or 0) > _LONGEST_STOP:
+        return True
+    if heard.voice is Voice.CLIENT or kinds.keys().isdisjoint(_BEGINNINGS):
         return False
+    ended = start.is_over or view.up_at is not None
     if "start" in kinds:
         erred = any(engine.errors for engine in view.engines.values())
-        under_way = view.furthest_phase > 1 or view.up_at is not None
-        return under_way or erred or start.asked_to_stop or kinds["start"] in start.openings
-    early = "phase" in kinds and kinds["phase"] in list(view.policy.phases)[:2]
-    return (early or "listening" in kinds) and start.is_over
+        past_launch = view.phase not in (None, next(iter(view.policy.phases), None))
+        return ended or erred or past_launch or kinds["start"] in start.openings
+    if "engine_start" in kinds:  # one for each engine of a start
+        again = heard.line.name in start.engines_started and (ended or view.topology.data == 1)
+        return again or view.up_at is not None or (ended and not start.engines_started)
+    return start.is_over or start.stalls.hang is not None  # each API server says that it listens

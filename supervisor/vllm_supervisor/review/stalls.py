@@ -1,6 +1,6 @@
 """Follow a stall in a saved log, where lines of statistics stand in for the metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -49,18 +49,19 @@ class Stalls:
             engine.busy_since, self.witnesses = now, [quote]
         else:
             self.witnesses[1:] = [quote]
+            self.judge([engine], now, has_metrics=True)
 
     def note_work_owed(self, now: float) -> None:
         for engine in self._view.engines.values():
             if engine.busy_since is None:
                 engine.busy_since = now
 
-    def judge(self, now: float, *, has_metrics: bool) -> None:
+    def judge(self, engines: Iterable[Engine], now: float, *, has_metrics: bool = False) -> None:
         """Call it only for a line that shows the stall: an idle server is silent too."""
         view = self._view
         if view.up_at is None or self.hang:
             return
-        facts = [facts_of(view, engine, now) for engine in view.engines.values()]
+        facts = [facts_of(view, engine, now) for engine in engines]
         facts = [replace(each, has_metrics=has_metrics) for each in facts]
         if match := first_match(view.policy.hangs, facts, {}):
             stall = match.facts.engine.stall

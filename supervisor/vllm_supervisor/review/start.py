@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.detect.engine import Engine
+from vllm_supervisor.detect.errors import as_if_serving
 from vllm_supervisor.detect.hearing import Heard, Voice
 from vllm_supervisor.detect.observe import observe
-from vllm_supervisor.detect.output import take_in
+from vllm_supervisor.detect.output import note_name, take_in
 from vllm_supervisor.detect.roster import whole_number
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import Quote
@@ -15,8 +16,8 @@ from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import Reach, Scraped
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.review.stalls import Stalls
-from vllm_supervisor.review.timeline import Timeline
-from vllm_supervisor.vllm.arguments import flags_in, launch_with
+from vllm_supervisor.review.timeline import PhaseClock
+from vllm_supervisor.vllm.arguments import Flags, flags_in, launch_with
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.metrics import MAX_ENGINES
 from vllm_supervisor.vllm.secrets import Redactor
@@ -27,7 +28,8 @@ _SURELY_UP = {"statistics", "response"}
 _LIKELY_UP = {"ignore", "request_error", "hold"}  # a warm-up can print these too
 _SIGNS_OF_A_SERVER = {"phase", "raised", "start", "statistics", "shm_warning"}
 _SIGNS_OF_VLLM = {"signature", "listening"}
-_NAMED = re.compile(r"(?i:vllm)|EngineCore|Engine core|EngineDead|POST /v1/")
+_OWN_FRAME = re.compile(r"/vllm/.*\.(py|so)\b")
+_NAMED = re.compile(r"\bvllm\.[a-z]+\.|EngineCore|Engine core|EngineDead|POST /v1/")
 
 
 @dataclass
@@ -36,8 +38,8 @@ class Latest:
 
     ordinary: int = 0  # start-up went about its work
     tokens: int = 0
-    response: int = 0
-    sound_response: int = 0  # that was no server error
+    refusal: int = 0
+    successes: tuple[int, int] = (0, 0)
 
 
 class Start:
@@ -45,20 +47,21 @@ class Start:
         self.origin, self.first_line, self.last_line = origin, first_line, first_line
         unknown = Command(Launch(("vllm",)), policy.command_line)
         self.view = View(policy, topology_of(unknown), Redactor(unknown), launched_at=0)
-        self.timeline, self.stalls, self.latest = Timeline(), Stalls(self.view), Latest()
+        self.timeline, self.stalls, self.latest = PhaseClock(), Stalls(self.view), Latest()
         self.is_server = False  # it prints what only vLLM prints
         self.is_vllm = False  # that, or it may be a piece of vLLM's log
-        self.asked_to_stop = False  # after which nothing counts
+        self.asked_to_stop = False
+        self.engines_started: set[str | None] = set()  # by the name in the prefix
         self.openings: set[str] = set()  # the kinds of first line seen
         self.phase_line: Quote | None = None  # the last that showed where start-up is
-        self._flags: dict[str, str | None] = {}
+        self._flags: Flags = {}
 
     @property
     def command(self) -> Command:
         """The launch, as far as the log shows it."""
         view = self.view
-        sizes = {flag: f"{n:.0f}" for flag, n in view.settings.items() if flag.endswith("-size")}
-        launch = launch_with({**sizes, **self._flags})
+        sizes = {flag: (f"{n:.0f}",) for flag, n in view.settings.items() if flag.endswith("-size")}
+        launch = launch_with({**sizes, **dict.fromkeys(sorted(view.switches), ()), **self._flags})
         return Command(launch, view.policy.command_line, parse_version(view.version))
 
     @property
@@ -76,43 +79,64 @@ class Start:
         self.last_line = max(self.last_line, number)
         if not self.is_server:
             self._recognise(heard)
-        if self.asked_to_stop:
+        if self.asked_to_stop and not self._fails_at_first_hand(heard):
             return
         view.line_count = number
         if view.up_at is None:
             self._join_while_serving(kinds)
-        if "response" in kinds:
-            self.latest.response = number
-            if "server_error" not in kinds:
-                self.latest.sound_response = number
+        if "success" in kinds:
+            self.latest.successes = self.latest.successes[1], number
+        if "refusal" in kinds:
+            self.latest.refusal = number
         if heard.voice is not Voice.CLIENT:
             self._take_in(number, heard)
+
+    def _fails_at_first_hand(self, heard: Heard) -> bool:
+        """Deaths and lost peers are part of a stop. Other errors may have been saved late."""
+        policy = self.view.policy
+        signature = policy.signatures.get(heard.kinds.get("signature", ""))
+        if signature is None or signature.echo or "failed" in heard.kinds:
+            return False
+        return not policy.causes[signature.cause].second_hand
 
     def _recognise(self, heard: Heard) -> None:
         line, kinds = heard.line, heard.kinds.keys()
         self.is_server = bool(line.place or line.name or kinds & _SIGNS_OF_A_SERVER)
+        self.is_server |= bool(_OWN_FRAME.search(line.text))
         if self.is_server or kinds & _SIGNS_OF_VLLM or _NAMED.search(line.text):
             self.is_vllm = True
 
     def _join_while_serving(self, kinds: Mapping[str, str]) -> None:
         """The excerpt begins after the server came up, or uvicorn's word of that is missing."""
-        if kinds.keys() & _SURELY_UP or (kinds.keys() & _LIKELY_UP and not self.saw_start_up):
-            self._come_up(has_served=not self.saw_start_up)
+        if self.saw_start_up:
+            if kinds.keys() & _SURELY_UP:
+                self._come_up(has_served=False)
+        elif kinds.keys() & (_SURELY_UP | _LIKELY_UP):
+            errors = {index: list(engine.errors) for index, engine in self.view.engines.items()}
+            self._come_up(has_served=True)
+            for index, earlier in errors.items():  # it was serving when it printed them
+                self.view.engines[index].errors = [as_if_serving(self.view, e) for e in earlier]
 
     def _take_in(self, number: int, heard: Heard) -> None:
         view, line, kinds = self.view, heard.line, heard.kinds
         own_words = heard.voice is Voice.SERVER or view.up_at is None
         for (kind, name), groups in heard.meanings if own_words else ():
             self._interpret(kind, name, groups, Quote(number, line.text))
-        members, settings = view.members, len(view.settings)
+        if own_words and "engine_start" in kinds:
+            self.engines_started.add(line.name)
+        members = view.members
+        note_name(view, line)  # first, so that an error finds its engine
+        if view.members is not members:
+            self._learn_topology()
         take_in(view, self.timeline.now, heard)
-        if view.members is not members or len(view.settings) != settings:
+        if "setting" in kinds:
             self._learn_topology()
         if view.up_at is None:
             self._follow_start_up(number, heard)
-        elif own_words and ("statistics" in kinds or "shm_warning" in kinds):
+        elif own_words and ("tokens" in kinds or "shm_warning" in kinds):
             self.timeline.enter(view.stage.value, number)
-            self.stalls.judge(self.timeline.now, has_metrics="statistics" in kinds)
+            if "shm_warning" in kinds:
+                self.stalls.judge(view.engines_of(view.author(line)), self.timeline.now)
 
     def _follow_start_up(self, number: int, heard: Heard) -> None:
         line, kinds = heard.line, heard.kinds

@@ -2,25 +2,34 @@
 
 from vllm_supervisor.model.report import Phase
 
+_LATEST_LINE = 300  # seconds; further back it is another clock, or another excerpt
 
-class Timeline:
+
+class PhaseClock:
     def __init__(self) -> None:
         self.now = 0.0  # seconds since the first line that shows a time
         self.stopped = False
+        self.since_stop: float | None = None
         self._latest: float | None = None  # on the log's own scale
         self._phase: str | None = None
         self._began = 0.0
         self._lines: dict[str, int] = {}  # where each phase first began
         self._seconds: dict[str, float] = {}
 
-    def move_to(self, time: float | None) -> float:
-        """Returns the seconds since the last line. A line that comes late turns no clock back."""
-        if time is None or (self._latest is not None and time <= self._latest):
-            return 0
-        passed, self._latest = (0 if self._latest is None else time - self._latest), time
+    def move_to(self, time: float | None) -> None:
+        """A line that comes late turns no clock back."""
+        if time is None:
+            return
+        passed = 0 if self._latest is None else time - self._latest
+        if -_LATEST_LINE < passed < 0:
+            return
+        self._latest, passed = time, max(passed, 0)
         if not self.stopped:
             self.now += passed
-        return passed
+        elif self.since_stop is None:  # the request itself often shows no time
+            self.since_stop = 0
+        else:
+            self.since_stop += passed
 
     def enter(self, phase: str, line: int) -> None:
         """A phase that comes again, as with several engines, adds to its time."""

@@ -111,7 +111,9 @@ class Envelopes:
             return Opened(rest, origin=name.rsplit(".", 1)[0])
         is_likely = (
             name not in self._proven
-            and bool(_REPLICA.search(name) or (name.islower() and _SENTENCE.match(rest)))
+            and bool(
+                _REPLICA.search(name) or ((name.islower() or "-" in name) and _SENTENCE.match(rest))
+            )
             and not _TABLE_CELL.match(rest)
         )
         return Opened(rest, origin=name) if self._is_proven(name, rest, anyway=is_likely) else None

@@ -11,25 +11,27 @@ _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[][(){}<>,]""")
 _PAIR = re.compile(r""" ?['"]?([a-z]\w*)['"]?(?:: ?|=)(.*)""")
 _UNREADABLE = "{}"  # the flag was given, and its value is an object of vLLM's
 
+Flags = Mapping[str, tuple[str, ...]]  # a switch has no values
 
-def flags_in(pairs: str) -> dict[str, str | None]:
-    """`'name': value, ...` or `name=value, ...`, by flag. A switch has None for its value."""
-    flags: dict[str, str | None] = {}
+
+def flags_in(pairs: str) -> Flags:
+    """From `'name': value, ...` or `name=value, ...`."""
+    flags: dict[str, tuple[str, ...]] = {}
     for pair in filter(None, map(_PAIR.fullmatch, _split(pairs))):
         name, value = pair[1].replace("_", "-"), _literal(pair[2])
         if isinstance(value, bool):
-            flags[f"--{name}" if value else f"--no-{name}"] = None
+            flags[f"--{name}" if value else f"--no-{name}"] = ()
         elif isinstance(value, dict):
-            flags[f"--{name}"] = json.dumps(value, default=str, skipkeys=True)
+            flags[f"--{name}"] = (json.dumps(value, default=str, skipkeys=True),)
         elif value is not None and value != []:
-            flags[f"--{name}"] = str(value[0] if isinstance(value, list) else value)
+            flags[f"--{name}"] = tuple(map(str, value if isinstance(value, list) else [value]))
     return flags
 
 
-def launch_with(flags: Mapping[str, str | None]) -> Launch:
+def launch_with(flags: Flags) -> Launch:
     """With no flags at all, a launch of which nothing is known."""
-    model = flags.get("--model-tag") or flags.get("--model") or "MODEL"
-    words = [flag if value is None else f"{flag}={value}" for flag, value in flags.items()]
+    model = (*flags.get("--model-tag", ()), *flags.get("--model", ()), "MODEL")[0]
+    words = [word for flag, values in flags.items() for word in (flag, *values)]
     return Launch(("vllm", "serve", model, *words) if flags else ("vllm",))
 
 

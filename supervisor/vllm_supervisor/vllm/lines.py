@@ -5,11 +5,13 @@ import re
 from typing import NamedTuple
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LEVEL = "(DEBUG|INFO|WARNING|ERROR|CRITICAL)"
+_TIME = r"(?:\d{4}-)?\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)?"
 _PREFIX = re.compile(r"\((?:([^()]{1,80}?) )?pid=(\d{1,10})(?:, ip=([^()\s]{1,64}))?\) ?")
-_HEADER = re.compile(
-    r"(DEBUG|INFO|WARNING|ERROR|CRITICAL)"
-    r"(?: \d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)? \[?([^\s\]]+)\] ?|: +)"  # vLLM's, or uvicorn's
-)
+_HEADER = re.compile(rf"{_LEVEL}(?: {_TIME} \[?([^\s\]]+)\] ?|: +)")  # vLLM's, or uvicorn's
+# Whatever else stands before a record: a line number, a tag of some log tool, a stray byte.
+_RECORD = rf"(?:{_PREFIX.pattern})*+{_LEVEL}(?: {_TIME} |:  )"
+_STRAY = re.compile(rf"""[^'"]{{0,60}}?(?={_RECORD})|\W{{1,60}}?(?={_PREFIX.pattern})""")
 _FOLDED_BY_RAY = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _QUOTED = re.compile(r"""(?<![A-Za-z])(['"`])(?:\\.|(?!\1).)*+(\1)?""")
 
@@ -33,6 +35,8 @@ def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:
     """One line, or several where a JSON record holds a traceback."""
     text = _ESCAPE.sub("", raw) if "\x1b" in raw else raw
     text = text.removeprefix(logging_prefix)
+    if not text.startswith(("(", "{")) and (stray := _STRAY.match(text)):
+        text = text[stray.end() :]
     source = name = level = place = None
     while prefix := _PREFIX.match(text):  # forks and Ray stack them; the last one printed it
         pid = int(prefix[2])

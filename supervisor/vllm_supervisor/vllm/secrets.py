@@ -16,6 +16,7 @@ _BY_SHAPE = re.compile(
 )
 _NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,80})\\?["']?(?:[=:] ?| (?=\S))""")
 _VALUE = re.compile(r"""\[[^\]]*\]?|"[^"]*"?|'[^']*'?|[^\s,;&)}]+""")
+_WORDS = re.compile(r"[\w*][^\s,;&)}]*(?: \w[^\s,;&)}]*)*")
 _NO_VALUE = {"None", "null", "True", "False", "true", "false"}
 
 
@@ -38,7 +39,8 @@ class Redactor:
             in_prose = name[0] == f"{name[1]} " and not name[1].startswith("--")
             if in_prose or not self._secret_names.matches(name[1]):
                 continue
-            value = _VALUE.match(text, name.end())
+            several = name[0].replace("_", "-") == "--api-key "
+            value = (several and _WORDS.match(text, name.end())) or _VALUE.match(text, name.end())
             if value and value[0] not in _NO_VALUE and not value[0].startswith("--"):
                 text = text[: value.start()] + MASK + text[value.end() :]
         return text

@@ -410,6 +410,10 @@ cuda-driver-mismatch:
   - 'Failed to initialize NVML: Unknown Error'
 
 unsupported-gpu:
+  - |
+    EngineCore failed to start.
+    triton.compiler.errors.CompilationError: at 3:0:
+    ValueError("type fp8e4nv not supported in this architecture.")
   - 'RuntimeError: CUDA error: no kernel image is available for execution on the device'
   - 'RuntimeError: HIP error: invalid device function'
   - '"hipErrorNoBinaryForGpu: Unable to find code object for all current devices!"'

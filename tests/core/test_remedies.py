@@ -277,17 +277,18 @@ def test_an_error_that_work_or_a_pause_followed_does_not_hasten_a_later_stall():
     assert not slow_step(world).incidents
 
 
-def test_two_faults_of_one_cause_are_both_cured():
+@pytest.mark.parametrize(("order", "launches"), [(1, 3), (-1, 4)])
+def test_two_faults_of_one_cause_are_both_cured(order, launches):
     def error_for(launch):
-        if launch.env.get("VLLM_USE_FLASHINFER_SAMPLER") != "0":
-            return "FAILED: sampling/renorm.cuda.o"
-        return not launch.value("--attention-backend") and "FAILED: batch_prefill/a.cuda.o"
+        faults = [
+            "VLLM_USE_FLASHINFER_SAMPLER" not in launch.env and "FAILED: sampling/renorm.cuda.o",
+            not launch.value("--attention-backend") and "FAILED: batch_prefill/a.cuda.o",
+        ]
+        return next(filter(None, faults[::order]), None)
 
     world = to_the_end(World(on_launch=fails(error_for)))
-    assert (world.status.remedies, len(world.launches)) == (
-        ("no-flashinfer-sampler", "triton-attention"),
-        3,
-    )
+    assert set(world.status.remedies) == {"no-flashinfer-sampler", "triton-attention"}
+    assert len(world.launches) == launches
 
 
 def test_the_numbers_of_an_earlier_message_do_not_rule_out_a_size():

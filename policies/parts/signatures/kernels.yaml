@@ -121,6 +121,7 @@ signatures:
       - '\d+ Killed +(\S*/)?(vllm|python[\d.]*) '
     cause: host-oom
     yields_to: [jit-build-failed]
+    second_hand: true # some versions kill themselves after an exception
     advice: SIGKILL ended the server. The kernel log tells whether the OOM killer sent it.
 
   # --- Caches of compiled code ---

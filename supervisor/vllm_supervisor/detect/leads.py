@@ -44,11 +44,10 @@ def fatal_error(view: View, errors: Sequence[Error]) -> Lead | None:
     # Of several that died, the others followed the first.
     dead = _ranks_in(view, [first], printers=False) if _is_onlooker(view, first) else ()
     last_words = [e for e in errors if _printer(view, e) in dead and e.order < first.order][-1:]
-    blames_printers = not signature.echo and not view.policy.causes[signature.cause].second_hand
     return Lead(
         signature.cause,
         description=view.clean(first.quote.text).strip(),
-        ranks=dead or _ranks_in(view, lines, printers=blames_printers),
+        ranks=dead or _ranks_in(view, lines, printers=not _is_second_hand(view, signature)),
         quotes=_quotes(view, [first, specific, *last_words, *lines]),
         signature=specific.signature,
         numbers={
@@ -121,8 +120,7 @@ def _behind_an_exception(
     """
     signature, first = root
     earlier = [error for error in errors if error.order < first.order]
-    is_an_end = any(error.final and error.order == first.order for error in errors)
-    if not (signature.echo or is_an_end or view.policy.causes[signature.cause].second_hand):
+    if not _is_second_hand(view, signature):
         return root
     markers = [e for e in earlier if e.raised or (e.final and _exceptions_after(e, earlier))]
     if signature.echo:
@@ -136,6 +134,11 @@ def _behind_an_exception(
         return None
     names_another = set(_ranks_in(view, [first], printers=False)) - {_printer(view, markers[0])}
     return root if names_another else _root(view, own)
+
+
+def _is_second_hand(view: View, signature: Signature) -> bool:
+    cause = view.policy.causes[signature.cause]
+    return signature.echo or signature.second_hand or cause.second_hand
 
 
 def _weighs_as_much(one: _Known, other: _Known) -> bool:

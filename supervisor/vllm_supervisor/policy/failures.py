@@ -40,6 +40,7 @@ class Signature(Section):
     yields_to: Ids = ()
     echo: bool = False
     companion: bool = False
+    second_hand: bool = False
     # In place of the cause's own.
     restart: Restart | None = None
     ladder: Ids | None = None

@@ -107,6 +107,10 @@ def _learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -
     recent = case.last_at is not None and now - case.last_at <= policy.recovery.recurrence
     if case.last_at is not None and not recent and not on_trial:  # it may work this time
         case = Case(failure, diagnosis.progress, last_at=None)
+    if on_trial and not useless:  # what did nothing for the first fault may cure the second
+        in_effect = {applied.remedy for applied in remedies}
+        case = replace(case, tried=tuple(name for name in case.tried if name in in_effect))
+        case = replace(case, computed={n: c for n, c in case.computed.items() if n in in_effect})
     case = replace(
         case,
         progress=diagnosis.progress,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import Daemon, alive, free_port, request, shm_files_of
+from tests.harness import Daemon, alive, cli, free_port, request, shm_files_of
 from vllm_supervisor.simulator.faults import encode
 
 MODEL = "distilbert/distilgpt2"
@@ -39,6 +39,7 @@ class RealVllm(Daemon):
         command += ["--api-key", key] if key else []
         command += ["--worker-cls", "planted_worker.PlantedWorker"] if faults else []
         env = ENV | encode(*faults) | (env or {})
+        self._policy = ("--policy", folder / "policy.yaml") if policy else ()
         super().__init__(folder, command, env=env, policy=policy, patience=600)
 
     def call(self, path, body=None, headers=None, timeout=600):
@@ -72,6 +73,8 @@ class RealVllm(Daemon):
         incident = self.wait_for_incident(number, "recovered")
         report("serving again", incident["ended_at"] - struck_at)
 
+        replayed = cli("replay", number, "--json", "--state-dir", self.state_dir, *self._policy)
+        assert json.loads(replayed.stdout)["same"], replayed.stdout
         assert self.complete() == 2
         assert not alive(processes)
         assert not [path for path in shm_files if path.exists()]

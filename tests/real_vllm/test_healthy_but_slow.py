@@ -1,12 +1,13 @@
 """What looks like a hang and is not. No deadline here is longer than the default's."""
 
+import json
 import time
 
 import pytest
 import trustme
 
 from tests.harness import cli, in_background
-from tests.real_vllm.server import RealVllm
+from tests.real_vllm.server import MODEL, RealVllm
 from vllm_supervisor.simulator.faults import Fault
 
 KEY = "sk-real-7f3a9c1e"
@@ -22,6 +23,7 @@ hangs: {engine-stall: {when: {unexplained_for: 8s}}}
 @pytest.fixture(scope="class")
 def server(tmp_path_factory):
     flags = ("-tp", "2", "--max-num-seqs", "2", "--max-num-batched-tokens", "2")
+    flags += ("--enable-log-requests",)
     env = {"VLLM_SERVER_DEV_MODE": "1"}
     folder = tmp_path_factory.mktemp("healthy")
     with RealVllm(folder, *flags, key=KEY, env=env, policy=POLICY) as running:
@@ -56,6 +58,24 @@ class TestOneServer:
             KEY not in str(server.events()) + cli("status", "--state-dir", server.state_dir).stdout
         )
         assert KEY.encode() not in (server.state_dir / "state.db").read_bytes()
+
+    def test_requests_that_quote_a_fatal_error(self, server):
+        fatal = "\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
+        plain = {"model": MODEL, "prompt": fatal, "max_tokens": 1}
+        chat = {"model": MODEL, "messages": [{"role": fatal, "content": fatal}]}
+        requests = [
+            ("/v1/completions", plain | {"stop": [fatal]}),
+            ("/v1/completions", plain | {"model": fatal}),
+            ("/v1/completions", plain | {"max_tokens": fatal}),
+            ("/v1/completions", plain | {"structured_outputs": {"grammar": fatal}}),
+            ("/v1/chat/completions", chat),
+        ]
+        for path, body in requests:
+            server.call(path, body, {"X-Request-Id": fatal.strip()})
+            for log in (server.stdout, server.stderr):
+                assert json.loads(cli("diagnose", log, "--json").stdout)["verdict"] == "healthy"
+        assert "CUDA out of memory" in server.stdout.read_text()
+        assert left_alone(server)
 
     def test_an_overload_in_which_canaries_time_out(self, server, report):
         before = server.metric("canaries_total", reply="unanswered")

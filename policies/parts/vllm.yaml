@@ -23,7 +23,7 @@ logs:
     request: '^(Received|Added|Aborted|Finished|Generated) (\w+ )?(request|response)|^Request \S+ (details|JSON body):'
     request-end: '[\x27"], (sampling_)?params: \w+Params\('
     bad-request: '^Error with model '
-    access: '^\S* - "[A-Z]+ .* HTTP/[\d.]+" \d+'
+    access: '^(\S+ )?- "[A-Z]+ .* HTTP/[\d.]+" \d+'
     body: '^response_body=|^Input prompt:|^Convert(ed)? (to OpenAI request|Cohere)|^LLMatcher error:'
     dump: '^Dumping scheduler output'
   # The traceback below one of these may echo a client.
@@ -119,11 +119,11 @@ logs:
     # Older versions, whose idle workers warn as well, say "60 second".
     waiter: '^No available shared memory broadcast block found in \d+ seconds'
   response:
-    uvicorn: '^\S* - "POST .* HTTP/[\d.]+" \d+'
+    uvicorn: '^(\S+ )?- "[A-Z]+ .* HTTP/[\d.]+" \d+'
   success:
-    uvicorn: '^\S* - "POST .* HTTP/[\d.]+" 2\d\d'
+    uvicorn: '^(\S+ )?- "POST .* HTTP/[\d.]+" 2\d\d'
   refusal:
-    uvicorn: '^\S* - "POST .* HTTP/[\d.]+" 4\d\d'
+    uvicorn: '^(\S+ )?- "POST .* HTTP/[\d.]+" 4\d\d'
   shutdown:
     signal: '^\[shutdown\].*(received signal|shutdown triggered)|^(DPSupervisor r|R)eceived (signal|shutdown signal|KeyboardInterrupt|SIG(TERM|INT))'
     http: '^Shutting down( FastAPI HTTP server\.)?$'

@@ -44,6 +44,8 @@ VERDICTS = {
     "stopped on request": ([*SERVED, "INFO:     Shutting down", DEAD, "Killed"], "healthy", None),
     "compiling while it serves": ([*SERVED, *warnings(2), rank_says(0, "JIT compilation during inference", "WARNING", at=150)], "healthy", None),
     "the first request": ([BANNER, UP, answered(200), *warnings(3)], "hung", "stuck-first-request"),
+    "the same, without uvicorn's stream": ([BANNER, api_says("Starting vLLM server on :8000"), *warnings(3)], "hung", "stuck-first-request"),
+    "a response on a Unix socket": ([BANNER, 'INFO:      - "GET /health HTTP/1.1" 200 OK'], "healthy", None),
     "warnings while serving": ([*SERVED, *warnings(12)], "hung", "shm-timeout"),
     "requests and no tokens": ([*SERVED, *(statistics(0, 3, at=t) for t in range(20, 200, 10))], "hung", "engine-stall"),
     "hung, then stopped": ([*SERVED, *warnings(3), "INFO:     Shutting down", DEAD], "hung", "shm-timeout"),

@@ -47,20 +47,15 @@ class Recorder:
         return (calm and now - last.began_at >= _STRETCH) or last.weight >= BUDGET / 4
 
     def cut(self, now: float, checkpoint: Checkpoint) -> None:
-        stretches = self._stretches
+        """Begin a new stretch, and drop old ones. The first, the start-up, always stays."""
         self._count_unkept_lines(now)
-        stretches.append(_Stretch(now, checkpoint))
-        # The first stretch, the start-up, always stays.
-        old = [
-            i for i, s in enumerate(stretches) if s.checkpoint.calm and now - s.began_at >= WINDOW
-        ]
-        keep_from = max([1, *old]) if checkpoint.calm else 1
-        while sum(s.weight for s in (stretches[0], *stretches[keep_from:])) > BUDGET * 3 / 4:
-            if keep_from == len(stretches) - 1:
-                break
-            keep_from += 1
-        stretches[keep_from].follows_gap |= keep_from > 1
-        del stretches[1:keep_from]
+        first, *later = *self._stretches, _Stretch(now, checkpoint)
+        old = [i for i, s in enumerate(later) if s.checkpoint.calm and now - s.began_at >= WINDOW]
+        kept = later[max(old, default=0) :] if checkpoint.calm else later
+        while kept[1:] and sum(stretch.weight for stretch in (first, *kept)) > BUDGET * 3 / 4:
+            kept = kept[1:]
+        kept[0].follows_gap |= len(kept) < len(later)
+        self._stretches = [first, *kept]
 
     def _count_unkept_lines(self, at: float) -> None:
         """So that the lines of a replay have the same numbers."""

@@ -1,20 +1,17 @@
 """What the error lines say of a failure: which came first, and which only followed."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from vllm_supervisor.detect.citing import printer_of, quotes_of, ranks_in
 from vllm_supervisor.detect.engine import Credit, Error
-from vllm_supervisor.detect.roster import whole_number
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import CoreCause, Quote
 from vllm_supervisor.model.words import name_ranks
 from vllm_supervisor.policy.failures import Signature
-from vllm_supervisor.vllm.lines import Source
-
-MAX_QUOTES = 8
 
 
 @dataclass(frozen=True)
@@ -42,13 +39,13 @@ def fatal_error(view: View, errors: Sequence[Error]) -> Lead | None:
     specific = next((k.error for k in (root, *alike) if k.signature.is_specific), first)
     lines = [k.error for k in alike]
     # Of several that died, the others followed the first.
-    dead = _ranks_in(view, [first], printers=False) if _is_onlooker(view, first) else ()
-    last_words = [e for e in errors if _printer(view, e) in dead and e.order < first.order][-1:]
+    dead = ranks_in(view, [first], printers=False) if _is_onlooker(view, first) else ()
+    last_words = [e for e in errors if printer_of(view, e) in dead and e.order < first.order][-1:]
     return Lead(
         signature.cause,
         description=view.clean(first.quote.text).strip(),
-        ranks=dead or _ranks_in(view, lines, printers=not _is_second_hand(view, signature)),
-        quotes=_quotes(view, [first, specific, *last_words, *lines]),
+        ranks=dead or ranks_in(view, lines, printers=not _is_second_hand(view, signature)),
+        quotes=quotes_of(view, [first, specific, *last_words, *lines]),
         signature=specific.signature,
         numbers={
             k: v for error in (*reversed(lines), first) for k, v in _numbers(error.about).items()
@@ -63,8 +60,8 @@ def raised_rank(view: View, errors: Sequence[Error]) -> Lead | None:
     # A rank that only lost its peer is not among those that failed.
     echoes = {e.source for e in errors if e.signature and view.policy.signatures[e.signature].echo}
     raised = [error for error in raised if error.source not in echoes] or raised
-    ranks = _ranks_in(view, raised)
-    quotes = _quotes(view, [raised[0], *_ends_of_chain(_exceptions_after(raised[0], errors))])
+    ranks = ranks_in(view, raised)
+    quotes = quotes_of(view, [raised[0], *_ends_of_chain(_exceptions_after(raised[0], errors))])
     who = name_ranks(ranks) if ranks else "a worker"
     return Lead(CoreCause.SILENT_RANK, f"{who} raised: {quotes[:2][-1].text}", ranks, quotes)
 
@@ -78,9 +75,9 @@ def first_exception(view: View, errors: Sequence[Error]) -> Lead:
     own = [error for final in finals for error in _exceptions_after(final, errors)]
     exceptions = own or sorted(own_exceptions(errors), key=lambda error: -error.credit)
     chosen = _ends_of_chain(exceptions) or finals
-    quotes = _quotes(view, chosen)
+    quotes = quotes_of(view, chosen)
     description = quotes[0].text if quotes else ""
-    return Lead(CoreCause.UNKNOWN, description, _ranks_in(view, chosen), quotes)
+    return Lead(CoreCause.UNKNOWN, description, ranks_in(view, chosen), quotes)
 
 
 def own_exceptions(errors: Sequence[Error]) -> list[Error]:
@@ -132,7 +129,7 @@ def _behind_an_exception(
     own = [k for k in known if k.error.source == source and k.error.order in exception_lines]
     if not own:
         return None
-    names_another = set(_ranks_in(view, [first], printers=False)) - {_printer(view, markers[0])}
+    names_another = set(ranks_in(view, [first], printers=False)) - {printer_of(view, markers[0])}
     return root if names_another else _root(view, own)
 
 
@@ -146,46 +143,12 @@ def _weighs_as_much(one: _Known, other: _Known) -> bool:
 
 
 def _is_onlooker(view: View, error: Error) -> bool:
-    return error.source is not None and _printer(view, error) is None
+    return error.source is not None and printer_of(view, error) is None
 
 
 def _exceptions_after(marker: Error, errors: Sequence[Error]) -> list[Error]:
     own = own_exceptions(errors)
     return [error for error in own if error.source == marker.source and error.order > marker.order]
-
-
-def _printer(view: View, error: Error) -> int | None:
-    member = view.members.get(error.source) if error.source else None
-    return member.rank if member and member.is_rank else error.quote.rank
-
-
-def _ranks_in(view: View, errors: Iterable[Error], *, printers: bool = True) -> tuple[int, ...]:
-    """The ranks that the messages name, or else those that printed them."""
-    ranks: set[int | None] = set()
-    for error in errors:
-        pid, rank = whole_number(error.about.get("pid")), whole_number(error.about.get("rank"))
-        if rank is not None:
-            member = view.members.get(error.source) if error.source else None
-            engine, size = (member and member.engine) or 0, view.topology.ranks_per_engine
-            ranks.add(rank + engine * size if rank < size else rank)
-        elif pid is not None:
-            member = view.members.get(Source(pid))
-            ranks.add(member.rank if member and member.is_rank else None)
-        elif printers:
-            ranks.add(_printer(view, error))
-    return tuple(sorted(rank for rank in ranks if rank is not None))
-
-
-def _quotes(view: View, errors: Iterable[Error]) -> tuple[Quote, ...]:
-    """A process that repeats its error is quoted once."""
-    distinct: dict[tuple[object, ...], Error] = {}
-    for error in errors:
-        distinct.setdefault((error.source, error.quote.text), error)
-    chosen = sorted(list(distinct.values())[:MAX_QUOTES], key=lambda error: error.order)
-    return tuple(
-        replace(e.quote, text=view.clean(e.quote.text).strip(), rank=_printer(view, e))
-        for e in chosen
-    )
 
 
 def _numbers(groups: Mapping[str, str]) -> dict[str, float]:

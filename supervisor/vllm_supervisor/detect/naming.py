@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from vllm_supervisor.detect.citing import MAX_QUOTES
 from vllm_supervisor.detect.engine import LIKE_SAMPLES, Credit, Engine
 from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.facts import gone_members, stopped_members
 from vllm_supervisor.detect.judge import Match
-from vllm_supervisor.detect.leads import MAX_QUOTES, Lead, fatal_error, first_exception, raised_rank
+from vllm_supervisor.detect.leads import Lead, fatal_error, first_exception, raised_rank
 from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis

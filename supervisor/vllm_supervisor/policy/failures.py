@@ -71,6 +71,11 @@ class Cause(Section):
     def ladder_at(self, stage: Stage) -> tuple[str, ...]:
         return self.ladder_while.get(stage, self.ladder)
 
+    def restart_helps(self, stage: Stage) -> bool:
+        """Whether a first failure gets a plain restart."""
+        while_serving = self.restart is Restart.WHILE_SERVING and stage is Stage.SERVING
+        return self.restart in (Restart.FIRST, Restart.ONCE) or while_serving
+
     def refined_by(self, signature: Signature) -> "Cause":
         update: dict[str, object] = {
             "restart": signature.restart or self.restart,

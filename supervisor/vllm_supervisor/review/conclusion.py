@@ -12,7 +12,6 @@ from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.launch import Change
 from vllm_supervisor.model.report import StartReport, Suggestion, Verdict
 from vllm_supervisor.model.states import Stage
-from vllm_supervisor.recover.decide import restart_helps
 from vllm_supervisor.recover.ladder import open_rungs
 from vllm_supervisor.review.start import Start
 from vllm_supervisor.vllm.showing import change_words
@@ -123,7 +122,7 @@ def _with_cause(report: StartReport, diagnosis: Diagnosis, start: Start) -> Star
         evidence=diagnosis.quotes or witnesses,
         remedies=tuple(_suggestion(name, change, start) for name, change in rungs),
         advice=cause.advice,
-        restart_helps=restart_helps(cause, diagnosis.stage) if report.stage else None,
+        restart_helps=cause.restart_helps(diagnosis.stage) if report.stage else None,
     )
 
 

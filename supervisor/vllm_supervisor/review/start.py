@@ -109,7 +109,8 @@ class Start:
     def _join_while_serving(self, kinds: Mapping[str, str]) -> None:
         """The excerpt begins after the server came up, or uvicorn's word of that is missing."""
         if self.saw_start_up:
-            if kinds.keys() & _SURELY_UP:
+            engine_is_ready = self.view.furthest_phase == len(self.view.policy.phases)
+            if kinds.keys() & _SURELY_UP or (engine_is_ready and "shm_warning" in kinds):
                 self._come_up(has_served=False)
         elif kinds.keys() & (_SURELY_UP | _LIKELY_UP):
             errors = {index: list(engine.errors) for index, engine in self.view.engines.items()}

@@ -46,6 +46,8 @@ VERDICTS = {
     "the first request": ([BANNER, UP, answered(200), *warnings(3)], "hung", "stuck-first-request"),
     "the same, without uvicorn's stream": ([BANNER, api_says("Starting vLLM server on :8000"), *warnings(3)], "hung", "stuck-first-request"),
     "a response on a Unix socket": ([BANNER, 'INFO:      - "GET /health HTTP/1.1" 200 OK'], "healthy", None),
+    "no statistics, and answers resume": ([arguments("'disable_log_stats': True"), UP, answered(200), *warnings(3), answered(200), answered(200)], "healthy", None),
+    "no statistics, and streams open all along": ([arguments("'disable_log_stats': True"), UP, *(x for w in warnings(4) for x in (w, answered(200))), answered(200)], "hung", "shm-timeout"),
     "warnings while serving": ([*SERVED, *warnings(12)], "hung", "shm-timeout"),
     "requests and no tokens": ([*SERVED, *(statistics(0, 3, at=t) for t in range(20, 200, 10))], "hung", "engine-stall"),
     "hung, then stopped": ([*SERVED, *warnings(3), "INFO:     Shutting down", DEAD], "hung", "shm-timeout"),

@@ -18,6 +18,7 @@ class Stalls:
         self.witnesses: list[Quote] = []  # the first line of statistics in this stall, the latest
         self._view = view
         self._cache_usage: dict[int, float] = {}
+        self._successes = 0, 0  # the lines of the last two
         self._matched: tuple[Match, Stall, float | None] | None = None
 
     @property
@@ -50,6 +51,22 @@ class Stalls:
         else:
             self.witnesses[1:] = [quote]
             self.judge([engine], now, has_metrics=True)
+
+    def note_success(self, now: float, line: int) -> None:
+        """For a server without statistics: two answers that resume as the warnings end.
+
+        Those that went on between the warnings prove nothing, as a streaming request is answered
+        before its first token.
+        """
+        before, resumed = self._successes
+        self._successes = resumed, line
+        for engine in self._view.engines.values():
+            warned = [
+                quote.line for each in engine.stall.shm_warnings.values() for _, quote in each
+            ]
+            if warned and resumed > max(warned) and before < min(warned):
+                engine.advance(now, now - STATISTICS_INTERVAL, token=True)
+                self.note_tokens(engine, now)
 
     def note_work_owed(self, now: float) -> None:
         for engine in self._view.engines.values():

@@ -74,6 +74,11 @@ class Start:
         errors = (error for engine in self.view.engines.values() for error in engine.errors)
         return self.asked_to_stop or any(error.final for error in errors)
 
+    @property
+    def _prints_no_statistics(self) -> bool:
+        """Then no token will ever show."""
+        return "--disable-log-stats" in self._flags
+
     def read(self, number: int, heard: Heard) -> None:
         view, kinds = self.view, heard.kinds
         self.last_line = max(self.last_line, number)
@@ -86,6 +91,8 @@ class Start:
             self._join_while_serving(kinds)
         if "success" in kinds:
             self.latest.successes = self.latest.successes[1], number
+            if self._prints_no_statistics:
+                self.stalls.note_success(self.timeline.now, number)
         if "refusal" in kinds:
             self.latest.refusal = number
         if heard.voice is not Voice.CLIENT:
@@ -157,8 +164,7 @@ class Start:
                 view.redact = Redactor(self.command)
                 self._learn_topology()
             case "listening" if view.up_at is None:
-                # Without statistics no token will ever show.
-                self._come_up(has_served="--disable-log-stats" in self._flags)
+                self._come_up(has_served=False)
             case "tokens":
                 self.latest.tokens = quote.line
                 self.stalls.note_tokens(self._engine(whole_number(groups.get("engine"))), now)
@@ -174,7 +180,7 @@ class Start:
         view, now = self.view, self.timeline.now
         observe(view, now, Scraped(Reach.ANSWERED))
         for engine in view.engines.values():
-            engine.first_token_at = now if has_served else None
+            engine.first_token_at = now if has_served or self._prints_no_statistics else None
         self.timeline.enter(view.stage.value, view.line_count)
 
     def _engine(self, index: int | None) -> Engine:

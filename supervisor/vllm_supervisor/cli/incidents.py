@@ -31,9 +31,13 @@ def incidents(
         raise UsageError("--markdown prints one incident: give its ID, which `incidents` lists")
     database = StateDirectory.at(state_dir).database
     if number is None:
-        records = list(map(completed, read_incidents(database)))
-        print(json.dumps(records, indent=2) if as_json else incident_table(records))
+        records = read_incidents(database)
+        print(
+            json.dumps(list(map(completed, records)), indent=2)
+            if as_json
+            else incident_table(records)
+        )
         return
-    record = completed(read_incident(database, number))
+    record = read_incident(database, number)
     for_people = incident_markdown if markdown else incident_text
-    print(json.dumps(record, indent=2) if as_json else for_people(record))
+    print(json.dumps(completed(record), indent=2) if as_json else for_people(record))

@@ -40,9 +40,8 @@ def tick(target: Target, view: View, now: float) -> Actions:
     yield from _remember_cleared_stalls(target, engines, now)
     judgement = judge(policy, engines, patience(target.history, policy.patience, now))
     # Doubt first: a server that is ready turns suspect before it is judged.
-    if (hang := judgement.hang) and target.state is not State.SERVING:
-        cause = policy.hangs[hang.name].cause or hang.name
-        yield from fail_running(target, view, diagnose_hang(view, hang, cause, now), now)
+    if judgement.hang and target.state is not State.SERVING:
+        yield from fail_running(target, view, diagnose_hang(view, judgement.hang, now), now)
         return
 
     if view.unreachable and target.reason != _UNREACHABLE:

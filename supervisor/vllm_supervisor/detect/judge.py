@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vllm_supervisor.detect.facts import Facts, matches
 from vllm_supervisor.model.states import Stage
-from vllm_supervisor.policy.schema import Policy, Rule
+from vllm_supervisor.policy.schema import Guess, Hang, Policy, Rule
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,12 @@ class Match:
     name: str
     rule: Rule
     facts: Facts
+
+    @property
+    def cause(self) -> str:
+        """The rule's own, which a fatal error or a rank may overrule."""
+        named = self.rule.cause if isinstance(self.rule, Hang | Guess) else None
+        return named or self.name
 
 
 @dataclass(frozen=True)

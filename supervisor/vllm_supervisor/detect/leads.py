@@ -44,7 +44,7 @@ def fatal_error(view: View, errors: Sequence[Error]) -> Lead | None:
     return Lead(
         signature.cause,
         description=view.clean(first.quote.text).strip(),
-        ranks=dead or ranks_in(view, lines, printers=not _is_second_hand(view, signature)),
+        ranks=dead or ranks_in(view, lines, printers=not view.policy.is_second_hand(signature)),
         quotes=quotes_of(view, [first, specific, *last_words, *lines]),
         signature=specific.signature,
         numbers={
@@ -117,7 +117,7 @@ def _behind_an_exception(
     """
     signature, first = root
     earlier = [error for error in errors if error.order < first.order]
-    if not _is_second_hand(view, signature):
+    if not view.policy.is_second_hand(signature):
         return root
     markers = [e for e in earlier if e.raised or (e.final and _exceptions_after(e, earlier))]
     if signature.echo:
@@ -131,11 +131,6 @@ def _behind_an_exception(
         return None
     names_another = set(ranks_in(view, [first], printers=False)) - {printer_of(view, markers[0])}
     return root if names_another else _root(view, own)
-
-
-def _is_second_hand(view: View, signature: Signature) -> bool:
-    cause = view.policy.causes[signature.cause]
-    return signature.echo or signature.second_hand or cause.second_hand
 
 
 def _weighs_as_much(one: _Known, other: _Known) -> bool:

@@ -20,8 +20,7 @@ from vllm_supervisor.model.words import duration
 _AFTER_OOM_KILL = 30  # seconds within which a failure is put down to it
 
 
-def diagnose_hang(view: View, hang: Match, cause: str, now: float) -> Diagnosis:
-    """`cause` is the rule's own."""
+def diagnose_hang(view: View, hang: Match, now: float) -> Diagnosis:
     engine = hang.facts.engine
     # An engine may only be waiting for another that stalled with it.
     engines = [engine, *(other for other in view.engines.values() if other is not engine)]
@@ -29,20 +28,18 @@ def diagnose_hang(view: View, hang: Match, cause: str, now: float) -> Diagnosis:
     lead = (
         fatal_error(view, errors)
         or _death(view, engines)
-        or _frozen_process(view, engine, cause)
+        or _frozen_process(view, engine, hang.cause)
         or raised_rank(view, errors)
         or _rank_apart(engines)
     )
     certain = any(error.raised or error.final for error in errors) or bool(view.gone)
-    return replace(diagnose_stall(view, hang, cause, now, lead), certain=certain)
+    return replace(diagnose_stall(view, hang, now, lead), certain=certain)
 
 
-def diagnose_stall(
-    view: View, hang: Match, cause: str, now: float, lead: Lead | None = None
-) -> Diagnosis:
+def diagnose_stall(view: View, hang: Match, now: float, lead: Lead | None = None) -> Diagnosis:
     """By the rule alone, unless there is a lead."""
     warnings = [replace(q, text=view.clean(q.text)) for q in hang.facts.shm_warnings[:MAX_QUOTES]]
-    lead = lead or Lead(cause, "", quotes=tuple(warnings))
+    lead = lead or Lead(hang.cause, "", quotes=tuple(warnings))
     diagnosis = _diagnosis(view, lead, describe(view, hang), now, hang.facts.state)
     return replace(diagnosis, rule=hang.name, down_for=max(hang.facts.seconds.values(), default=0))
 

@@ -189,6 +189,10 @@ class Policy(Section):
         ]
         return PatternSet(entries)
 
+    def is_second_hand(self, signature: Signature) -> bool:
+        """Whether its message comes from others than the one that failed."""
+        return signature.echo or signature.second_hand or self.causes[signature.cause].second_hand
+
     def treatment(self, cause: str, signature: str | None) -> Cause:
         """A cause, with what the signature that showed it says in place of the general."""
         entry = self.signatures.get(signature or "")

@@ -1,14 +1,13 @@
 """`replay`: the decision that was taken, beside the one that would have been."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 from vllm_supervisor.model.recording import Recording, Replayed
 from vllm_supervisor.model.words import duration
+from vllm_supervisor.report.incident_record import Record
 from vllm_supervisor.report.text import columns, printable, timestamp
 
-Record = Mapping[str, Any]
 _DECISION = ("at", "cause", "ranks", "rule", "action", "remedies", "launch_after")
 _REASONS = ("reason", "action_reason")
 

@@ -45,7 +45,7 @@ def _verdict(start: Start) -> tuple[Verdict, Diagnosis | None]:
             return Verdict.FAILED, failure
         # An echo only shows how somebody ended the hung server.
         name = diagnose_stall if signature else diagnose_hang
-        return Verdict.HUNG, name(view, hang, view.policy.hangs[hang.name].cause or hang.name, now)
+        return Verdict.HUNG, name(view, hang, now)
     if not all(
         _went_on(start, error) for error in errors_of(view.engines.values(), Credit.HEARSAY)
     ):
@@ -89,8 +89,7 @@ def _guess(start: Start) -> Diagnosis | None:
         facts = [replace(each, state=Stage.SERVING) for each in facts]
     if (match := first_match(view.policy.guesses, facts, {})) is None:
         return None
-    cause = view.policy.guesses[match.name].cause or match.name
-    diagnosis = diagnose_stall(view, match, cause, start.timeline.now)
+    diagnosis = diagnose_stall(view, match, start.timeline.now)
     if match.rule.when.limits or match.rule.when.shm_warnings:
         return replace(diagnosis, reason=f"{diagnosis.reason}, and there the log ends")
     return replace(diagnosis, reason=_without_a_cause(start))

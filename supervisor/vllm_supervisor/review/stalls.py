@@ -18,7 +18,6 @@ class Stalls:
         self.witnesses: list[Quote] = []  # the first line of statistics in this stall, the latest
         self._view = view
         self._cache_usage: dict[int, float] = {}
-        self._successes = 0, 0  # the lines of the last two
         self._matched: tuple[Match, Stall, float | None] | None = None
 
     @property
@@ -52,14 +51,12 @@ class Stalls:
             self.witnesses[1:] = [quote]
             self.judge([engine], now, has_metrics=True)
 
-    def note_success(self, now: float, line: int) -> None:
+    def note_success(self, now: float, before: int, resumed: int) -> None:
         """For a server without statistics: two answers that resume as the warnings end.
 
         Those that went on between the warnings prove nothing, as a streaming request is answered
-        before its first token.
+        before its first token. `before` and `resumed` are the lines of the two before this one.
         """
-        before, resumed = self._successes
-        self._successes = resumed, line
         for engine in self._view.engines.values():
             warned = [
                 quote.line for each in engine.stall.shm_warnings.values() for _, quote in each

@@ -50,7 +50,6 @@ class Start:
         self.timeline, self.stalls, self.latest = PhaseClock(), Stalls(self.view), Latest()
         self.is_server = False  # it prints what only vLLM prints
         self.is_vllm = False  # that, or it may be a piece of vLLM's log
-        self.asked_to_stop = False
         self.engines_started: set[str | None] = set()  # by the name in the prefix
         self.openings: set[str] = set()  # the kinds of first line seen
         self.phase_line: Quote | None = None  # the last that showed where start-up is
@@ -68,6 +67,10 @@ class Start:
     def saw_start_up(self) -> bool:
         view = self.view
         return bool(view.furthest_phase or self.openings or view.listening_at is not None)
+
+    @property
+    def asked_to_stop(self) -> bool:
+        return self.timeline.stopped
 
     @property
     def is_over(self) -> bool:
@@ -90,9 +93,9 @@ class Start:
         if view.up_at is None:
             self._join_while_serving(kinds)
         if "success" in kinds:
-            self.latest.successes = self.latest.successes[1], number
             if self._prints_no_statistics:
-                self.stalls.note_success(self.timeline.now, number)
+                self.stalls.note_success(self.timeline.now, *self.latest.successes)
+            self.latest.successes = self.latest.successes[1], number
         if "refusal" in kinds:
             self.latest.refusal = number
         if heard.voice is not Voice.CLIENT:
@@ -102,9 +105,9 @@ class Start:
         """Deaths and lost peers are part of a stop. Other errors may have been saved late."""
         policy = self.view.policy
         signature = policy.signatures.get(heard.kinds.get("signature", ""))
-        if signature is None or signature.echo or "failed" in heard.kinds:
+        if signature is None or "failed" in heard.kinds:
             return False
-        return not policy.causes[signature.cause].second_hand
+        return not policy.is_second_hand(signature)
 
     def _recognise(self, heard: Heard) -> None:
         line, kinds = heard.line, heard.kinds.keys()
@@ -174,7 +177,7 @@ class Start:
             case "owed" if view.up_at is not None:
                 self.stalls.note_work_owed(now)
             case "shutdown" if not self.is_over:
-                self.asked_to_stop = self.timeline.stopped = True
+                self.timeline.stopped = True
 
     def _come_up(self, *, has_served: bool) -> None:
         view, now = self.view, self.timeline.now

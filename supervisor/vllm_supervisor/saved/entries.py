@@ -10,8 +10,9 @@ from vllm_supervisor.saved.decoding import decode
 from vllm_supervisor.saved.splitting import numbered_lines
 from vllm_supervisor.saved.times import Timeline, undated
 from vllm_supervisor.saved.unwrapping import Unwrapper
+from vllm_supervisor.vllm.lines import LineSplitter
 
-LONGEST = 8192  # characters kept of a line
+LONGEST = LineSplitter.LONGEST  # characters kept of a line
 
 
 class Entry(NamedTuple):

@@ -1,0 +1,3 @@
+from tests.lab.fixtures import clean_engine, engine
+
+__all__ = ["clean_engine", "engine"]

@@ -109,6 +109,10 @@ class Engine:
     def inspect(self, name):
         return json.loads(self.docker("inspect", name))[0]
 
+    def logs(self, name):
+        """Both of a container's streams, which `docker` would not return."""
+        return self.docker("logs", name, check=False, stderr=subprocess.STDOUT)
+
     def start(self, live_restore=False):
         assert not self.pid, "the engine is already running"
         self._live_restore = live_restore
@@ -184,9 +188,8 @@ class Engine:
         ours = {k: v for k, v in os.environ.items() if not k.startswith(("DOCKER_", "COMPOSE_"))}
         argv = list(map(str, argv))
         env = ours | self.env | {name: str(value) for name, value in (env or {}).items()}
-        done = subprocess.run(
-            argv, env=env, capture_output=True, text=True, timeout=timeout, **options
-        )
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        done = subprocess.run(argv, env=env, text=True, timeout=timeout, **options)
         assert not (check and done.returncode), f"{argv[1:]}\n{done.stdout}\n{done.stderr}"
         return done.stdout.strip()
 

@@ -59,7 +59,7 @@ test-docker: lab
 	PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)"
 	@$(BIN)/python -m compileall -q supervisor
 	LAB="$(abspath $(LAB))" VLLM_VENV="$(abspath $(VLLM_VENV))" $(BIN)/pytest -q tests/real_docker \
-		-n 3 --dist worksteal $(ARGS)
+		-n 3 --dist loadgroup $(ARGS)
 
 test-systemd: lab
 	LAB="$(abspath $(LAB))" $(BIN)/pytest -q tests/real_systemd $(ARGS)

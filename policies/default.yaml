@@ -144,6 +144,10 @@ recovery:
   recurrence: 24h
   probation: 10m
   retry_after: 30m
+  last_resort: [roll-back-image] # the end of every ladder
+
+# When this many targets, and this share of all, fail within the window, they take turns.
+breaker: {targets: 3, share: 0.5, window: 5m, turn: 10m}
 
 stop:
   evidence_timeout: 5s
@@ -151,5 +155,6 @@ stop:
   failed_grace: 3s
   kill_timeout: 1m
   release_timeout: 30s
+  operator_grace: 10m
 
 retention: {incidents: 1000, bytes: 256MiB}

@@ -79,7 +79,7 @@ def shm_files_of(processes):
 
 
 class Daemon:
-    """`vllm-supervisor run -- COMMAND`, with its output in files."""
+    """`vllm-supervisor run OPTIONS -- COMMAND`, with its output in files."""
 
     def __init__(
         self, folder, command, *, policy=None, env=None, options=(), wrapper=(), patience=40
@@ -91,7 +91,7 @@ class Daemon:
             (folder / "policy.yaml").write_text(policy)
             options = [*options, "--policy", folder / "policy.yaml"]
         argv = [*wrapper, *SUPERVISOR, "run", "--state-dir", self.state_dir, *options]
-        argv += ["--listen", f"127.0.0.1:{self.listen}", "--", *command]
+        argv += ["--listen", f"127.0.0.1:{self.listen}", *(["--", *command] if command else [])]
         with self.stdout.open("wb") as out, self.stderr.open("wb") as err:
             self.process = subprocess.Popen(
                 list(map(str, argv)), stdout=out, stderr=err, env=os.environ | (env or {})
@@ -126,18 +126,23 @@ class Daemon:
         tails = [path.read_text(errors="replace")[-6000:] for path in (self.stdout, self.stderr)]
         raise AssertionError("the condition never came true\n" + "\n".join(tails))
 
-    def status(self):
-        return json.loads(request(self.listen, "/api/v1/status")[1])["targets"][0]
+    def targets(self):
+        listed = json.loads(request(self.listen, "/api/v1/status")[1])["targets"]
+        return {target["name"]: target for target in listed}
 
-    def wait_until(self, state, **fields):
+    def status(self, name=None):
+        targets = self.targets()
+        return targets.get(name or next(iter(targets), None), {})
+
+    def wait_until(self, state, name=None, **fields):
         wanted = {"state": state, **fields}.items()
-        return self.wait_for(lambda: (now := self.status()).items() >= wanted and now)
+        return self.wait_for(lambda: (now := self.status(name)).items() >= wanted and now)
 
-    def wait_for_ranks(self, count):
+    def wait_for_ranks(self, count, name=None):
         """Serving, with every rank's process known and every probe tried."""
-        self.wait_until("serving")
-        self.wait_for(lambda: self.status()["probes"]["stacks"]["working"] is not None)
-        ranks = self.wait_for(lambda: len(found := self.status()["ranks"]) == count and found)
+        self.wait_until("serving", name)
+        self.wait_for(lambda: self.status(name)["probes"]["stacks"]["working"] is not None)
+        ranks = self.wait_for(lambda: len(found := self.status(name)["ranks"]) == count and found)
         return [psutil.Process(rank["pid"]) for rank in ranks]
 
     def ready(self):
@@ -152,7 +157,7 @@ class Daemon:
         )
 
     def incidents(self):
-        return read_incidents(self.state_dir / "state.db") if self.events("launch") else []
+        return read_incidents(self.state_dir / "state.db") if self.events("start") else []
 
     def wait_for_incident(self, number, outcome=None):
         def found():

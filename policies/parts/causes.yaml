@@ -54,6 +54,7 @@ causes:
 
   ray-placement-stuck:
     summary: The Ray cluster does not have the GPUs that vLLM asks for.
+    last_resort: false
     restart: last # nodes may yet join
     advice: Compare `ray status` with the parallel sizes, and check VLLM_HOST_IP on each node.
 
@@ -104,7 +105,7 @@ causes:
   shm-too-small:
     summary: /dev/shm is too small.
     restart: if-it-served
-    ladder: [no-nccl-shm]
+    ladder: [larger-shm, host-ipc, no-nccl-shm]
     advice: Recreate the container with a larger --shm-size, or with --ipc=host.
 
   # Memory
@@ -123,6 +124,7 @@ causes:
 
   gpu-memory-busy:
     summary: Another process holds memory on the GPU.
+    last_resort: false
     ladder: [lower-utilization]
     advice: Stop the other process; an incident lists its pid, as does nvidia-smi.
 
@@ -132,6 +134,7 @@ causes:
 
   disk-full:
     summary: A disk is full.
+    last_resort: false
     restart: if-it-served
     advice: Free space where models, caches and temporary files are written.
 
@@ -205,11 +208,13 @@ causes:
 
   gpu-hardware-fault:
     summary: The GPU or its links have a fault.
+    last_resort: false
     restart: once
     advice: Take the node out of service, and look up the Xid error in the kernel log.
 
   port-in-use:
     summary: Another process holds an address that the server needs.
+    last_resort: false
     advice: Stop that process, or give vLLM another --port.
 
   model-access:
@@ -227,14 +232,25 @@ causes:
 
   server-killed:
     summary: A signal that the supervisor did not send ended the server.
+    last_resort: false
     after_oom_kill: host-oom
     advice: Look for the OOM killer in the kernel log.
 
   launch-failed:
     summary: The command could not be started.
 
+  recreate-failed:
+    summary: Docker could not make or start the container that was to carry a remedy.
+    last_resort: false
+
+  docker-restarted:
+    summary: The Docker Engine stopped, and took the container with it.
+    last_resort: false
+    advice: With `live-restore` in daemon.json, containers run on while the engine restarts.
+
   unkillable-process:
     summary: A process of the server survived SIGKILL.
+    last_resort: false
     advice: It is stuck in the kernel, often in the GPU driver or on a mount. The host may need a reboot.
 
   unknown:

@@ -161,6 +161,22 @@ remedies:
     tries: 2
     unless_flags: *fixed-cache
 
+  # Containers
+
+  larger-shm:
+    summary: Give the container a larger /dev/shm. It takes memory only as it is used.
+    container: {shm_size: 16GiB}
+
+  host-ipc:
+    summary: Let the container use the host's /dev/shm, and all else that is shared there.
+    container: {ipc: host}
+    needs_allow: true
+
+  roll-back-image:
+    summary: Go back to the last image that served.
+    container: {image: last-served}
+    needs_allow: true
+
   # These change what clients get.
 
   shorten-context:

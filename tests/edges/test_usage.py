@@ -23,7 +23,7 @@ def refusal(folder, *options, command=None):
 @pytest.mark.parametrize(
     ("options", "command", "reason"),
     [
-        ([], [], "no command to run"),
+        ([], [], "give a command to run"),
         ([], ["vlm", "serve"], "vlm: command not found"),
         ([], ["KEY=secret", "vllm"], ": KEY=... is not a command; put `env` before it"),
         ([], ["vllm serve --api-key secret" + " x" * 200], ": 'vllm ...' is one word"),

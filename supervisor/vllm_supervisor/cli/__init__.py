@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from vllm_supervisor.cli import check, demo, diagnose, incidents, replay, run, status
+from vllm_supervisor.cli import check, demo, diagnose, incidents, replay, reset, run, status
 from vllm_supervisor.cli.common import EXIT_USAGE
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.report.text import printable
@@ -26,6 +26,7 @@ for command in (
     status.status,
     incidents.incidents,
     replay.replay,
+    reset.reset,
     check.check,
     demo.demo,
 ):

@@ -1,6 +1,8 @@
-"""`check`: find the mistakes in policy files."""
+"""`check`: find the mistakes in policy and config files."""
 
+import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,14 +13,13 @@ from vllm_supervisor.report.text import printable
 
 
 def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")]) -> None:
-    """Validate policy files, naming the file, line and key of each mistake."""
+    """Validate policy and config files, naming the file, line and key of each mistake."""
     from vllm_supervisor.policy.document import PolicyError
-    from vllm_supervisor.policy.loading import load_policy
 
     failed = False
     for file in files:
         try:
-            load_policy(file)
+            _load(file)
         except UsageError as error:
             failed = True
             for mistake in error.mistakes if isinstance(error, PolicyError) else [error]:
@@ -27,3 +28,16 @@ def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")]) -> Non
             print(f"{printable(file)}: ok")
     if failed:
         raise typer.Exit(EXIT_USAGE)
+
+
+def _load(file: str) -> None:
+    from vllm_supervisor.policy.config import is_config
+    from vllm_supervisor.policy.document import read_document
+    from vllm_supervisor.policy.loading import load_policy
+
+    if os.path.isfile(file) and is_config(read_document(Path(file))):  # noqa: PTH113 - never raises
+        from vllm_supervisor.daemon.settings import from_file
+
+        from_file(Path(file))
+    else:
+        load_policy(file)

@@ -19,9 +19,5 @@ StateDir = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-PolicyName = Annotated[
-    str,
-    typer.Option(
-        "--policy", metavar="FILE|NAME", help="A file, or default, patient or no-fallback."
-    ),
-]
+POLICY_HELP = "A file, or default, patient or no-fallback."
+PolicyName = Annotated[str, typer.Option("--policy", metavar="FILE|NAME", help=POLICY_HELP)]

@@ -1,79 +1,133 @@
-"""`run`: supervise a server."""
+"""`run`: supervise a server, a container, or all that a config file lists."""
 
-import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vllm_supervisor.cli.common import EXIT_GAVE_UP, PolicyName, StateDir
+from vllm_supervisor.cli.common import EXIT_GAVE_UP, POLICY_HELP, StateDir
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.store.directory import StateDirectory
 
+if TYPE_CHECKING:
+    from vllm_supervisor.daemon.settings import Settings
+
+
+def _option(metavar: str, text: str, *names: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(*names, metavar=metavar, help=text)
+    return option
+
 
 def run(
+    context: typer.Context,
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- vllm serve MODEL ...", show_default=False)
+        list[str] | None, typer.Argument(metavar="[-- vllm serve MODEL ...]", show_default=False)
     ] = None,
-    policy: PolicyName = "default",
+    container: Annotated[str | None, _option("NAME", "Attach to this Docker container.")] = None,
+    config: Annotated[str | None, _option("FILE", "Supervise the targets in this file.")] = None,
+    policy: Annotated[
+        str | None, _option("FILE|NAME", f"{POLICY_HELP}  [default: default]")
+    ] = None,
     listen: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT", help="For metrics and status.  [default: 127.0.0.1:9847]"
-        ),
+        str | None, _option("HOST:PORT", "For metrics and status.  [default: 127.0.0.1:9847]")
     ] = None,
     state_dir: StateDir = None,
     url: Annotated[
-        str | None,
-        typer.Option("--url", metavar="URL", help="The server's address, if its flags do not say."),
+        str | None, _option("URL", "The server's address, if its flags do not say.", "--url")
     ] = None,
     name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="The target's name in metrics and status.")
-    ] = "vllm",
+        str | None,
+        _option("NAME", "The target's name.  [default: vllm, or the container's]", "--name"),
+    ] = None,
     companion_log: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="FILE", help="The log of a program that works with vLLM, such as LMCache."
-        ),
+        _option("FILE", "The log of a program that works with vLLM, such as LMCache."),
+    ] = None,
+    companion_container: Annotated[
+        list[str] | None, _option("NAME", "The same, for one in a container.")
     ] = None,
 ) -> None:
-    """Start a vLLM server and keep it answering. Exits with 3 if it gives up."""
+    """Keep vLLM answering. Exits with 3 if it gives up on a server that it started."""
     if sys.platform != "linux":
         raise UsageError("supervising needs Linux")
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
-        raise UsageError(f"--name takes up to 63 letters, digits and ._- but got {name!r}")
+    if sum((bool(command), container is not None, config is not None)) != 1:
+        raise UsageError(
+            "give a command to run, --container NAME or --config FILE, and only one; "
+            "try: vllm-supervisor run -- vllm serve MODEL"
+        )
+    if config is not None and (url or name or companion_log or companion_container):
+        raise UsageError("with --config, a target's name, URL and companions go in the file")
 
     import asyncio
 
-    from vllm_supervisor.daemon.launches import read_launch
-    from vllm_supervisor.daemon.main import Settings, supervise
-    from vllm_supervisor.policy.loading import load_policy
+    from vllm_supervisor.daemon.main import supervise
+    from vllm_supervisor.daemon.settings import docker_of, from_file
     from vllm_supervisor.system.outlet import fill_standard_descriptors
 
     fill_standard_descriptors()
-    rules = load_policy(policy)
-    settings = Settings(
-        name,
-        read_launch(command or [], os.environ, rules),
-        rules,
-        StateDirectory.at(state_dir),
-        listen,
-        None if url is None else _base_url(url),
-        tuple(map(Path, dict.fromkeys(companion_log or ()))),
-    )
-    if asyncio.run(supervise(settings)):
+    if config is not None:
+        read: Callable[[], Settings] = partial(from_file, Path(config), policy)
+    else:
+        if container is not None:
+            container = _container_name(container, StateDirectory.at(state_dir))
+        companions = companion_log or [], companion_container or []
+        read = _one_target(command or [], container, name, url, policy or "default", *companions)
+    source = context.get_parameter_source("state_dir")
+    typed = source is not None and source.name == "COMMANDLINE"
+
+    def settings() -> "Settings":
+        """The command line overrules the file, and the file the environment."""
+        given = read()
+        if given.uses_docker:
+            docker_of(given.docker_host)
+        folder = state_dir if typed else given.state_dir or state_dir
+        return replace(given, listen=given.listen if listen is None else listen, state_dir=folder)
+
+    if asyncio.run(supervise(settings(), settings)):
         raise typer.Exit(EXIT_GAVE_UP)
 
 
-def _base_url(url: str) -> str:
-    """People often paste the base URL that their client uses, which ends in /v1."""
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        plain = not (parts.username or parts.password or parts.query or parts.fragment)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
-            return url.rstrip("/").removesuffix("/v1")
-    raise UsageError("--url takes an address such as http://127.0.0.1:8000, without credentials")
+def _container_name(reference: str, state: StateDirectory) -> str:
+    import asyncio
+
+    from vllm_supervisor.daemon.containers import name_of
+    from vllm_supervisor.daemon.settings import docker_of
+    from vllm_supervisor.store.custody import CustodyFiles
+
+    return asyncio.run(name_of(reference, docker_of(None), CustodyFiles(state.containers)))
+
+
+def _one_target(
+    command: list[str],
+    container: str | None,
+    name: str | None,
+    url: str | None,
+    policy: str,
+    companion_logs: list[str],
+    companion_containers: list[str],
+) -> Callable[[], "Settings"]:
+    from vllm_supervisor.daemon.settings import for_one
+    from vllm_supervisor.policy.config import CONTAINER_NAME, TARGET_NAME, Entry, base_url
+
+    if name is not None and not re.fullmatch(TARGET_NAME, name):
+        raise UsageError(f"--name takes up to 63 letters, digits and ._- but got {name!r}")
+    for companion in companion_containers:
+        if not re.fullmatch(CONTAINER_NAME, companion):
+            raise UsageError(f"--companion-container takes a container's name, not {companion!r}")
+    try:
+        url = None if url is None else base_url(url)
+    except ValueError as error:
+        raise UsageError(f"--url {error}") from None
+    entry = Entry.model_construct(
+        command=tuple(command),
+        container=container,
+        url=url,
+        companion_logs=tuple(companion_logs),
+        companion_containers=tuple(companion_containers),
+    )
+    return partial(for_one, name or container or "vllm", entry, policy)

@@ -1,20 +1,16 @@
 """`status`: ask the running supervisor, or else read what the last one left."""
 
 import json
-import socket
 import time
 from dataclasses import asdict
-from typing import Any
 
 from vllm_supervisor.cli.common import AsJson, StateDir
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.cli.control import ask_supervisor
 from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.report.status_text import status_text
 from vllm_supervisor.store.database import Document, read_histories
 from vllm_supervisor.store.directory import StateDirectory
-
-_TIMEOUT = 5
 
 
 def status(state_dir: StateDir = None, as_json: AsJson = False) -> None:
@@ -29,23 +25,6 @@ def status(state_dir: StateDir = None, as_json: AsJson = False) -> None:
     else:
         texts = [status_text(target, time.time()) for target in report["targets"]]
         print("\n\n".join(texts) or "No targets.")
-
-
-def ask_supervisor(directory: StateDirectory) -> Any:
-    """None if none is running."""
-    try:
-        with directory.socket_address() as address, socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(_TIMEOUT)
-            connection.connect(address)
-            connection.sendall(b"GET /api/v1/status HTTP/1.0\r\n\r\n")
-            with connection.makefile("rb") as reply:
-                return json.loads(reply.read().partition(b"\r\n\r\n")[2])
-    except (FileNotFoundError, ConnectionError, ValueError):
-        return None
-    except TimeoutError:
-        raise UsageError(f"the supervisor in {directory.path} runs but does not answer") from None
-    except OSError as error:
-        raise UsageError(f"cannot use {directory.path}: {error.strerror}") from None
 
 
 def _unsupervised(name: str, history: Document) -> TargetStatus:

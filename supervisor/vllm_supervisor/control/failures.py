@@ -25,8 +25,14 @@ def fail_running(target: Target, view: View, diagnosis: Diagnosis, now: float) -
 
 def evidence_gathered(target: Target, view: View, evidence: EvidenceGathered) -> Actions:
     yield from add_evidence(target, view, evidence)
-    target.task = Task.STOPPING
-    yield StopServer(SIGTERM, target.policy.stop.failed_grace)
+    yield from stop_failed(target)
+
+
+def stop_failed(target: Target) -> Actions:
+    target.task, target.suspension = Task.STOPPING, None
+    rests = target.attached and (target.state is State.FAILED or target.deferral is not None)
+    leave_as = target.remedied.launch if rests else None
+    yield StopServer(SIGTERM, target.policy.stop.failed_grace, leave_as)
 
 
 def fail(target: Target, diagnosis: Diagnosis, now: float) -> Actions:

@@ -65,7 +65,7 @@ def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Acti
         threads = evidence.stacks.get(member.pid) if live else None
         stack = threads[0][:MAX_FRAMES] if threads else ()
         return ProcessEvidence(
-            member.pid,
+            view.shown_pid(member),
             member.role,
             member.rank,
             statuses.get(member.pid, "ended") if live or member in view.gone else "not seen",

@@ -8,13 +8,15 @@ from vllm_supervisor.control.incidents import close_incident
 from vllm_supervisor.control.recorder import Recorder
 from vllm_supervisor.control.target import Actions, Schedule, Target, Task
 from vllm_supervisor.detect.view import View
-from vllm_supervisor.model.actions import Announce, Finish, StartServer, StopServer
+from vllm_supervisor.model.actions import Announce, AttachServer, Finish, StartServer, StopServer
 from vllm_supervisor.model.incident import Outcome
+from vllm_supervisor.model.launch import IMAGE
+from vllm_supervisor.model.observations import Launched
 from vllm_supervisor.model.recording import Checkpoint
 from vllm_supervisor.model.states import State
 from vllm_supervisor.recover.budget import restarts_left, spend_restart
-from vllm_supervisor.recover.ladder import with_remedies
 from vllm_supervisor.recover.memory import adopt
+from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
 from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topology_of
 
@@ -22,10 +24,15 @@ from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topol
 def begin(target: Target, now: float) -> Actions:
     """A fresh run always gets one attempt, whatever is left of the budget."""
     yield from adopt_history(target, now)
+    yield from warn_of_guess(target)
+    yield from launch(target, now)
+
+
+def warn_of_guess(target: Target) -> Actions:
     if _address_is_guess(target):
-        guess = "the command does not show vLLM's port; assuming port 8000 (see --url)"
+        assumed = "the container's only port, or 8000" if target.attached else "port 8000"
+        guess = f"the command does not show vLLM's port; assuming {assumed} (see --url)"
         yield Announce("endpoint", guess, "warning")
-    yield from _launch(target, now)
 
 
 def _address_is_guess(target: Target) -> bool:
@@ -42,16 +49,27 @@ def adopt_history(target: Target, now: float) -> Actions:
 
 
 def relaunch_when_due(target: Target, now: float) -> Actions:
-    budget = target.policy.recovery.budget
-    due = target.launch_at is not None and now >= target.launch_at
-    if due and restarts_left(target.history, budget, now):
-        target.history = spend_restart(target.history, budget, now)
-        yield from _launch(target, now)
+    due = target.launch_at is not None and now >= target.launch_at and not target.deferral
+    affordable = restarts_left(target.history, target.policy.recovery.budget, now)
+    if target.next_launch or (due and (affordable or not target.outage)):
+        yield from relaunch(target, now)
 
 
-def _launch(target: Target, now: float) -> Actions:
-    command = with_remedies(target.command, target.history.remedies)
+def relaunch(target: Target, now: float) -> Actions:
+    if target.next_launch:
+        target.launch, target.next_launch = target.next_launch, None
+        yield from adopt_history(target, now)
+    if target.outage:  # or else the operator has asked for it
+        target.history = spend_restart(target.history, target.policy.recovery.budget, now)
+    yield from launch(target, now)
+
+
+def launch(target: Target, now: float, running: Command | None = None) -> Actions:
+    """Start a server, or take up one that is `running`."""
+    command = running or target.remedied
     redact = Redactor(command)
+    target.as_given = command.launch == target.launch
+    target.image, target.suspension = command.launch.container.get(IMAGE), None
     target.generation += 1
     target.task, target.schedule = Task.LAUNCHING, Schedule()
     target.launch_at = target.ticked_at = None
@@ -71,19 +89,22 @@ def _launch(target: Target, now: float) -> Actions:
     added = [f"{k}={v}" for k, v in command.launch.env.items() if target.launch.env.get(k) != v]
     shown = redact(shlex.join(map(redact, (*added, *command.launch.argv))))
     remedies = list(target.history.remedy_names)
-    reason = f"with {', '.join(remedies)}" if remedies else "as given"
-    yield Announce("launch", reason, details={"command": shown, "remedies": remedies})
-    yield from target.enter(State.STARTING, "the server has been launched", now)
-    yield StartServer(command.launch)
+    plain = "as given" if target.as_given else "with remedies that go at its next restart"
+    reason = f"with {', '.join(remedies)}" if remedies else plain
+    details = {"command": shown, "remedies": remedies}
+    yield Announce("attach" if running else "launch", reason, details=details)
+    began = "the server was found running" if running else "the server has been launched"
+    yield from target.enter(State.STARTING, began, now)
+    yield AttachServer(command.launch) if running else StartServer(command.launch)
 
 
-def launched(target: Target, pid: int, now: float) -> Actions:
-    target.task, target.pid = Task.WATCHING, pid
+def launched(target: Target, event: Launched, now: float) -> Actions:
+    target.task, target.pid = Task.WATCHING, event.host_pid or event.pid
     if target.view:
-        target.view.top = pid
+        target.view.top = event.pid
         target.view.restart_clocks(now)  # clearing leftovers may have taken a while
-    if target.stop_signal:
-        yield from _stop_gracefully(target, target.stop_signal)
+    if target.stop_signal and not target.attached:
+        yield from stop_gracefully(target, target.stop_signal)
 
 
 def stop_requested(target: Target, signal: int, now: float) -> Actions:
@@ -94,14 +115,14 @@ def stop_requested(target: Target, signal: int, now: float) -> Actions:
     if target.task in (Task.NEW, Task.WAITING):
         yield from after_stop(target, now)
     elif target.task is Task.WATCHING:
-        yield from _stop_gracefully(target, signal)
+        yield from stop_gracefully(target, signal)
     elif target.task in (Task.GATHERING, Task.STOPPING) and repeated:
         target.task = Task.STOPPING
         yield Announce("kill", f"{asked} again", "warning")
         yield StopServer(SIGKILL, 0)
 
 
-def _stop_gracefully(target: Target, signal: int) -> Actions:
+def stop_gracefully(target: Target, signal: int) -> Actions:
     target.task = Task.STOPPING
     draining = max(target.command.number("--shutdown-timeout") or 0, 0)
     yield StopServer(signal, target.policy.stop.grace + draining)
@@ -110,10 +131,11 @@ def _stop_gracefully(target: Target, signal: int) -> Actions:
 def after_stop(target: Target, now: float) -> Actions:
     """No server is running: finish, or wait for the next launch."""
     target.pid = None
-    if target.stop_signal:
+    ending = target.stop_signal and not target.attached
+    if ending:
         yield from close_incident(target, Outcome.INTERRUPTED, now)
     gave_up = target.state is State.FAILED
-    if target.stop_signal or (gave_up and not target.stays_alive):
+    if ending or (gave_up and not target.stays_alive):
         target.task = Task.DONE
         yield Finish(gave_up)
     else:

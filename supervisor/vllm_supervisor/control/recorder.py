@@ -74,7 +74,7 @@ class Recorder:
 
 def _weight(event: object) -> int:
     match event:
-        case seen.Printed(lines) | seen.CompanionPrinted(_, lines):
+        case seen.Printed(lines) | seen.Recalled(lines) | seen.CompanionPrinted(_, lines):
             return sum(len(line) + 60 if line else 8 for line in lines)
         case seen.ProcessesSampled(processes):
             return sum(len(process.command) + 300 for process in processes)

@@ -13,7 +13,7 @@ def status_of(target: Target, now: float) -> TargetStatus:
         ranks = [
             RankStatus(
                 member.rank,
-                member.pid,
+                view.shown_pid(member),
                 member.engine or 0,
                 view.processes[member.pid].status if view.is_live(member) else "not seen",
             )
@@ -24,7 +24,7 @@ def status_of(target: Target, now: float) -> TargetStatus:
     return TargetStatus(
         name=target.name,
         state=target.state,
-        reason=target.reason,
+        reason="; ".join(filter(None, [target.reason, target.deferral])),
         restarts=history.restarts,
         remedies=history.remedy_names,
         last_cause=history.last_cause,

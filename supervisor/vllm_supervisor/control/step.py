@@ -2,28 +2,19 @@
 
 from dataclasses import replace
 
-from vllm_supervisor.control import failures, lifecycle, probing, watching
+from vllm_supervisor.control import failures, lifecycle, probing, requests, sharing, watching
 from vllm_supervisor.control.target import Actions, Target, Task
-from vllm_supervisor.detect.naming import diagnose_exit
+from vllm_supervisor.detect.naming import diagnose_docker_restart, diagnose_exit
+from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Action, SaveHistory
 from vllm_supervisor.model.diagnosis import Diagnosis
-from vllm_supervisor.model.observations import (
-    ConfigChanged,
-    Event,
-    EvidenceGathered,
-    Exited,
-    Finding,
-    Launched,
-    LaunchFailed,
-    Observation,
-    ServerStopped,
-    StopRequested,
-    Tick,
-)
-from vllm_supervisor.model.states import Stage
+from vllm_supervisor.model.states import Stage, State
+
+# A finding is kept once it has been read. The others hold secrets, or are no part of the evidence.
+_NOT_RECORDED = seen.Finding | seen.Found | seen.ResetRequested
 
 
-def step(target: Target, observation: Observation) -> list[Action]:
+def step(target: Target, observation: seen.Observation) -> list[Action]:
     """Bring `target` up to date, and say what to do.
 
     The same observations always give the same actions. The target is changed in place, because
@@ -32,7 +23,8 @@ def step(target: Target, observation: Observation) -> list[Action]:
     if observation.generation != target.generation:
         return []
     history, event = target.history, observation.event
-    if target.recorder and not isinstance(event, Finding):  # a finding is kept once it is read
+    idle = target.suspension and isinstance(event, seen.Tick)
+    if target.recorder and not idle and not isinstance(event, _NOT_RECORDED):
         target.recorder.add(observation.at, event)
     actions = list(_react(target, event, observation.at))
     if target.history != history:
@@ -40,36 +32,66 @@ def step(target: Target, observation: Observation) -> list[Action]:
     return actions
 
 
-def _react(target: Target, event: Event, now: float) -> Actions:
+def _react(target: Target, event: seen.Event, now: float) -> Actions:
     view = target.view
     match target.task, event:
         case Task.DONE, _:
             return
-        case _, StopRequested(signal):
-            yield from lifecycle.stop_requested(target, signal, now)
-        case _, ConfigChanged(config):
+        case _, seen.StopRequested(signal):
+            stopping = sharing if target.attached else lifecycle
+            yield from stopping.stop_requested(target, signal, now)
+        case _, seen.ResetRequested():
+            target.reset_wanted = True
+        case _, seen.Deferred(by, reason):
+            target.deferrals.pop(by, None)
+            target.deferrals |= {by: reason} if reason else {}
+        case _, seen.ConfigChanged(config):
             target.launch = replace(target.launch, config=config)
             yield from lifecycle.adopt_history(target, now)
-        case Task.NEW, Tick():
-            yield from lifecycle.begin(target, now)
-        case Task.WAITING, Tick():
-            yield from lifecycle.relaunch_when_due(target, now)
-        case Task.LAUNCHING, Launched(pid):
-            yield from lifecycle.launched(target, pid, now)
-        case Task.LAUNCHING, LaunchFailed(cause, reason) if view:
+        case _, seen.Tick():
+            yield from _tick(target, now)
+        case Task.NEW | Task.WAITING, seen.Found():
+            yield from sharing.found(target, event, now)
+        case Task.NEW | Task.WAITING | Task.WATCHING, seen.Left(reason):
+            yield from sharing.left(target, reason, now)
+        case Task.LAUNCHING, seen.Left(reason, answers_start=True):
+            yield from sharing.left(target, reason, now)
+        case Task.LAUNCHING, seen.Launched():
+            yield from lifecycle.launched(target, event, now)
+        case Task.LAUNCHING, seen.LaunchFailed(cause, reason) if view:
             diagnosis = Diagnosis(cause, view.clean(reason), Stage.STARTING)
             yield from failures.fail(target, diagnosis, now)
-            yield from lifecycle.after_stop(target, now)
-        case Task.WATCHING, Tick() if view:
-            yield from watching.tick(target, view, now)
-        case Task.WATCHING, Exited(code, oom_kills) if view:
+            if target.attached and target.state is State.FAILED:
+                yield from failures.stop_failed(target)
+            else:
+                yield from lifecycle.after_stop(target, now)
+        case Task.WATCHING, seen.Suspended(reason):
+            yield from sharing.suspended(target, reason, now)
+        case Task.WATCHING, seen.Exited(with_docker=True) if view:
+            yield from failures.fail_running(target, view, diagnose_docker_restart(view, now), now)
+        case Task.WATCHING, seen.Exited(code, oom_kills) if view:
             view.note_oom_kills(now, oom_kills)
             yield from failures.fail_running(target, view, diagnose_exit(view, code, now), now)
-        case Task.WATCHING, _ if view and isinstance(event, Finding):
+        case Task.WATCHING, _ if view and isinstance(event, seen.Finding):
             yield from probing.receive(target, view, event, now)
-        case Task.GATHERING, EvidenceGathered() if view:
+        case Task.GATHERING, seen.EvidenceGathered() if view:
             yield from failures.evidence_gathered(target, view, event)
-        case Task.STOPPING, ServerStopped(survivors):
+        case Task.STOPPING, seen.ServerStopped(survivors):
             if survivors:
                 yield from failures.survived(target, survivors, now)
             yield from lifecycle.after_stop(target, now)
+
+
+def _tick(target: Target, now: float) -> Actions:
+    if target.attached and target.stop_signal:
+        yield from sharing.let_go(target, now)
+    elif target.task is Task.NEW and not target.attached:
+        yield from lifecycle.begin(target, now)
+    elif target.task not in (Task.WAITING, Task.WATCHING) or target.suspension:
+        return
+    elif target.reset_wanted:
+        yield from requests.reset(target, now)
+    elif target.task is Task.WAITING:
+        yield from lifecycle.relaunch_when_due(target, now)
+    elif target.view:
+        yield from watching.tick(target, target.view, now)

@@ -52,6 +52,8 @@ class Target:
     history: History = field(default_factory=History)
     stays_alive: bool = False  # after giving up: wait unready, rather than finish
     has_url: bool = False  # the user said where to find the server
+    attached: bool = False  # the server outlives us, and others start and stop it too
+    next_launch: Launch | None = None  # the user's, once this server has ended
 
     task: Task = Task.NEW
     generation: int = 0
@@ -63,7 +65,9 @@ class Target:
     view: View | None = None
     recorder: Recorder | None = None  # from a launch to its verdict
     schedule: Schedule = field(default_factory=Schedule)
-    pid: int | None = None
+    pid: int | None = None  # on the host
+    as_given: bool = True  # this launch is the user's own
+    image: str | None = None  # that this launch runs
     has_served: bool = False  # in this launch
     is_remembered: bool = False  # this launch, as one that served
     companion_causes: set[tuple[str, str]] = field(default_factory=set)  # (log, cause), announced
@@ -74,10 +78,21 @@ class Target:
     pause: float | None = None  # between the stop and the next launch; None if there is none
     launch_at: float | None = None
     stop_signal: int | None = None  # the operator's
+    reset_wanted: bool = False
+    suspension: str | None = None  # why an operator's doing keeps the server from answering
+    deferrals: dict[str, str] = field(default_factory=dict)  # reasons not to act, by their source
+
+    @property
+    def deferral(self) -> str | None:
+        return next(iter(self.deferrals.values()), None)
 
     @property
     def command(self) -> Command:
         return Command(self.launch, self.policy.command_line, parse_version(self.history.version))
+
+    @property
+    def remedied(self) -> Command:
+        return with_remedies(self.command, self.history.remedies)
 
     def shown(self, remedies: Sequence[Applied]) -> str:
         """The launch with these remedies, as a shell command without secrets."""

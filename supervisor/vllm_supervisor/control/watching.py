@@ -40,7 +40,7 @@ def tick(target: Target, view: View, now: float) -> Actions:
     yield from _remember_cleared_stalls(target, engines, now)
     judgement = judge(policy, engines, patience(target.history, policy.patience, now))
     # Doubt first: a server that is ready turns suspect before it is judged.
-    if judgement.hang and target.state is not State.SERVING:
+    if judgement.hang and target.state is not State.SERVING and not target.deferral:
         yield from fail_running(target, view, diagnose_hang(view, judgement.hang, now), now)
         return
 
@@ -135,7 +135,7 @@ def _serving(target: Target, view: View, now: float) -> Actions:
     if view.first_token_at is not None and not target.is_remembered:
         target.is_remembered = True
         command = target.shown(target.history.remedies)
-        target.history = after_first_token(target.history, command, now)
+        target.history = after_first_token(target.history, command, target.image, now)
     on_probation = [applied.remedy for applied in target.history.remedies if not applied.proven]
     if on_probation or target.history.failed_starts:
         spans = [

@@ -1,30 +1,31 @@
 """Drives one target: carries out the core's actions, and feeds it what comes of them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import assert_never
+from typing import Protocol, assert_never
 
+from vllm_supervisor.control.requests import reconfigure
 from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.step import step
 from vllm_supervisor.control.target import Target
-from vllm_supervisor.daemon.launches import read_vllm_config
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import TargetStatus
+from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.canary import CanarySender
-from vllm_supervisor.probes.companions import CompanionLog
 from vllm_supervisor.probes.gpus import GpuReader
-from vllm_supervisor.probes.host import HostReader
 from vllm_supervisor.probes.http import Client
 from vllm_supervisor.probes.scrape import Scraper
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
-from vllm_supervisor.runtimes.base import Runtime
+from vllm_supervisor.runtimes.base import Runtime, SharedRuntime
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address
@@ -33,69 +34,120 @@ Work = Coroutine[None, None, seen.Event]
 _BROKEN = "the probe itself failed; see the supervisor's log"
 
 
+class Companion(Protocol):
+    name: str
+
+    def follow(
+        self, interval: float, seconds: float
+    ) -> AsyncGenerator[seen.CompanionPrinted | str | None, None]: ...
+
+
+@dataclass(frozen=True)
+class Tools:
+    stacks: StackReader
+    gpus: GpuReader
+    store: Store
+    log: Log
+    clock: Callable[[], float]
+
+
 class Driver:
     def __init__(
         self,
         target: Target,
         runtime: Runtime,
-        *,
+        tools: Tools,
         url: str | None,
-        stacks: StackReader,
-        gpus: GpuReader,
-        companions: Sequence[CompanionLog],
-        store: Store,
-        log: Log,
-        clock: Callable[[], float],
+        companions: Sequence[Companion],
     ) -> None:
-        self._target, self._runtime, self._url = target, runtime, url
-        self._stacks, self._gpus, self._store, self._clock = stacks, gpus, store, clock
-        self._companions, self._host = companions, HostReader()
-        self._log = log.bind(target=target.name)
+        self.target, self._runtime, self._url = target, runtime, url
+        self._shared = runtime if isinstance(runtime, SharedRuntime) else None
+        self._stacks, self._gpus, self._store = tools.stacks, tools.gpus, tools.store
+        self._log, self._clock = tools.log.bind(target=target.name), tools.clock
+        self._on_change: Callable[[], None] = lambda: None
         self._tasks: set[asyncio.Task[None]] = set()
         self._probes: set[asyncio.Task[None]] = set()
+        self._followers: dict[str, asyncio.Task[None]] = {}
         self._client: Client | None = None
         self._gave_up: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._follow_all(companions)
 
-    async def run(self) -> bool:
+    async def run(self, on_change: Callable[[], None]) -> bool:
         """Until the core is finished with the target. Returns whether it gave up."""
-        tick = min(0.5, self._target.policy.probes.interval / 2)
-        followers = [asyncio.create_task(self._follow(log, tick)) for log in self._companions]
-        while not self._gave_up.done():
-            self.feed(seen.Tick())
-            await asyncio.wait([self._gave_up], timeout=tick)
-        for follower in followers:
-            follower.cancel()
-        await self._close_client()
+        self._on_change = on_change
+        if self._shared:
+            self._tasks.add(asyncio.create_task(self._watch(self._shared)))
+        try:
+            while not self._gave_up.done():
+                self.feed(seen.Tick())
+                await asyncio.wait([self._gave_up], timeout=self._tick)
+        finally:
+            for task in (*self._tasks, *self._followers.values()):
+                task.cancel()
+            await self._close_client()
         return self._gave_up.result()
 
+    def reconfigure(
+        self,
+        policy: Policy,
+        launch: Launch | None,
+        url: str | None,
+        companions: Sequence[Companion],
+    ) -> None:
+        self._url, self.target.has_url = url, url is not None
+        for action in reconfigure(self.target, policy, launch, self._clock()):
+            self._carry_out(action)
+        if self._client:
+            self._scraper.policy = self._canary.policy = policy
+        self._follow_all(companions)
+
+    def forward(self, signal: int) -> None:
+        self._runtime.forward(signal)
+
+    @property
+    def has_come_up(self) -> bool:
+        """Or as far as we can ever tell."""
+        target = self.target
+        return target.state is State.SERVING or bool(target.view and target.view.unreachable)
+
+    @property
+    def _tick(self) -> float:
+        return min(0.5, self.target.policy.probes.interval / 2)
+
     def status(self) -> TargetStatus:
-        return status_of(self._target, self._clock())
+        return status_of(self.target, self._clock())
 
     def feed(self, event: seen.Event, generation: int | None = None) -> None:
-        generation = self._target.generation if generation is None else generation
+        generation = self.target.generation if generation is None else generation
+        state = self.target.state
         try:
-            for action in step(self._target, seen.Observation(self._clock(), generation, event)):
+            for action in step(self.target, seen.Observation(self._clock(), generation, event)):
                 self._carry_out(action)
         except Exception:  # a fault of ours must not take a healthy server down
             self._log.exception("internal-error", reason=f"while handling {type(event).__name__}")
+        if self.target.state is not state:
+            self._on_change()
 
     def _carry_out(self, action: do.Action) -> None:
         match action:
             case do.Announce(event, reason, level, details):
                 getattr(self._log, level)(event, reason=reason, **details)
             case do.SaveHistory(history):
-                self._store.save_history(self._target.name, history)
+                self._store.save_history(self.target.name, history)
             case do.SaveIncident(incident):
                 self._store.save_incident(incident)
             case do.SaveRecording(incident, recording, scrub):
                 self._store.save_recording(incident, recording, scrub)
-            case do.StartServer(launch):
+            case do.StartServer() | do.AttachServer():
                 failed = seen.LaunchFailed(
                     CoreCause.LAUNCH_FAILED.value, "see the supervisor's log"
                 )
-                self._begin(self._start(launch), failed, self._tasks)
+                self._begin(self._start(action), failed, self._tasks)
             case do.StopServer():
                 self._begin(self._stop(action), seen.ServerStopped(), self._tasks)
+            case do.RestoreOriginal():
+                assert self._shared
+                self._begin(self._shared.restore(), seen.ServerStopped(), self._tasks)
             case do.GatherEvidence(pids):
                 self._begin(self._gather(pids), seen.EvidenceGathered(), self._tasks)
             case do.Finish(gave_up):
@@ -105,13 +157,13 @@ class Driver:
 
     def _probe(self, action: do.ProbeAction) -> tuple[Work, seen.Event]:
         """The work, and what to report should it raise: the core waits for an answer."""
-        timeout = self._target.policy.probes.timeout
+        timeout = self.target.policy.probes.timeout
         match action:
             case do.SampleProcesses():
                 return self._runtime.processes(), seen.ProcessesSampled((), _BROKEN)
             case do.SampleStacks(pids):
                 blind = seen.StacksSampled({}, dict.fromkeys(pids, _BROKEN))
-                return self._stacks.sample(pids, timeout), blind
+                return self._sample_stacks(pids, timeout), blind
             case do.SampleGpus():
                 return self._gpus.sample(timeout), seen.GpusSampled((), _BROKEN)
             case do.Scrape():
@@ -125,7 +177,7 @@ class Driver:
                 assert_never(action)
 
     def _begin(self, work: Work, fallback: seen.Event, group: set[asyncio.Task[None]]) -> None:
-        generation = self._target.generation
+        generation = self.target.generation
 
         async def finish() -> None:
             try:
@@ -143,39 +195,71 @@ class Driver:
         group.add(task)
         task.add_done_callback(forget)
 
-    async def _start(self, launch: Launch) -> seen.Event:
-        policy = self._target.policy
-        command = Command(launch, policy.command_line)
-        endpoint = endpoint_of(command)
+    async def _start(self, order: do.StartServer | do.AttachServer) -> seen.Event:
+        policy, runtime = self.target.policy, self._runtime
+        command = Command(order.launch, policy.command_line)
+        endpoint, is_guess = endpoint_of(command), not states_its_address(command)
         await self._close_client()
-        self._client = Client(endpoint, self._url, api_key_of(command))
-        self._scraper = Scraper(self._client, policy)
-        self._canary = CanarySender(self._client, policy)
-        # A script's default port is a guess, and --url overrules it.
-        binds = endpoint if states_its_address(command) or not self._url else None
-        listener = partial(self.feed, generation=self._target.generation)
-        return await self._runtime.start(launch, binds, listener)
+        listener = partial(self.feed, generation=self.target.generation)
+        started: seen.Event
+        if self._shared and isinstance(order, do.AttachServer):
+            started = await self._shared.attach(listener)
+        else:  # a script's default port is a guess, and --url overrules it
+            binds = None if is_guess and self._url else endpoint
+            started = await runtime.start(order.launch, binds, listener)
+        if isinstance(started, seen.Launched):
+            reached = endpoint and runtime.reach(endpoint, port_is_guess=is_guess)
+            key, patience = api_key_of(command), policy.probes.timeout / 2
+            self._client = Client(reached, self._url, key, connect_seconds=patience)
+            self._scraper = Scraper(self._client, policy)
+            self._canary = CanarySender(self._client, policy)
+        return started
 
-    async def _follow(self, companion: CompanionLog, interval: float) -> None:
+    async def _watch(self, runtime: SharedRuntime) -> None:
+        while True:
+            try:
+                await runtime.watch(self.feed)
+            except Exception:
+                self._log.exception("internal-error", reason="while watching the container")
+                await asyncio.sleep(self.target.policy.probes.timeout)
+
+    def _follow_all(self, companions: Sequence[Companion]) -> None:
+        wanted = {companion.name: companion for companion in companions}
+        for name in self._followers.keys() - wanted.keys():
+            self._followers.pop(name).cancel()
+        for name in wanted.keys() - self._followers.keys():
+            self._followers[name] = asyncio.create_task(self._follow(wanted[name]))
+
+    async def _follow(self, companion: Companion) -> None:
         """Often, so that its lines are in before the server's exit is judged."""
         problem = None
-        while True:
-            printed = await companion.read(self._target.policy.probes.timeout)
-            if printed.lines:
-                self.feed(printed)
-            if companion.problem != problem:
-                problem = companion.problem
-                reason = f"unavailable: {problem}" if problem else "working again"
-                self._log.warning("probe", reason=reason, probe="companion", log=printed.log)
-            await asyncio.sleep(interval / 2)
+        news = companion.follow(self._tick / 2, self.target.policy.probes.timeout)
+        async with aclosing(news):
+            async for item in news:
+                if isinstance(item, seen.CompanionPrinted):
+                    self.feed(item)
+                elif item != problem:
+                    problem = item
+                    reason = f"unavailable: {problem}" if problem else "working again"
+                    self._log.warning("probe", reason=reason, probe="companion", log=companion.name)
+
+    async def _sample_stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
+        """The core knows a container's processes by their own pids, and py-spy by the host's."""
+        on_host = self.target.view.host_pids if self.target.view else {}
+        inner = {on_host.get(pid, pid): pid for pid in pids if pid in on_host or not self._shared}
+        sample = await self._stacks.sample(list(inner), seconds)
+        return seen.StacksSampled(
+            {inner[pid]: threads for pid, threads in sample.stacks.items()},
+            {inner[pid]: problem for pid, problem in sample.problems.items()},
+        )
 
     async def _gather(self, pids: tuple[int, ...]) -> seen.Event:
-        seconds = self._target.policy.stop.evidence_timeout
+        seconds = self.target.policy.stop.evidence_timeout
         stacks, gpus, tree, host = await asyncio.gather(
-            self._stacks.sample(pids, seconds),
+            self._sample_stacks(pids, seconds),
             self._gpus.sample(seconds),
             self._runtime.processes(),
-            self._host.read(seconds),
+            self._runtime.host(seconds),
         )
         return seen.EvidenceGathered(
             stacks.stacks, gpus.gpus, None if tree.problem else tree.processes, host
@@ -183,10 +267,10 @@ class Driver:
 
     async def _stop(self, order: do.StopServer) -> seen.Event:
         await self._close_client()  # vLLM waits for open connections before it exits
-        stopped = await self._runtime.stop(order.signal, order.grace)
+        stopped = await self._runtime.stop(order)
         with suppress(UsageError):  # vLLM will report it
-            config = read_vllm_config(self._target.command)
-            if config != self._target.launch.config:
+            config = await self._runtime.read_config(self.target.command)
+            if config != self.target.launch.config:
                 self.feed(seen.ConfigChanged(config))
         return stopped
 

@@ -5,23 +5,21 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-
-import yaml
 
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.runtimes.process import read_config
 from vllm_supervisor.vllm.command import Command
+
+_FOR_US_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")  # systemd's
 
 
 def read_launch(argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> Launch:
-    if not argv:
-        raise UsageError("no command to run; try: vllm-supervisor run -- vllm serve MODEL")
     if shutil.which(argv[0], path=env.get("PATH")) is None:
         raise UsageError(_not_a_command(argv[0]))
-    launch = Launch(tuple(argv), dict(env))
-    return replace(launch, config=read_vllm_config(Command(launch, policy.command_line)))
+    launch = Launch(tuple(argv), {k: v for k, v in env.items() if k not in _FOR_US_ALONE})
+    return replace(launch, config=read_config(Command(launch, policy.command_line)))
 
 
 def _not_a_command(word: str) -> str:
@@ -33,25 +31,3 @@ def _not_a_command(word: str) -> str:
     if len(words := word.split()) > 1:
         return f"'{words[0]} ...' is one word; do not put quotes around the command"
     return f"{word}: command not found"
-
-
-def read_vllm_config(command: Command) -> Mapping[str, object]:
-    """As vLLM reads it, so with YAML's usual types."""
-    file = command.config_file
-    if file is None:
-        return {}
-    try:
-        with Path(file).open("rb") as stream:
-            config = yaml.safe_load(stream)
-    except OSError as error:
-        problem = error.strerror
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)  # not the message, which may quote a key
-        problem = f"not YAML at line {mark.line + 1}" if mark else "not YAML"
-    else:
-        if isinstance(config, dict):
-            return {str(key): value for key, value in config.items()}
-        problem = "expected keys and values"
-    if command.editable:
-        raise UsageError(f"cannot read vLLM's --config file {file}: {problem}")
-    return {}  # a script's own flag, or relative to a directory that the script moves to

@@ -3,9 +3,18 @@
 import errno
 import os
 import socket
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from aiohttp import web
+
+from vllm_supervisor.daemon.fleet import Fleet
 from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.observations import ResetRequested
+from vllm_supervisor.model.status import TargetStatus
+from vllm_supervisor.policy.config import host_and_port
+from vllm_supervisor.report.http import application
+from vllm_supervisor.report.metrics import Metrics
 from vllm_supervisor.store.directory import StateDirectory
 
 DEFAULT_LISTEN = "127.0.0.1:9847"
@@ -13,13 +22,13 @@ DEFAULT_LISTEN = "127.0.0.1:9847"
 
 def listen_on_tcp(address: str | None) -> socket.socket:
     """Where none was asked for, a taken default gives way to any free port."""
-    host, _, port = (address or DEFAULT_LISTEN).rpartition(":")
-    if not port.isdecimal() or int(port) > 65535 or (address and ":" not in address):
-        raise UsageError(f"--listen takes HOST:PORT, such as {DEFAULT_LISTEN}, not {address!r}")
-    host = host.strip("[]")
+    try:
+        host, port = host_and_port(address or DEFAULT_LISTEN)
+    except ValueError as error:
+        raise UsageError(f"--listen {error}") from None
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, int(port)), family=family)
+        return socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
         number = getattr(error, "errno", None) or 0
         if address is None and number == errno.EADDRINUSE:
@@ -47,3 +56,30 @@ def listen_in(directory: StateDirectory) -> socket.socket:
         raise UsageError(f"cannot make a socket in {directory.path}: {error.strerror}") from None
     listener.listen()
     return listener
+
+
+@asynccontextmanager
+async def serving(
+    fleet: Fleet, public: socket.socket, private: socket.socket
+) -> AsyncIterator[None]:
+    """Only the private socket takes requests that change anything."""
+
+    def statuses() -> list[TargetStatus]:
+        return [driver.status() for driver in fleet.drivers.values()]
+
+    async def reset(request: web.Request) -> web.Response:
+        if not (driver := fleet.drivers.get(request.match_info["target"])):
+            raise web.HTTPNotFound
+        driver.feed(ResetRequested())
+        return web.json_response({})
+
+    registry = Metrics(statuses, lambda name: fleet.drivers[name].target.policy).registry
+    apps = {listener: application(statuses, registry) for listener in (public, private)}
+    apps[private].router.add_post("/api/v1/reset/{target}", reset)
+    async with AsyncExitStack() as stack:
+        for listener, app in apps.items():
+            runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, listener).start()
+        yield

@@ -55,6 +55,12 @@ def diagnose_exit(view: View, code: int, now: float) -> Diagnosis:
     return _diagnosis(view, lead, _describe_exit(code), now, view.stage)
 
 
+def diagnose_docker_restart(view: View, now: float) -> Diagnosis:
+    """Whatever the server printed as it went says nothing of the cause."""
+    lead = Lead(CoreCause.DOCKER_RESTARTED, "the container ended while the Docker Engine was away")
+    return replace(_diagnosis(view, lead, "", now, view.stage), progress=0)
+
+
 def diagnose_errors(view: View, now: float, least: Credit, after: int = 0) -> Diagnosis:
     """From the lines alone, for a saved log."""
     errors = [e for e in errors_of(view.engines.values(), least) if e.final or e.order > after]
@@ -130,7 +136,7 @@ def _death(view: View, engines: Sequence[Engine]) -> Lead | None:
 def _frozen_process(view: View, engine: Engine, cause: str) -> Lead | None:
     for role in (Role.WORKER, Role.ENGINE, Role.FRONTEND):
         if stopped := list(stopped_members(view, engine, role)):
-            who = ", ".join(f"{member.label} (pid {member.pid})" for member in stopped)
+            who = ", ".join(f"{member.label} (pid {view.shown_pid(member)})" for member in stopped)
             named = CoreCause.SILENT_RANK if role is Role.WORKER else cause
             return Lead(named, f"{who} {'are' if stopped[1:] else 'is'} stopped", _ranks(stopped))
     return None

@@ -2,7 +2,7 @@
 
 from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.errors import note_companion_line
-from vllm_supervisor.detect.output import read_line
+from vllm_supervisor.detect.output import read_line, recall
 from vllm_supervisor.detect.positions import position_of
 from vllm_supervisor.detect.roster import Clues
 from vllm_supervisor.detect.view import View
@@ -17,6 +17,7 @@ from vllm_supervisor.model.observations import (
     ProcessesSampled,
     ProcessSample,
     Reach,
+    Recalled,
     Reply,
     Scraped,
     StacksSampled,
@@ -31,6 +32,8 @@ def observe(view: View, at: float, finding: Finding) -> Finding:
     match finding:
         case Printed(lines):
             return Printed(tuple(line if read_line(view, at, line) else "" for line in lines))
+        case Recalled():
+            return recall(view, at, finding)
         case CompanionPrinted(log, lines):
             kept = (line if note_companion_line(view, at, log, line) else "" for line in lines)
             return CompanionPrinted(log, tuple(kept))
@@ -65,6 +68,8 @@ def _note_processes(view: View, at: float, after: dict[int, ProcessSample]) -> N
     if _outline(before) != _outline(after):
         _read_titles(view, before)
         view.refresh_roster()
+        known = view.host_pids | {pid: p.host_pid for pid, p in after.items() if p.host_pid}
+        view.host_pids = {pid: host for pid, host in known.items() if Source(pid) in view.members}
     view.stopped_since = {
         pid: view.stopped_since.get(pid, at) for pid, process in after.items() if process.stopped
     }

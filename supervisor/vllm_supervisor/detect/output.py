@@ -9,6 +9,7 @@ from vllm_supervisor.detect.hearing import Heard, Meaning, Voice, hear
 from vllm_supervisor.detect.roster import Clues, whole_number
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.observations import Recalled
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.vllm.lines import Line, Source
 
@@ -23,6 +24,33 @@ _VARYING = re.compile(r"\w*\d\w*")
 _PLAIN = {"setting", "private", "relay", "harmless"}
 # Any other line of an API server that takes requests may hold a client's text.
 _API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown"}
+_ONCE_UP = {"listening", "response", "statistics", "tokens"}
+
+
+def recall(view: View, at: float, past: Recalled) -> Recalled:
+    """Read the start-up in a past log. Returns it as it may be kept.
+
+    What follows it is stale, and may hold clients' text; the probes show how things stand now.
+    """
+    errors_before = {index: list(engine.errors) for index, engine in view.engines.items()}
+    kept: list[str] = []
+    came_up = past.came_up
+    for raw in past.lines:
+        heard = hear(view, at, raw) if raw else []
+        if any(not _ONCE_UP.isdisjoint(each.kinds) for each in heard):
+            came_up = True
+            break
+        view.line_count += 1
+        fit = [take_in(view, at, each) for each in heard]
+        kept.append(raw if all(fit) else "")
+    unread = len(past.lines) - len(kept)
+    view.line_count += unread
+    if came_up or view.up_at is not None:
+        for index, survived in errors_before.items():
+            view.engines[index].errors = survived
+    if came_up and view.listening_at is None:
+        view.listening_at = at  # so that a server which we cannot reach is not taken to be stuck
+    return Recalled((*kept, *[""] * unread), came_up)
 
 
 def read_line(view: View, at: float, raw: str) -> bool:

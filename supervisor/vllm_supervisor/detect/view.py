@@ -60,6 +60,7 @@ class View:
     members: dict[Source, Member] = field(default_factory=dict)
     processes: dict[int, ProcessSample] = field(default_factory=dict)
     processes_at: float | None = None
+    host_pids: dict[int, int] = field(default_factory=dict)  # of a container's processes
     peak_memory: dict[int, int] = field(default_factory=dict)
     stopped_since: dict[int, float] = field(default_factory=dict)
     gone: dict[Member, float] = field(default_factory=dict)
@@ -117,6 +118,10 @@ class View:
 
     def is_live(self, member: Member) -> bool:
         return member.source.host is None and member.pid in self.processes
+
+    def shown_pid(self, member: Member) -> int:
+        """The one that an operator can signal, where it is known."""
+        return member.pid if member.source.host else self.host_pids.get(member.pid, member.pid)
 
     def live_members(self) -> list[Member]:
         return [member for member in self.members.values() if self.is_live(member)]

@@ -12,7 +12,14 @@ from vllm_supervisor.model.recording import Recording
 
 @dataclass(frozen=True)
 class StartServer:
-    """Answered by Launched or LaunchFailed."""
+    """Answered by Launched or LaunchFailed; or by Left, if an operator has stepped in."""
+
+    launch: Launch
+
+
+@dataclass(frozen=True)
+class AttachServer:
+    """Follow the server that was Found, and change nothing. Answered by Launched."""
 
     launch: Launch
 
@@ -23,6 +30,14 @@ class StopServer:
 
     signal: int
     grace: float
+    # No relaunch is near. So a container's restart policy must not bring it back, and it is to
+    # be left with this launch, for whoever starts it.
+    leave_as: Launch | None = None
+
+
+@dataclass(frozen=True)
+class RestoreOriginal:
+    """Put the user's own container back, without starting it. Answered by ServerStopped."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +126,9 @@ Action = (
     ProbeAction
     | GatherEvidence
     | StartServer
+    | AttachServer
     | StopServer
+    | RestoreOriginal
     | SaveHistory
     | SaveIncident
     | SaveRecording

@@ -15,6 +15,8 @@ class CoreCause(StrEnum):
     ENGINE_DIED = "engine-died"
     SERVER_KILLED = "server-killed"
     LAUNCH_FAILED = "launch-failed"
+    RECREATE_FAILED = "recreate-failed"
+    DOCKER_RESTARTED = "docker-restarted"
     PORT_IN_USE = "port-in-use"
     UNKILLABLE = "unkillable-process"
     UNKNOWN = "unknown"

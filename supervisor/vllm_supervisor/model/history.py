@@ -62,6 +62,7 @@ class Served:
     version: str | None
     command: str  # with its remedies, without secrets
     since: float
+    image: str | None = None  # the id of its container's
 
 
 @dataclass(frozen=True)

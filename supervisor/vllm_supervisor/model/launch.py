@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 
 Version = tuple[int, ...]
 
+# The settings of a container that a remedy can change.
+IMAGE, SHM_SIZE, IPC = "image", "shm_size", "ipc"
+LAST_SERVED = "last-served"  # stands for an image's id until the history has supplied it
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -13,6 +17,7 @@ class Launch:
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     config: Mapping[str, object] = field(default_factory=dict, repr=False)  # vLLM's --config file
+    container: Mapping[str, str] = field(default_factory=dict)  # the settings that have an effect
 
 
 @dataclass(frozen=True)
@@ -23,10 +28,13 @@ class Change:
     remove_flags: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     remove_env: tuple[str, ...] = ()
+    container: Mapping[str, str] = field(default_factory=dict)
 
     def settings(self) -> dict[str, str | None]:
-        """Every flag and variable that this touches, with None for a removal."""
-        return {**self.flags, **self.env, **dict.fromkeys(self.remove_flags + self.remove_env)}
+        """Everything that this touches, with None for a removal."""
+        container = {f"container.{name}": value for name, value in self.container.items()}
+        removed = dict.fromkeys(self.remove_flags + self.remove_env)
+        return {**self.flags, **self.env, **container, **removed}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from vllm_supervisor.model.launch import Launch
+
 
 @dataclass(frozen=True)
 class Tick:
@@ -16,7 +18,40 @@ class Tick:
 
 @dataclass(frozen=True)
 class Launched:
-    pid: int
+    pid: int  # like every pid that the core sees, as the server itself knows it
+    host_pid: int | None = None  # if it is in a container
+
+
+@dataclass(frozen=True)
+class Found:
+    """A container has started without us, or we owe it a start. Repeated until it is taken up."""
+
+    launch: Launch  # the user's
+    running: Launch | None  # None if it is for us to start
+    is_new: bool = False  # the user has made it since we last looked
+
+
+@dataclass(frozen=True)
+class Left:
+    """No server runs, and it is not for us to start one."""
+
+    reason: str
+    answers_start: bool = False
+
+
+@dataclass(frozen=True)
+class Suspended:
+    """An operator has paused the server, or is stopping it. None when that is over."""
+
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Neither a verdict nor a relaunch for now. None lifts what `by` has imposed."""
+
+    by: str
+    reason: str | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +70,14 @@ class Printed:
 
 
 @dataclass(frozen=True)
+class Recalled:
+    """What the server printed before we attached to it."""
+
+    lines: tuple[str, ...]
+    came_up: bool = False  # to be assumed where the log is too long, or cannot be read
+
+
+@dataclass(frozen=True)
 class CompanionPrinted:
     """Whole lines that were added to the log of a program which works with the server."""
 
@@ -48,6 +91,7 @@ class Exited:
 
     code: int
     oom_kills: int | None = None  # as in ProcessesSampled
+    with_docker: bool = False  # the Docker Engine stopped, and took it along
 
 
 @dataclass(frozen=True)
@@ -66,9 +110,14 @@ class ConfigChanged:
 
 @dataclass(frozen=True)
 class StopRequested:
-    """The operator wants the server and the supervisor to end."""
+    """The operator wants supervision to end, and with it a server that is our own child."""
 
     signal: int
+
+
+@dataclass(frozen=True)
+class ResetRequested:
+    """The operator wants the user's own launch back, and a full budget."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +133,7 @@ class ProcessSample:
     read_bytes: int = 0
     written_bytes: int = 0
     resident_bytes: int = 0
+    host_pid: int | None = None  # if it is in a container
 
     @property
     def stopped(self) -> bool:
@@ -209,6 +259,7 @@ class EvidenceGathered:
 
 Finding = (
     Printed
+    | Recalled
     | CompanionPrinted
     | ProcessesSampled
     | StacksSampled
@@ -227,6 +278,11 @@ Event = (
     | ServerStopped
     | ConfigChanged
     | StopRequested
+    | ResetRequested
+    | Found
+    | Left
+    | Suspended
+    | Deferred
 )
 
 

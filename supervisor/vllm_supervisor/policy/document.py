@@ -63,6 +63,11 @@ class Document:
             key = key[:-1]
         return Mistake(self.places[written], key, message)
 
+    def require_version(self) -> None:
+        if self.data.get("version") != "1":
+            key = next((key for key in self.data if key.lower().startswith("ver")), "version")
+            raise PolicyError(self.mistake((key,), "this supervisor reads `version: 1`"))
+
 
 def read_document(path: Path, *, built_in: bool = False) -> Document:
     """libyaml is much faster on our own files; for a user's, its messages are poorer."""

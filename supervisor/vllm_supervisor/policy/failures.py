@@ -1,7 +1,7 @@
 """The sections of a policy that say what can go wrong, and what helps."""
 
 from enum import StrEnum
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -16,6 +16,7 @@ from vllm_supervisor.policy.values import (
     Regex,
     Section,
     Setting,
+    Size,
     Variable,
     VllmVersion,
     one_or_more,
@@ -63,6 +64,7 @@ class Cause(Section):
     restart: Restart = Restart.FIRST
     ladder: Ids = ()
     ladder_while: dict[Stage, Ids] = {}
+    last_resort: bool = True
     flags_at_fault: bool = False
     second_hand: bool = False
     after_oom_kill: Id | None = None
@@ -116,6 +118,17 @@ class Formula(Section):
         return self
 
 
+class ContainerChange(Section):
+    shm_size: Size | None = None
+    ipc: Literal["host"] | None = None
+    image: Literal["last-served"] | None = None
+
+    @property
+    def settings(self) -> dict[str, str]:
+        given = {name: value for name, value in self if value is not None}
+        return {name: f"{v:.0f}" if isinstance(v, float) else v for name, v in given.items()}
+
+
 class Remedy(Section):
     summary: str
     flags: dict[Flag, Argument] = {}
@@ -123,6 +136,7 @@ class Remedy(Section):
     env: dict[Variable, Argument] = {}
     remove_env: Annotated[tuple[Variable, ...], BeforeValidator(one_or_more)] = ()
     compute: dict[Setting, Formula] = {}
+    container: ContainerChange = ContainerChange()
     tries: Count = 1
     since: VllmVersion | None = None
     before: VllmVersion | None = None
@@ -133,17 +147,20 @@ class Remedy(Section):
 
     @property
     def fixed_change(self) -> Change:
-        return Change(self.flags, self.remove_flags, self.env, self.remove_env)
+        container = self.container.settings
+        return Change(self.flags, self.remove_flags, self.env, self.remove_env, container)
 
     @property
     def settings(self) -> tuple[str, ...]:
-        """The flags and variables that it touches."""
+        """Everything that it touches."""
         return (*self.fixed_change.settings(), *self.compute)
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
         if not self.settings:
-            raise ValueError("a remedy needs flags, remove_flags, env, remove_env or compute")
+            raise ValueError(
+                "a remedy needs flags, remove_flags, env, remove_env, compute or container"
+            )
         if self.tries > 1 and not self.compute:
             raise ValueError("`tries` needs `compute`: a fixed change is the same each time")
         return self

@@ -27,9 +27,9 @@ BUILT_IN = next(
 )
 
 
-def load_policy(name_or_path: str = "default") -> Policy:
+def load_policy(name_or_path: str = "default", folder: Path = Path()) -> Policy:
     documents: dict[Path, Document] = {}
-    _collect(_locate(name_or_path, Path()), documents, ())
+    _collect(_locate(name_or_path, folder), documents, ())
     merged = Document()
     mistakes: list[Mistake] = []
     for document in documents.values():
@@ -64,9 +64,7 @@ def _locate(name: str, folder: Path) -> Path:
 def _collect(path: Path, documents: dict[Path, Document], chain: tuple[Path, ...]) -> None:
     """Add a file after those that it extends. Each counts once, so siblings can be mixed."""
     document = read_document(path, built_in=BUILT_IN in path.parents)
-    if document.data.get("version") != "1":
-        key = next((key for key in document.data if key.lower().startswith("ver")), "version")
-        raise PolicyError(document.mistake((key,), "this supervisor reads `version: 1`"))
+    document.require_version()
     chain = (*chain, path.resolve())
     parents = document.data.pop("extends", "default")
     for index, name in enumerate(one_or_more([] if parents is None else parents)):

@@ -31,20 +31,22 @@ def suggestion(word: object, choices: Collection[str]) -> str:
     return f"choose from {', '.join(choices)}" if choices else "there is none to choose from"
 
 
-def schema_mistakes(error: ValidationError, document: Document) -> Iterator[Mistake]:
+def schema_mistakes(
+    error: ValidationError, document: Document, schema: type[BaseModel] = Policy
+) -> Iterator[Mistake]:
     problems = error.errors()
     misspelt_in = {p["loc"][:-1] for p in problems if p["type"] == "extra_forbidden"}
     for problem in problems:
         if problem["type"] == "missing" and problem["loc"][:-1] in misspelt_in:
             continue  # most likely the same mistake
         key = tuple(part for part in problem["loc"] if part != "[key]")
-        yield document.mistake(key, _describe(problem, key))
+        yield document.mistake(key, _describe(problem, key, schema))
 
 
-def _describe(problem: ErrorDetails, key: KeyPath) -> str:
+def _describe(problem: ErrorDetails, key: KeyPath, schema: type[BaseModel]) -> str:
     match problem["type"]:
         case "extra_forbidden":
-            return f"unknown key; {suggestion(key[-1], valid_keys(key[:-1]))}"
+            return f"unknown key; {suggestion(key[-1], valid_keys(key[:-1], schema))}"
         case "enum":
             choices = re.findall(r"'([^']+)'", problem["ctx"]["expected"])
             return f"unknown value {problem['input']!r}; {suggestion(problem['input'], choices)}"
@@ -54,9 +56,9 @@ def _describe(problem: ErrorDetails, key: KeyPath) -> str:
             return _PLAIN_WORDS.get(kind, problem["msg"].replace("Input should", "must"))
 
 
-def valid_keys(key: KeyPath) -> list[str]:
+def valid_keys(key: KeyPath, schema: type[BaseModel] = Policy) -> list[str]:
     """The fixed keys of the section at `key`; none where the user chooses the keys."""
-    kind: object = Policy
+    kind: object = schema
     for part in key:
         if get_origin(kind) is dict:
             kind = get_args(kind)[1]
@@ -65,7 +67,7 @@ def valid_keys(key: KeyPath) -> list[str]:
         else:
             return []
     if isinstance(kind, type) and issubclass(kind, BaseModel):
-        return [*kind.model_fields, *([] if key else ["extends"])]
+        return [*kind.model_fields, *(["extends"] if kind is Policy else [])]
     return []
 
 
@@ -112,6 +114,7 @@ def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
         return [(kind, name, (*key, index)) for index, name in enumerate(names)]
 
     yield from listed("remedy", policy.allow, "allow")
+    yield from listed("remedy", policy.recovery.last_resort, "recovery", "last_resort")
     for name, signature in policy.signatures.items():
         yield "cause", signature.cause, ("signatures", name, "cause")
         yield from listed("cause", signature.yields_to, "signatures", name, "yields_to")

@@ -134,6 +134,14 @@ class Recovery(Section):
     recurrence: Duration
     probation: Duration
     retry_after: Interval
+    last_resort: Ids
+
+
+class Breaker(Section):
+    targets: Annotated[int, Field(ge=2)]
+    share: Fraction
+    window: Interval
+    turn: Interval
 
 
 class Stop(Section):
@@ -142,6 +150,7 @@ class Stop(Section):
     failed_grace: Duration
     kill_timeout: Interval
     release_timeout: Duration
+    operator_grace: Interval
 
 
 class Retention(Section):
@@ -159,6 +168,7 @@ class Policy(Section):
     guesses: dict[Id, Guess]
     patience: Patience
     recovery: Recovery
+    breaker: Breaker
     stop: Stop
     retention: Retention
     signatures: dict[Id, Signature]

@@ -132,7 +132,7 @@ def _above_zero(value: float) -> float:
     return value
 
 
-def _shaped(pattern: str, description: str) -> AfterValidator:
+def shaped(pattern: str, description: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"{value!r} is not {description}")
@@ -152,10 +152,10 @@ Size = Annotated[float, PlainValidator(_size), AfterValidator(_above_zero)]
 Count = Annotated[int, Field(ge=1)]
 VllmVersion = Annotated[Version, PlainValidator(_version)]
 Regex = Annotated[Pattern, PlainValidator(_pattern)]
-Id = Annotated[str, _shaped(r"[A-Za-z0-9][\w.-]{0,63}", "an id: use letters, digits, - and _")]
+Id = Annotated[str, shaped(r"[A-Za-z0-9][\w.-]{0,63}", "an id: use letters, digits, - and _")]
 Ids = Annotated[tuple[Id, ...], BeforeValidator(one_or_more)]
-Flag = Annotated[str, _shaped(r"--[a-z][\w.-]*", "a long flag, such as --enforce-eager")]
-Variable = Annotated[str, _shaped(r"[A-Za-z_]\w*", "the name of an environment variable")]
-Setting = Annotated[str, _shaped(r"--[a-z][\w.-]*|[A-Za-z_]\w*", "a long flag or a variable")]
-Argument = Annotated[str, _shaped(r"[^\x00]*", "free of NUL characters")]
-UrlPath = Annotated[str, _shaped(r"/[!-~]*", "a path that starts with /")]
+Flag = Annotated[str, shaped(r"--[a-z][\w.-]*", "a long flag, such as --enforce-eager")]
+Variable = Annotated[str, shaped(r"[A-Za-z_]\w*", "the name of an environment variable")]
+Setting = Annotated[str, shaped(r"--[a-z][\w.-]*|[A-Za-z_]\w*", "a long flag or a variable")]
+Argument = Annotated[str, shaped(r"[^\x00]*", "free of NUL characters")]
+UrlPath = Annotated[str, shaped(r"/[!-~]*", "a path that starts with /")]

@@ -18,7 +18,7 @@ Outcome = tuple[Reply, str]
 
 class CanarySender:
     def __init__(self, client: Client, policy: Policy) -> None:
-        self._client, self._policy = client, policy
+        self._client, self.policy = client, policy
         self._hold_checks = dict(policy.http.hold_checks)
         self._known: tuple[str, Canary] | None = None  # the model's name, and what it answered
 
@@ -34,7 +34,7 @@ class CanarySender:
 
     async def check_hold(self) -> HoldChecked:
         try:
-            async with asyncio.timeout(self._policy.probes.timeout):
+            async with asyncio.timeout(self.policy.probes.timeout):
                 return HoldChecked(await self._is_held())
         except (TimeoutError, NoResponse):
             return HoldChecked(None, silent=True)
@@ -64,7 +64,7 @@ class CanarySender:
     async def _until_held(self) -> Outcome:
         """A pause that begins after the canary has left would look like a hang."""
         while True:
-            await asyncio.sleep(self._policy.probes.interval)
+            await asyncio.sleep(self.policy.probes.interval)
             if (await self.check_hold()).held:
                 return Reply.HELD, ""
 
@@ -75,7 +75,7 @@ class CanarySender:
             listing = await self._client.request("/v1/models")
             match listing.field("data"):
                 case [{"id": str(model)}, *_]:
-                    kinds = list(self._policy.http.canaries.values())
+                    kinds = list(self.policy.http.canaries.values())
                 case _:
                     return await self._turned_away("/v1/models", listing.status)
         headers = {} if pin is None else {"X-data-parallel-rank": str(pin)}

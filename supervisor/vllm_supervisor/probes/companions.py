@@ -1,9 +1,11 @@
 """Follow the log file of a program that works with the server, such as LMCache."""
 
+import asyncio
 import os
 import stat
 import threading
 import weakref
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +19,7 @@ MAX_READ = 2**20  # bytes a call
 class CompanionLog:
     def __init__(self, path: Path) -> None:
         self.problem: str | None = None  # why it cannot be read at present
-        self._path = path
+        self._path, self.name = path, str(path)
         self._errand = Errand()
         self._tail: _Tail | None = None
         self._old_news: os.stat_result | None = None
@@ -26,6 +28,16 @@ class CompanionLog:
         self._first_look = threading.Thread(target=self._skip_old_news, daemon=True)
         self._first_look.start()
         self._first_look.join(0.5)
+
+    async def follow(
+        self, interval: float, seconds: float
+    ) -> AsyncGenerator[CompanionPrinted | str | None, None]:
+        """Its lines; and now and then what keeps it from being read, or None."""
+        while True:
+            if (printed := await self.read(seconds)).lines:
+                yield printed
+            yield self.problem
+            await asyncio.sleep(interval)
 
     async def read(self, seconds: float) -> CompanionPrinted:
         """The whole lines that were added since the last call."""
@@ -37,7 +49,7 @@ class CompanionLog:
             self.problem = "its file system does not answer"
         except RuntimeError as error:  # no thread can be started
             self.problem = str(error)
-        return CompanionPrinted(str(self._path), tuple(lines))
+        return CompanionPrinted(self.name, tuple(lines))
 
     def _skip_old_news(self) -> None:
         with suppress(OSError, ValueError):

@@ -45,7 +45,7 @@ class HostReader:
             return Host(oom_kills=oom_kills(self._root))
 
     def _read(self) -> Host:
-        shm_total, shm_used = _space(self._root / "dev/shm")
+        shm_total, shm_used = space(self._root / "dev/shm")
         limit, used = min(_memories(self._root), key=lambda pair: pair[0], default=(None, None))
         log = _kernel_log(self._root / "dev/kmsg")
         return Host(
@@ -86,10 +86,11 @@ def _memories(root: Path) -> Iterator[tuple[int, int | None]]:
                 yield limit, None if used is None else max(used - cache, 0)
 
 
-def _space(folder: Path) -> tuple[int | None, int | None]:
+def space(folder: Path) -> tuple[int | None, int | None]:
+    """The size of its file system, and how much is in use."""
     with suppress(OSError):
-        space = os.statvfs(folder)
-        return space.f_blocks * space.f_frsize, (space.f_blocks - space.f_bfree) * space.f_frsize
+        disk = os.statvfs(folder)
+        return disk.f_blocks * disk.f_frsize, (disk.f_blocks - disk.f_bfree) * disk.f_frsize
     return None, None
 
 

@@ -30,9 +30,18 @@ class Response:
 
 
 class Client:
-    """Has no time limits of its own: each caller sets one."""
+    """Each caller sets its own time limit.
 
-    def __init__(self, endpoint: Endpoint | None, url: str | None, api_key: str | None) -> None:
+    That for connecting must be shorter: an address that drops our packets is no silent server.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint | None,
+        url: str | None,
+        api_key: str | None,
+        connect_seconds: float | None = None,
+    ) -> None:
         self.url = url or (endpoint.url if endpoint else "")
         self._headers = {"User-Agent": "vllm-supervisor"}
         if api_key and api_key.isprintable():
@@ -44,7 +53,8 @@ class Client:
             connector = _UnixConnector(endpoint.unix_socket, self._tls)
         else:
             connector = aiohttp.TCPConnector(force_close=True, limit=0)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        limits = aiohttp.ClientTimeout(connect=connect_seconds)
+        self._session = aiohttp.ClientSession(connector=connector, timeout=limits)
 
     async def close(self) -> None:
         await self._session.close()

@@ -11,13 +11,13 @@ from vllm_supervisor.vllm.metrics import parse_metrics
 
 class Scraper:
     def __init__(self, client: Client, policy: Policy) -> None:
-        self._client, self._policy = client, policy
+        self._client, self.policy = client, policy
         self._path = "/metrics"
         self._asked_version = False
 
     async def scrape(self) -> Scraped:
         try:
-            async with asyncio.timeout(self._policy.probes.timeout):
+            async with asyncio.timeout(self.policy.probes.timeout):
                 version = await self._version()
                 response = await self._client.request(self._path)
                 if response.status == HTTPStatus.TEMPORARY_REDIRECT:  # old versions
@@ -29,7 +29,7 @@ class Scraper:
             return Scraped(Reach.REFUSED, problem=str(error))
         if response.status != HTTPStatus.OK:
             return Scraped(Reach.ANSWERED, {}, f"/metrics answers {response.status}", version)
-        engines = parse_metrics(response.body.decode(errors="replace"), self._policy.metrics)
+        engines = parse_metrics(response.body.decode(errors="replace"), self.policy.metrics)
         problem = None if engines else "/metrics has no engine series; drop --disable-log-stats"
         return Scraped(Reach.ANSWERED, engines, problem, version)
 

@@ -12,7 +12,7 @@ from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.budget import restarts_left
 from vllm_supervisor.recover.ladder import climb
 from vllm_supervisor.recover.learning import learn
-from vllm_supervisor.recover.memory import way_back, with_case
+from vllm_supervisor.recover.memory import last_image, way_back, with_case
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.showing import change_words
 
@@ -34,7 +34,8 @@ def decide(
     history, case, budget = lesson.history, lesson.case, policy.recovery.budget
     cause = policy.treatment(case.failure.cause, case.signature)
     plain_helps = cause.restart_helps(case.failure.stage)
-    step = climb(case, diagnosis.numbers, history.remedies, command, policy)
+    image = last_image(history, command.launch, policy, now)
+    step = climb(case, diagnosis.numbers, history.remedies, command, policy, image)
     climbing = lesson.is_repeat or not plain_helps
     own_advice = policy.treatment(diagnosis.cause, diagnosis.signature).advice
     advice = (*step.advice, way_back(history, policy, now), own_advice, cause.advice)
@@ -75,5 +76,5 @@ def _restarts_after_ladder(cause: Cause, history: History, window: float, now: f
 
 
 def _label(applied: Applied, policy: Policy) -> str:
-    computed = policy.remedies[applied.remedy].compute
+    computed = policy.remedies[applied.remedy].compute or applied.change.container
     return f"{applied.remedy} ({change_words(applied.change)})" if computed else applied.remedy

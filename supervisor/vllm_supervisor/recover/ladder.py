@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.model.history import Applied, Case
-from vllm_supervisor.model.launch import Change
+from vllm_supervisor.model.launch import IMAGE, LAST_SERVED, Change
 from vllm_supervisor.policy.failures import Remedy
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.formulas import Numbers, change_of
@@ -37,18 +37,30 @@ def permitted(name: str, policy: Policy) -> bool:
     return not remedy.needs_allow or name in policy.allow
 
 
+def is_in_effect(applied: Applied, command: Command) -> bool:
+    return not _has_effect(applied.change, command)
+
+
 def climb(
-    case: Case, latest: Numbers, kept: Sequence[Applied], command: Command, policy: Policy
+    case: Case,
+    latest: Numbers,
+    kept: Sequence[Applied],
+    command: Command,
+    policy: Policy,
+    last_image: str | None = None,
 ) -> Climb:
     """The first untried rung; after those, all of them together; after that, nothing.
 
     `latest` has the numbers of the launch that has just failed.
     """
-    ladder = policy.treatment(case.failure.cause, case.signature).ladder_at(case.failure.stage)
+    cause = policy.treatment(case.failure.cause, case.signature)
+    last_resort = policy.recovery.last_resort if cause.last_resort else ()
+    ladder = dict.fromkeys((*cause.ladder_at(case.failure.stage), *last_resort))
     probation = max(policy.recovery.probation, 2 * case.served_for)
     advice: list[str] = []
 
     def rung(name: str, change: Change | None, beside: Sequence[Applied]) -> Applied | None:
+        change = change and _with_image(change, last_image)
         change = change and _usable(name, change, beside, command, policy, advice)
         return Applied(name, change, case.failure, probation) if change else None
 
@@ -117,6 +129,14 @@ def _usable(
     needs = f"`allow: [{name}]`" if policy.recovery.fallback else "`recovery.fallback`"
     advice.append(f"{offer} The policy needs {needs} to apply it.")
     return None
+
+
+def _with_image(change: Change, last_image: str | None) -> Change | None:
+    if change.container.get(IMAGE) != LAST_SERVED:
+        return change
+    return (
+        replace(change, container={**change.container, IMAGE: last_image}) if last_image else None
+    )
 
 
 def _changed(command: Command, change: Change) -> Command:

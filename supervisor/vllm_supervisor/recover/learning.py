@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from vllm_supervisor.model.diagnosis import Diagnosis
+from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.history import Applied, Case, Failure, History
 from vllm_supervisor.model.states import Stage
 from vllm_supervisor.policy.schema import Policy
@@ -91,6 +91,8 @@ def _after_launch(applied: Applied, diagnosis: Diagnosis, history: History) -> A
 
 
 def _harmful(remedies: list[Applied], diagnosis: Diagnosis, policy: Policy) -> list[Applied]:
+    if diagnosis.cause == CoreCause.RECREATE_FAILED:
+        return [a for a in remedies if not a.ran_as_far] or remedies
     cause = policy.treatment(diagnosis.cause, diagnosis.signature)
     if cause.flags_at_fault:  # even a proven remedy's: vLLM may have been upgraded since
         quoted = " ".join(quote.text for quote in diagnosis.quotes).replace("_", "-")

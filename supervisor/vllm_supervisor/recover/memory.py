@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from vllm_supervisor.model.history import Case, ClearedStall, Failure, History, Served
+from vllm_supervisor.model.launch import IMAGE, Launch
 from vllm_supervisor.model.states import Stage
 from vllm_supervisor.model.words import duration
 from vllm_supervisor.policy.schema import Patience, Policy
-from vllm_supervisor.recover.ladder import permitted
+from vllm_supervisor.recover.ladder import is_in_effect, permitted
+from vllm_supervisor.vllm.command import Command
 
 
 def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:
@@ -24,6 +26,25 @@ def adopt(history: History, launch_id: str, policy: Policy, now: float) -> Histo
             if permitted(applied.remedy, policy) and applied.against.cause in policy.causes
         ),
     )
+
+
+def afresh(history: History) -> History:
+    """No remedies and a full budget. What is known of the server itself stays."""
+    return replace(
+        history, gave_up=None, recent_restarts=(), failed_starts=0, remedies=(), cases=()
+    )
+
+
+def as_running(history: History, running: Command) -> History:
+    """Less the remedies that were decided on but never reached the server. They stay untried."""
+    for applied in history.remedies:
+        if not is_in_effect(applied, running):
+            history = replace(history, remedies=tuple(a for a in history.remedies if a != applied))
+            if case := case_for(history, applied.against):
+                tried = tuple(name for name in case.tried if name != applied.remedy)
+                computed = {name: c for name, c in case.computed.items() if name in tried}
+                history = with_case(history, replace(case, tried=tried, computed=computed))
+    return history
 
 
 def case_for(history: History, failure: Failure) -> Case | None:
@@ -46,11 +67,21 @@ def after_serving(history: History, token_seconds: float) -> History:
     return replace(history, remedies=tuple(remedies), failed_starts=0)
 
 
-def after_first_token(history: History, command: str, now: float) -> History:
-    same = [served for served in history.served[-1:] if _is_present(served, history)]
-    others = [served for served in history.served if not _is_present(served, history)]
-    present = Served(history.launch_id, history.version, command, same[0].since if same else now)
+def after_first_token(history: History, command: str, image: str | None, now: float) -> History:
+    same = [s for s in history.served if _is_present(s, history) and s.image == image]
+    others = [served for served in history.served if served not in same]
+    since = same[-1].since if history.served[-1:] == tuple(same[-1:]) and same else now
+    present = Served(history.launch_id, history.version, command, since, image)
     return replace(history, served=(*others[-1:], present))
+
+
+def last_image(history: History, launch: Launch, policy: Policy, now: float) -> str | None:
+    """The last other image that served, while the user's is still new."""
+    image = launch.container.get(IMAGE)
+    ages = [now - served.since for served in history.served if served.image == image]
+    if image is None or max(ages, default=0) > policy.recovery.recurrence:
+        return None
+    return next((s.image for s in reversed(history.served) if s.image not in (image, None)), None)
 
 
 def way_back(history: History, policy: Policy, now: float) -> str | None:

@@ -24,7 +24,8 @@ def application(
         name = request.match_info.get("target")
         targets = [status for status in statuses() if name in (None, status.name)]
         if not targets:
-            return web.Response(status=404, text="no such target\n")
+            code, text = (404, "no such target\n") if name else (503, "no targets\n")
+            return web.Response(status=code, text=text)
         text = "".join(f"{status.name}: {status.state}\n" for status in targets)
         return web.Response(status=200 if all(t.ready for t in targets) else 503, text=text)
 

@@ -18,8 +18,10 @@ NAMESPACE = "vllm_supervisor"
 class Metrics(Collector):
     """Labels hold only names from the policy and the target's name. Every series starts at 0."""
 
-    def __init__(self, statuses: Callable[[], Sequence[TargetStatus]], policy: Policy) -> None:
-        self._statuses, self._policy = statuses, policy
+    def __init__(
+        self, statuses: Callable[[], Sequence[TargetStatus]], policy_of: Callable[[str], Policy]
+    ) -> None:
+        self._statuses, self._policy_of = statuses, policy_of
         self.registry = CollectorRegistry(auto_describe=False)
         self.registry.register(self)
         ProcessCollector(namespace=NAMESPACE, registry=self.registry)
@@ -65,7 +67,9 @@ class Metrics(Collector):
             "incidents_total",
             "Failures since the supervisor started.",
             "cause",
-            lambda status: ((c, status.incidents.get(c, 0)) for c in self._policy.causes),
+            lambda status: (
+                (c, status.incidents.get(c, 0)) for c in self._policy_of(status.name).causes
+            ),
         )
         yield family(
             "canaries_total",
@@ -77,7 +81,9 @@ class Metrics(Collector):
             "remedy_active",
             "1 while a remedy is in effect.",
             "remedy",
-            lambda status: ((name, name in status.remedies) for name in self._policy.remedies),
+            lambda status: (
+                (name, name in status.remedies) for name in self._policy_of(status.name).remedies
+            ),
         )
         yield family(
             "probe_available",

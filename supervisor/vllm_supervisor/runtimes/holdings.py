@@ -13,7 +13,7 @@ from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.host import oom_kills
 from vllm_supervisor.runtimes.gpu_memory import wait_for_gpu_memory
 from vllm_supervisor.runtimes.shm import ShmFiles
-from vllm_supervisor.runtimes.tree import Tree
+from vllm_supervisor.runtimes.tree import STUCK, Tree
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import Errand, wait_until
 
@@ -61,7 +61,7 @@ class Holdings:
         try:
             sampled = await self._errand.run(read, self._policy.probes.timeout)
         except TimeoutError:
-            return ProcessesSampled((), "a read of /proc hangs; a process is stuck in the kernel")
+            return ProcessesSampled((), STUCK)
         tracker = self._policy.processes.resource_tracker
         self._trackers = {p.pid for p in sampled.processes if tracker.matches(p.command)}
         self._save()

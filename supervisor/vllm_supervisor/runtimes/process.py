@@ -2,14 +2,17 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from signal import SIGKILL
 from typing import IO
 
+from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import Endpoint, Launch
 from vllm_supervisor.model.observations import (
     Exited,
+    Host,
     Launched,
     LaunchFailed,
     Printed,
@@ -17,13 +20,15 @@ from vllm_supervisor.model.observations import (
     ServerStopped,
 )
 from vllm_supervisor.policy.schema import Stop
-from vllm_supervisor.probes.host import oom_kills
+from vllm_supervisor.probes.host import HostReader, oom_kills
 from vllm_supervisor.runtimes import ports
 from vllm_supervisor.runtimes.base import Listener
 from vllm_supervisor.runtimes.holdings import Holdings
 from vllm_supervisor.system.children import Child, Children, open_reader
-from vllm_supervisor.system.outlet import Outlet
+from vllm_supervisor.system.outlet import Sink
 from vllm_supervisor.system.waiting import wait_until
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.config_file import parse_config, unreadable
 from vllm_supervisor.vllm.lines import LineSplitter
 
 MARKER = "SUPERVISED_LAUNCH"  # not VLLM_*: vLLM objects to such variables that it does not know
@@ -36,30 +41,31 @@ _LAST_OUTPUT = 5  # seconds to read what an ended server left in the pipes
 class ProcessRuntime:
     def __init__(
         self,
-        timing: Stop,
+        timing: Callable[[], Stop],
         children: Children,
-        outlets: tuple[Outlet, Outlet],
+        outlets: Sequence[Sink],
         new_holdings: Callable[[], Holdings],
         leftovers: list[Holdings],
     ) -> None:
         self._timing, self._children, self._outlets = timing, children, outlets
         self._new_holdings, self._holdings = new_holdings, new_holdings()
         self._leftovers = leftovers  # an earlier supervisor's, which may have survived SIGKILL
+        self._host = HostReader()
         self._endpoint: Endpoint | None = None
         self._pumps: list[asyncio.Task[None]] = []
         self._waiter: asyncio.Task[None] | None = None
 
     async def start(
-        self, launch: Launch, endpoint: Endpoint | None, listener: Listener
+        self, launch: Launch, binds: Endpoint | None, listener: Listener
     ) -> Launched | LaunchFailed:
         for earlier in (*self._leftovers, self._holdings):
             if earlier.tree.known and (survivors := await earlier.release(SIGKILL, 0)):
                 reason = f"pid {survivors[0]} of the last server is still there after SIGKILL"
                 return LaunchFailed(CoreCause.UNKILLABLE.value, reason)
-        if endpoint and ports.is_taken(endpoint):
-            return LaunchFailed(CoreCause.PORT_IN_USE.value, ports.describe_holder(endpoint))
+        if binds and ports.is_taken(binds):
+            return LaunchFailed(CoreCause.PORT_IN_USE.value, ports.describe_holder(binds))
 
-        self._endpoint, self._holdings = endpoint, self._new_holdings()
+        self._endpoint, self._holdings = binds, self._new_holdings()
         token = secrets.token_hex(8)
         try:
             child = self._children.spawn(launch.argv, {**_DEFAULTS, **launch.env, MARKER: token})
@@ -76,27 +82,45 @@ class ProcessRuntime:
     async def processes(self) -> ProcessesSampled:
         return await self._holdings.sample()
 
+    async def host(self, seconds: float) -> Host:
+        return await self._host.read(seconds)
+
+    async def read_config(self, command: Command) -> Mapping[str, object]:
+        return read_config(command)
+
+    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint:
+        return endpoint
+
     def forward(self, signal: int) -> None:
         self._holdings.signal_top(signal)
 
-    async def stop(self, signal: int, grace: float) -> ServerStopped:
+    async def stop(self, order: StopServer) -> ServerStopped:
         endpoint = self._endpoint
-        survivors = await self._holdings.release(signal, grace)
+        survivors = await self._holdings.release(order.signal, order.grace)
         if not survivors and self._pumps:
             await asyncio.wait(self._pumps, timeout=_LAST_OUTPUT)
         if not survivors and endpoint:
-            await wait_until(lambda: not ports.is_taken(endpoint), self._timing.release_timeout)
+            await wait_until(lambda: not ports.is_taken(endpoint), self._timing().release_timeout)
         return ServerStopped(survivors)
 
 
-async def _pump(pipe: IO[bytes], outlet: Outlet, listener: Listener) -> None:
+def read_config(command: Command) -> Mapping[str, object]:
+    if command.config_file is None:
+        return {}
+    try:
+        return parse_config(command, Path(command.config_file).read_bytes())
+    except OSError as error:
+        return unreadable(command, error.strerror)
+
+
+async def _pump(pipe: IO[bytes], outlet: Sink, listener: Listener) -> None:
     """Pass the bytes on as they come, and tell the listener of each whole line."""
     reader, transport = await open_reader(pipe)
     splitter = LineSplitter()
     try:
         while True:
-            if chunk := await reader.read(2**16):
-                outlet.write(chunk)
+            chunk = await reader.read(2**16)
+            outlet.write(chunk)
             if lines := splitter.feed(chunk):
                 listener(Printed(lines))
             if not chunk:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.procfs import Stat
 
+STUCK = "a read of /proc hangs; a process is stuck in the kernel"
+
 
 class Tree:
     """A process belongs if its pid and start time are known, or if one that belongs vouches for

@@ -25,6 +25,10 @@ class StateDirectory:
     def database(self) -> Path:
         return self.path / "state.db"
 
+    @property
+    def containers(self) -> Path:
+        return self.path / "containers"
+
     @contextmanager
     def socket_address(self) -> Iterator[str]:
         """By way of a descriptor, as a socket's address may be 107 bytes at most."""

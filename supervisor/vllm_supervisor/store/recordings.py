@@ -58,7 +58,7 @@ def _lines(recording: Recording, scrub: Scrub) -> Iterator[object]:
 
 def _scrubbed(entry: object, scrub: Scrub) -> object:
     match entry:
-        case seen.Printed(lines) | seen.CompanionPrinted(_, lines):
+        case seen.Printed(lines) | seen.Recalled(lines) | seen.CompanionPrinted(_, lines):
             return replace(entry, lines=tuple(map(scrub, lines)))
         case seen.ProcessesSampled(processes):
             return replace(

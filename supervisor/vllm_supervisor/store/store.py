@@ -62,6 +62,7 @@ class Store:
         self._writer.start()
 
     def save_history(self, target: str, history: History) -> None:
+        self.histories[target] = history  # a container may go and come back
         row = target, json.dumps(asdict(history))
         self._writes.put([("REPLACE INTO histories VALUES (?, ?)", row)])
 

@@ -31,6 +31,8 @@ class Outlet:
 
     def write(self, chunk: bytes) -> None:
         """Never blocks."""
+        if not chunk:
+            return
         with self._changed:
             if self.held >= MOST:
                 self.dropped += len(chunk)
@@ -80,6 +82,26 @@ class Outlet:
         except OSError:
             return MOST
         return max(size - int.from_bytes(unread, sys.byteorder), select.PIPE_BUF)
+
+
+class Labelled:
+    """One of several servers' share of an outlet: whole lines, each after the server's name."""
+
+    LONGEST = 2**16  # bytes of a line that are held back; a longer one is broken
+
+    def __init__(self, outlet: Outlet, name: str) -> None:
+        self._outlet, self._label, self._partial = outlet, f"{name} | ".encode(), b""
+        self.drain = outlet.drain
+
+    def write(self, chunk: bytes) -> None:
+        """An empty chunk is the end of the stream."""
+        *lines, self._partial = (self._partial + chunk).replace(b"\r", b"\n").split(b"\n")
+        if not chunk or len(self._partial) > self.LONGEST:
+            lines, self._partial = [*lines, self._partial], b""
+        self._outlet.write(b"".join(self._label + line + b"\n" for line in lines if line))
+
+
+Sink = Outlet | Labelled
 
 
 def standard_outlets() -> tuple[Outlet, Outlet]:

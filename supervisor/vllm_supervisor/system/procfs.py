@@ -5,6 +5,7 @@ runs of the supervisor and steps of the clock.
 """
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +70,23 @@ def sample(process: Stat) -> ProcessSample:
         written_bytes=io.get(b"write_bytes", 0),
         resident_bytes=process.resident_pages * _PAGE,
     )
+
+
+def inner_pid(pid: int) -> int | None:
+    """The pid by which a process in a container knows itself."""
+    found = re.search(rb"^NSpid:.*\s(\d+)$", _read(f"{pid}/status"), re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def is_in_container(pid: int, container_id: str) -> bool:
+    return container_id.encode() in _read(f"{pid}/cgroup")
+
+
+def own_container_id() -> str | None:
+    """Docker mounts a few files into each container, from a folder that is named after it."""
+    pattern = rb"containers/([0-9a-f]{64})/\S+ /etc/(?:hostname|hosts|resolv\.conf) "
+    found = re.search(pattern, _read("self/mountinfo"))
+    return found[1].decode() if found else None
 
 
 def has_tcp_socket(port: int) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TypeVar
 
 from tenacity import AsyncRetrying, retry_if_not_result, stop_after_delay, wait_fixed
@@ -25,6 +26,14 @@ async def wait_until(condition: Callable[[], object], seconds: float) -> bool:
         retry_error_callback=lambda _: False,
     )
     return await retrying(check)
+
+
+async def hear(bell: asyncio.Event, seconds: float) -> None:
+    """Until it has rung since the last call, or the time is up."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await bell.wait()
+    bell.clear()
 
 
 class Errand:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from vllm_supervisor.model.launch import Change, Launch
+from vllm_supervisor.model.launch import SHM_SIZE, Change, Launch
 from vllm_supervisor.vllm.command import Command, Option, as_switch, json_or_text, put
 from vllm_supervisor.vllm.versions import within
 
@@ -28,11 +28,13 @@ def apply_change(command: Command, change: Change) -> Command:
     for name, text in {**change.env, **dict.fromkeys(change.remove_env)}.items():
         if command.env.get(name) != text:
             command = reread(_set_variable(command, name, text))
+    for name, value in change.container.items():
+        command = reread(_set_container(command.launch, name, value))
     return command
 
 
 def without_flags(change: Change) -> Change:
-    return Change(env=change.env, remove_env=change.remove_env)
+    return replace(change, flags={}, remove_flags=())
 
 
 def _leaves(flags: Mapping[str, str]) -> Iterator[tuple[str, str]]:
@@ -105,3 +107,11 @@ def _set_variable(command: Command, name: str, value: str | None) -> Launch:
     else:
         env[name] = value
     return replace(command.launch, argv=tuple(argv), env=env)
+
+
+def _set_container(launch: Launch, name: str, value: str) -> Launch:
+    """Not a setting that has no effect on this launch, and never a smaller /dev/shm."""
+    present = launch.container.get(name)
+    if present is None or (name == SHM_SIZE and int(present) >= int(value)):
+        return launch
+    return replace(launch, container={**launch.container, name: value})

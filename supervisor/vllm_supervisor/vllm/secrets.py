@@ -55,7 +55,8 @@ def launch_id(command: Command) -> str:
         if grammar.launch_variables.matches(name) and not grammar.secret_names.matches(name)
     ]
     config = [f"{name}={value}" for name, value in command.launch.config.items()]
-    words = [redact(word) for word in (*command.launch.argv, *config, *variables)]
+    container = [f"{name}={value}" for name, value in command.launch.container.items()]
+    words = [redact(word) for word in (*command.launch.argv, *config, *variables, *container)]
     return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
 
 

@@ -1,10 +1,10 @@
 """A launch, or a change to one, as words that a person can paste into a shell."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 
-from vllm_supervisor.model.launch import Change, Launch
+from vllm_supervisor.model.launch import IMAGE, SHM_SIZE, Change, Launch
 from vllm_supervisor.vllm.command import Command, as_switch
 from vllm_supervisor.vllm.secrets import MASK, Redactor
 
@@ -35,12 +35,13 @@ def without_secrets(command: Command, variables: Collection[str] = ()) -> Launch
         MASK if takes_a_secret(flag) and not word.startswith("--") else redact(word)
         for flag, word in pairwise(("", *command.launch.argv))
     ]
-    return Launch(tuple(words), env, config)
+    return Launch(tuple(words), env, config, command.launch.container)
 
 
 def shell_words(launch: Launch) -> str:
     assignments = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
-    return " ".join([*assignments, shlex.join(launch.argv)]).strip()
+    words = " ".join([*assignments, shlex.join(launch.argv)]).strip()
+    return f"{words}  # {_container_words(launch.container)}" if launch.container else words
 
 
 def change_words(change: Change) -> str:
@@ -51,4 +52,23 @@ def change_words(change: Change) -> str:
         flags += [flag, value] if on is None else [flag if on else f"--no-{flag[2:]}"]
     removed = ", ".join((*change.remove_env, *change.remove_flags))
     added = shell_words(Launch(tuple(flags), change.env))
-    return "; ".join(filter(None, [added, removed and f"remove {removed}"]))
+    container = _container_words(change.container)
+    return "; ".join(filter(None, [added, removed and f"remove {removed}", container]))
+
+
+def _container_words(settings: Mapping[str, str]) -> str:
+    """As `docker run` takes them."""
+    words = []
+    for name, value in settings.items():
+        if name == IMAGE:
+            words.append(f"image {value.removeprefix('sha256:')[:12]}")
+        elif name == SHM_SIZE:
+            units = [
+                (int(value) >> bits, u)
+                for bits, u in ((30, "g"), (20, "m"), (0, "b"))
+                if int(value) % 2**bits == 0
+            ]
+            words.append("--shm-size={}{}".format(*units[0]))
+        else:
+            words.append(f"--{name}={value}")
+    return " ".join(words)

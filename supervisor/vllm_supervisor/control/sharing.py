@@ -1,0 +1,72 @@
+"""A server that is not our child. Its operator and Docker start and stop it too."""
+
+from vllm_supervisor.control import lifecycle
+from vllm_supervisor.control.incidents import close_incident
+from vllm_supervisor.control.target import Actions, Target, Task
+from vllm_supervisor.model.actions import Announce, Finish
+from vllm_supervisor.model.incident import Outcome
+from vllm_supervisor.model.observations import Found
+from vllm_supervisor.model.states import State
+from vllm_supervisor.recover.memory import afresh, as_running
+from vllm_supervisor.vllm.command import Command
+
+
+def found(target: Target, event: Found, now: float) -> Actions:
+    if target.state is State.RECOVERING and not event.is_new:
+        if event.running:  # by Docker's restart policy: that counts as the restart that was due
+            yield from lifecycle.relaunch(target, now)
+        return
+    if not event.running and target.task is not Task.NEW:
+        return  # we have given up, and when to try again is for us to say
+    target.launch = event.launch
+    yield from lifecycle.adopt_history(target, now)
+    if event.is_new:
+        yield from close_incident(target, Outcome.INTERRUPTED, now)
+        if names := list(target.history.remedy_names):
+            reason = "the container has been replaced"
+            yield Announce("remedies-forgotten", reason, details={"remedies": names})
+        target.history = afresh(target.history)
+    yield from lifecycle.warn_of_guess(target)
+    running = None
+    if event.running:
+        running = Command(event.running, target.policy.command_line, target.command.version)
+        target.history = as_running(target.history, running)
+    yield from lifecycle.launch(target, now, running)
+
+
+def left(target: Target, reason: str, now: float) -> Actions:
+    yield from close_incident(target, Outcome.INTERRUPTED, now)
+    target.task, target.outage = Task.WAITING, []
+    target.pid = target.recorder = target.suspension = target.pause = target.launch_at = None
+    yield from target.enter(State.STOPPED, reason, now)
+
+
+def suspended(target: Target, reason: str | None, now: float) -> Actions:
+    if target.view and target.suspension and not reason:
+        target.view.restart_clocks(now)
+    target.suspension, target.ticked_at = reason, None
+    if reason:
+        yield from target.enter(State.HELD, reason, now)
+
+
+def stop_requested(target: Target, signal: int, now: float) -> Actions:
+    repeated, target.stop_signal = target.stop_signal is not None, signal
+    if repeated:
+        yield from _finish(target, now)
+
+
+def let_go(target: Target, now: float) -> Actions:
+    """Once asked to stop. The server is left as it is, but a restart is seen through."""
+    if target.deferral:
+        yield from _finish(target, now)
+    elif target.task is Task.WAITING and target.state is State.RECOVERING:
+        yield from lifecycle.relaunch(target, now)
+    elif target.task not in (Task.LAUNCHING, Task.GATHERING, Task.STOPPING):
+        yield from _finish(target, now)
+
+
+def _finish(target: Target, now: float) -> Actions:
+    yield from close_incident(target, Outcome.INTERRUPTED, now)
+    target.task = Task.DONE
+    yield Announce("detach", "the container is left as it is")
+    yield Finish(gave_up=False)

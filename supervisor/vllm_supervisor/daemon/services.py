@@ -1,0 +1,115 @@
+"""What all targets share, and how a target's driver is put together from it."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Collection
+from functools import partial
+
+from vllm_supervisor.control.target import Target
+from vllm_supervisor.daemon.clock import Clock
+from vllm_supervisor.daemon.driver import Companion, Driver, Tools
+from vllm_supervisor.daemon.settings import Settings, Spec, docker_of
+from vllm_supervisor.model.history import History
+from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.probes.companions import CompanionLog
+from vllm_supervisor.probes.gpus import GpuReader
+from vllm_supervisor.probes.stacks import StackReader
+from vllm_supervisor.report.events import Log
+from vllm_supervisor.runtimes.base import Runtime
+from vllm_supervisor.runtimes.docker.custodian import Custodian
+from vllm_supervisor.runtimes.docker.engine import Engine
+from vllm_supervisor.runtimes.docker.events import Bells
+from vllm_supervisor.runtimes.docker.logs import CompanionContainer
+from vllm_supervisor.runtimes.docker.runtime import DockerRuntime
+from vllm_supervisor.runtimes.holdings import Holdings
+from vllm_supervisor.runtimes.process import ProcessRuntime
+from vllm_supervisor.store.custody import CustodyFiles
+from vllm_supervisor.store.store import Store
+from vllm_supervisor.system.children import Children
+from vllm_supervisor.system.outlet import Labelled, Outlet
+
+
+class Services:
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        custody: CustodyFiles,
+        children: Children,
+        outlets: tuple[Outlet, Outlet],
+        log: Log,
+    ) -> None:
+        self.tools = Tools(StackReader(children), GpuReader(), store, log, Clock())
+        self.custody, self._children, self._outlets = custody, children, outlets
+        self._settings = settings  # as at the start
+        self._docker: tuple[Engine, Bells] | None = None
+        self._leftovers = {
+            name: Holdings(
+                settings.policy, self.tools.gpus, partial(store.save_footprint, name), it
+            )
+            for name, it in store.footprints.items()
+        }
+
+    @property
+    def docker(self) -> tuple[Engine, Bells]:
+        if not self._docker:
+            engine = Engine(docker_of(self._settings.docker_host))
+            self._docker = engine, Bells(engine)
+        return self._docker
+
+    async def clear_leftovers(self) -> None:
+        async def clear(holdings: Holdings) -> None:
+            if pids := await holdings.find_leftovers():
+                reason = "ending the server of a supervisor that died"
+                self.tools.log.warning("leftovers", reason=reason, pids=pids)
+            await holdings.release(signal.SIGTERM, self._settings.policy.stop.failed_grace)
+
+        await asyncio.gather(*map(clear, self._leftovers.values()))
+
+    def driver_for(self, spec: Spec, others: Collection[str]) -> Driver:
+        """`others` are the names of the other targets. Raises UsageError."""
+        target = Target(
+            spec.name,
+            spec.policy,
+            spec.launch or Launch(()),  # a container's is Found
+            history=self.tools.store.histories.get(spec.name, History()),
+            # As PID 1 our exit would only have the container restarted.
+            stays_alive=self._settings.from_file or not spec.launch or os.getpid() == 1,
+            has_url=spec.url is not None,
+            attached=not spec.launch,
+        )
+        runtime = self._container(target, spec) if spec.container else self._child(target, others)
+        return Driver(target, runtime, self.tools, spec.url, self.companions_of(spec))
+
+    def companions_of(self, spec: Spec) -> list[Companion]:
+        return [
+            *map(CompanionLog, spec.companion_logs),
+            *(CompanionContainer(self.docker[0], name) for name in spec.companion_containers),
+        ]
+
+    def _child(self, target: Target, others: Collection[str]) -> Runtime:
+        def new_holdings() -> Holdings:
+            remember = partial(self.tools.store.save_footprint, target.name)
+            return Holdings(target.policy, self.tools.gpus, remember)
+
+        return ProcessRuntime(
+            lambda: target.policy.stop,
+            self._children,
+            [Labelled(o, target.name) if self._settings.from_file else o for o in self._outlets],
+            new_holdings,
+            [holdings for name, holdings in self._leftovers.items() if name not in others],
+        )
+
+    def _container(self, target: Target, spec: Spec) -> Runtime:
+        def tell(event: str, reason: str) -> None:
+            self.tools.log.warning(event, reason=reason, target=target.name)
+
+        assert spec.container
+        engine, bells = self.docker
+        custodian = Custodian(
+            engine, spec.container, target.name, self.custody, lambda: target.policy.stop, tell
+        )
+        return DockerRuntime(
+            engine, bells, custodian, spec.labels, lambda: target.policy, self.tools.gpus, tell
+        )

@@ -1,0 +1,121 @@
+"""What to supervise and how, from the command line or a config file. Read again on a reload."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+from vllm_supervisor.daemon.launches import read_launch
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.policy.config import Entry, docker_url, parse_config
+from vllm_supervisor.policy.document import Document, PolicyError, read_document
+from vllm_supervisor.policy.loading import load_policy
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.settings import endpoint_of, states_its_address
+
+DEFAULT_DOCKER = "unix:///var/run/docker.sock"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One server: a launch of our own, or a container. Or each container with these labels."""
+
+    name: str
+    policy: Policy
+    launch: Launch | None = None
+    container: str | None = None
+    labels: tuple[str, ...] = ()
+    url: str | None = None
+    companion_logs: tuple[Path, ...] = ()
+    companion_containers: tuple[str, ...] = ()
+
+    @property
+    def binds(self) -> Endpoint | None:
+        """On our own network, where that is known."""
+        command = self.launch and Command(self.launch, self.policy.command_line)
+        return endpoint_of(command) if command and states_its_address(command) else None
+
+
+@dataclass(frozen=True)
+class Settings:
+    specs: tuple[Spec, ...]
+    policy: Policy  # for what concerns all targets
+    from_file: bool
+    listen: str | None = None
+    state_dir: Path | None = None
+    docker_host: str | None = None
+
+    @property
+    def uses_docker(self) -> bool:
+        return any(not spec.launch or spec.companion_containers for spec in self.specs)
+
+
+def docker_of(configured: str | None) -> str:
+    try:
+        return docker_url(configured or os.environ.get("DOCKER_HOST") or DEFAULT_DOCKER)
+    except ValueError as error:
+        raise UsageError(f"DOCKER_HOST {error}") from None
+
+
+def for_one(name: str, entry: Entry, policy: str) -> Settings:
+    rules = load_policy(policy)
+    return Settings((_spec(name, entry, rules, Path()),), rules, from_file=False)
+
+
+def from_file(path: Path, policy: str | None = None) -> Settings:
+    """`policy` is the command line's, which takes the place of the file's general one."""
+    document = read_document(path)
+    config, folder = parse_config(document), path.parent
+    load: Callable[[str], Policy] = cache(partial(load_policy, folder=folder))
+    general = load_policy(policy) if policy else None
+    with _at(document, "policy"):
+        general = general or load(config.policy or "default")
+    specs: list[Spec] = []
+    for name, entry in config.targets.items():
+        with _at(document, "targets", name, "policy"):
+            rules = load(entry.policy) if entry.policy else general
+        with _at(document, "targets", name, "command"):
+            spec = _spec(name, entry, rules, folder)
+            if rival := next((s for s in specs if clash(s.binds, spec.binds)), None):
+                raise UsageError(f"the target {rival.name} has this address; give another --port")
+        specs.append(spec)
+    state_dir = folder / config.state_dir if config.state_dir else None
+    return Settings(tuple(specs), general, True, config.listen, state_dir, config.docker_host)
+
+
+def clash(one: Endpoint | None, other: Endpoint | None) -> bool:
+    if not one or not other:
+        return False
+    if one.unix_socket or other.unix_socket:
+        return one.unix_socket == other.unix_socket
+    hosts = {each.host.replace("localhost", "127.0.0.1") for each in (one, other)}
+    return one.port == other.port and (len(hosts) == 1 or bool(hosts & {"0.0.0.0", "::"}))
+
+
+def _spec(name: str, entry: Entry, policy: Policy, folder: Path) -> Spec:
+    env = {**os.environ, **entry.env}
+    return Spec(
+        name,
+        policy,
+        read_launch(entry.command, env, policy) if entry.command else None,
+        entry.container,
+        entry.label,
+        entry.url,
+        tuple(folder / log for log in dict.fromkeys(entry.companion_logs)),
+        tuple(dict.fromkeys(entry.companion_containers)),
+    )
+
+
+@contextmanager
+def _at(document: Document, *key: str) -> Iterator[None]:
+    """Give an error the line of this key, unless it has one of its own."""
+    try:
+        yield
+    except PolicyError:
+        raise
+    except UsageError as error:
+        raise PolicyError(document.mistake(key, str(error))) from None

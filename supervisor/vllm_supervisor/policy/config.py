@@ -1,0 +1,110 @@
+"""The file of `run --config`: which servers to supervise. docs/config.md explains every key."""
+
+import shlex
+from contextlib import suppress
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
+
+from vllm_supervisor.policy.document import Document, PolicyError
+from vllm_supervisor.policy.mistakes import schema_mistakes
+from vllm_supervisor.policy.values import Argument, Section, Variable, one_or_more, shaped
+
+TARGET_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+CONTAINER_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}"
+
+
+def base_url(url: str) -> str:
+    """People often paste the base URL that their client uses, which ends in /v1."""
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        plain = not (parts.username or parts.password or parts.query or parts.fragment)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
+            return url.rstrip("/").removesuffix("/v1")
+    raise ValueError("takes an address such as http://127.0.0.1:8000, without credentials")
+
+
+def docker_url(address: str) -> str:
+    """An engine on another machine is of no use: its processes and ports are out of reach."""
+    if address.startswith("/"):
+        return f"unix://{address}"
+    with suppress(ValueError):
+        parts = urlsplit(address)
+        over_tcp = parts.scheme in ("tcp", "http", "https") and parts.hostname and parts.port != 0
+        if address.startswith("unix:///") or (over_tcp and not parts.username):
+            return address.rstrip("/")
+    raise ValueError("takes an address such as unix:///var/run/docker.sock or tcp://proxy:2375")
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, colon, port = address.rpartition(":")
+    if not colon or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"takes HOST:PORT, such as 127.0.0.1:9847, not {address!r}")
+    return host.strip("[]"), int(port)
+
+
+def _listen(address: str) -> str:
+    host_and_port(address)
+    return address
+
+
+def _words(command: object) -> object:
+    """Text is split as a shell would split it, but nothing is expanded."""
+    return shlex.split(command.replace("\\\n", " ")) if isinstance(command, str) else command
+
+
+ContainerName = Annotated[str, shaped(CONTAINER_NAME, "a container's name")]
+Label = Annotated[str, shaped(r"[^=\s]+(=.*)?", "a label: write KEY or KEY=VALUE")]
+
+
+class Entry(Section):
+    command: Annotated[tuple[Argument, ...], BeforeValidator(_words)] = ()
+    env: dict[Variable, Argument] = {}
+    container: ContainerName | None = None
+    label: Annotated[tuple[Label, ...], BeforeValidator(one_or_more)] = ()
+    policy: Argument | None = None
+    url: Annotated[str, AfterValidator(base_url)] | None = None
+    companion_logs: Annotated[tuple[Argument, ...], BeforeValidator(one_or_more)] = ()
+    companion_containers: Annotated[tuple[ContainerName, ...], BeforeValidator(one_or_more)] = ()
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if sum(map(bool, (self.command, self.container, self.label))) != 1:
+            raise ValueError("give one of command, container and label")
+        if self.env and not self.command:
+            raise ValueError("env goes with command; a container has its own variables")
+        if self.url and self.label:
+            raise ValueError("url cannot go with label, which may match many servers")
+        return self
+
+
+class Config(Section):
+    version: Literal["1"]
+    targets: dict[Annotated[str, shaped(TARGET_NAME, "a name: use letters, digits and ._-")], Entry]
+    policy: Argument | None = None
+    listen: Annotated[Argument, AfterValidator(_listen)] | None = None
+    state_dir: Argument | None = None
+    docker_host: Annotated[Argument, AfterValidator(docker_url)] | None = None
+
+
+def is_config(document: Document) -> bool:
+    """Rather than a policy."""
+    return not document.data.keys().isdisjoint(Config.model_fields.keys() - {"version"})
+
+
+def parse_config(document: Document) -> Config:
+    document.require_version()
+    try:
+        config = Config.model_validate(document.data)
+    except ValidationError as error:
+        mistakes = schema_mistakes(error, document, Config)
+        raise PolicyError(*sorted(mistakes, key=lambda mistake: mistake.place)) from None
+    if not config.targets:
+        raise PolicyError(document.mistake(("targets",), "give at least one target"))
+    owners: dict[str, str] = {}
+    for name, entry in config.targets.items():
+        if entry.container and (first := owners.setdefault(entry.container, name)) != name:
+            key = ("targets", name, "container")
+            raise PolicyError(document.mistake(key, f"the target {first} has it already"))
+    return config

@@ -1,0 +1,1 @@
+"""A server in a container of the Docker Engine on this machine."""

@@ -1,0 +1,140 @@
+"""What `docker inspect` says of a container."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from signal import SIGINT, SIGKILL, SIGQUIT, SIGTERM, Signals
+
+from vllm_supervisor.model.custody import Document
+from vllm_supervisor.model.launch import IMAGE, IPC, SHM_SIZE, Launch
+
+SECOND = 10**9  # Docker's times are in nanoseconds
+_STAMP = re.compile(r"([\d-]+T[\d:]+)(?:\.(\d+))?(Z|[+-][\d:]+)")
+_SET_ASIDE = re.compile(r".*-(original|next)-[0-9a-f]{12}")
+_ORCHESTRATORS = {"com.docker.swarm.task.id": "Swarm", "io.kubernetes.pod.uid": "Kubernetes"}
+
+
+def nanoseconds(stamp: str) -> int:
+    """0 for the year 1, by which Docker means never."""
+    parts = _STAMP.fullmatch(stamp)
+    if not parts or stamp.startswith("0001"):
+        return 0
+    whole = datetime.fromisoformat(parts[1] + parts[3]).astimezone(UTC)
+    return int(whole.timestamp()) * SECOND + int((parts[2] or "").ljust(9, "0")[:9])
+
+
+def as_query(time: int) -> str:
+    return "{}.{:09}".format(*divmod(time, SECOND))
+
+
+def is_set_aside(name: str) -> bool:
+    """Whether it is a parked original, or a stand-in that has not taken its place yet."""
+    return _SET_ASIDE.fullmatch(name) is not None
+
+
+@dataclass(frozen=True)
+class Container:
+    document: Document = field(repr=False)
+
+    @property
+    def id(self) -> str:
+        return str(self.document["Id"])
+
+    @property
+    def name(self) -> str:
+        return str(self.document["Name"]).removeprefix("/")
+
+    @property
+    def config(self) -> Document:
+        return dict(self.document["Config"])
+
+    @property
+    def host_config(self) -> Document:
+        return dict(self.document["HostConfig"])
+
+    @property
+    def state(self) -> Document:
+        return dict(self.document["State"])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.config.get("Labels") or {}
+
+    @property
+    def networks(self) -> dict[str, Document]:
+        return self.document["NetworkSettings"].get("Networks") or {}
+
+    @property
+    def started_at(self) -> int:
+        return nanoseconds(self.state["StartedAt"])
+
+    @property
+    def run(self) -> str:
+        """Names one life of the container, from a start to the next."""
+        return f"{self.id} {self.started_at}"
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.state["Running"]) and not self.is_restarting
+
+    @property
+    def is_restarting(self) -> bool:
+        """It has ended, and its restart policy is about to start it again."""
+        return bool(self.state["Restarting"])
+
+    @property
+    def removes_itself(self) -> bool:
+        return bool(self.host_config.get("AutoRemove"))
+
+    @property
+    def log_begins_at(self) -> int:
+        """A run's first lines can be stamped before its start, and its last after its end."""
+        started, finished = self.started_at, nanoseconds(self.state["FinishedAt"])
+        if finished > started:  # so the end of the run before is not known
+            return started - SECOND // 10
+        return max(started - SECOND, (finished + started) // 2)
+
+    @property
+    def stop_signals(self) -> set[int]:
+        signals: set[int] = {SIGTERM, SIGKILL, SIGINT, SIGQUIT}
+        own = str(self.config.get("StopSignal") or "").upper().removeprefix("SIG")
+        with suppress(KeyError):
+            signals.add(int(own) if own.isdecimal() else Signals[f"SIG{own}"])
+        return signals
+
+    @property
+    def launch(self) -> Launch:
+        config, host = self.config, self.host_config
+        argv = (*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ()))
+        assignments = (entry.partition("=") for entry in config.get("Env") or ())
+        env = {name: value for name, is_set, value in assignments if is_set}
+        settings = {IMAGE: self.document["Image"]}
+        mounted = [m["Destination"] for m in self.document["Mounts"]] + [*(host.get("Tmpfs") or ())]
+        if not any(path.rstrip("/") == "/dev/shm" for path in mounted):
+            ipc = host.get("IpcMode") or "private"
+            if ipc in ("private", "host"):  # any other is shared with a container on purpose
+                settings[IPC] = ipc
+            if ipc in ("private", "shareable"):
+                settings[SHM_SIZE] = str(host["ShmSize"])
+        return Launch(argv, env, container=settings)
+
+    def shares(self, kind: str) -> str | None:
+        """The container whose NetworkMode or PidMode this one has joined."""
+        mode, _, other = str(self.host_config.get(kind)).partition(":")
+        return other if mode == "container" else None
+
+    def why_not_ours(self, own: "Container | None") -> str | None:
+        """`own` is the container that the supervisor runs in."""
+        for label, orchestrator in _ORCHESTRATORS.items():
+            if label in self.labels:
+                return f"{self.name} belongs to {orchestrator}, which would undo what we do"
+        if own and own.id == self.id:
+            return f"{self.name} is the supervisor's own container"
+        for kind, what in (("PidMode", "pid"), ("NetworkMode", "network")):
+            if own and own.shares(kind) in (self.id, self.name):
+                return (
+                    f"the supervisor has joined the {what} namespace of {self.name}, which would "
+                    "not outlast a restart; use the host's pid namespace and a shared network"
+                )
+        return None

@@ -1,0 +1,285 @@
+"""Supervise the container that bears a name, beside its operator and Docker's restart policy.
+
+Events only say when to look. Each look reads the container's state afresh, so none can be missed.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import StopServer
+from vllm_supervisor.model.diagnosis import CoreCause
+from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.probes.gpus import GpuReader
+from vllm_supervisor.probes.host import HostReader
+from vllm_supervisor.runtimes.base import Listener
+from vllm_supervisor.runtimes.docker.container import Container
+from vllm_supervisor.runtimes.docker.custodian import Custodian, Survived, SwapFailed
+from vllm_supervisor.runtimes.docker.discovery import has_labels
+from vllm_supervisor.runtimes.docker.engine import SLOW, Engine, Refused, Unreachable
+from vllm_supervisor.runtimes.docker.events import Bells, Fate
+from vllm_supervisor.runtimes.docker.run import Run, launch_of, own_container, read_config
+from vllm_supervisor.runtimes.docker.standing import Sight, Standing, standing
+from vllm_supervisor.runtimes.gpu_memory import wait_for_gpu_memory
+from vllm_supervisor.system.waiting import hear
+from vllm_supervisor.vllm.command import Command
+
+T = TypeVar("T")
+Started = seen.Launched | seen.LaunchFailed | seen.Left
+
+_UNASKED_LOOK = 10  # seconds
+_RETRY = 0.5  # seconds
+_REASONS = {
+    Standing.STOPPED: "the container is stopped, and stays so until somebody starts it",
+    Standing.REMOVED: "there is no container of this name",
+}
+
+
+class DockerRuntime:
+    def __init__(
+        self,
+        engine: Engine,
+        bells: Bells,
+        custodian: Custodian,
+        labels: Sequence[str],
+        policy: Callable[[], Policy],
+        gpus: GpuReader,
+        tell: Callable[[str, str], None],
+    ) -> None:
+        self._engine, self._bells, self._custodian = engine, bells, custodian
+        self._labels, self._policy, self._gpus, self._tell = labels, policy, gpus, tell
+        self._turn, self._bell = asyncio.Lock(), asyncio.Event()  # one look or change at a time
+        self._report: Listener = lambda _: None
+        self._host, self._began_at = HostReader(), time.time_ns()
+        self._found: Container | None = None
+        self._run: Run | None = None  # the present one, or the last
+        self._grace = policy().stop.failed_grace  # that the core last asked for
+        self._obstacle: str | None = None
+
+    async def watch(self, report: Listener) -> None:
+        self._report = report
+        try:
+            with self._bells.ringing(self._bell, self._custodian.custody.name):
+                while True:
+                    await self._in_turn(self._look)
+                    await hear(self._bell, _UNASKED_LOOK)
+        except asyncio.CancelledError:
+            if self._run:
+                self._run.close()
+            raise
+
+    async def attach(self, listener: Listener) -> seen.Launched:
+        found = self._found
+        assert found
+        return await self._in_turn(lambda: self._follow(found, listener))
+
+    async def start(self, launch: Launch, binds: Endpoint | None, listener: Listener) -> Started:
+        try:
+            return await self._in_turn(lambda: self._start(launch, listener))
+        except Survived as error:
+            return seen.LaunchFailed(CoreCause.UNKILLABLE.value, str(error))
+        except SwapFailed as error:
+            return seen.LaunchFailed(CoreCause.RECREATE_FAILED.value, str(error))
+
+    async def stop(self, order: StopServer) -> seen.ServerStopped:
+        pids = set(self._run.processes.tree.known) if self._run else set()
+        self._grace = order.grace
+        try:
+            await self._in_turn(lambda: self._stop(order.leave_as))
+        except Survived as error:
+            return seen.ServerStopped((error.pid,))
+        finally:
+            if self._run:
+                self._run.close()
+        if pids and self._run and not self._run.processes.tree.scan():
+            await wait_for_gpu_memory(self._gpus, pids, self._policy().stop.release_timeout)
+        self._bell.set()
+        return seen.ServerStopped()
+
+    async def restore(self) -> seen.ServerStopped:
+        with suppress(SwapFailed, Survived):  # the custodian has said so
+            await self._in_turn(self._custodian.restore)
+        return seen.ServerStopped()
+
+    async def processes(self) -> seen.ProcessesSampled:
+        if not self._run:
+            return seen.ProcessesSampled(())
+        sample = await self._run.processes.sample(self._policy().probes.timeout)
+        return replace(sample, oom_kills=self._run.oom_kills)
+
+    async def host(self, seconds: float) -> seen.Host:
+        host = await self._host.read(seconds)
+        if not self._run:
+            return host
+        return replace(self._run.processes.within(host), oom_kills=self._run.oom_kills)
+
+    async def read_config(self, command: Command) -> Mapping[str, object]:
+        latest = self._custodian.latest
+        return await read_config(self._engine, latest, command) if latest else {}
+
+    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint | None:
+        return self._run.reach(endpoint, port_is_guess=port_is_guess) if self._run else None
+
+    def forward(self, signal: int) -> None:
+        """That is for `docker kill`."""
+
+    async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Every piece of work can be repeated, and is until the engine has seen it through."""
+        async with self._turn:
+            while True:
+                try:
+                    result = await work()
+                except (Unreachable, Refused) as error:
+                    self._defer(str(error))
+                    await asyncio.sleep(_RETRY)
+                else:
+                    self._defer(None)
+                    return result
+
+    def _defer(self, obstacle: str | None) -> None:
+        if bool(obstacle) != bool(self._obstacle):
+            self._obstacle = obstacle
+            self._tell("docker", obstacle or "the Docker Engine answers again")
+            self._report(seen.Deferred("docker", obstacle))
+
+    async def _look(self) -> None:
+        holder = await self._custodian.holder()
+        if self._run and self._run.log and not await self._look_at_run(self._run, holder):
+            return
+        where, _ = await self._standing(holder)
+        if where in _REASONS:
+            await self._custodian.let_be(holder)
+            self._report(seen.Left(_REASONS[where]))
+        elif (
+            holder
+            and self._custodian.is_new(holder)
+            and not has_labels(holder.labels, self._labels)
+        ):
+            self._report(seen.Left("the container of this name does not have the label"))
+        elif holder and (why := holder.why_not_ours(await own_container(self._engine))):
+            self._report(seen.Left(why))
+        else:
+            self._report(await self._describe(holder, where))
+
+    async def _look_at_run(self, run: Run, holder: Container | None) -> bool:
+        """Whether the core has been told that it is the operator's business from here."""
+        fate = await self._custodian.fate_of(run.container)
+        run.oom_kills = max(run.oom_kills, fate.oom_kills)
+        same = holder if holder and holder.id == run.container.id else None
+        if same and same.run == run.container.run and same.is_running:
+            if (suspension := _suspension(same, fate)) != run.suspension:
+                run.suspension = suspension
+                self._report(seen.Suspended(suspension))
+            return False
+        renamed = not same and not fate.removed and await self._engine.inspect(run.container.id)
+        if run.log:
+            await run.log.finish(same if same and same.run != run.container.run else None)
+        run.close()
+        if fate.was_asked or (renamed and renamed.is_running):
+            self._report(seen.Left(_REASONS[Standing.STOPPED if same else Standing.REMOVED]))
+            await self._custodian.note(owes_start=False)
+            return True
+        await self._custodian.note(owes_start=True)
+        unheard = fate.exit_code is None and not run.container.is_restarting
+        code = run.container.state["ExitCode"] if fate.exit_code is None else fate.exit_code
+        self._report(seen.Exited(code, run.oom_kills, with_docker=unheard))
+        return False
+
+    async def _standing(self, holder: Container | None) -> tuple[Standing, Fate]:
+        container = holder or self._custodian.latest
+        fate = await self._custodian.fate_of(container) if container else Fate()
+        watched = self._run.container.run if self._run else ""
+        sight = Sight(container, holder is not None, fate, watched, self._began_at)
+        return standing(sight, self._custodian.custody), fate
+
+    async def _describe(self, holder: Container | None, where: Standing) -> seen.Found:
+        is_new, grammar = self._custodian.is_new(holder), self._policy().command_line
+        users = holder if is_new else self._custodian.original or holder
+        assert users
+        launch = await launch_of(self._engine, users, holder, grammar)
+        if holder is None or where is Standing.OWED:
+            return seen.Found(launch, None)
+        self._found = holder
+        return seen.Found(launch, replace(holder.launch, config=launch.config), is_new)
+
+    async def _follow(self, container: Container, listener: Listener) -> seen.Launched:
+        run = await Run.of(self._engine, container)
+        await self._custodian.watching(container)
+        self._run = run
+        run.follow(self._engine, listener, lambda reason: self._tell("docker", reason))
+        self._bell.set()
+        return seen.Launched(run.processes.top, run.processes.host_pid or None)
+
+    async def _stop(self, leave_as: Launch | None) -> None:
+        custodian, run = self._custodian, self._run
+        holder = await custodian.holder()
+        if run and run.log:
+            fate = await custodian.fate_of(run.container)
+            if fate.was_asked and custodian.custody.stopping != run.container.run:
+                return  # the operator was quicker
+            await custodian.note(owes_start=True)
+        if custodian.is_new(holder) or not custodian.custody.owes_start:
+            return
+        if leave_as:
+            await custodian.put_to_rest(holder, leave_as, self._grace)
+        elif holder and holder.removes_itself:
+            return  # it would be gone, so it runs on until it is restarted or replaced
+        elif holder and holder.is_running and run and holder.run == run.container.run:
+            await custodian.stop(holder, self._grace)
+
+    async def _start(self, launch: Launch, listener: Listener) -> Started:
+        custodian = self._custodian
+        while (holder := await custodian.holder()) and self._awaits_docker(holder, launch):
+            await hear(self._bell, _RETRY)
+        where, fate = await self._standing(holder)
+        being_stopped = where is Standing.UNWATCHED and fate.was_asked
+        if where in _REASONS or being_stopped or custodian.is_new(holder):
+            self._bell.set()
+            return seen.Left(_REASONS.get(where, "the operator has stepped in"), answers_start=True)
+
+        if holder is None or not custodian.carries(launch, holder):
+            await custodian.note(owes_start=True)
+            holder = await custodian.swap(launch, self._grace)
+        elif where is Standing.UNWATCHED:
+            return await self._follow(holder, listener)
+        try:
+            await self._run_again(holder)
+        except Refused as error:
+            await custodian.note(stopping=holder.run)  # with --rm it is gone, and not by request
+            return seen.LaunchFailed(self._cause_of(str(error), holder), str(error))
+        return await self._follow(await self._engine.inspect(holder.id) or holder, listener)
+
+    def _awaits_docker(self, holder: Container, launch: Launch) -> bool:
+        """Its restart policy is about to do what we would, and once is enough."""
+        watched = holder.run == self._custodian.custody.run
+        return holder.is_restarting and watched and self._custodian.carries(launch, holder)
+
+    async def _run_again(self, container: Container) -> None:
+        if container.is_running and container.removes_itself:
+            await self._custodian.note(stopping=container.run)
+            path, grace = f"containers/{container.id}/restart", math.ceil(self._grace)
+            await self._engine.read(path, "POST", seconds=grace + SLOW, t=grace)
+            return
+        if container.is_running:
+            await self._custodian.stop(container, self._grace)
+        await self._engine.post(f"containers/{container.id}/start")
+
+    def _cause_of(self, refusal: str, container: Container) -> str:
+        policy = self._policy()
+        for (kind, name), _ in policy.line_meanings.search(refusal):
+            if kind == "signature":
+                return policy.signatures[name].cause
+        untried_stand_in = self._custodian.custody.made_for and not container.started_at
+        return (CoreCause.RECREATE_FAILED if untried_stand_in else CoreCause.LAUNCH_FAILED).value
+
+
+def _suspension(container: Container, fate: Fate) -> str | None:
+    if container.state["Paused"]:
+        return "the container is paused"
+    return "the container has been told to stop" if fate.was_asked else None

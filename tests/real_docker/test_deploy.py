@@ -112,7 +112,9 @@ def image(engine):
 
 @pytest.fixture
 def sidecar(engine, image, tmp_path):
-    return Sidecar(engine, tmp_path)
+    running = Sidecar(engine, tmp_path)
+    yield running
+    assert '"internal-error"' not in engine.logs(running.container)
 
 
 def test_the_image_has_the_command_and_its_policies(engine, image):

@@ -57,6 +57,7 @@ def section(name, policy):
         "Ladder": ids(cause.ladder),
         **{f"Ladder while {stage}": ids(rungs) for stage, rungs in cause.ladder_while.items()},
         "Advice": cause.advice,
+        "Last resort": ids(policy.recovery.last_resort) if cause.last_resort else "",
         **{f"For `{key}`": exceptions(entry) for key, entry in signatures.items()},
     }
     items = [item(f"**{label}:** {text}") for label, text in facts.items() if text]
@@ -70,7 +71,7 @@ def exceptions(signature):
 
 
 def changes(remedy):
-    fixed = change_words(Change(remedy.flags, env=remedy.env))
+    fixed = change_words(Change(remedy.flags, env=remedy.env, container=remedy.container.settings))
     removed = ids((*remedy.remove_flags, *remedy.remove_env))
     computed = [f"`{setting}`: {way(formula)}" for setting, formula in remedy.compute.items()]
     return "; ".join(

@@ -56,12 +56,11 @@ def stat(pid: int) -> Stat | None:
 def sample(process: Stat) -> ProcessSample:
     pairs = (line.split(b": ") for line in _read(f"{process.pid}/io").splitlines())
     io = {name: int(value) for name, value in pairs}
-    command = _read(f"{process.pid}/cmdline", 512).replace(b"\0", b" ")
     return ProcessSample(
         pid=process.pid,
         parent=process.parent,
         started=process.started / _TICKS,
-        command=command.decode(errors="replace").strip(),
+        command=command(process.pid),
         status=_STATUS.get(process.state, "sleeping"),
         cpu_seconds=process.cpu_ticks / _TICKS,
         # rchar sees network file systems, read_bytes sees mapped files.
@@ -70,6 +69,11 @@ def sample(process: Stat) -> ProcessSample:
         written_bytes=io.get(b"write_bytes", 0),
         resident_bytes=process.resident_pages * _PAGE,
     )
+
+
+def command(pid: int) -> str:
+    """Empty from the moment that it begins to exit."""
+    return _read(f"{pid}/cmdline", 512).replace(b"\0", b" ").decode(errors="replace").strip()
 
 
 def inner_pid(pid: int) -> int | None:

@@ -47,6 +47,7 @@ def blueprint(
     host["ShmSize"] = int(launch.container.get(SHM_SIZE) or original.host_config["ShmSize"])
     if IPC in launch.container:
         host["IpcMode"] = launch.container[IPC]
+        host["SecurityOpt"] = original.host_config["SecurityOpt"]  # Docker adds one for `host`
     if config["Hostname"] == original.id[:12] or host.get("UTSMode") == "host":
         config["Hostname"] = ""
     if latest.shares("NetworkMode"):  # Docker fills these in, and then refuses them

@@ -28,7 +28,7 @@ class RunLog:
         self._engine, self._container = engine, container
         self._listener, self._warn = listener, warn
         self._reader = LogReader(container.log_begins_at)
-        self._tail: str | int = "all" if container.is_running else MAX_PAST
+        self._tail: str | int = "all"  # a number spares the engine a search through a long log
         self._between_connections = asyncio.Event()
         self._follower = asyncio.create_task(self._follow()) if container.is_running else None
 
@@ -43,6 +43,7 @@ class RunLog:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._between_connections.wait(), _LAST_WORDS / 3)
         self.close()
+        self._tail = MAX_PAST
         with suppress(TimeoutError, Unreachable, Refused):
             async with asyncio.timeout(_LAST_WORDS):
                 await self._pass_on(until=as_query(until))
@@ -72,7 +73,7 @@ class RunLog:
             self._warn(f"cannot read the container's log: {error}")
         finally:
             self._listener(Recalled(tuple(past), came_up=not whole))
-        if not whole:  # the tail spares the engine a search through all of a long log
+        if not whole:
             self._reader, self._tail = LogReader(now), MAX_PAST
 
     async def _pass_on(self, **query: str | int) -> None:

@@ -28,7 +28,7 @@ class ContainerProcesses:
         unshared = 1 if container.host_config.get("PidMode") != "host" else self.host_pid
         self.top = (root and procfs.inner_pid(root.pid)) or unshared
         self._inner: dict[tuple[int, int], int | None] = {}
-        self._errand = Errand()
+        self._last, self._errand = ProcessesSampled(()), Errand()
 
     async def sample(self, seconds: float) -> ProcessesSampled:
         if self._hidden:
@@ -46,28 +46,26 @@ class ContainerProcesses:
         if total is None and (size := self._container.launch.container.get(SHM_SIZE)):
             total = int(size)
         limit = self._container.host_config.get("Memory") or None
-        return replace(
-            host,
-            shm_total_bytes=total,
-            shm_used_bytes=used,
-            memory_limit_bytes=limit,
-            memory_used_bytes=None,
-        )
+        if limit or procfs.own_container_id():  # or else both have the machine's
+            host = replace(host, memory_limit_bytes=limit, memory_used_bytes=None)
+        return replace(host, shm_total_bytes=total, shm_used_bytes=used)
 
     def _read(self) -> ProcessesSampled:
         stats = self.tree.scan()
         keys = [(stat.pid, stat.started) for stat in stats]
         self._inner = {key: self._inner.get(key) or procfs.inner_pid(key[0]) for key in keys}
         inner = {pid: number for (pid, _), number in self._inner.items() if number}
-        return ProcessesSampled(
-            tuple(
-                replace(
-                    procfs.sample(stat),
-                    pid=inner[stat.pid],
-                    parent=inner.get(stat.parent, 0),
-                    host_pid=stat.pid,
-                )
-                for stat in stats
-                if stat.pid in inner
+        samples = [
+            replace(
+                procfs.sample(stat),
+                pid=inner[stat.pid],
+                parent=inner.get(stat.parent, 0),
+                host_pid=stat.pid,
             )
-        )
+            for stat in stats
+            if stat.pid in inner
+        ]
+        # The kernel ends them all with the top one, and they must not seem to have gone first.
+        if procfs.command(self.host_pid):
+            self._last = ProcessesSampled(tuple(samples))
+        return self._last

@@ -1,0 +1,83 @@
+"""Config files, and the mistakes that people make in them."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.harness import cli
+from vllm_supervisor.daemon.settings import from_file
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.policy.config import Config, Entry
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(text):
+        (tmp_path / "c.yaml").write_text(text)
+        return from_file(tmp_path / "c.yaml")
+
+    return write_and_load
+
+
+def test_values_are_read_as_typed_and_paths_from_the_file(load, tmp_path):
+    (tmp_path / "mine.yaml").write_text("version: 1\nallow: [host-ipc]")
+    settings = load("""
+version: 1
+state_dir: state
+docker_host: /run/my.sock
+targets:
+  a: {command: "env 'two words' $HOME", env: {X: off, Y: 0.10}, companion_logs: a.log}
+  b: {container: b, policy: mine.yaml, url: "http://h:1/v1/"}
+""")
+    a, b = settings.specs
+    assert a.launch.argv == ("env", "two words", "$HOME")
+    assert (a.launch.env["X"], a.launch.env["Y"]) == ("off", "0.10")
+    assert (a.companion_logs, settings.state_dir) == ((tmp_path / "a.log",), tmp_path / "state")
+    assert (a.policy.allow, b.policy.allow, b.url) == ((), ("host-ipc",), "http://h:1")
+    assert settings.docker_host == "unix:///run/my.sock"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("targets: {}", ":2: targets: give at least one target"),
+        ("target: {a: {container: a}}", ":2: target: unknown key; did you mean 'targets'?"),
+        ("targets: [a]", ":2: targets: expected keys and values"),
+        ("targets:\n  a: {containr: a}", ":3: targets.a.containr: unknown key; did you mean 'container'?"),
+        ("targets:\n  a: {container: a, label: b}", ":3: targets.a: give one of command, container and label"),
+        ("targets:\n  a: {container: a, env: {X: 1}}", "env goes with command"),
+        ("targets:\n  a: {label: a, url: 'http://h'}", "url cannot go with label"),
+        ("targets:\n  a: {container: a/../b}", "is not a container's name"),
+        ("targets:\n  a/b: {container: a}", "is not a name"),
+        ("targets:\n  a: {container: x}\n  b: {container: x}", ":4: targets.b.container: the target a has it already"),
+        ("targets:\n  a: {command: vlm serve}", ":3: targets.a.command: vlm: command not found"),
+        ("targets:\n  a: {command: \"true 'open\"}", "No closing quotation"),
+        ("targets:\n  a: {command: true serve m}\n  b: {command: true serve n}", ":4: targets.b.command: the target a has this address"),
+        ("targets:\n  a: {container: a, policy: patiant}", ":3: targets.a.policy: no file or built-in policy named 'patiant'"),
+        ("listen: 9847\ntargets: {a: {container: a}}", ":2: listen: takes HOST:PORT"),
+        ("docker_host: ssh://h\ntargets: {a: {container: a}}", ":2: docker_host: takes an address"),
+    ],
+)  # fmt: skip
+def test_a_mistake_is_named_with_its_line(load, text, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        load(f"version: 1\n{text}")
+
+
+def test_check_tells_a_config_from_a_policy(tmp_path):
+    (tmp_path / "bad.yaml").write_text("version: 1\ntargets: {a: {}}")
+    good = [ROOT / "deploy/supervisor.yaml", ROOT / "systemd/config.yaml", "patient"]
+    done = cli("check", *good, tmp_path / "bad.yaml")
+    assert (done.returncode, done.stdout.count(": ok")) == (2, 3)
+    assert "bad.yaml:2: targets.a: give one of" in done.stderr
+
+
+def test_the_manual_explains_every_key_and_its_example_loads(load):
+    text = (ROOT / "docs/config.md").read_text()
+    assert not [
+        key for key in (*Config.model_fields, *Entry.model_fields) if f"`{key}`" not in text
+    ]
+    example = re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1]
+    assert len(load(example.replace("command: vllm", "command: env")).specs) == 3

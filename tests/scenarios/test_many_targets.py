@@ -1,0 +1,99 @@
+"""The real daemon with several commands from a config file."""
+
+import json
+import signal
+import socket
+import sys
+
+from tests.edges.simulated import QUICK, Simulated
+from tests.harness import Daemon, cli, free_port, request
+from vllm_supervisor.simulator.faults import Fault, encode
+
+
+def simulator(*flags, faults=()):
+    command = [sys.executable, "-m", "vllm_supervisor.simulator", "serve", "m", *flags]
+    return {"command": [*command, "--port", str(free_port())], "env": encode(*faults)}
+
+
+def configure(folder, **targets):
+    (folder / "config.yaml").write_text(json.dumps({"version": 1, "targets": targets}))
+
+
+def fleet(folder, **targets):
+    configure(folder, **targets)
+    return Daemon(
+        folder, (), options=["--config", folder / "config.yaml"], policy=QUICK, patience=90
+    )
+
+
+def reload(daemon):
+    count = len(daemon.events("reload"))
+    daemon.process.send_signal(signal.SIGHUP)
+    daemon.wait_for(lambda: daemon.events("reload")[count:])
+    return daemon.events("reload")[count]
+
+
+def test_a_reload_touches_only_what_has_changed(tmp_path):
+    good, leaving = simulator(), simulator()
+    with fleet(tmp_path, good=good, bad=simulator("--typo"), leaving=leaving) as daemon:
+        daemon.wait_until("failed", "bad")
+        pid = daemon.wait_until("serving", "good")["pid"]
+        [left] = daemon.wait_for_ranks(1, "leaving")
+
+        (tmp_path / "config.yaml").write_text("version: 1\ntargets:\n  good: {comand: x}")
+        assert "config.yaml:3: targets.good.comand" in reload(daemon)["reason"]
+
+        configure(tmp_path, good=good | {"env": {"NCCL_DEBUG": "INFO"}}, bad=simulator())
+        reload(daemon)
+        daemon.wait_for(lambda: daemon.targets().keys() == {"good", "bad"} and daemon.ready())
+        assert daemon.status("good")["pid"] == pid
+        assert not left.is_running()
+
+        daemon.wait_for_ranks(1, "good")[0].suspend()
+        daemon.wait_until("serving", "good", restarts=1)
+        assert daemon.wait_for_ranks(1, "good")[0].environ()["NCCL_DEBUG"] == "INFO"
+        assert daemon.stop() == 0
+
+
+def test_servers_that_hang_together_are_restarted_in_turns(tmp_path):
+    names = ("a", "b", "c")
+    with fleet(tmp_path, **{name: simulator() for name in names}) as daemon:
+        policy = tmp_path / "policy.yaml"
+        policy.write_text(QUICK.replace("0.5s", "3s") + "doubts: {engine-stopped: {when: {engine_stopped_for: 0.2s}}}")  # fmt: skip
+        ranks = [daemon.wait_for_ranks(1, name)[0] for name in names]
+        reload(daemon)
+        for rank in ranks:
+            rank.suspend()
+        daemon.wait_for(
+            lambda: [each["outcome"] for each in daemon.incidents()] == ["recovered"] * 3
+        )
+        first, *later = daemon.incidents()
+        assert all(each["at"] >= first["ended_at"] for each in later)
+        assert len(daemon.events("breaker")[0]["waiting"]) == 2
+
+
+def test_reset_takes_remedies_back_and_only_over_the_private_socket(tmp_path):
+    (token := tmp_path / "once").touch()
+    fault = Fault(
+        "raise", "load", message="CUDA error: unspecified launch failure", token=str(token)
+    )
+    with Simulated(tmp_path, "-tp", "2", faults=[fault]) as daemon:
+        daemon.wait_until("serving", remedies=["enforce-eager"])
+        assert request(daemon.listen, "/api/v1/reset/vllm", {})[0] == 404
+        refused = cli("reset", "vlm", "--state-dir", daemon.state_dir)
+        assert (refused.returncode, "choose from vllm" in refused.stderr) == (2, True)
+        assert cli("reset", "--state-dir", daemon.state_dir).returncode == 0
+        daemon.wait_until("serving", remedies=[], restarts_left=8)
+        assert "--enforce-eager" not in daemon.events("launch")[-1]["command"]
+
+
+def test_systemd_hears_of_a_start_until_it_serves_and_the_server_cannot_speak_for_us(tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(tmp_path / "notify"))
+        manager.settimeout(60)
+        env = {"NOTIFY_SOCKET": str(tmp_path / "notify"), "WATCHDOG_USEC": "2000000"}
+        with Simulated(tmp_path, env=env) as daemon:
+            while "READY=1" not in (message := manager.recv(4096).decode()):
+                assert "EXTEND_TIMEOUT_USEC=" in message
+            assert {"WATCHDOG=1", "STATUS=vllm: serving: it answers"} < set(message.split("\n"))
+            assert env.keys().isdisjoint(daemon.wait_for_ranks(1)[0].environ())

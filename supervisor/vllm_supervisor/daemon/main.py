@@ -88,11 +88,11 @@ class _Daemon:
             await asyncio.wait([clearing], timeout=_TICK)
         clearing.result()
         reloader = asyncio.create_task(self._reload_on_request())
+        fleet.tend()
         while not fleet.is_finished:
+            await hear(fleet.changed, _TICK)
+            self._notify()  # first, so that systemd is left with a finished target's last state
             fleet.tend()
-            self._notify()
-            if not fleet.is_finished:
-                await hear(fleet.changed, _TICK)
         reloader.cancel()
 
     def _notify(self) -> None:

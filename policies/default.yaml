@@ -26,6 +26,7 @@ doubts:
   stalled:
     when: {unexplained_for: 15s}
     without: {metrics: 9m}
+  stalled-at-start: {when: {state: starting, unexplained_for: 1m}} # for the breaker
   rank-stopped: {when: {rank_stopped_for: 2s}}
   engine-stopped: {when: {engine_stopped_for: 2s}}
   frontend-stopped: {when: {frontend_stopped_for: 2s}}

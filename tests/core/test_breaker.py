@@ -1,15 +1,18 @@
 """Many targets in virtual time, with the breaker over them as the daemon has it."""
 
-from tests.timeline import API, TICK, WORKER, World, policy
+from tests.timeline import API, TICK, WORKER, World, command, policy
 from vllm_supervisor.control.breaker import Breaker
-from vllm_supervisor.model.observations import Deferred
+from vllm_supervisor.control.requests import reconfigure
+from vllm_supervisor.model.observations import Deferred, Deferrer
 
 
 class Fleet:
-    def __init__(self, size):
-        self.worlds = [World(stays_alive=True).serving() for _ in range(size)]
+    def __init__(self, size, *, serving=True, rules="default"):
+        self.worlds = [World(rules=rules, stays_alive=True) for _ in range(size)]
         for number, world in enumerate(self.worlds):
             world.target.name = f"t{number}"
+            if serving:
+                world.serving()
         self.breaker, self.most_starting = Breaker(), 0
 
     def run(self, seconds):
@@ -17,10 +20,10 @@ class Fleet:
             for world in self.worlds:
                 world.run(TICK)
             targets = [world.target for world in self.worlds]
-            waiting = self.breaker.waiting(targets, policy().breaker, self.worlds[0].now)
+            waiting = self.breaker.bars(targets, policy().breaker, self.worlds[0].now)
             for world in self.worlds:
                 if (waits := world.target.name in waiting) != bool(world.target.deferral):
-                    world.feed(Deferred("breaker", "it waits" if waits else None))
+                    world.feed(Deferred(Deferrer.BREAKER, "it waits" if waits else None))
             starting = sum(target.state == "starting" for target in targets)
             self.most_starting = max(self.most_starting, starting)
         return self
@@ -86,3 +89,43 @@ def test_a_few_failures_among_many_are_restarted_at_once():
         world.server.freeze(WORKER)
     assert fleet.run(60).all_ready
     assert fleet.most_starting == 3
+
+
+def test_start_ups_that_stall_together_are_not_all_killed():
+    fleet = Fleet(4, serving=False)
+    for world in fleet.worlds:
+        world.run(1).server.up_at = float("inf")
+    assert fleet.run(200).launches == [2, 1, 1, 1]
+    assert [len(world.incidents) for world in fleet.worlds] == [1, 0, 0, 0]
+
+
+def test_a_dead_server_does_not_wait_for_those_that_are_only_suspect():
+    fleet = Fleet(3)
+    for world in fleet.worlds[:2]:
+        world.server.stall()
+    fleet.run(30).worlds[2].server.exit(1)
+    assert fleet.run(10).launches == [1, 1, 2]
+
+
+def test_targets_that_were_given_up_on_neither_hide_a_storm_nor_end_it():
+    def hopeless(server):
+        server.say("CUDA driver version is insufficient for CUDA runtime version", WORKER, "ERROR")
+        server.exit(1)
+
+    fleet = Fleet(7, rules="causes: {cuda-driver-mismatch: {restart: never}}")
+    for world in fleet.worlds[:4]:
+        hopeless(world.server)
+    fleet.run(600).worlds[4].on_launch = hopeless
+    for world in fleet.worlds[4:]:
+        world.server.freeze(WORKER)
+    assert fleet.run(30).launches[4:] == [2, 2, 1]
+    assert fleet.worlds[4].status.state == "failed"
+
+
+def test_a_changed_command_waits_its_turn_too():
+    fleet = Fleet(4)
+    for world in fleet.worlds:
+        reconfigure(world.target, policy(), command("vllm serve other").launch, world.now)
+        world.server.exit(1)
+    assert fleet.run(20).launches == [2, 1, 1, 1]
+    assert fleet.worlds[0].launches[-1].argv[-1] == "other"

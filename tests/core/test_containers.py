@@ -28,6 +28,8 @@ class Attached(World):
         return self.run(0.5)
 
     def _result(self, action, age):
+        if isinstance(action, do.StartServer):
+            self.server = None  # the runtime ends whatever is in the way
         as_start = do.StartServer(action.launch) if isinstance(action, do.AttachServer) else action
         return super()._result(as_start, age)
 

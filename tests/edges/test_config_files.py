@@ -57,21 +57,35 @@ targets:
         ("targets:\n  a: {command: \"true 'open\"}", "No closing quotation"),
         ("targets:\n  a: {command: true serve m}\n  b: {command: true serve n}", ":4: targets.b.command: the target a has this address"),
         ("targets:\n  a: {container: a, policy: patiant}", ":3: targets.a.policy: no file or built-in policy named 'patiant'"),
+        ("targets:\n  a: {command: true serve m}\n  b: {command: env}", "the target a has this address"),
+        ("targets:\n  a: {command: true serve m}\n  b: {container: b, url: 'http://localhost:8000'}", ":4: targets.b.url: the target a has"),
+        ("listen: 0.0.0.0:8000\ntargets: {a: {command: true serve m}}", "`listen` has this address"),
+        ("targets: {a: {command: 'true serve m # --port 1'}}", "so # would be an argument"),
+        ("targets: {a: {command: 'true serve m 2>&1'}}", "so 2> would be an argument"),
+        ("targets: {a: {command: env, env: {HF_TOKEN=secret}}}", "env.HF_TOKEN=...: has no value; write KEY: VALUE"),
+        ("targets: {a: {command: env, env: {KEY: *secret}}}", "begins with * in quotes"),
         ("listen: 9847\ntargets: {a: {container: a}}", ":2: listen: takes HOST:PORT"),
         ("docker_host: ssh://h\ntargets: {a: {container: a}}", ":2: docker_host: takes an address"),
     ],
 )  # fmt: skip
 def test_a_mistake_is_named_with_its_line(load, text, message):
-    with pytest.raises(UsageError, match=re.escape(message)):
+    with pytest.raises(UsageError, match=re.escape(message)) as error:
         load(f"version: 1\n{text}")
+    assert "secret" not in str(error.value).partition("c.yaml")[2]
+
+
+@pytest.mark.parametrize("style", ["|", ">", ""])
+def test_a_pasted_command_may_have_continued_lines(load, style):
+    text = f"version: 1\ntargets:\n a:\n  command: {style}\n   true serve m \\\n   --port 1\n"
+    assert load(text).specs[0].launch.argv == ("true", "serve", "m", "--port", "1")
 
 
 def test_check_tells_a_config_from_a_policy(tmp_path):
-    (tmp_path / "bad.yaml").write_text("version: 1\ntargets: {a: {}}")
+    (tmp_path / "bad.yaml").write_text("version: 1\ntarget: {a: {}}")
     good = [ROOT / "deploy/supervisor.yaml", ROOT / "systemd/config.yaml", "patient"]
     done = cli("check", *good, tmp_path / "bad.yaml")
     assert (done.returncode, done.stdout.count(": ok")) == (2, 3)
-    assert "bad.yaml:2: targets.a: give one of" in done.stderr
+    assert "bad.yaml:2: target: unknown key; did you mean 'targets'?" in done.stderr
 
 
 def test_the_manual_explains_every_key_and_its_example_loads(load):

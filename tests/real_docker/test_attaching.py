@@ -1,11 +1,13 @@
 """Attaching to a container, finding its server, and restarting it."""
 
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.harness import cli, free_port
+from tests.lab.engine import wait_for
 from tests.real_docker.containers import SERVE, Server, attached, names, starts
 from vllm_supervisor.simulator.faults import Fault
 
@@ -91,13 +93,33 @@ def test_a_server_on_the_host_s_network_or_an_unpublished_port_or_a_socket_is_fo
             daemon.wait_until("serving", name, reason="it answers")
 
 
-def test_a_server_out_of_reach_is_not_taken_for_a_hung_one(tmp_path, engine):
-    server = Server(engine, command=SERVE[:3])  # it binds the container's own loopback
+@pytest.mark.parametrize("driver", ["json-file", "none"])
+def test_a_server_out_of_reach_is_not_taken_for_a_hung_one(tmp_path, engine, driver):
+    server = Server(engine, f"--log-driver={driver}", command=SERVE[:3])  # on its own loopback
     life = server.life()
     with attached(tmp_path, engine) as daemon:
         daemon.wait_for(lambda: daemon.events("endpoint"))
         assert "no HTTP endpoint is in reach" in daemon.status()["reason"]
     assert server.life() == life
+
+
+def test_a_stuck_start_is_found_without_a_log(tmp_path, engine):
+    Server(engine, "--log-driver=none", faults=[Fault("sleep", "load", rank=None)])
+    policy = "hangs: {startup-stall: {when: {unexplained_for: 3s}, without: null}}"
+    with attached(tmp_path, engine, policy=policy) as daemon:
+        assert daemon.wait_for_incident(1)["cause"] == "startup-stall"
+        assert "cannot read the container's log" in daemon.events("docker")[0]["reason"]
+
+
+def test_a_server_that_died_under_its_wrapper_before_we_attached_is_restarted(tmp_path, engine):
+    server = Server(engine, command=["sh", "-c", f"{' '.join(SERVE)}; sleep 999"]).up()
+    wait_for(lambda: "startup complete" in engine.logs("vllm"))
+    for process in psutil.Process(server.inspect()["State"]["Pid"]).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    policy = "hangs: {engine-gone: {when: {engine_gone_for: 1s, unexplained_for: 1s}}}"
+    with attached(tmp_path, engine, policy=policy) as daemon:
+        assert daemon.wait_for_incident(1, "recovered")["cause"] == "engine-died"
 
 
 def test_without_the_host_s_pid_namespace_a_hang_is_still_found(tmp_path, engine):

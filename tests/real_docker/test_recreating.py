@@ -93,6 +93,34 @@ def test_reset_needs_no_supervisor_and_no_parked_container(tmp_path, engine):
     engine.docker("exec", "vllm", "ls", "/data/kept")
     status = json.loads(cli("status", "--json", "--state-dir", daemon.state_dir).stdout)
     assert status["targets"][0]["remedies"] == []
+    assert not json.loads((daemon.state_dir / "containers/vllm.json").read_text())["owes_start"]
+
+
+def test_a_reset_that_cannot_succeed_leaves_the_stand_in_serving(tmp_path, engine):
+    build(
+        engine,
+        tmp_path,
+        "bad:1",
+        "RUN rm /usr/local/bin/vllm",
+        "RUN ln -s /bin/false /usr/local/bin/vllm",
+    )
+    server = Server(engine)
+    with attached(tmp_path, engine, policy="allow: [roll-back-image]") as daemon:
+        daemon.wait_until("serving", reason="it answers")
+        server.docker("rm", "--force")
+        server.create("bad:1")
+        daemon.wait_until("serving", remedies=["roll-back-image"])
+        life = server.life()
+        engine.docker("container", "prune", "--force")
+        engine.docker("rmi", "bad:1")
+        reset(daemon)
+        daemon.wait_for(lambda: "its stand-in stays" in daemon.events("recreate")[-1]["reason"])
+        daemon.wait_until("serving")
+    engine.docker("rename", "vllm", "mine")
+    refused = cli("reset", "--state-dir", daemon.state_dir)
+    assert (refused.returncode, "has been renamed to mine" in refused.stderr) == (2, True)
+    server.name = "mine"
+    assert (server.life(), server.answers()) == (life, True)
 
 
 @pytest.mark.parametrize(
@@ -209,6 +237,7 @@ def test_a_remedy_that_docker_cannot_apply_is_taken_back(tmp_path, engine):
         server.create(command=[*SERVE, "--no-such-flag"])
         original = server.life()[0]
         daemon.wait_until("failed", remedies=[])
+        daemon.wait_for_incident(2)
         assert [i["cause"] for i in daemon.incidents()] == ["bad-arguments", "recreate-failed"]
         assert (names(engine), server.life()[0]) == (["vllm"], original)
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -54,9 +55,18 @@ def test_a_pause_and_a_slow_stop_are_no_hangs(tmp_path, engine):
         server.docker("unpause")
 
         ranks = daemon.wait_for_ranks(2)
-        stopping = in_background(server.docker, "stop", "--time=3")
+        stopping = in_background(server.docker, "stop", "--time=600")
         daemon.wait_until("held", reason="the container has been told to stop")
         ranks[1].suspend()
+        for _ in range(300):  # more events than the engine keeps
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(str(engine.socket))
+                connection.sendall(b"POST /containers/vllm/kill?signal=CHLD HTTP/1.0\r\n\r\n")
+                assert b" 204 " in connection.recv(64)
+        since = time.time()
+        daemon.wait_for(lambda: time.time() > since + 2)
+        assert daemon.status()["state"] == "held"
+        top(server).kill()
         stopping.result()
         daemon.wait_until("stopped")
         assert not daemon.incidents()

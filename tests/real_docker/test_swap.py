@@ -10,8 +10,9 @@ from tests.harness import cli
 from tests.real_docker.containers import CURE, SERVE, Server, attached, differences, names
 from tests.real_docker.relay import Relay
 from tests.timeline import policy
-from vllm_supervisor.runtimes.docker.custodian import Custodian, SwapFailed
+from vllm_supervisor.runtimes.docker.custodian import Custodian
 from vllm_supervisor.runtimes.docker.engine import Engine
+from vllm_supervisor.runtimes.docker.swapper import SwapFailed, Swapper
 from vllm_supervisor.simulator.faults import Fault
 from vllm_supervisor.store.custody import CustodyFiles
 
@@ -22,9 +23,9 @@ causes: {silent-rank: {restart: last}}
 remedies: {no-p2p: {min_ranks: 1}}
 """
 KINDS = {
-    "plain": ["--restart=always"],
+    "plain": ["--restart=always", "--label=com.docker.compose.project=of-its-image"],
     "rm": ["--rm"],
-    "compose": ["--label=com.docker.compose.project=p"],
+    "compose": ["--label=com.docker.compose.config-hash=1"],
 }
 # Each change that a recreate makes, by a word of its request and its place among such requests.
 STEPS = {
@@ -73,10 +74,10 @@ def swap(engine, folder, name):
     async def work():
         files, timing = CustodyFiles(folder), lambda: policy().stop
         custodian = Custodian(Engine(engine.url), name, name, files, timing, lambda *_: None)
-        original = await custodian.holder()
+        original = await Swapper(custodian).holder()
         await custodian.watching(original)
         launch = original.launch
-        await custodian.swap(replace(launch, env={**launch.env, "A": "1"}), grace=0)
+        await Swapper(custodian).swap(replace(launch, env={**launch.env, "A": "1"}), grace=0)
 
     asyncio.run(work())
 

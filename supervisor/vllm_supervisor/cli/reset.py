@@ -26,9 +26,9 @@ def reset(
         _reset_unsupervised(target, directory)
         return
     name = _choose(target, [each["name"] for each in report["targets"]])
-    if ask_supervisor(directory, f"POST /api/v1/reset/{name}") is None:
-        raise UsageError(f"the supervisor has just let go of {name}; try again")
-    print(f"{name}: going back to the launch as given; `status` shows how far it has come")
+    if (reply := ask_supervisor(directory, f"POST /api/v1/reset/{name}")) is None:
+        raise UsageError(f"{name} is not being supervised at the moment; see `status`")
+    print(f"{name}: {reply['plan']}")
 
 
 def _reset_unsupervised(target: str | None, directory: StateDirectory) -> None:

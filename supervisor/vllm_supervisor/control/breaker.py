@@ -4,63 +4,77 @@ Restarting them all would turn doubt into an outage, and load every model at onc
 first, and each that comes back lets one more go at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vllm_supervisor.control.target import Target
+from vllm_supervisor.control.target import Target, Task
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Breaker as Rule
 
 _AT_REST = (State.SERVING, State.HELD, State.STOPPED, State.FAILED)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Turn:
     began_at: float
-    incidents: int  # that the target had had by then
-    allowed: int  # more: a suspect target has its verdict still to come
+    incidents: int  # that the target may have had in all, its overdue verdict included
 
 
 @dataclass
 class Breaker:
     is_open: bool = False
-    _since: dict[str, float] = field(default_factory=dict)  # in trouble; the next in line first
+    line: list[str] = field(default_factory=list)  # those that are kept waiting, the next first
+    _since: dict[str, float] = field(default_factory=dict)  # in trouble, in the order of the line
     _turns: dict[str, _Turn] = field(default_factory=dict)
     _at_once: int = 1
 
-    def waiting(self, targets: Sequence[Target], rule: Rule, now: float) -> set[str]:
+    def bars(self, targets: Sequence[Target], rule: Rule, now: float) -> set[str]:
         """The targets that must not be stopped or relaunched for now."""
         by_name = {target.name: target for target in targets}
-        troubled = [target.name for target in targets if _in_trouble(target)]
-        self._since = {name: at for name, at in self._since.items() if name in troubled}
+        troubled = {name: now for name, target in by_name.items() if _in_trouble(target)}
+        # Giving up on one is no sign that the storm is over.
+        lost = [name for name, t in by_name.items() if self.is_open and t.state is State.FAILED]
+        self._since = {n: at for n, at in self._since.items() if n in troubled or n in lost}
         self._since |= {name: now for name in troubled if name not in self._since}
-        running = sum(target.state is not State.STOPPED for target in targets)
-        many = max(rule.targets, rule.share * running)
-        counted = [at for at in self._since.values() if self.is_open or now - at <= rule.window]
-        self.is_open = len(counted) >= many
+        alive = sum(
+            name in self._since or target.state not in (State.STOPPED, State.FAILED)
+            for name, target in by_name.items()
+        )
+        together = sum(self.is_open or now - at <= rule.window for at in self._since.values())
+        self.is_open = bool(troubled) and together >= max(rule.targets, rule.share * alive)
         if not self.is_open:
-            self._turns, self._at_once = {}, 1
+            self._turns, self._at_once, self.line = {}, 1, []
             return set()
+        self._end_turns(by_name, rule, now)
+        self._give_turns(by_name, now)
+        return troubled.keys() - self._turns.keys()
 
+    def _end_turns(self, targets: Mapping[str, Target], rule: Rule, now: float) -> None:
         for name, turn in list(self._turns.items()):
-            if name not in self._since:
+            target = targets.get(name)
+            if target is None or not _in_trouble(target):
                 del self._turns[name]
-                self._at_once += name in by_name and by_name[name].state is State.SERVING
-            elif _is_over(turn, by_name[name], rule, now):
+                self._at_once += target is not None and target.state is State.SERVING
+            elif (
+                target.incident_counts.total() > turn.incidents or now - turn.began_at >= rule.turn
+            ):
                 del self._turns[name]
                 self._since[name] = self._since.pop(name)
-        line = [name for name in self._since if name not in self._turns]
-        for name in line[: self._at_once - len(self._turns)]:
-            target = by_name[name]
-            allowed = int(target.state is State.SUSPECT)
-            self._turns[name] = _Turn(now, target.incident_counts.total(), allowed)
-        return self._since.keys() - self._turns.keys()
+
+    def _give_turns(self, targets: Mapping[str, Target], now: float) -> None:
+        """Only to those that have a use for one."""
+        due = [name for name in self._since if name not in self._turns and _is_due(targets[name])]
+        free = max(self._at_once - len(self._turns), 0)
+        for target in (targets[name] for name in due[:free]):
+            verdicts = target.incident_counts.total() + (target.task is Task.WATCHING)
+            self._turns[target.name] = _Turn(now, verdicts)
+        self.line = due[free:]
 
 
 def _in_trouble(target: Target) -> bool:
-    return target.state is State.SUSPECT or (bool(target.outage) and target.state not in _AT_REST)
+    doubted = target.task is Task.WATCHING and target.is_doubted and not target.suspension
+    return doubted or (bool(target.outage) and target.state not in _AT_REST)
 
 
-def _is_over(turn: _Turn, target: Target, rule: Rule, now: float) -> bool:
-    failed_again = target.incident_counts.total() > turn.incidents + turn.allowed
-    return failed_again or now - turn.began_at >= rule.turn
+def _is_due(target: Target) -> bool:
+    return target.is_hung if target.task is Task.WATCHING else target.state is State.RECOVERING

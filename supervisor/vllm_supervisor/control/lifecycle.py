@@ -1,6 +1,7 @@
 """Launching a server, and stopping it on request."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 from signal import SIGKILL, Signals
 
@@ -48,10 +49,19 @@ def adopt_history(target: Target, now: float) -> Actions:
         yield Announce("remedies-forgotten", why, details={"remedies": dropped})
 
 
+def config_changed(target: Target, config: Mapping[str, object], now: float) -> Actions:
+    if target.next_launch:
+        target.next_launch = replace(target.next_launch, config=config)
+    else:
+        target.launch = replace(target.launch, config=config)
+        yield from adopt_history(target, now)
+
+
 def relaunch_when_due(target: Target, now: float) -> Actions:
-    due = target.launch_at is not None and now >= target.launch_at and not target.deferral
+    due = target.launch_at is not None and now >= target.launch_at
     affordable = restarts_left(target.history, target.policy.recovery.budget, now)
-    if target.next_launch or (due and (affordable or not target.outage)):
+    corrected = target.next_launch and target.state is State.FAILED
+    if (corrected or (due and (affordable or not target.outage))) and not target.deferral:
         yield from relaunch(target, now)
 
 
@@ -73,7 +83,7 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
     target.generation += 1
     target.task, target.schedule = Task.LAUNCHING, Schedule()
     target.launch_at = target.ticked_at = None
-    target.has_served = target.is_remembered = False
+    target.has_served = target.is_remembered = target.is_doubted = target.is_hung = False
     target.companion_causes.clear()
     target.history = replace(target.history, gave_up=None)
     target.recorder = Recorder(now, Checkpoint(target.history))

@@ -18,7 +18,7 @@ def reset(target: Target, now: float) -> Actions:
     details = {"remedies": list(target.history.remedy_names)}
     target.reset_wanted, target.history = False, afresh(target.history)
     yield Announce("reset", "back to the launch as given, with a full budget", details=details)
-    if target.task is Task.WATCHING and target.as_given:
+    if _runs_as_given(target):
         return
     yield from close_incident(target, Outcome.INTERRUPTED, now)
     target.outage, target.recorder = [], None
@@ -28,8 +28,28 @@ def reset(target: Target, now: float) -> Actions:
         return
     target.pause, target.launch_at = 0, now
     yield from target.enter(State.RECOVERING, "reset by the operator", now)
-    if target.task is Task.WATCHING:
+    if target.task is Task.WATCHING and target.attached:  # stopped once its successor is ready
+        yield from lifecycle.relaunch(target, now)
+    elif target.task is Task.WATCHING:
         yield from lifecycle.stop_gracefully(target, SIGTERM)
+
+
+def reset_plan(target: Target) -> str:
+    """What a reset will come to, for the one who asks."""
+    if target.stop_signal:
+        return "the supervisor is stopping; run `reset` again once it has"
+    if target.suspension:
+        return f"{target.suspension}; the reset follows when that is over"
+    if _runs_as_given(target):
+        return "it runs as given and is left alone; its budget is full again"
+    if target.state is State.STOPPED:
+        return "the original is put back if need be, and stays stopped"
+    return "restarting it as given, with a full budget; `status` shows how far it has come"
+
+
+def _runs_as_given(target: Target) -> bool:
+    running = target.task in (Task.LAUNCHING, Task.WATCHING)
+    return running and target.as_given and not target.next_launch
 
 
 def reconfigure(target: Target, policy: Policy, launch: Launch | None, now: float) -> list[Action]:
@@ -42,7 +62,9 @@ def reconfigure(target: Target, policy: Policy, launch: Launch | None, now: floa
     if launch:
         target.next_launch = None if launch == target.launch else launch
     if target.next_launch:
-        actions.append(Announce("reload", "the changed command applies from the next restart"))
+        actions.append(
+            Announce("reload", "the changed command applies from the next restart, or `reset`")
+        )
     if target.generation:
         actions += lifecycle.adopt_history(target, now)
         actions.append(SaveHistory(target.history))

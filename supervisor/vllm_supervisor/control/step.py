@@ -1,7 +1,5 @@
 """The one way into the core."""
 
-from dataclasses import replace
-
 from vllm_supervisor.control import failures, lifecycle, probing, requests, sharing, watching
 from vllm_supervisor.control.target import Actions, Target, Task
 from vllm_supervisor.detect.naming import diagnose_docker_restart, diagnose_exit
@@ -46,8 +44,7 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             target.deferrals.pop(by, None)
             target.deferrals |= {by: reason} if reason else {}
         case _, seen.ConfigChanged(config):
-            target.launch = replace(target.launch, config=config)
-            yield from lifecycle.adopt_history(target, now)
+            yield from lifecycle.config_changed(target, config, now)
         case _, seen.Tick():
             yield from _tick(target, now)
         case Task.NEW | Task.WAITING, seen.Found():

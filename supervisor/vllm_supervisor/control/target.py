@@ -68,6 +68,8 @@ class Target:
     pid: int | None = None  # on the host
     as_given: bool = True  # this launch is the user's own
     image: str | None = None  # that this launch runs
+    is_doubted: bool = False  # at the last tick, in whatever state
+    is_hung: bool = False  # and only a deferral keeps the verdict back
     has_served: bool = False  # in this launch
     is_remembered: bool = False  # this launch, as one that served
     companion_causes: set[tuple[str, str]] = field(default_factory=set)  # (log, cause), announced

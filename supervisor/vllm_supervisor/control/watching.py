@@ -39,6 +39,7 @@ def tick(target: Target, view: View, now: float) -> Actions:
     engines = [facts_of(view, engine, now) for engine in view.engines.values()]
     yield from _remember_cleared_stalls(target, engines, now)
     judgement = judge(policy, engines, patience(target.history, policy.patience, now))
+    target.is_doubted, target.is_hung = bool(judgement.doubt), bool(judgement.hang)
     # Doubt first: a server that is ready turns suspect before it is judged.
     if judgement.hang and target.state is not State.SERVING and not target.deferral:
         yield from fail_running(target, view, diagnose_hang(view, judgement.hang, now), now)

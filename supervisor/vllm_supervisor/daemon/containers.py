@@ -9,9 +9,10 @@ from vllm_supervisor.policy.config import CONTAINER_NAME
 from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.policy.mistakes import suggestion
 from vllm_supervisor.runtimes.docker.container import is_set_aside
-from vllm_supervisor.runtimes.docker.custodian import Custodian, Survived, SwapFailed
+from vllm_supervisor.runtimes.docker.custodian import Custodian, Survived
 from vllm_supervisor.runtimes.docker.engine import Engine, Refused, Unreachable
 from vllm_supervisor.runtimes.docker.run import own_container
+from vllm_supervisor.runtimes.docker.swapper import SwapFailed, Swapper
 from vllm_supervisor.store.custody import CustodyFiles
 
 
@@ -52,6 +53,6 @@ async def restore(custody: Custody, files: CustodyFiles, say: Callable[[str], No
         lambda _, reason: say(reason),
     )
     try:
-        await custodian.restore()
+        await Swapper(custodian).restore()
     except (Unreachable, Refused, SwapFailed, Survived) as error:
         raise UsageError(f"cannot restore {custody.name}: {error}") from None

@@ -269,8 +269,11 @@ class Driver:
         await self._close_client()  # vLLM waits for open connections before it exits
         stopped = await self._runtime.stop(order)
         with suppress(UsageError):  # vLLM will report it
-            config = await self._runtime.read_config(self.target.command)
-            if config != self.target.launch.config:
+            coming = self.target.next_launch or self.target.launch
+            config = await self._runtime.read_config(
+                Command(coming, self.target.policy.command_line)
+            )
+            if config != coming.config:
                 self.feed(seen.ConfigChanged(config))
         return stopped
 

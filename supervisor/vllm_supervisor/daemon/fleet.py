@@ -8,12 +8,14 @@ from vllm_supervisor.control.breaker import Breaker
 from vllm_supervisor.daemon.driver import Driver
 from vllm_supervisor.daemon.selection import Selection
 from vllm_supervisor.daemon.services import Services
-from vllm_supervisor.daemon.settings import Settings, Spec
+from vllm_supervisor.daemon.settings import Settings, Spec, clash
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.observations import Deferred, StopRequested
+from vllm_supervisor.model.observations import Deferred, Deferrer, StopRequested
 from vllm_supervisor.model.states import State
+from vllm_supervisor.model.status import TargetStatus
+from vllm_supervisor.policy.schema import Policy
 
-_WAITING = "many targets are failing together, so it waits for its turn"
+_BARRED = "many targets are in trouble together, so restarts take turns"
 
 
 @dataclass
@@ -21,47 +23,46 @@ class _Member:
     spec: Spec
     driver: Driver
     task: asyncio.Task[bool]
-    leaving: bool = False
+    is_dropped: bool = False  # from the selection, and on its way out
 
 
 class Fleet:
     def __init__(self, settings: Settings, services: Services) -> None:
         self.settings, self._services, self._log = settings, services, services.tools.log
         self._members: dict[str, _Member] = {}
+        self._kept_out: dict[str, TargetStatus] = {}
         self._selection = Selection(services, self._warn_once)
-        self._breaker = Breaker()
-        self._problems: dict[str, str] = {}
+        self._breaker, self._breaker_announced = Breaker(), False
+        self._problems: set[str] = set()
         self.changed = asyncio.Event()  # a target's state has, so `tend` is due
         self.is_stopping = self.gave_up = False
 
     @property
     def drivers(self) -> dict[str, Driver]:
-        return {name: member.driver for name, member in self._members.items()}
+        return {name: m.driver for name, m in self._members.items() if not m.is_dropped}
 
     @property
     def is_finished(self) -> bool:
         return not self._members and self.is_stopping
 
+    def statuses(self) -> list[TargetStatus]:
+        return [*(driver.status() for driver in self.drivers.values()), *self._kept_out.values()]
+
+    def policy_of(self, name: str) -> Policy:
+        return self._members[name].spec.policy if name in self._members else self.settings.policy
+
     def configure(self, settings: Settings) -> None:
         self.settings = settings
         self._selection.select(settings.specs)
-        entries = {spec.labels or spec.name: spec for spec in settings.specs}
-        for name, member in self._members.items():
-            before = member.spec
-            entry = entries.get(before.labels or name)
-            if entry and before.labels:
-                entry = replace(entry, name=name, container=name)
-            if entry and entry.container == before.container:
-                member.spec = entry
-                companions = self._services.companions_of(entry)
-                member.driver.reconfigure(entry.policy, entry.launch, entry.url, companions)
+        self.changed.set()
 
     def stop(self, number: int) -> None:
-        self.is_stopping = True
+        """A member that is on its way out already would take a first signal for a second."""
+        repeated, self.is_stopping = self.is_stopping, True
         self._selection.select(())
         for member in self._members.values():
-            member.leaving = True
-            member.driver.feed(StopRequested(number))
+            if repeated or not member.is_dropped:
+                member.driver.feed(StopRequested(number))
         self.changed.set()
 
     def tend(self) -> None:
@@ -70,7 +71,13 @@ class Fleet:
                 del self._members[name]
                 self._part_with(member)
         if not self.is_stopping:
-            self._follow_selection()
+            wanted = self._selection.wanted()
+            for name, member in self._members.items():
+                if not member.is_dropped:
+                    self._update(member, wanted.get(name))
+            self._kept_out = {}
+            for name in (name for name in wanted if name not in self._members):
+                self._admit(wanted[name], set(wanted) - {name})
         self._take_turns()
 
     def _part_with(self, member: _Member) -> None:
@@ -80,33 +87,32 @@ class Fleet:
             self.gave_up = member.task.result()
             self.stop(signal.SIGTERM)
 
-    def _follow_selection(self) -> None:
-        wanted = self._selection.wanted()
-        for name, member in self._members.items():
-            spec = wanted.get(name)
-            same = spec and (spec.container, spec.labels) == (
-                member.spec.container,
-                member.spec.labels,
-            )
-            # A container may be missing because we are recreating it.
-            at_work = member.driver.target.state is not State.STOPPED
-            if not (
-                same or member.leaving or (at_work and self._selection.still_selects(member.spec))
-            ):
-                member.leaving = True
-                self._log.info("target", reason="no longer selected", target=name)
-                member.driver.feed(StopRequested(signal.SIGTERM))
-        held = {member.spec.container for member in self._members.values()} - {None}
-        for name, spec in wanted.items():
-            if name not in self._members and spec.container not in held:
-                self._admit(spec, set(wanted) - {name})
+    def _update(self, member: _Member, spec: Spec | None) -> None:
+        before, driver = member.spec, member.driver
+        if spec and (spec.container, spec.labels) == (before.container, before.labels):
+            if spec != before:
+                member.spec, companions = spec, self._services.companions_of(spec)
+                driver.reconfigure(spec.policy, spec.launch, spec.url, companions)
+            return
+        # A container may be missing because we are recreating it.
+        at_work = driver.target.state is not State.STOPPED
+        if spec or not at_work or not self._selection.still_selects(before):
+            member.is_dropped = True
+            self._log.info("target", reason="no longer selected", target=before.name)
+            driver.feed(StopRequested(signal.SIGTERM))
 
     def _admit(self, spec: Spec, others: set[str]) -> None:
+        if wait := self._in_the_way(spec):
+            self._kept_out[spec.name] = TargetStatus(spec.name, State.STOPPED, wait, 0, (), None)
+            return
         try:
             driver = self._services.driver_for(spec, others)
         except UsageError as error:
             if not self.settings.from_file:
                 raise
+            self._kept_out[spec.name] = TargetStatus(
+                spec.name, State.FAILED, str(error), 0, (), None
+            )
             self._warn_once(spec.name, f"cannot supervise {spec.name}: {error}")
             return
         self._warn_once(spec.name, None)
@@ -114,23 +120,35 @@ class Fleet:
         task.add_done_callback(lambda _: self.changed.set())
         self._members[spec.name] = _Member(spec, driver, task)
 
+    def _in_the_way(self, spec: Spec) -> str | None:
+        """After a reload another target may still have its container, its port or its GPUs."""
+        for name, member in self._members.items():
+            if spec.container and spec.container == member.spec.container:
+                return f"waiting for the target {name} to let go of the container"
+            if spec.launch and member.spec.launch:
+                if member.is_dropped:
+                    return f"waiting for the target {name} to stop"
+                if clash(
+                    spec.binds, replace(member.spec, launch=member.driver.target.launch).binds
+                ):
+                    return f"the target {name} has this address until its next restart; see `reset`"
+        return None
+
     def _take_turns(self) -> None:
-        drivers, was_open = self.drivers, self._breaker.is_open
+        drivers, breaker = self.drivers, self._breaker
         targets = [driver.target for driver in drivers.values()]
-        rule, now = self.settings.policy.breaker, self._services.tools.clock()
-        waiting = self._breaker.waiting(targets, rule, now)
-        if self._breaker.is_open and not was_open:
-            reason = "many targets are failing together; they will be restarted in turns"
-            self._log.error("breaker", reason=reason, waiting=sorted(waiting))
-        elif was_open and not self._breaker.is_open:
-            self._log.info("breaker", reason="targets are restarted as they fail again")
+        barred = breaker.bars(targets, self.settings.policy.breaker, self._services.tools.clock())
+        if breaker.line and not self._breaker_announced:
+            self._breaker_announced = True
+            self._log.error("breaker", reason=_BARRED, waiting=breaker.line)
+        elif self._breaker_announced and not breaker.is_open:
+            self._breaker_announced = False
+            self._log.info("breaker", reason="restarts no longer take turns")
         for name, driver in drivers.items():
-            if (name in waiting) != ("breaker" in driver.target.deferrals):
-                driver.feed(Deferred("breaker", _WAITING if name in waiting else None))
+            if (name in barred) != (Deferrer.BREAKER in driver.target.deferrals):
+                driver.feed(Deferred(Deferrer.BREAKER, _BARRED if name in barred else None))
 
     def _warn_once(self, subject: str, problem: str | None) -> None:
-        before = self._problems.pop(subject, None)
-        if problem:
-            self._problems[subject] = problem
-            if not before:
-                self._log.warning("target", reason=problem)
+        if problem and subject not in self._problems:
+            self._log.warning("target", reason=problem)
+        (self._problems.add if problem else self._problems.discard)(subject)

@@ -8,10 +8,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from aiohttp import web
 
+from vllm_supervisor.control.requests import reset_plan
 from vllm_supervisor.daemon.fleet import Fleet
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.observations import ResetRequested
-from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.policy.config import host_and_port
 from vllm_supervisor.report.http import application
 from vllm_supervisor.report.metrics import Metrics
@@ -64,17 +64,14 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Only the private socket takes requests that change anything."""
 
-    def statuses() -> list[TargetStatus]:
-        return [driver.status() for driver in fleet.drivers.values()]
-
     async def reset(request: web.Request) -> web.Response:
         if not (driver := fleet.drivers.get(request.match_info["target"])):
             raise web.HTTPNotFound
         driver.feed(ResetRequested())
-        return web.json_response({})
+        return web.json_response({"plan": reset_plan(driver.target)})
 
-    registry = Metrics(statuses, lambda name: fleet.drivers[name].target.policy).registry
-    apps = {listener: application(statuses, registry) for listener in (public, private)}
+    registry = Metrics(fleet.statuses, fleet.policy_of).registry
+    apps = {listener: application(fleet.statuses, registry) for listener in (public, private)}
     apps[private].router.add_post("/api/v1/reset/{target}", reset)
     async with AsyncExitStack() as stack:
         for listener, app in apps.items():

@@ -103,7 +103,7 @@ class _Daemon:
         drivers = fleet.drivers.values()
         wraps = not fleet.settings.from_file and fleet.settings.specs[0].launch
         self._is_ready |= not wraps or any(driver.has_come_up for driver in drivers)
-        status = summary([driver.status() for driver in drivers])
+        status = summary(fleet.statuses())
         if self._reload_failed:
             status = f"the last reload failed; {status}"
         self._notifier.beat(status, ready=self._is_ready, stopping=fleet.is_stopping)
@@ -134,6 +134,7 @@ class _Daemon:
         if changed := [key for key, value in fixed.items() if getattr(new, key) != value]:
             self._log.warning("reload", reason=f"{', '.join(changed)} can change only at a restart")
         self.fleet.configure(replace(new, **fixed))
+        self.fleet.tend()
         self._log.info("reload", reason="the policy and the targets have been read again")
 
 

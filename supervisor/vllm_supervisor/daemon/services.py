@@ -110,6 +110,4 @@ class Services:
         custodian = Custodian(
             engine, spec.container, target.name, self.custody, lambda: target.policy.stop, tell
         )
-        return DockerRuntime(
-            engine, bells, custodian, spec.labels, lambda: target.policy, self.tools.gpus, tell
-        )
+        return DockerRuntime(bells, custodian, spec.labels, lambda: target.policy, self.tools.gpus)

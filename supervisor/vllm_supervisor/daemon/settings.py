@@ -10,7 +10,7 @@ from pathlib import Path
 from vllm_supervisor.daemon.launches import read_launch
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint, Launch
-from vllm_supervisor.policy.config import Entry, docker_url, parse_config
+from vllm_supervisor.policy.config import Entry, docker_url, host_and_port, parse_config
 from vllm_supervisor.policy.document import Document, PolicyError, read_document
 from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.policy.schema import Policy
@@ -38,6 +38,13 @@ class Spec:
         """On our own network, where that is known."""
         command = self.launch and Command(self.launch, self.policy.command_line)
         return endpoint_of(command) if command and states_its_address(command) else None
+
+    @property
+    def probed(self) -> str | None:
+        """Where the probes go, if that does not depend on a container."""
+        endpoint = self.launch and endpoint_of(Command(self.launch, self.policy.command_line))
+        url = self.url or (endpoint.url if endpoint and not endpoint.unix_socket else None)
+        return url and url.replace("//localhost", "//127.0.0.1")
 
 
 @dataclass(frozen=True)
@@ -78,12 +85,11 @@ def from_file(path: Path, policy: str | None = None) -> Settings:
     for name, entry in config.targets.items():
         with _at(document, "targets", name, "policy"):
             rules = load(entry.policy) if entry.policy else general
-        with _at(document, "targets", name, "command"):
+        with _at(document, "targets", name, "url" if entry.url else "command"):
             spec = _spec(name, entry, rules, folder)
-            if rival := next((s for s in specs if clash(s.binds, spec.binds)), None):
-                raise UsageError(f"the target {rival.name} has this address; give another --port")
+            _refuse_a_shared_address(spec, specs, config.listen)
         specs.append(spec)
-    state_dir = folder / config.state_dir if config.state_dir else None
+    state_dir = _path(config.state_dir, folder) if config.state_dir else None
     return Settings(tuple(specs), general, True, config.listen, state_dir, config.docker_host)
 
 
@@ -96,6 +102,21 @@ def clash(one: Endpoint | None, other: Endpoint | None) -> bool:
     return one.port == other.port and (len(hosts) == 1 or bool(hosts & {"0.0.0.0", "::"}))
 
 
+def _refuse_a_shared_address(spec: Spec, others: list[Spec], listen: str | None) -> None:
+    """One server's hang would be blamed on the other."""
+    for other in others:
+        if clash(other.binds, spec.binds) or (spec.probed and spec.probed == other.probed):
+            raise UsageError(
+                f"the target {other.name} has this address; give another --port or url"
+            )
+    if listen and clash(spec.binds, Endpoint(*host_and_port(listen))):
+        raise UsageError("`listen` has this address, and is for the supervisor's own port")
+
+
+def _path(text: str, folder: Path) -> Path:
+    return folder / os.path.expanduser(text)  # noqa: PTH111 - never raises
+
+
 def _spec(name: str, entry: Entry, policy: Policy, folder: Path) -> Spec:
     env = {**os.environ, **entry.env}
     return Spec(
@@ -105,7 +126,7 @@ def _spec(name: str, entry: Entry, policy: Policy, folder: Path) -> Spec:
         entry.container,
         entry.label,
         entry.url,
-        tuple(folder / log for log in dict.fromkeys(entry.companion_logs)),
+        tuple(_path(log, folder) for log in dict.fromkeys(entry.companion_logs)),
         tuple(dict.fromkeys(entry.companion_containers)),
     )
 

@@ -37,7 +37,9 @@ def observe(view: View, at: float, finding: Finding) -> Finding:
         case CompanionPrinted(log, lines):
             kept = (line if note_companion_line(view, at, log, line) else "" for line in lines)
             return CompanionPrinted(log, tuple(kept))
-        case ProcessesSampled(processes, problem, oom_kills):
+        case ProcessesSampled(processes, problem, oom_kills, listening):
+            if listening and view.listening_at is None:
+                view.listening_at = at
             view.note_oom_kills(at, oom_kills)
             _note_probe(view, Probe.PROCESSES, problem)
             if processes or not problem:
@@ -70,6 +72,7 @@ def _note_processes(view: View, at: float, after: dict[int, ProcessSample]) -> N
         view.refresh_roster()
         known = view.host_pids | {pid: p.host_pid for pid, p in after.items() if p.host_pid}
         view.host_pids = {pid: host for pid, host in known.items() if Source(pid) in view.members}
+    _note_earlier_deaths(view, at)
     view.stopped_since = {
         pid: view.stopped_since.get(pid, at) for pid, process in after.items() if process.stopped
     }
@@ -84,6 +87,14 @@ def _note_processes(view: View, at: float, after: dict[int, ProcessSample]) -> N
         pid: max(process.resident_bytes, view.peak_memory.get(pid, 0))
         for pid, process in after.items()
     }
+
+
+def _note_earlier_deaths(view: View, at: float) -> None:
+    """The log shows a server that came up before we attached, and only its wrapper is left."""
+    if view.unreachable and view.processes and not view.gone:
+        essential = [member for member in view.members.values() if member.essential]
+        if not any(map(view.is_live, essential)):
+            view.gone = {member: at for member in essential if member.source.host is None}
 
 
 def _outline(processes: dict[int, ProcessSample]) -> set[tuple[int, int, str]]:

@@ -46,11 +46,16 @@ class Suspended:
     reason: str | None
 
 
+class Deferrer(StrEnum):
+    DOCKER = "docker"
+    BREAKER = "breaker"
+
+
 @dataclass(frozen=True)
 class Deferred:
     """Neither a verdict nor a relaunch for now. None lifts what `by` has imposed."""
 
-    by: str
+    by: Deferrer
     reason: str | None
 
 
@@ -145,6 +150,7 @@ class ProcessesSampled:
     processes: tuple[ProcessSample, ...]
     problem: str | None = None
     oom_kills: int | None = None  # the kernel's running count, for the server's control group
+    listening: bool = False  # its port has been seen open, in a network that we may not reach
 
 
 @dataclass(frozen=True)

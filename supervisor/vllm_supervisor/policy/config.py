@@ -1,7 +1,9 @@
 """The file of `run --config`: which servers to supervise. docs/config.md explains every key."""
 
+import re
 import shlex
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -13,6 +15,7 @@ from vllm_supervisor.policy.values import Argument, Section, Variable, one_or_mo
 
 TARGET_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 CONTAINER_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}"
+_SHELL_SYNTAX = re.compile(r"#|\d?>|(?:<|[|&]{1,2}|;)$")
 
 
 def base_url(url: str) -> str:
@@ -50,8 +53,15 @@ def _listen(address: str) -> str:
 
 
 def _words(command: object) -> object:
-    """Text is split as a shell would split it, but nothing is expanded."""
-    return shlex.split(command.replace("\\\n", " ")) if isinstance(command, str) else command
+    """Text is split as a shell would split it. YAML may have joined its continued lines."""
+    if not isinstance(command, str):
+        return command
+    words = shlex.split(re.sub(r"(?<=\s)\\\s|\\\n", " ", command))
+    if needs_shell := next(filter(None, map(_SHELL_SYNTAX.match, words)), None):
+        raise ValueError(
+            f"no shell runs this, so {needs_shell[0]} would be an argument; use a list"
+        )
+    return words
 
 
 ContainerName = Annotated[str, shaped(CONTAINER_NAME, "a container's name")]
@@ -90,7 +100,8 @@ class Config(Section):
 
 def is_config(document: Document) -> bool:
     """Rather than a policy."""
-    return not document.data.keys().isdisjoint(Config.model_fields.keys() - {"version"})
+    own_keys = Config.model_fields.keys() - {"version"}
+    return any(get_close_matches(key, own_keys, cutoff=0.8) for key in document.data)
 
 
 def parse_config(document: Document) -> Config:

@@ -38,6 +38,7 @@ class Mistake:
 
     def __str__(self) -> str:
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
+        key = re.sub("=.*", "=...", key, flags=re.DOTALL)  # NAME=SECRET, typed as for a shell
         where = f"{self.place.file}:{self.place.line}"
         return f"{where}: {key[1:]}: {self.message}" if key else f"{where}: {self.message}"
 
@@ -131,6 +132,8 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, file: str) -> Mistake:
     problem = error.problem or "syntax error"
     if r"'\t'" in problem:
         problem = "a tab; use spaces"
+    elif "undefined alias" in problem:  # its name may be a secret
+        problem = "an alias without an anchor; put a value that begins with * in quotes"
     elif "unknown escape" in problem:
         problem += "; put patterns in 'single quotes'"
     elif error.context and error.context_mark:
@@ -184,7 +187,8 @@ class _Reader:
         if not node.tag.endswith(":null"):
             return node.value
         if not node.value:  # a bad indent must not silently remove a whole section
-            raise PolicyError(Mistake(self.places[key], key, "has no value; `null` removes a key"))
+            hint = "write KEY: VALUE, and quote a value with a comma; `null` removes a key"
+            raise PolicyError(Mistake(self.places[key], key, f"has no value; {hint}"))
         return None
 
     def _count(self, node: yaml.Node, key: KeyPath, depth: int) -> None:

@@ -6,6 +6,7 @@ A reader that stalls must freeze neither the supervisor nor, through a full pipe
 import asyncio
 import fcntl
 import os
+import re
 import select
 import sys
 import termios
@@ -95,10 +96,10 @@ class Labelled:
 
     def write(self, chunk: bytes) -> None:
         """An empty chunk is the end of the stream."""
-        *lines, self._partial = (self._partial + chunk).replace(b"\r", b"\n").split(b"\n")
-        if not chunk or len(self._partial) > self.LONGEST:
+        *lines, self._partial = re.split(rb"\r?\n|\r(?=.)", self._partial + chunk)
+        if self._partial and (not chunk or len(self._partial) > self.LONGEST):
             lines, self._partial = [*lines, self._partial], b""
-        self._outlet.write(b"".join(self._label + line + b"\n" for line in lines if line))
+        self._outlet.write(b"".join(self._label + line + b"\n" for line in lines))
 
 
 Sink = Outlet | Labelled

@@ -14,6 +14,7 @@ from vllm_supervisor.model.observations import ProcessSample
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_LISTEN = b"0A"
 _STATUS = {"R": "running", "D": "disk-sleep", "T": "stopped", "t": "traced", "Z": "exiting"}
 
 
@@ -95,8 +96,18 @@ def own_container_id() -> str | None:
 
 def has_tcp_socket(port: int) -> bool:
     """Whether any socket with this local port listens, is connected or is closing."""
-    rows = (line.split() for line in (_read("net/tcp") + _read("net/tcp6")).splitlines())
-    return any(row[1].endswith(b":%04X" % port) for row in rows)
+    return bool(_tcp_states(port, "self"))
+
+
+def listens_on(port: int, pid: int) -> bool:
+    """Whether anything does, in the network of this process."""
+    return _LISTEN in _tcp_states(port, str(pid))
+
+
+def _tcp_states(port: int, process: str) -> set[bytes]:
+    tables = _read(f"{process}/net/tcp") + _read(f"{process}/net/tcp6")
+    rows = (line.split() for line in tables.splitlines())
+    return {row[3] for row in rows if row[1].endswith(b":%04X" % port)}
 
 
 def has_variable(pid: int, assignment: str) -> bool:

@@ -68,8 +68,8 @@ class Fate:
         return self.stopped or self.signalled_at is not None
 
 
-async def fate_of(engine: Engine, container: Container, grace: float) -> Fate:
-    """A signal that the container has outlived by `grace` seconds is forgotten."""
+async def fate_of(engine: Engine, container: Container, known: int | None, grace: float) -> Fate:
+    """`known` is a signal that was seen earlier. One outlived by `grace` seconds does not count."""
     now = time.time_ns()
     window = {"since": as_query(min(container.started_at, now - SECOND)), "until": as_query(now)}
     lines = await engine.read(
@@ -78,15 +78,16 @@ async def fate_of(engine: Engine, container: Container, grace: float) -> Fate:
     events = [
         e for e in map(json.loads, lines.splitlines()) if e["timeNano"] >= container.started_at
     ]
-    fate = _read_fate(events, container, now, grace)
-    if fate.signalled_at and fate.signalled_at < await _engine_ready_at(engine):
+    fate = _read_fate(events, container, now, known, grace)
+    if fate.signalled_at and not known and fate.signalled_at < await _engine_ready_at(engine):
         return Fate()  # an engine that has crashed ends what it finds running when it comes back
     return fate
 
 
-def _read_fate(events: Sequence[Document], container: Container, now: int, grace: float) -> Fate:
-    signalled_at = code = None
-    ended_at = now
+def _read_fate(
+    events: Sequence[Document], container: Container, now: int, known: int | None, grace: float
+) -> Fate:
+    signalled_at, code, ended_at = known, None, now
     actions = []
     for event in events:
         action, about = event["Action"], event["Actor"]["Attributes"]

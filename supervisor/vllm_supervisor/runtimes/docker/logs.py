@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
+from http import HTTPStatus
 
 from vllm_supervisor.model.observations import CompanionPrinted, Printed, Recalled
 from vllm_supervisor.runtimes.docker.container import Container, as_query
@@ -54,8 +55,11 @@ class RunLog:
         await self._recall()
         while True:
             self._between_connections.clear()
-            with suppress(Unreachable, Refused):
+            try:
                 await self._pass_on(follow=1)
+            except (Unreachable, Refused) as error:
+                if isinstance(error, Refused) and error.status == HTTPStatus.NOT_IMPLEMENTED:
+                    return self._between_connections.set()  # its log driver keeps nothing
             self._between_connections.set()
             await asyncio.sleep(_RECONNECT)
 
@@ -63,18 +67,25 @@ class RunLog:
         past: list[str] = []
         whole, now = False, time.time_ns()
         try:
-            async with aclosing(self._read(until=as_query(now))) as batches:
-                async for lines in batches:
-                    if len(past := past + lines) >= MAX_PAST:
-                        break
-                else:
-                    whole = True
-        except (Unreachable, Refused) as error:
+            while not whole and len(past) < MAX_PAST:
+                try:
+                    whole = await self._read_past(past, now)
+                except Unreachable:
+                    await asyncio.sleep(_RECONNECT)
+        except Refused as error:
             self._warn(f"cannot read the container's log: {error}")
         finally:
             self._listener(Recalled(tuple(past), came_up=not whole))
         if not whole:
             self._reader, self._tail = LogReader(now), MAX_PAST
+
+    async def _read_past(self, past: list[str], until: int) -> bool:
+        async with aclosing(self._read(until=as_query(until))) as batches:
+            async for lines in batches:
+                past += lines
+                if len(past) >= MAX_PAST:
+                    return False
+        return True
 
     async def _pass_on(self, **query: str | int) -> None:
         async with aclosing(self._read(**query)) as batches:

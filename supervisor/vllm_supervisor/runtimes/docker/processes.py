@@ -27,8 +27,13 @@ class ContainerProcesses:
         self.tree = Tree(None, {root.pid: root.started} if root else {})
         unshared = 1 if container.host_config.get("PidMode") != "host" else self.host_pid
         self.top = (root and procfs.inner_pid(root.pid)) or unshared
+        self.port: int | None = None  # that the server is to listen on
         self._inner: dict[tuple[int, int], int | None] = {}
         self._last, self._errand = ProcessesSampled(()), Errand()
+
+    @property
+    def are_visible(self) -> bool:
+        return self.host_pid in self.tree.known
 
     async def sample(self, seconds: float) -> ProcessesSampled:
         if self._hidden:
@@ -41,7 +46,7 @@ class ContainerProcesses:
     def within(self, host: Host) -> Host:
         """With the container's /dev/shm and memory limit in place of our own."""
         total, used = None, None
-        if self.host_pid in self.tree.known:
+        if self.are_visible:
             total, used = space(Path(f"/proc/{self.host_pid}/root/dev/shm"))
         if total is None and (size := self._container.launch.container.get(SHM_SIZE)):
             total = int(size)
@@ -67,5 +72,8 @@ class ContainerProcesses:
         ]
         # The kernel ends them all with the top one, and they must not seem to have gone first.
         if procfs.command(self.host_pid):
-            self._last = ProcessesSampled(tuple(samples))
+            listening = self._last.listening or (  # once is enough, and a busy table is long
+                self.port is not None and procfs.listens_on(self.port, self.host_pid)
+            )
+            self._last = ProcessesSampled(tuple(samples), listening=listening)
         return self._last

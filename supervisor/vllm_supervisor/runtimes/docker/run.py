@@ -9,11 +9,12 @@ from pathlib import PurePosixPath
 
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.model.observations import Printed, Recalled
 from vllm_supervisor.policy.grammar import CommandLineGrammar
 from vllm_supervisor.runtimes.base import Listener
 from vllm_supervisor.runtimes.docker import endpoints
 from vllm_supervisor.runtimes.docker.container import Container
-from vllm_supervisor.runtimes.docker.engine import Engine, Refused, Unreachable
+from vllm_supervisor.runtimes.docker.engine import Engine, Refused
 from vllm_supervisor.runtimes.docker.logs import RunLog
 from vllm_supervisor.runtimes.docker.processes import ContainerProcesses
 from vllm_supervisor.system import procfs
@@ -28,6 +29,7 @@ class Run:
         self.log: RunLog | None = None  # while the core is watching it
         self.oom_kills = 0
         self.suspension: str | None = None
+        self._shows_listening = False  # by its sockets, whatever its log says
 
     @classmethod
     async def of(cls, engine: Engine, container: Container) -> "Run":
@@ -36,7 +38,11 @@ class Run:
         return cls(container, network, own and await _network_of(engine, own))
 
     def follow(self, engine: Engine, listener: Listener, warn: Callable[[str], None]) -> None:
-        self.log = RunLog(engine, self.container, listener, warn)
+        def hear(event: Printed | Recalled) -> None:
+            needs_no_guess = isinstance(event, Recalled) and self._shows_listening
+            listener(Recalled(event.lines) if needs_no_guess else event)
+
+        self.log = RunLog(engine, self.container, hear, warn)
 
     def close(self) -> None:
         log, self.log = self.log, None
@@ -45,12 +51,14 @@ class Run:
 
     def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint | None:
         if endpoint.unix_socket:
-            if self.processes.host_pid not in self.processes.tree.known:
+            if not self.processes.are_visible:
                 return None
             path = _path_in(self.container, endpoint.unix_socket)
             return replace(endpoint, unix_socket=f"/proc/{self.processes.host_pid}/root{path}")
         if port_is_guess:
             endpoint = endpoints.with_only_port(endpoint, self._network)
+        self.processes.port = endpoint.port
+        self._shows_listening = self.processes.are_visible and not port_is_guess
         return endpoints.reach(endpoint, self._network, self._ours)
 
 
@@ -88,7 +96,7 @@ async def read_config(
                     path = path.parent / entry.linkname
                 elif entry and (file := files.extractfile(entry)):
                     return parse_config(command, file.read())
-    except (Refused, Unreachable, tarfile.TarError) as error:
+    except (Refused, tarfile.TarError) as error:
         return unreadable(command, str(error))
     return unreadable(command, "not a file")
 

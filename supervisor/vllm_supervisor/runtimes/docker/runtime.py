@@ -9,23 +9,26 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.diagnosis import CoreCause
+from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint, Launch
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.host import HostReader
 from vllm_supervisor.runtimes.base import Listener
 from vllm_supervisor.runtimes.docker.container import Container
-from vllm_supervisor.runtimes.docker.custodian import Custodian, Survived, SwapFailed
+from vllm_supervisor.runtimes.docker.custodian import Custodian, Survived
 from vllm_supervisor.runtimes.docker.discovery import has_labels
-from vllm_supervisor.runtimes.docker.engine import SLOW, Engine, Refused, Unreachable
+from vllm_supervisor.runtimes.docker.engine import SLOW, Refused, Unreachable
 from vllm_supervisor.runtimes.docker.events import Bells, Fate
 from vllm_supervisor.runtimes.docker.run import Run, launch_of, own_container, read_config
 from vllm_supervisor.runtimes.docker.standing import Sight, Standing, standing
+from vllm_supervisor.runtimes.docker.swapper import SwapFailed, Swapper
 from vllm_supervisor.runtimes.gpu_memory import wait_for_gpu_memory
 from vllm_supervisor.system.waiting import hear
 from vllm_supervisor.vllm.command import Command
@@ -44,16 +47,15 @@ _REASONS = {
 class DockerRuntime:
     def __init__(
         self,
-        engine: Engine,
         bells: Bells,
         custodian: Custodian,
         labels: Sequence[str],
         policy: Callable[[], Policy],
         gpus: GpuReader,
-        tell: Callable[[str, str], None],
     ) -> None:
-        self._engine, self._bells, self._custodian = engine, bells, custodian
-        self._labels, self._policy, self._gpus, self._tell = labels, policy, gpus, tell
+        self._custodian, self._swapper = custodian, Swapper(custodian)
+        self._engine, self._bells, self._tell = custodian.engine, bells, custodian.tell
+        self._labels, self._policy, self._gpus = labels, policy, gpus
         self._turn, self._bell = asyncio.Lock(), asyncio.Event()  # one look or change at a time
         self._report: Listener = lambda _: None
         self._host, self._began_at = HostReader(), time.time_ns()
@@ -61,6 +63,7 @@ class DockerRuntime:
         self._run: Run | None = None  # the present one, or the last
         self._grace = policy().stop.failed_grace  # that the core last asked for
         self._obstacle: str | None = None
+        self._lifting: asyncio.TimerHandle | None = None
 
     async def watch(self, report: Listener) -> None:
         self._report = report
@@ -103,8 +106,10 @@ class DockerRuntime:
         return seen.ServerStopped()
 
     async def restore(self) -> seen.ServerStopped:
-        with suppress(SwapFailed, Survived):  # the custodian has said so
-            await self._in_turn(self._custodian.restore)
+        try:
+            await self._in_turn(self._swapper.restore)
+        except (SwapFailed, Survived) as error:
+            self._tell("recreate", f"cannot bring the original back: {error}")
         return seen.ServerStopped()
 
     async def processes(self) -> seen.ProcessesSampled:
@@ -121,7 +126,10 @@ class DockerRuntime:
 
     async def read_config(self, command: Command) -> Mapping[str, object]:
         latest = self._custodian.latest
-        return await read_config(self._engine, latest, command) if latest else {}
+        try:
+            return await read_config(self._engine, latest, command) if latest else {}
+        except Unreachable as error:
+            raise UsageError(error) from None
 
     def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint | None:
         return self._run.reach(endpoint, port_is_guess=port_is_guess) if self._run else None
@@ -143,13 +151,21 @@ class DockerRuntime:
                     return result
 
     def _defer(self, obstacle: str | None) -> None:
-        if bool(obstacle) != bool(self._obstacle):
-            self._obstacle = obstacle
-            self._tell("docker", obstacle or "the Docker Engine answers again")
-            self._report(seen.Deferred("docker", obstacle))
+        if bool(obstacle) == bool(self._obstacle):
+            return
+        self._obstacle = obstacle
+        self._tell("docker", obstacle or "the Docker Engine answers again")
+        if self._lifting:
+            self._lifting.cancel()
+        deferred = seen.Deferred(seen.Deferrer.DOCKER, obstacle)
+        if obstacle:
+            self._report(deferred)
+        else:  # a server whose output nobody took may have been blocked, and needs a moment
+            moment = self._policy().probes.timeout
+            self._lifting = asyncio.get_running_loop().call_later(moment, self._report, deferred)
 
     async def _look(self) -> None:
-        holder = await self._custodian.holder()
+        holder = await self._swapper.holder()
         if self._run and self._run.log and not await self._look_at_run(self._run, holder):
             return
         where, _ = await self._standing(holder)
@@ -212,13 +228,13 @@ class DockerRuntime:
         run = await Run.of(self._engine, container)
         await self._custodian.watching(container)
         self._run = run
-        run.follow(self._engine, listener, lambda reason: self._tell("docker", reason))
+        run.follow(self._engine, listener, partial(self._tell, "docker"))
         self._bell.set()
         return seen.Launched(run.processes.top, run.processes.host_pid or None)
 
     async def _stop(self, leave_as: Launch | None) -> None:
         custodian, run = self._custodian, self._run
-        holder = await custodian.holder()
+        holder = await self._swapper.holder()
         if run and run.log:
             fate = await custodian.fate_of(run.container)
             if fate.was_asked and custodian.custody.stopping != run.container.run:
@@ -227,7 +243,7 @@ class DockerRuntime:
         if custodian.is_new(holder) or not custodian.custody.owes_start:
             return
         if leave_as:
-            await custodian.put_to_rest(holder, leave_as, self._grace)
+            await self._swapper.put_to_rest(holder, leave_as, self._grace)
         elif holder and holder.removes_itself:
             return  # it would be gone, so it runs on until it is restarted or replaced
         elif holder and holder.is_running and run and holder.run == run.container.run:
@@ -235,7 +251,11 @@ class DockerRuntime:
 
     async def _start(self, launch: Launch, listener: Listener) -> Started:
         custodian = self._custodian
-        while (holder := await custodian.holder()) and self._awaits_docker(holder, launch):
+        if self._run and self._run.log:  # a reset: it serves on until its successor is ready
+            self._run.close()
+            self._grace = self._policy().stop.grace
+            await custodian.note(owes_start=True)
+        while (holder := await self._swapper.holder()) and self._awaits_docker(holder, launch):
             await hear(self._bell, _RETRY)
         where, fate = await self._standing(holder)
         being_stopped = where is Standing.UNWATCHED and fate.was_asked
@@ -243,9 +263,14 @@ class DockerRuntime:
             self._bell.set()
             return seen.Left(_REASONS.get(where, "the operator has stepped in"), answers_start=True)
 
-        if holder is None or not custodian.carries(launch, holder):
+        if holder is None or not self._swapper.carries(launch, holder):
             await custodian.note(owes_start=True)
-            holder = await custodian.swap(launch, self._grace)
+            try:
+                holder = await self._swapper.swap(launch, self._grace)
+            except SwapFailed as error:
+                if holder is None or not self._swapper.is_original(launch, holder):
+                    raise
+                return await self._keep_stand_in(holder, error)
         elif where is Standing.UNWATCHED:
             return await self._follow(holder, listener)
         try:
@@ -255,10 +280,20 @@ class DockerRuntime:
             return seen.LaunchFailed(self._cause_of(str(error), holder), str(error))
         return await self._follow(await self._engine.inspect(holder.id) or holder, listener)
 
+    async def _keep_stand_in(self, holder: Container, error: SwapFailed) -> Started:
+        """There is no remedy to take back, and it is better than no server. A look finds it."""
+        reason = f"cannot bring the original back, so its stand-in stays: {error}"
+        self._tell("recreate", reason)
+        with suppress(Refused):
+            await self._engine.post(f"containers/{holder.id}/start")
+        await self._custodian.note(owes_start=False)
+        self._bell.set()
+        return seen.Left(reason, answers_start=True)
+
     def _awaits_docker(self, holder: Container, launch: Launch) -> bool:
         """Its restart policy is about to do what we would, and once is enough."""
         watched = holder.run == self._custodian.custody.run
-        return holder.is_restarting and watched and self._custodian.carries(launch, holder)
+        return holder.is_restarting and watched and self._swapper.carries(launch, holder)
 
     async def _run_again(self, container: Container) -> None:
         if container.is_running and container.removes_itself:

@@ -144,7 +144,7 @@ def test_a_restart_of_the_engine_is_made_good(tmp_path, engine, policy, ending):
         daemon.wait_for(lambda: "cannot reach the Docker Engine" in daemon.status()["reason"])
         engine.start()
         assert daemon.wait_for_incident(1, "recovered")["cause"] == "docker-restarted"
-        assert server.answers()
+        assert (server.answers(), starts(engine)) == (True, 1)
         daemon.wait_for_ranks(2)[0].suspend()
         assert daemon.wait_for_incident(2, "recovered")["cause"] == "silent-rank"
 

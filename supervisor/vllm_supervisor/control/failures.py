@@ -10,7 +10,7 @@ from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce, GatherEvidence, StopServer
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.incident import Response
-from vllm_supervisor.model.observations import EvidenceGathered
+from vllm_supervisor.model.observations import Deferrer, EvidenceGathered
 from vllm_supervisor.model.states import Role, Stage, State
 from vllm_supervisor.model.words import duration
 from vllm_supervisor.recover.budget import backoff
@@ -30,7 +30,9 @@ def evidence_gathered(target: Target, view: View, evidence: EvidenceGathered) ->
 
 def stop_failed(target: Target) -> Actions:
     target.task, target.suspension = Task.STOPPING, None
-    rests = target.attached and (target.state is State.FAILED or target.deferral is not None)
+    rests = target.attached and (
+        target.state is State.FAILED or Deferrer.BREAKER in target.deferrals
+    )
     leave_as = target.remedied.launch if rests else None
     yield StopServer(SIGTERM, target.policy.stop.failed_grace, leave_as)
 

@@ -11,6 +11,7 @@ from vllm_supervisor.model.actions import Action, Announce
 from vllm_supervisor.model.history import Applied, History
 from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.observations import Deferrer
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.ladder import with_remedies
@@ -82,7 +83,9 @@ class Target:
     stop_signal: int | None = None  # the operator's
     reset_wanted: bool = False
     suspension: str | None = None  # why an operator's doing keeps the server from answering
-    deferrals: dict[str, str] = field(default_factory=dict)  # reasons not to act, by their source
+    deferrals: dict[Deferrer, str] = field(
+        default_factory=dict
+    )  # reasons not to act, by their source
 
     @property
     def deferral(self) -> str | None:

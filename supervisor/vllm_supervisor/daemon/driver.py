@@ -1,16 +1,17 @@
 """Drives one target: carries out the core's actions, and feeds it what comes of them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, assert_never
+from typing import assert_never
 
 from vllm_supervisor.control.requests import reconfigure
 from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.step import step
 from vllm_supervisor.control.target import Target
+from vllm_supervisor.daemon.companions import Companion, Followers
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.diagnosis import CoreCause
@@ -32,14 +33,6 @@ from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_ad
 
 Work = Coroutine[None, None, seen.Event]
 _BROKEN = "the probe itself failed; see the supervisor's log"
-
-
-class Companion(Protocol):
-    name: str
-
-    def follow(
-        self, interval: float, seconds: float
-    ) -> AsyncGenerator[seen.CompanionPrinted | str | None, None]: ...
 
 
 @dataclass(frozen=True)
@@ -67,10 +60,10 @@ class Driver:
         self._on_change: Callable[[], None] = lambda: None
         self._tasks: set[asyncio.Task[None]] = set()
         self._probes: set[asyncio.Task[None]] = set()
-        self._followers: dict[str, asyncio.Task[None]] = {}
+        self._followers = Followers(self.feed, self._log)
         self._client: Client | None = None
         self._gave_up: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._follow_all(companions)
+        self._followers.follow(companions, target.policy.probes)
 
     async def run(self, on_change: Callable[[], None]) -> bool:
         """Until the core is finished with the target. Returns whether it gave up."""
@@ -80,9 +73,11 @@ class Driver:
         try:
             while not self._gave_up.done():
                 self.feed(seen.Tick())
-                await asyncio.wait([self._gave_up], timeout=self._tick)
+                tick = min(0.5, self.target.policy.probes.interval / 2)
+                await asyncio.wait([self._gave_up], timeout=tick)
         finally:
-            for task in (*self._tasks, *self._followers.values()):
+            self._followers.follow((), self.target.policy.probes)
+            for task in self._tasks:
                 task.cancel()
             await self._close_client()
         return self._gave_up.result()
@@ -99,7 +94,7 @@ class Driver:
             self._carry_out(action)
         if self._client:
             self._scraper.policy = self._canary.policy = policy
-        self._follow_all(companions)
+        self._followers.follow(companions, policy.probes)
 
     def forward(self, signal: int) -> None:
         self._runtime.forward(signal)
@@ -109,10 +104,6 @@ class Driver:
         """Or as far as we can ever tell."""
         target = self.target
         return target.state is State.SERVING or bool(target.view and target.view.unreachable)
-
-    @property
-    def _tick(self) -> float:
-        return min(0.5, self.target.policy.probes.interval / 2)
 
     def status(self) -> TargetStatus:
         return status_of(self.target, self._clock())
@@ -222,26 +213,6 @@ class Driver:
             except Exception:
                 self._log.exception("internal-error", reason="while watching the container")
                 await asyncio.sleep(self.target.policy.probes.timeout)
-
-    def _follow_all(self, companions: Sequence[Companion]) -> None:
-        wanted = {companion.name: companion for companion in companions}
-        for name in self._followers.keys() - wanted.keys():
-            self._followers.pop(name).cancel()
-        for name in wanted.keys() - self._followers.keys():
-            self._followers[name] = asyncio.create_task(self._follow(wanted[name]))
-
-    async def _follow(self, companion: Companion) -> None:
-        """Often, so that its lines are in before the server's exit is judged."""
-        problem = None
-        news = companion.follow(self._tick / 2, self.target.policy.probes.timeout)
-        async with aclosing(news):
-            async for item in news:
-                if isinstance(item, seen.CompanionPrinted):
-                    self.feed(item)
-                elif item != problem:
-                    problem = item
-                    reason = f"unavailable: {problem}" if problem else "working again"
-                    self._log.warning("probe", reason=reason, probe="companion", log=companion.name)
 
     async def _sample_stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
         """The core knows a container's processes by their own pids, and py-spy by the host's."""

@@ -8,7 +8,8 @@ from functools import partial
 
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.clock import Clock
-from vllm_supervisor.daemon.driver import Companion, Driver, Tools
+from vllm_supervisor.daemon.companions import Companion
+from vllm_supervisor.daemon.driver import Driver, Tools
 from vllm_supervisor.daemon.settings import Settings, Spec, docker_of
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Launch

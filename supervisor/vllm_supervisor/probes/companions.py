@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm_supervisor.model.observations import CompanionPrinted
+from vllm_supervisor.policy.schema import Probes
 from vllm_supervisor.system.waiting import Errand
 from vllm_supervisor.vllm.lines import LineSplitter
 
@@ -29,15 +30,13 @@ class CompanionLog:
         self._first_look.start()
         self._first_look.join(0.5)
 
-    async def follow(
-        self, interval: float, seconds: float
-    ) -> AsyncGenerator[CompanionPrinted | str | None, None]:
-        """Its lines; and now and then what keeps it from being read, or None."""
+    async def follow(self, timing: Probes) -> AsyncGenerator[CompanionPrinted | str | None, None]:
+        """Often, so that its lines are in before the server's exit is judged."""
         while True:
-            if (printed := await self.read(seconds)).lines:
+            if (printed := await self.read(timing.timeout)).lines:
                 yield printed
             yield self.problem
-            await asyncio.sleep(interval)
+            await asyncio.sleep(min(0.25, timing.interval / 4))
 
     async def read(self, seconds: float) -> CompanionPrinted:
         """The whole lines that were added since the last call."""

@@ -7,6 +7,7 @@ from contextlib import aclosing, suppress
 from http import HTTPStatus
 
 from vllm_supervisor.model.observations import CompanionPrinted, Printed, Recalled
+from vllm_supervisor.policy.schema import Probes
 from vllm_supervisor.runtimes.docker.container import Container, as_query
 from vllm_supervisor.runtimes.docker.engine import Engine, Refused, Unreachable
 from vllm_supervisor.runtimes.docker.log_format import LogReader
@@ -74,8 +75,10 @@ class RunLog:
                     await asyncio.sleep(_RECONNECT)
         except Refused as error:
             self._warn(f"cannot read the container's log: {error}")
-        finally:
-            self._listener(Recalled(tuple(past), came_up=not whole))
+        except asyncio.CancelledError:  # the run has ended, and these lines may say why
+            self._listener(Recalled(tuple(past)))
+            raise
+        self._listener(Recalled(tuple(past), came_up=not whole))
         if not whole:
             self._reader, self._tail = LogReader(now), MAX_PAST
 
@@ -102,10 +105,7 @@ class CompanionContainer:
     def __init__(self, engine: Engine, name: str) -> None:
         self._engine, self.name = engine, name
 
-    async def follow(
-        self, interval: float, seconds: float
-    ) -> AsyncGenerator[CompanionPrinted | str | None, None]:
-        """Its lines; and now and then what keeps it from being read, or None."""
+    async def follow(self, timing: Probes) -> AsyncGenerator[CompanionPrinted | str | None, None]:
         reader = LogReader(time.time_ns())
         while True:
             try:
@@ -118,7 +118,7 @@ class CompanionContainer:
                             yield CompanionPrinted(self.name, tuple(lines))
             except (Unreachable, Refused) as error:
                 yield str(error)
-            await asyncio.sleep(4 * interval)  # each try is two calls, and misses no line
+            await asyncio.sleep(timing.interval / 2)
 
 
 async def _read(

@@ -48,6 +48,11 @@ def request(port, path, body=None, headers=None, timeout=30):
         return response.status, response.read().decode()
 
 
+def events_in(lines, name=None):
+    events = [json.loads(line) for line in lines if line.startswith('{"logger": "vllm-sup')]
+    return [event for event in events if name in (None, event["event"])]
+
+
 def in_background(function, *arguments, **options):
     future = Future()
 
@@ -167,9 +172,7 @@ class Daemon:
         return self.wait_for(found)
 
     def events(self, name=None):
-        lines = self.stderr.read_text(errors="replace").split("\n")[:-1]
-        events = [json.loads(line) for line in lines if line.startswith('{"logger": "vllm-sup')]
-        return [event for event in events if name in (None, event["event"])]
+        return events_in(self.stderr.read_text(errors="replace").split("\n")[:-1], name)
 
     def states(self):
         return [event["state"] for event in self.events("state")]

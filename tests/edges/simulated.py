@@ -19,6 +19,11 @@ stop: {grace: 2s, failed_grace: 0.2s}
 """
 
 
+def answers(port):
+    status, text = request(port, "/v1/completions", {"max_tokens": 1})
+    return status == 200 and json.loads(text)["choices"] == [{"text": " token"}]
+
+
 def python(code):
     return [sys.executable, "-c", code]
 
@@ -38,5 +43,4 @@ class Simulated(Daemon):
         super().__init__(folder, [*command, "--port", self.port, *flags], env=env, **options)
 
     def answers(self):
-        status, text = request(self.port, "/v1/completions", {"max_tokens": 1})
-        return status == 200 and json.loads(text)["choices"] == [{"text": " token"}]
+        return answers(self.port)

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.edges.simulated import QUICK
+from tests.edges.simulated import QUICK, answers
 from tests.harness import Daemon, free_port, request
 from tests.lab.engine import wait_for
 from vllm_supervisor.simulator.faults import Fault, encode
@@ -42,8 +42,7 @@ class Server:
         return self.inspect()["State"]["Running"]
 
     def answers(self):
-        status, text = request(self.port, "/v1/completions", {"max_tokens": 1})
-        return status == 200 and json.loads(text)["choices"] == [{"text": " token"}]
+        return answers(self.port)
 
     def up(self):
         wait_for(lambda: request(self.port, "/health")[0] == 200)

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.edges.simulated import QUICK
+from tests.edges.simulated import QUICK, answers
 from tests.harness import request
 from tests.lab.engine import PROJECT, wait_for
 from vllm_supervisor.simulator.faults import Fault, encode
@@ -36,11 +36,6 @@ def build(engine, dockerfile, base, tag):
     options = ["--network", "none", "--build-arg", f"BASE_IMAGE={base}", "--tag", tag]
     engine.docker("build", "--file", DEPLOY / dockerfile, *options, PROJECT)
     return tag
-
-
-def answers():
-    status, text = request(SERVER, "/v1/completions", {"max_tokens": 1})
-    return status == 200 and json.loads(text)["choices"] == [{"text": " token"}]
 
 
 class Supervised:
@@ -140,7 +135,7 @@ def test_the_sidecar_names_a_frozen_rank_and_restarts_the_container(sidecar, use
     assert any("worker_main" in frame for frame in frozen["stack"])
     assert sidecar.server()[0] == container
     assert sidecar.server()[1] > started_at
-    assert answers()
+    assert answers(SERVER)
     assert 'vllm_supervisor_restarts_total{target="vllm"} 1' in request(SUPERVISOR, "/metrics")[1]
 
 
@@ -157,7 +152,7 @@ def test_a_cure_outlives_up_and_an_upgrade_and_down_leaves_nothing(engine, sidec
     sidecar.compose("up", "--detach", "--wait", "--force-recreate", "--no-deps", "supervisor")
     sidecar.wait_until(state="serving", remedies=["no-p2p"])
     assert sidecar.server() == cured
-    assert answers()
+    assert answers(SERVER)
 
     sidecar.compose("down")
     assert not engine.docker("ps", "--all", "--format", "{{.Names}}")
@@ -189,13 +184,13 @@ def test_upgrading_the_sidecar_leaves_the_server_serving(engine, sidecar):
 
     sidecar.compose("stop", "supervisor")
     assert engine.inspect(old)["State"]["ExitCode"] == 0
-    assert answers()
+    assert answers(SERVER)
     sidecar.compose("up", "--detach", "--wait", "--force-recreate", "--no-deps", "supervisor")
 
     assert engine.inspect(sidecar.container)["Id"] != old
     assert sidecar.wait_for_ranks() == ranks
     assert sidecar.server() == server
-    assert answers()
+    assert answers(SERVER)
     status = sidecar.compose("exec", "-T", "supervisor", "vllm-supervisor", "status", "--json")
     assert json.loads(status)["targets"][0]["restarts"] == 0
 
@@ -207,7 +202,7 @@ def test_as_the_entrypoint_of_vllms_image(engine):
     engine.docker("run", "--detach", *options, image, "model", "--host", "0.0.0.0", "-tp", "2")
     supervisor = Supervised(engine, "vllm")
     ranks = supervisor.wait_for_ranks()
-    assert answers()
+    assert answers(SERVER)
     assert "vllm-supervisor\0run" in engine.docker("exec", "vllm", "cat", "/proc/1/cmdline")
     seen_by_vllm = "import importlib.util; print(importlib.util.find_spec('aiohttp'))"
     assert engine.docker("exec", "vllm", "python3", "-c", seen_by_vllm) == "None"
@@ -216,7 +211,7 @@ def test_as_the_entrypoint_of_vllms_image(engine):
     supervisor.wait_until(state="serving", restarts=1)
     [incident] = supervisor.incidents()
     assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
-    assert answers()
+    assert answers(SERVER)
 
     engine.docker("stop", "--time", "60", "vllm")
     assert engine.inspect("vllm")["State"]["ExitCode"] == 0

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from tests.harness import events_in
 from tests.lab.engine import PROJECT, wait_for
 
 ETC = "/etc/vllm-supervisor"
@@ -127,8 +128,7 @@ class Unit:
 
     def events(self, name):
         lines = self.host.sh(f"journalctl --all --output cat --unit {self.name}").splitlines()
-        events = [json.loads(line) for line in lines if line.startswith('{"logger": "vllm-sup')]
-        return [event for event in events if event["event"] == name]
+        return events_in(lines, name)
 
     def wait_for_event(self, name, number=1):
         return self.host.wait_for(lambda: self.events(name)[number - 1 :])[0]

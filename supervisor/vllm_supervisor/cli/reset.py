@@ -44,15 +44,15 @@ def _reset_unsupervised(target: str | None, directory: StateDirectory) -> None:
     def say(text: str) -> None:
         print(printable(f"{name}: {text}"), flush=True)
 
-    names = set(read_histories(directory.database))
+    names, policy = set(read_histories(directory.database)), load_policy()
     with directory.claimed():
         files = CustodyFiles(directory.containers)
         containers = [custody for custody in map(files.load, files.names()) if custody]
         name = _choose(target, names | {custody.target for custody in containers})
         for custody in containers:
             if custody.target == name:
-                asyncio.run(restore(custody, files, say))
-        with closing(Store(directory.database, load_policy().retention, say)) as store:
+                asyncio.run(restore(custody, files, policy.stop, say))
+        with closing(Store(directory.database, policy.retention, say)) as store:
             store.save_history(name, afresh(store.histories.get(name, History())))
     say("back to the launch as given, with a full budget")
 

@@ -31,7 +31,7 @@ class Breaker:
     def bars(self, targets: Sequence[Target], rule: Rule, now: float) -> set[str]:
         """The targets that must not be stopped or relaunched for now."""
         by_name = {target.name: target for target in targets}
-        troubled = {name: now for name, target in by_name.items() if _in_trouble(target)}
+        troubled = [name for name, target in by_name.items() if _in_trouble(target)]
         # Giving up on one is no sign that the storm is over.
         lost = [name for name, t in by_name.items() if self.is_open and t.state is State.FAILED]
         self._since = {n: at for n, at in self._since.items() if n in troubled or n in lost}
@@ -47,7 +47,7 @@ class Breaker:
             return set()
         self._end_turns(by_name, rule, now)
         self._give_turns(by_name, now)
-        return troubled.keys() - self._turns.keys()
+        return set(troubled) - self._turns.keys()
 
     def _end_turns(self, targets: Mapping[str, Target], rule: Rule, now: float) -> None:
         for name, turn in list(self._turns.items()):

@@ -11,7 +11,6 @@ from vllm_supervisor.control.target import Actions, Schedule, Target, Task
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce, AttachServer, Finish, StartServer, StopServer
 from vllm_supervisor.model.incident import Outcome
-from vllm_supervisor.model.launch import IMAGE
 from vllm_supervisor.model.observations import Launched
 from vllm_supervisor.model.recording import Checkpoint
 from vllm_supervisor.model.states import State
@@ -78,8 +77,7 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
     """Start a server, or take up one that is `running`."""
     command = running or target.remedied
     redact = Redactor(command)
-    target.as_given = command.launch == target.launch
-    target.image, target.suspension = command.launch.container.get(IMAGE), None
+    target.running, target.suspension = command.launch, None
     target.generation += 1
     target.task, target.schedule = Task.LAUNCHING, Schedule()
     target.launch_at = target.ticked_at = None

@@ -10,7 +10,7 @@ from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Action, Announce
 from vllm_supervisor.model.history import Applied, History
 from vllm_supervisor.model.incident import Incident
-from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.launch import IMAGE, Launch
 from vllm_supervisor.model.observations import Deferrer
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
@@ -67,8 +67,7 @@ class Target:
     recorder: Recorder | None = None  # from a launch to its verdict
     schedule: Schedule = field(default_factory=Schedule)
     pid: int | None = None  # on the host
-    as_given: bool = True  # this launch is the user's own
-    image: str | None = None  # that this launch runs
+    running: Launch | None = None  # the present one, or the last
     is_doubted: bool = False  # at the last tick, in whatever state
     is_hung: bool = False  # and only a deferral keeps the verdict back
     has_served: bool = False  # in this launch
@@ -94,6 +93,14 @@ class Target:
     @property
     def command(self) -> Command:
         return Command(self.launch, self.policy.command_line, parse_version(self.history.version))
+
+    @property
+    def as_given(self) -> bool:
+        return self.running == self.launch
+
+    @property
+    def image(self) -> str | None:
+        return self.running.container.get(IMAGE) if self.running else None
 
     @property
     def remedied(self) -> Command:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from vllm_supervisor.model.custody import Custody
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.policy.config import CONTAINER_NAME
-from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.policy.mistakes import suggestion
+from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.runtimes.docker.container import is_set_aside
 from vllm_supervisor.runtimes.docker.custodian import Custodian, Survived
 from vllm_supervisor.runtimes.docker.engine import Engine, Refused, Unreachable
@@ -41,9 +41,10 @@ async def name_of(reference: str, url: str, files: CustodyFiles) -> str:
     return container.name
 
 
-async def restore(custody: Custody, files: CustodyFiles, say: Callable[[str], None]) -> None:
+async def restore(
+    custody: Custody, files: CustodyFiles, timing: Stop, say: Callable[[str], None]
+) -> None:
     """Bring the original back. Call while holding the state directory's lock."""
-    timing = load_policy().stop
     custodian = Custodian(
         Engine(custody.engine),
         custody.name,

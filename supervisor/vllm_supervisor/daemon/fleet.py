@@ -10,6 +10,7 @@ from vllm_supervisor.daemon.selection import Selection
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, Spec, clash
 from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import Deferred, Deferrer, StopRequested
 from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import TargetStatus
@@ -24,6 +25,14 @@ class _Member:
     driver: Driver
     task: asyncio.Task[bool]
     is_dropped: bool = False  # from the selection, and on its way out
+
+    @property
+    def binds(self) -> Endpoint | None:
+        """At present: a changed command waits for the server's next restart."""
+        launch = self.driver.target.launch
+        return (
+            self.spec if launch == self.spec.launch else replace(self.spec, launch=launch)
+        ).binds
 
 
 class Fleet:
@@ -128,9 +137,7 @@ class Fleet:
             if spec.launch and member.spec.launch:
                 if member.is_dropped:
                     return f"waiting for the target {name} to stop"
-                if clash(
-                    spec.binds, replace(member.spec, launch=member.driver.target.launch).binds
-                ):
+                if clash(spec.binds, member.binds):
                     return f"the target {name} has this address until its next restart; see `reset`"
         return None
 

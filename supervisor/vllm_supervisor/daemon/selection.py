@@ -10,7 +10,7 @@ from vllm_supervisor.daemon.settings import Spec
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.runtimes.docker.container import Container
 from vllm_supervisor.runtimes.docker.discovery import discover, has_labels
-from vllm_supervisor.runtimes.docker.engine import Refused, Unreachable
+from vllm_supervisor.runtimes.docker.engine import Engine, Refused, Unreachable
 from vllm_supervisor.system.waiting import hear
 
 _UNASKED_LOOK = 30  # seconds
@@ -56,22 +56,26 @@ class Selection:
         with bells.ringing(self._bell, None):
             while True:
                 try:
-                    known = self._services.custody.names()
-                    self._matches = {
-                        labels: await discover(engine, labels, known) | {*self._owed(labels, known)}
-                        for labels in {spec.labels for spec in self._specs if spec.labels}
-                    }
+                    self._matches = await self._look(engine)
                     self._warn("labels", None)
                 except (Unreachable, Refused) as error:
                     self._warn("labels", f"cannot look for containers: {error}")
                 await asyncio.sleep(_SETTLE)
                 await hear(self._bell, _UNASKED_LOOK)
 
-    def _owed(self, labels: Sequence[str], known: Sequence[str]) -> Iterator[str]:
-        """In the midst of a recreate no container may bear the name."""
+    async def _look(self, engine: Engine) -> dict[tuple[str, ...], set[str]]:
+        known = self._services.custody.names()
+        owed = dict(self._owed(known))
+        return {
+            labels: await discover(engine, labels, known)
+            | {name for name, original in owed.items() if has_labels(original.labels, labels)}
+            for labels in {spec.labels for spec in self._specs if spec.labels}
+        }
+
+    def _owed(self, known: Sequence[str]) -> Iterator[tuple[str, Container]]:
+        """With their originals. In the midst of a recreate no container may bear the name."""
         for name in known:
             with suppress(UsageError):
                 custody = self._services.custody.load(name)
-                pending = custody and (custody.swap or custody.owes_start) and custody.original
-                if pending and has_labels(Container(pending).labels, labels):
-                    yield name
+                if custody and custody.original and (custody.swap or custody.owes_start):
+                    yield name, Container(custody.original)

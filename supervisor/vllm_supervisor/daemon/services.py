@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 from collections.abc import Collection
-from functools import partial
+from functools import cached_property, partial
 
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.clock import Clock
@@ -44,7 +44,6 @@ class Services:
         self.tools = Tools(StackReader(children), GpuReader(), store, log, Clock())
         self.custody, self._children, self._outlets = custody, children, outlets
         self._settings = settings  # as at the start
-        self._docker: tuple[Engine, Bells] | None = None
         self._leftovers = {
             name: Holdings(
                 settings.policy, self.tools.gpus, partial(store.save_footprint, name), it
@@ -52,12 +51,10 @@ class Services:
             for name, it in store.footprints.items()
         }
 
-    @property
+    @cached_property
     def docker(self) -> tuple[Engine, Bells]:
-        if not self._docker:
-            engine = Engine(docker_of(self._settings.docker_host))
-            self._docker = engine, Bells(engine)
-        return self._docker
+        engine = Engine(docker_of(self._settings.docker_host))
+        return engine, Bells(engine)
 
     async def clear_leftovers(self) -> None:
         async def clear(holdings: Holdings) -> None:

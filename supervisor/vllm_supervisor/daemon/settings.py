@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from vllm_supervisor.daemon.launches import read_launch
@@ -33,16 +33,20 @@ class Spec:
     companion_logs: tuple[Path, ...] = ()
     companion_containers: tuple[str, ...] = ()
 
-    @property
+    @cached_property
+    def _command(self) -> Command | None:
+        return Command(self.launch, self.policy.command_line) if self.launch else None
+
+    @cached_property
     def binds(self) -> Endpoint | None:
         """On our own network, where that is known."""
-        command = self.launch and Command(self.launch, self.policy.command_line)
+        command = self._command
         return endpoint_of(command) if command and states_its_address(command) else None
 
-    @property
+    @cached_property
     def probed(self) -> str | None:
         """Where the probes go, if that does not depend on a container."""
-        endpoint = self.launch and endpoint_of(Command(self.launch, self.policy.command_line))
+        endpoint = self._command and endpoint_of(self._command)
         url = self.url or (endpoint.url if endpoint and not endpoint.unix_socket else None)
         return url and url.replace("//localhost", "//127.0.0.1")
 

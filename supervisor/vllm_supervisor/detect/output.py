@@ -40,9 +40,7 @@ def recall(view: View, at: float, past: Recalled) -> Recalled:
         if any(not _ONCE_UP.isdisjoint(each.kinds) for each in heard):
             came_up = True
             break
-        view.line_count += 1
-        fit = [take_in(view, at, each) for each in heard]
-        kept.append(raw if all(fit) else "")
+        kept.append(raw if _take_line(view, at, heard) else "")
     unread = len(past.lines) - len(kept)
     view.line_count += unread
     if came_up or view.up_at is not None:
@@ -55,8 +53,12 @@ def recall(view: View, at: float, past: Recalled) -> Recalled:
 
 def read_line(view: View, at: float, raw: str) -> bool:
     """Whether the line is fit to keep. An empty one stands for one that was not."""
+    return _take_line(view, at, hear(view, at, raw) if raw else [])
+
+
+def _take_line(view: View, at: float, record: list[Heard]) -> bool:
     view.line_count += 1
-    fit = [take_in(view, at, heard) for heard in hear(view, at, raw)] if raw else []
+    fit = [take_in(view, at, heard) for heard in record]
     return all(fit)
 
 

@@ -68,9 +68,8 @@ def after_serving(history: History, token_seconds: float) -> History:
 
 
 def after_first_token(history: History, command: str, image: str | None, now: float) -> History:
-    same = [s for s in history.served if _is_present(s, history) and s.image == image]
-    others = [served for served in history.served if served not in same]
-    since = same[-1].since if history.served[-1:] == tuple(same[-1:]) and same else now
+    others = [s for s in history.served if not _is_present(s, history) or s.image != image]
+    since = next((last.since for last in history.served[-1:] if last not in others), now)
     present = Served(history.launch_id, history.version, command, since, image)
     return replace(history, served=(*others[-1:], present))
 

@@ -11,6 +11,7 @@ from vllm_supervisor.model.custody import Custody
 from vllm_supervisor.model.errors import UsageError
 
 FORMAT = 1
+_ADAPTER = TypeAdapter(Custody)
 
 
 class CustodyFiles:
@@ -27,7 +28,7 @@ class CustodyFiles:
             document = json.loads(path.read_bytes())
             if (found := document.pop("format")) > FORMAT:
                 raise UsageError(f"{path} has format {found}; upgrade the supervisor")
-            return TypeAdapter(Custody).validate_python(document)
+            return _ADAPTER.validate_python(document)
         except FileNotFoundError:
             return None
         except OSError as error:

@@ -8,6 +8,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from vllm_supervisor.model.observations import ProcessSample
@@ -87,6 +88,7 @@ def is_in_container(pid: int, container_id: str) -> bool:
     return container_id.encode() in _read(f"{pid}/cgroup")
 
 
+@cache
 def own_container_id() -> str | None:
     """Docker mounts a few files into each container, from a folder that is named after it."""
     pattern = rb"containers/([0-9a-f]{64})/\S+ /etc/(?:hostname|hosts|resolv\.conf) "

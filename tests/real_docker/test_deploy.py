@@ -215,3 +215,13 @@ def test_as_the_entrypoint_of_vllms_image(engine):
 
     engine.docker("stop", "--time", "60", "vllm")
     assert engine.inspect("vllm")["State"]["ExitCode"] == 0
+
+
+def test_an_up_with_a_changed_definition_is_a_new_launch(engine, sidecar):
+    sidecar.up(Fault("spin", "first-request", unless="NCCL_P2P_DISABLE=1"))
+    sidecar.wait_until(state="serving", remedies=["no-p2p"])
+    sidecar.up()
+    theirs = sidecar.server()
+    sidecar.wait_until(state="serving", remedies=[], restarts_left=8)
+    assert sidecar.server() == theirs
+    assert "NCCL_P2P_DISABLE=1" not in engine.inspect("vllm")["Config"]["Env"]

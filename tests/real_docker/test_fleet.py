@@ -72,3 +72,21 @@ def test_a_config_waits_for_the_engine(tmp_path, engine):
         engine.start()
         daemon.wait_until("serving", "vllm")
         daemon.wait_until("stopped", "other", reason="there is no container of this name")
+
+
+def test_the_breaker_gives_containers_that_hang_together_their_turns(tmp_path, engine):
+    names = ("aa", "bb", "cc")
+    for name in names:
+        Server(engine, "--restart=always", "--label=llm", name=name, command=SMALL)
+    (tmp_path / "config.yaml").write_text("version: 1\ntargets: {all: {label: llm}}")
+    policy = """
+doubts: {engine-stopped: {when: {engine_stopped_for: 0.2s}}}
+hangs: {engine-stopped: {when: {engine_stopped_for: 3s}}}
+"""
+    options = ["--config", tmp_path / "config.yaml"]
+    with supervisor(tmp_path, engine.url, *options, policy=policy) as daemon:
+        for rank in [daemon.wait_for_ranks(1, name)[0] for name in names]:
+            rank.suspend()
+        daemon.wait_for(lambda: [i["outcome"] for i in daemon.incidents()] == ["recovered"] * 3)
+        first, *later = daemon.incidents()
+        assert all(each["at"] >= first["ended_at"] for each in later)

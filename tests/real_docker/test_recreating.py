@@ -249,3 +249,16 @@ def test_a_moved_tag_does_not_change_the_image(tmp_path, engine):
     with attached(tmp_path, engine) as daemon:
         daemon.wait_until("serving", remedies=["no-p2p"])
         assert server.inspect()["Image"] == image
+
+
+@pytest.mark.parametrize("command", [["-tp", "2"], []], ids=["and-a-command", "alone"])
+def test_a_flag_in_the_entrypoint_is_edited_there(tmp_path, engine, command):
+    entrypoint = [*SERVE[:5], "--no-enforce-eager", "--dtype", "half"]
+    build(engine, tmp_path, "baked:1", f"ENTRYPOINT {json.dumps(entrypoint)}")
+    message = "CUDA error: unspecified launch failure"
+    fault = Fault("raise", "load", rank=0, message=message, unless="--enforce-eager")
+    server = Server(engine, "--restart=always", image="baked:1", command=command, faults=[fault])
+    with attached(tmp_path, engine) as daemon:
+        daemon.wait_until("serving", remedies=["enforce-eager"])
+    config, edited = server.inspect()["Config"], [*SERVE[:5], "--enforce-eager", "--dtype", "half"]
+    assert (config["Entrypoint"], config["Cmd"] or []) == (edited, command)

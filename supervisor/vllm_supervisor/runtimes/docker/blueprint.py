@@ -60,8 +60,8 @@ def _command(argv: Sequence[str], config: Document) -> Document:
     entrypoint, command = list(config.get("Entrypoint") or ()), list(config.get("Cmd") or ())
     words = list(argv)
     cut = max(n for n in range(len(entrypoint) + 1) if words[:n] == entrypoint[:n])
-    if cut < len(entrypoint) and command and words[-len(command) :] == command:
-        cut = len(words) - len(command)
+    if cut < len(entrypoint) and words[(end := len(words) - len(command)) :] == command:
+        cut = end
     return {"Entrypoint": words[:cut] or None, "Cmd": words[cut:] or None}
 
 

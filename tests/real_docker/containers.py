@@ -1,6 +1,7 @@
 """The simulator in a container, and the real daemon attached to it."""
 
 import json
+import time
 
 from tests.edges.simulated import QUICK, answers
 from tests.harness import Daemon, free_port, request
@@ -67,7 +68,8 @@ def names(engine):
 
 def starts(engine, name="vllm", since="0"):
     """How often the engine has started a container of this name."""
-    window = ["--since", since, "--until", "0s"]
+    # `--until 0s` would be rounded down to a whole second, and miss a start just made.
+    window = ["--since", since, "--until", f"{time.time():.6f}"]
     filters = ["--filter", f"container={name}", "--filter", "event=start"]
     return len(engine.docker("events", *window, *filters, "--format", "{{.ID}}").split())
 

@@ -128,8 +128,7 @@ class Daemon:
             if ended:
                 break
             time.sleep(0.05)
-        tails = [path.read_text(errors="replace")[-6000:] for path in (self.stdout, self.stderr)]
-        raise AssertionError("the condition never came true\n" + "\n".join(tails))
+        raise AssertionError(f"the condition never came true\n{self._last_words()}")
 
     def targets(self):
         listed = json.loads(request(self.listen, "/api/v1/status")[1])["targets"]
@@ -190,4 +189,10 @@ class Daemon:
         return self.exit_code()
 
     def exit_code(self):
-        return self.process.wait(self.patience)
+        with suppress(subprocess.TimeoutExpired):
+            return self.process.wait(self.patience)
+        raise AssertionError(f"it did not exit\n{self._last_words()}")
+
+    def _last_words(self):
+        outputs = self.stdout, self.stderr
+        return "\n".join(path.read_text(errors="replace")[-6000:] for path in outputs)

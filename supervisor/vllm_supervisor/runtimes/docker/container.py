@@ -88,6 +88,11 @@ class Container:
         return bool(self.host_config.get("AutoRemove"))
 
     @property
+    def is_fleeting(self) -> bool:
+        """Docker removes it when this run ends, or is at it already, so it has no next run."""
+        return self.removes_itself and self.started_at > 0
+
+    @property
     def log_begins_at(self) -> int:
         """A run's first lines can be stamped before its start, and its last after its end."""
         started, finished = self.started_at, nanoseconds(self.state["FinishedAt"])

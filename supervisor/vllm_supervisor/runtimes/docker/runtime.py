@@ -245,7 +245,7 @@ class DockerRuntime:
         if leave_as:
             await self._swapper.put_to_rest(holder, leave_as, self._grace)
         elif holder and holder.removes_itself:
-            return  # it would be gone, so it runs on until it is restarted or replaced
+            return  # it would be gone, so it runs on until its successor holds its volumes
         elif holder and holder.is_running and run and holder.run == run.container.run:
             await custodian.stop(holder, self._grace)
 
@@ -273,6 +273,9 @@ class DockerRuntime:
                 return await self._keep_stand_in(holder, error)
         elif where is Standing.UNWATCHED:
             return await self._follow(holder, listener)
+        elif holder.is_fleeting:
+            with suppress(SwapFailed):
+                holder = await self._swapper.swap(launch, self._grace)
         try:
             await self._run_again(holder)
         except Refused as error:
@@ -297,6 +300,7 @@ class DockerRuntime:
 
     async def _run_again(self, container: Container) -> None:
         if container.is_running and container.removes_itself:
+            # A last resort: Docker 20.10 now and then removes it, volumes and all, instead.
             await self._custodian.note(stopping=container.run)
             path, grace = f"containers/{container.id}/restart", math.ceil(self._grace)
             await self._engine.read(path, "POST", seconds=grace + SLOW, t=grace)

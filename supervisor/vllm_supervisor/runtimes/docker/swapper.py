@@ -54,7 +54,7 @@ class Swapper:
 
     async def put_to_rest(self, holder: Container | None, launch: Launch, grace: float) -> None:
         """Leave it stopped, and with this launch if that can be done."""
-        fleeting = holder is None or (holder.removes_itself and holder.is_running)
+        fleeting = holder is None or holder.is_fleeting
         if fleeting or (holder and not self.carries(launch, holder)):
             with suppress(SwapFailed):
                 await self.swap(launch, grace)
@@ -174,7 +174,7 @@ class Swapper:
 
         if not (container := await self._engine.inspect(container_id)):
             return
-        if container.removes_itself and container.started_at and await wait_until(is_gone, SLOW):
+        if container.is_fleeting and await wait_until(is_gone, SLOW):
             return
         if (
             not self._is_the_user_s(container)

@@ -1,5 +1,6 @@
 """`run`: supervise a server, a container, or all that a config file lists."""
 
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -88,8 +89,9 @@ def run(
         folder = state_dir if typed else given.state_dir or state_dir
         return replace(given, listen=given.listen if listen is None else listen, state_dir=folder)
 
-    if asyncio.run(supervise(settings(), settings)):
-        raise typer.Exit(EXIT_GAVE_UP)
+    gave_up = asyncio.run(supervise(settings(), settings))
+    # All is flushed. Python's own exit would abort if it met a thread inside RE2, as in a reload.
+    os._exit(EXIT_GAVE_UP if gave_up else 0)
 
 
 def _container_name(reference: str, state: StateDirectory) -> str:

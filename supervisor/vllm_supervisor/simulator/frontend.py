@@ -7,6 +7,7 @@ import socket
 import ssl
 import sys
 import threading
+import time
 from argparse import Namespace
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -132,6 +133,8 @@ def _series(engine: EngineClient) -> str:
 
 
 def serve(args: Namespace, engines: list[EngineClient]) -> None:
+    # vLLM takes seconds here. With no gap, Docker can log stderr's line before the ranks' last.
+    time.sleep(0.2)
     server = Server(args, engines)
     log(f"Starting vLLM server on http://{args.host}:{args.port}")
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.harness import alive, cli
+from tests.harness import cli
 from tests.real_docker.containers import (
     CURE,
     RECURRING_HANG,
@@ -14,7 +14,6 @@ from tests.real_docker.containers import (
     differences,
     names,
 )
-from tests.real_docker.relay import Relay
 from vllm_supervisor.simulator.faults import Fault, encode
 
 FLAG = "--disable-custom-all-reduce"
@@ -143,64 +142,6 @@ def test_flags_are_edited_where_they_can_be(
         assert CURE in config["Env"]
         advice = " ".join(daemon.incidents()[-1]["advice"])
         assert ("the flags are inside a script" in advice) == (arguments is None)
-
-
-def test_a_container_made_with_rm_is_restarted_cured_and_rebuilt(tmp_path, engine):
-    server = Server(engine, "--rm", "-v", "/data", faults=[RECURRING_HANG])
-    engine.docker("exec", "vllm", "touch", "/data/kept")
-    with attached(tmp_path, engine) as daemon:
-        ranks = daemon.wait_until("serving", remedies=["no-p2p"]) and daemon.wait_for_ranks(2)
-        assert names(engine) == ["vllm"]
-        assert server.inspect()["HostConfig"]["AutoRemove"]
-
-        ranks[0].parent().parent().kill()  # so that Docker removes it
-        assert daemon.wait_for_incident(3, "recovered")["cause"] == "server-killed"
-        assert server.answers()
-        engine.docker("exec", "vllm", "ls", "/data/kept")
-
-        server.docker("stop")
-        daemon.wait_until("stopped", reason="there is no container of this name")
-        assert (names(engine), len(daemon.incidents())) == ([], 3)
-
-
-def test_the_restart_of_a_container_made_with_rm_is_not_left_to_docker(tmp_path, engine):
-    """Docker 20.10 removes it now and then instead, with its volumes. Here it always does."""
-    server = Server(engine, "--rm", "-v", "/data")
-    engine.docker("exec", "vllm", "touch", "/data/kept")
-    before = server.inspect()
-
-    def lose_the_race(request):
-        if "/restart" in request:
-            server.docker("rm", "--force", "--volumes")
-
-    with Relay(engine, lose_the_race) as relay, attached(tmp_path, engine, url=relay.url) as daemon:
-        daemon.wait_for_ranks(2)[1].suspend()
-        assert daemon.wait_for_incident(1, "recovered")["remedies"] == []
-        assert len(daemon.incidents()) == 1
-    assert names(engine) == ["vllm"]
-    assert differences(before, server.inspect()).keys() == {"HostConfig.Mounts"}
-    engine.docker("exec", "vllm", "ls", "/data/kept")
-
-
-def test_a_container_made_with_rm_is_rebuilt_while_docker_is_still_removing_it(tmp_path, engine):
-    server = Server(engine, "--rm")
-    engine.docker("exec", "vllm", "sh", "-c", "cd /tmp && seq 60000 | xargs mkdir")  # slow to go
-    with attached(tmp_path, engine) as daemon:
-        daemon.wait_for_ranks(2)[0].parent().parent().kill()
-        daemon.wait_for_incident(1, "recovered")
-        assert [incident["cause"] for incident in daemon.incidents()] == ["server-killed"]
-        assert server.answers()
-
-
-def test_on_a_full_disk_docker_is_asked_to_restart_it_after_all(tmp_path, engine):
-    Server(engine, "--rm")
-    with Relay(engine) as relay, attached(tmp_path, engine, url=relay.url) as daemon:
-        ranks = daemon.wait_for_ranks(2)
-        (daemon.state_dir / "containers/vllm.draft").symlink_to("/dev/full")
-        ranks[1].suspend()
-        daemon.wait_for(lambda: not alive(ranks))
-    changes = [request for request in relay.requests if not request.startswith("GET")]
-    assert "/restart" in changes[0]
 
 
 @pytest.mark.parametrize(

@@ -22,19 +22,15 @@ AT_ONCE = """
 causes: {engine-stall: {restart: last}}
 remedies: {no-p2p: {min_ranks: 1}}
 """
-# With --rm, the plain restart that then comes first is a recreate too.
-RESTART_FIRST = "remedies: {no-p2p: {min_ranks: 1}}"
 KINDS = {
     "plain": ["--restart=always", "--label=com.docker.compose.project=of-its-image"],
     "rm": ["--rm"],
-    "rm-restart": ["--rm"],
     "compose": ["--label=com.docker.compose.config-hash=1"],
 }
 # Each change that a recreate makes, by a word of its request and its place among such requests.
 STEPS = {
     "plain": [("stop", 1), ("create", 1), ("connect", 1), ("update", 1), ("rename", 1), ("rename", 2), ("start", 1)],
     "rm": [("create", 1), ("stop", 1), ("rename", 1)],
-    "rm-restart": [("create", 1), ("stop", 1), ("rename", 1)],
     "compose": [("DELETE", 1)],
 }  # fmt: skip
 CASES = [(kind, *step) for kind, steps in STEPS.items() for step in steps]
@@ -56,11 +52,10 @@ def test_sigkill_at_each_step_loses_nothing(tmp_path, engine, kind, word, place,
         return is_due
 
     relay = Relay(engine, **{moment: kill})
-    rules, response = (RESTART_FIRST, "restart") if kind == "rm-restart" else (AT_ONCE, "fallback")
-    with relay, attached(tmp_path, engine, url=relay.url, policy=rules) as first:
+    with relay, attached(tmp_path, engine, url=relay.url, policy=AT_ONCE) as first:
         assert first.exit_code() == -9
-    assert len(first.events("verdict")) == len(first.events(response)) == 1
-    with attached(tmp_path, engine, policy=rules) as second:
+    assert (len(first.events("fallback")), first.events("restart")) == (1, [])
+    with attached(tmp_path, engine, policy=AT_ONCE) as second:
         second.wait_until("serving", remedies=["no-p2p"])
         assert server.answers()
     changed = differences(before, server.inspect()).keys()

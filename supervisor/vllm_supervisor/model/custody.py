@@ -28,6 +28,7 @@ class Custody:
     current: str = ""  # the id of the container that bears the name
     made_for: str = ""  # a digest of the launch that it carries; empty for the user's own
     original: Document | None = field(default=None, repr=False)  # kept if it may have to be rebuilt
+    latest: Document | None = field(default=None, repr=False)  # `current`, if it removes itself
     run: str = ""  # the last that we have watched
     stopping: str = ""  # the last run whose end was asked for
     owes_start: bool = False

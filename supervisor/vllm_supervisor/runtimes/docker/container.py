@@ -89,8 +89,13 @@ class Container:
 
     @property
     def is_fleeting(self) -> bool:
-        """Docker removes it when this run ends, or is at it already, so it has no next run."""
+        """Docker removes it when this run ends, or is at it already."""
         return self.removes_itself and self.started_at > 0
+
+    @property
+    def is_going(self) -> bool:
+        """A removal takes a while if much was written, and nothing can start it meanwhile."""
+        return self.state["Status"] == "removing" or (self.is_fleeting and not self.is_running)
 
     @property
     def log_begins_at(self) -> int:

@@ -43,7 +43,8 @@ class Custodian:
         self._files, self._errand = files, Errand()
         self._nothing = Custody(name, target, engine.url)
         self.custody = replace(files.load(name) or self._nothing, target=target, engine=engine.url)
-        self.latest = self.original  # the last of ours that was seen under the name
+        # The last of ours that was seen under the name.
+        self.latest = Container(self.custody.latest) if self.custody.latest else self.original
         self._signalled: dict[str, int | None] = {}  # the last run's; a busy engine soon forgets
 
     @property
@@ -56,7 +57,8 @@ class Custodian:
 
     async def note(self, **changes: Any) -> bool:
         """Whether it is on disk. Supervision goes on if not, but no swap begins."""
-        before, self.custody = self.custody, replace(self.custody, **changes)
+        latest = self.latest.document if self.latest and self.latest.removes_itself else None
+        before, self.custody = self.custody, replace(self.custody, latest=latest, **changes)
         try:
             if (custody := self.custody) != before:
                 await self._errand.run(lambda: self._files.save(custody), _DISK)

@@ -245,7 +245,7 @@ class DockerRuntime:
         if leave_as:
             await self._swapper.put_to_rest(holder, leave_as, self._grace)
         elif holder and holder.removes_itself:
-            return  # it would be gone, so it runs on until its successor holds its volumes
+            return  # it would be gone, so it runs on until it is restarted or replaced
         elif holder and holder.is_running and run and holder.run == run.container.run:
             await custodian.stop(holder, self._grace)
 
@@ -255,7 +255,8 @@ class DockerRuntime:
             self._run.close()
             self._grace = self._policy().stop.grace
             await custodian.note(owes_start=True)
-        while (holder := await self._swapper.holder()) and self._awaits_docker(holder, launch):
+        look = self._swapper.lasting_holder
+        while (holder := await look()) and self._awaits_docker(holder, launch):
             await hear(self._bell, _RETRY)
         where, fate = await self._standing(holder)
         being_stopped = where is Standing.UNWATCHED and fate.was_asked
@@ -273,13 +274,12 @@ class DockerRuntime:
                 return await self._keep_stand_in(holder, error)
         elif where is Standing.UNWATCHED:
             return await self._follow(holder, listener)
-        elif holder.is_fleeting:
-            with suppress(SwapFailed):
-                holder = await self._swapper.swap(launch, self._grace)
         try:
             await self._run_again(holder)
         except Refused as error:
             await custodian.note(stopping=holder.run)  # with --rm it is gone, and not by request
+            if await self._has_slipped_away(holder):
+                return await self._start(launch, listener)
             return seen.LaunchFailed(self._cause_of(str(error), holder), str(error))
         return await self._follow(await self._engine.inspect(holder.id) or holder, listener)
 
@@ -300,7 +300,6 @@ class DockerRuntime:
 
     async def _run_again(self, container: Container) -> None:
         if container.is_running and container.removes_itself:
-            # A last resort: Docker 20.10 now and then removes it, volumes and all, instead.
             await self._custodian.note(stopping=container.run)
             path, grace = f"containers/{container.id}/restart", math.ceil(self._grace)
             await self._engine.read(path, "POST", seconds=grace + SLOW, t=grace)
@@ -308,6 +307,16 @@ class DockerRuntime:
         if container.is_running:
             await self._custodian.stop(container, self._grace)
         await self._engine.post(f"containers/{container.id}/start")
+
+    async def _has_slipped_away(self, container: Container) -> bool:
+        """Whether its removal made the start fail, rather than the reverse.
+
+        Somebody may have removed it just then. And Docker 20.10, asked to restart a container that
+        was made with --rm, now and then removes it instead.
+        """
+        after = await self._engine.inspect(container.id)
+        gone = after is None or (after.is_going and not container.is_going)  # or it never will be
+        return gone and (container.is_fleeting or not container.removes_itself)
 
     def _cause_of(self, refusal: str, container: Container) -> str:
         policy = self._policy()

@@ -46,6 +46,13 @@ class Swapper:
             self.custodian.latest = holder
         return holder
 
+    async def lasting_holder(self) -> Container | None:
+        """As `holder`, once any removal that is under way is over."""
+        if (holder := await self.holder()) and holder.is_going:
+            await self._wait_until_gone(holder)
+            return await self.holder()
+        return holder
+
     def carries(self, launch: Launch, holder: Container) -> bool:
         return digest(launch, self.custodian.original or holder) == self.custodian.custody.made_for
 
@@ -168,13 +175,9 @@ class Swapper:
 
     async def _retire(self, container_id: str) -> None:
         """Compose would take a parked container for a second replica; its file is the original."""
-
-        async def is_gone() -> bool:
-            return not await self._engine.inspect(container_id)
-
         if not (container := await self._engine.inspect(container_id)):
             return
-        if container.is_fleeting and await wait_until(is_gone, SLOW):
+        if container.is_going and await self._wait_until_gone(container):
             return
         if (
             not self._is_the_user_s(container)
@@ -185,6 +188,12 @@ class Swapper:
         elif container.name != (name := self._parking_name(container)):
             await self._set_restart_policy(container, {"Name": "no"})  # or it would wake up beside
             await self._engine.post(f"containers/{container.id}/rename", name=name)
+
+    async def _wait_until_gone(self, container: Container) -> bool:
+        async def is_gone() -> bool:
+            return not await self._engine.inspect(container.id)
+
+        return await wait_until(is_gone, SLOW)
 
     async def _undo(self, swap: Swap, why: str) -> None:
         custodian = self.custodian

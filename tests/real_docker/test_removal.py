@@ -76,8 +76,9 @@ def test_the_next_supervisor_rebuilds_a_stand_in_that_crashed_and_went(tmp_path,
 
 
 def test_the_next_supervisor_leaves_one_that_the_operator_removed(tmp_path, engine):
-    server = Server(engine, "--rm", faults=[RECURRING_HANG])
-    with attached(tmp_path, engine, policy="recovery: {fallback: false}") as daemon:
+    server = Server(engine, "--rm")
+    with attached(tmp_path, engine, policy="causes: {server-killed: {restart: never}}") as daemon:
+        crash(daemon)
         daemon.wait_until("failed")
     assert not server.is_running()
     server.docker("rm")

@@ -152,6 +152,8 @@ breaker: {targets: 3, share: 0.5, window: 5m, turn: 10m}
 
 stop:
   evidence_timeout: 5s
+  unready_for: 10s
+  drain: 2m
   grace: 8s
   failed_grace: 3s
   kill_timeout: 1m

@@ -41,3 +41,23 @@ class Probe(StrEnum):
     PROCESSES = "processes"
     STACKS = "stacks"
     GPUS = "gpus"
+
+
+class RankState(StrEnum):
+    """What is known of one rank. Of those that hold, the first counts."""
+
+    GONE = "gone"
+    STOPPED = "stopped"
+    RAISED = "raised"
+    APART = "apart"  # elsewhere than its peers, who wait for it
+    WORKING = "working"  # at something that explains a stall
+    WAITING = "waiting"  # in a collective, during a stall
+    UNSEEN = "unseen"  # known from the log alone
+    OK = "ok"
+
+
+class HookEvent(StrEnum):
+    VERDICT = "verdict"
+    BEFORE_RELAUNCH = "before-relaunch"
+    RECOVERY = "recovery"
+    GIVE_UP = "give-up"

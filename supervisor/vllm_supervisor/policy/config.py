@@ -1,7 +1,5 @@
 """The file of `run --config`: which servers to supervise. docs/config.md explains every key."""
 
-import re
-import shlex
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Annotated, Literal, Self
@@ -11,11 +9,10 @@ from pydantic import AfterValidator, BeforeValidator, ValidationError, model_val
 
 from vllm_supervisor.policy.document import Document, PolicyError
 from vllm_supervisor.policy.mistakes import schema_mistakes
-from vllm_supervisor.policy.values import Argument, Section, Variable, one_or_more, shaped
+from vllm_supervisor.policy.values import Argument, Section, Variable, Words, one_or_more, shaped
 
 TARGET_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 CONTAINER_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}"
-_SHELL_SYNTAX = re.compile(r"#|\d?>|(?:<|[|&]{1,2}|;)$")
 
 
 def base_url(url: str) -> str:
@@ -52,36 +49,28 @@ def _listen(address: str) -> str:
     return address
 
 
-def _words(command: object) -> object:
-    """Text is split as a shell would split it. YAML may have joined its continued lines."""
-    if not isinstance(command, str):
-        return command
-    words = shlex.split(re.sub(r"(?<=\s)\\\s|\\\n", " ", command))
-    if needs_shell := next(filter(None, map(_SHELL_SYNTAX.match, words)), None):
-        raise ValueError(
-            f"no shell runs this, so {needs_shell[0]} would be an argument; use a list"
-        )
-    return words
-
-
 ContainerName = Annotated[str, shaped(CONTAINER_NAME, "a container's name")]
 Label = Annotated[str, shaped(r"[^=\s]+(=.*)?", "a label: write KEY or KEY=VALUE")]
 
 
 class Entry(Section):
-    command: Annotated[tuple[Argument, ...], BeforeValidator(_words)] = ()
+    command: Words = ()
     env: dict[Variable, Argument] = {}
     container: ContainerName | None = None
     label: Annotated[tuple[Label, ...], BeforeValidator(one_or_more)] = ()
     policy: Argument | None = None
     url: Annotated[str, AfterValidator(base_url)] | None = None
+    log: Argument | None = None
     companion_logs: Annotated[tuple[Argument, ...], BeforeValidator(one_or_more)] = ()
     companion_containers: Annotated[tuple[ContainerName, ...], BeforeValidator(one_or_more)] = ()
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
-        if sum(map(bool, (self.command, self.container, self.label))) != 1:
+        kinds = sum(map(bool, (self.command, self.container, self.label)))
+        if kinds > 1 or not (kinds or self.url):
             raise ValueError("give one of command, container and label")
+        if self.log and kinds:
+            raise ValueError("log goes with a url alone; this server's output is read anyway")
         if self.env and not self.command:
             raise ValueError("env goes with command; a container has its own variables")
         if self.url and self.label:
@@ -93,6 +82,7 @@ class Config(Section):
     version: Literal["1"]
     targets: dict[Annotated[str, shaped(TARGET_NAME, "a name: use letters, digits and ._-")], Entry]
     policy: Argument | None = None
+    observe: bool = False
     listen: Annotated[Argument, AfterValidator(_listen)] | None = None
     state_dir: Argument | None = None
     docker_host: Annotated[Argument, AfterValidator(docker_url)] | None = None

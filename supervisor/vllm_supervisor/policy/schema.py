@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from vllm_supervisor.model.states import Stage
+from vllm_supervisor.model.states import HookEvent, Stage
 from vllm_supervisor.policy.failures import Cause, Remedy, Signature
 from vllm_supervisor.policy.grammar import (
     CommandLineGrammar,
@@ -16,6 +16,7 @@ from vllm_supervisor.policy.grammar import (
     Patterns,
     Processes,
 )
+from vllm_supervisor.policy.hooks import Hook
 from vllm_supervisor.policy.values import (
     Count,
     Duration,
@@ -146,6 +147,8 @@ class Breaker(Section):
 
 class Stop(Section):
     evidence_timeout: Interval
+    unready_for: Duration
+    drain: Duration
     grace: Duration
     failed_grace: Duration
     kill_timeout: Interval
@@ -171,6 +174,7 @@ class Policy(Section):
     breaker: Breaker
     stop: Stop
     retention: Retention
+    hooks: dict[Id, Hook] = {}
     signatures: dict[Id, Signature]
     causes: dict[Id, Cause]
     remedies: dict[Id, Remedy]
@@ -198,6 +202,10 @@ class Policy(Section):
             for pattern in signature.match
         ]
         return PatternSet(entries)
+
+    def hooks_for(self, event: HookEvent, cause: str | None) -> tuple[str, ...]:
+        hooks = ((name, hook) for name, hook in self.hooks.items() if event in hook.events)
+        return tuple(name for name, hook in hooks if not hook.causes or cause in hook.causes)
 
     def is_second_hand(self, signature: Signature) -> bool:
         """Whether its message comes from others than the one that failed."""

@@ -1,6 +1,7 @@
 """The kinds of value in a policy file. Each is read from text, as the user typed it."""
 
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -15,6 +16,7 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _NUMBER = r"(\d{1,12}(?:\.\d+)?|\.\d+)"
 _SPAN = rf"{_NUMBER} *(ms|min|s|m|h|d) *"
+_SHELL_SYNTAX = re.compile(r"#|\d?>|(?:<|[|&]{1,2}|;)$")
 
 
 class Section(BaseModel):
@@ -92,7 +94,7 @@ def _text(value: object) -> str:
     return value
 
 
-def _duration(value: object) -> float:
+def parse_duration(value: object) -> float:
     text = _text(value).strip()
     if not re.fullmatch(f"(?:{_SPAN})+", text):
         raise ValueError(f"{text!r} is not a duration; write it like 90s, 1.5m or 1h30m")
@@ -126,6 +128,18 @@ def _pattern(value: object) -> Pattern:
     return pattern
 
 
+def _words(command: object) -> object:
+    """Text is split as a shell would split it. YAML may have joined its continued lines."""
+    if not isinstance(command, str):
+        return command
+    words = shlex.split(re.sub(r"(?<=\s)\\\s|\\\n", " ", command))
+    if needs_shell := next(filter(None, map(_SHELL_SYNTAX.match, words)), None):
+        raise ValueError(
+            f"no shell runs this, so {needs_shell[0]} would be an argument; use a list"
+        )
+    return words
+
+
 def _above_zero(value: float) -> float:
     if value <= 0:
         raise ValueError("must be more than zero")
@@ -145,7 +159,7 @@ def one_or_more(value: object) -> Sequence[object]:
     return value if isinstance(value, list) else [value]
 
 
-Duration = Annotated[float, PlainValidator(_duration)]
+Duration = Annotated[float, PlainValidator(parse_duration)]
 Interval = Annotated[Duration, AfterValidator(_above_zero)]
 Rate = Annotated[float, PlainValidator(_rate), AfterValidator(_above_zero)]
 Size = Annotated[float, PlainValidator(_size), AfterValidator(_above_zero)]
@@ -158,4 +172,5 @@ Flag = Annotated[str, shaped(r"--[a-z][\w.-]*", "a long flag, such as --enforce-
 Variable = Annotated[str, shaped(r"[A-Za-z_]\w*", "the name of an environment variable")]
 Setting = Annotated[str, shaped(r"--[a-z][\w.-]*|[A-Za-z_]\w*", "a long flag or a variable")]
 Argument = Annotated[str, shaped(r"[^\x00]*", "free of NUL characters")]
+Words = Annotated[tuple[Argument, ...], BeforeValidator(_words)]
 UrlPath = Annotated[str, shaped(r"/[!-~]*", "a path that starts with /")]

@@ -5,10 +5,13 @@ Only addresses, paths and intervals are changed. The rules are loaded from where
 
 import json
 import os
+import re
 import subprocess
 import time
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
 from urllib.parse import urlencode
 
 import yaml
@@ -104,3 +107,57 @@ class Prometheus(Server):
         """[{"metric": LABELS, "values": [[TIME, TEXT]]}]. Times are Unix times."""
         answer = self.get("/api/v1/query_range", query=expr, start=start, end=end, step=step)
         return answer["data"]["result"]
+
+
+class Webhook:
+    """Keeps what Alertmanager sends, in order."""
+
+    def __init__(self):
+        self.received = received = []
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+                self.send_response(200)
+                self.end_headers()
+
+            def log_message(self, *_):
+                pass
+
+        self._server = HTTPServer(("127.0.0.1", free_port()), Handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def messages(self, receiver, **group):
+        return [
+            message
+            for message in self.received
+            if message["receiver"] == receiver and message["groupLabels"].items() >= group.items()
+        ]
+
+    def story(self, receiver, **group):
+        """The names of the alerts that were firing, a list for each message; [] is "resolved"."""
+        return [
+            sorted(a["labels"]["alertname"] for a in message["alerts"] if a["status"] == "firing")
+            for message in self.messages(receiver, **group)
+        ]
+
+
+class Alertmanager(Server):
+    """With the example's commented webhooks filled in, as a user would."""
+
+    def __init__(self, folder, webhook):
+        text = ALERTMANAGER.read_text().replace("# webhook_configs", "webhook_configs")
+        text = re.sub(r"\w+_URL", webhook.url, text)
+        text = re.sub(r"(group_wait|group_interval): \w+", r"\1: 2s", text)
+        flags = "--storage.path=data", "--cluster.listen-address="
+        super().__init__(folder, "prometheus-alertmanager", yaml.safe_load(text), *flags)
+        # Where it looks for its templates: see `install`.
+        (self.folder / "usr").symlink_to(program("amtool").resolve().parents[1])

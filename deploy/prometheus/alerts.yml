@@ -1,6 +1,197 @@
+# Alerts for vllm-supervisor, for Prometheus 2.42 or later. docs/runbook.md has an entry for each.
+#
+# `page`: a server does not answer, or nothing protects it. `ticket`: it can wait for the morning.
+# A target is known by job, instance and target, as many supervisors call theirs `vllm`.
 groups:
   - name: vllm-supervisor
     rules:
+      # The three records read their own last result. A supervisor's series vanish with it, and
+      # without this memory its death would be reported as the end of the outage.
+
+      # Each open outage; 1 if the supervisor only observes, else 0. An operator's hold keeps a new
+      # one from paging, but does not resolve one that has.
+      - record: target:vllm_supervisor_outage:observing
+        expr: |
+          (
+            0 * vllm_supervisor_outage_duration_seconds
+            + on (job, instance, target) group_left vllm_supervisor_observing
+            unless on (job, instance, target) vllm_supervisor_hold_remaining_seconds > 0
+          ) or (
+            target:vllm_supervisor_outage:observing
+            and on (job, instance, target) vllm_supervisor_outage_duration_seconds
+          ) or (
+            target:vllm_supervisor_outage:observing and on (job, instance) up == 0
+          )
+
+      # Until it serves again: a failed target is retried every half hour, and that is no news.
+      - record: target:vllm_supervisor_state:given_up
+        expr: |
+          max without (state) (vllm_supervisor_state{state="failed"} == 1)
+          or (
+            target:vllm_supervisor_state:given_up
+            and on (job, instance, target) target:vllm_supervisor_outage:observing
+          ) or (
+            target:vllm_supervisor_state:given_up and on (job, instance) up == 0
+          )
+
+      # Each supervisor, with its target's name if it has just one. `run -- vllm serve` gives up by
+      # exiting, and the name puts that on the page that is open for the outage.
+      - record: instance:vllm_supervisor:labels
+        expr: |
+          (instance:vllm_supervisor:labels and on (job, instance) up == 0)
+          or on (job, instance) (
+            vllm_supervisor_ready
+            and on (job, instance) count by (job, instance) (vllm_supervisor_ready) == 1
+          )
+          or on (job, instance) up{job="vllm-supervisor"}
+
+      # These two have no `for`: a verdict has had its wait. They come before VllmGaveUp, which
+      # inhibits them, so that Alertmanager hears of their end first.
+      - alert: VllmHung
+        expr: target:vllm_supervisor_outage:observing{verdict="hung"}
+        labels: &outage-labels
+          severity: page
+          mode: "{{ if $value }}observe{{ else }}supervise{{ end }}"
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} hung: {{ $labels.cause }}"
+          description: &outage-description >-
+            {{ if $value }}This supervisor only observes, and will not restart it.{{ else
+            }}The supervisor restarts it if it can. This resolves when it serves.{{ end }}
+          runbook_url: docs/runbook.md#vllmhung
+
+      - alert: VllmCrashed
+        expr: target:vllm_supervisor_outage:observing{verdict="failed"}
+        labels: *outage-labels
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} crashed: {{ $labels.cause }}"
+          description: *outage-description
+          runbook_url: docs/runbook.md#vllmcrashed
+
+      # The outage lends its cause. A target that cannot be supervised at all may have none.
+      - alert: VllmGaveUp
+        expr: |
+          (
+            target:vllm_supervisor_outage:observing
+            and on (job, instance, target) target:vllm_supervisor_state:given_up
+          )
+          or on (job, instance, target) target:vllm_supervisor_state:given_up
+        labels: {severity: page}
+        annotations:
+          summary: >-
+            The supervisor gave up on {{ $labels.target }} on {{ $labels.instance
+            }}{{ with $labels.cause }}: {{ . }}{{ end }}
+          description: It is down and needs you. `vllm-supervisor status` says what might help.
+          runbook_url: docs/runbook.md#vllmgaveup
+
+      # By default a doubt ends in a verdict within 2 minutes.
+      - alert: VllmSuspect
+        expr: |
+          vllm_supervisor_state_duration_seconds > 180
+          and on (job, instance, target) vllm_supervisor_state{state="suspect"} == 1
+          unless on (job, instance, target) vllm_supervisor_outage_duration_seconds
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} may be hung"
+          description: It has been unready for {{ $value | humanizeDuration }} without a verdict.
+          runbook_url: docs/runbook.md#vllmsuspect
+
+      # One that keeps dying may never be down for 30 s at a stretch.
       - alert: VllmSupervisorDown
-        expr: up{job="vllm-supervisor"} == 0
-        for: 1m
+        expr: |
+          instance:vllm_supervisor:labels and on (job, instance) (
+            up == 0 or changes(vllm_supervisor_process_start_time_seconds[10m]) >= 4
+          )
+        for: 30s
+        labels: {severity: page}
+        annotations:
+          summary: The supervisor on {{ $labels.instance }} is down, or keeps restarting
+          description: A server that it started may be down too. It may have given up and exited.
+          runbook_url: docs/runbook.md#vllmsupervisordown
+
+      # The last value stands for a while, so that this lasts until VllmSupervisorDown takes over.
+      - alert: VllmSupervisorStuck
+        expr: |
+          instance:vllm_supervisor:labels
+          and on (job, instance) last_over_time(vllm_supervisor_heartbeat_age_seconds[3m]) > 60
+        labels: {severity: page}
+        annotations:
+          summary: The supervisor on {{ $labels.instance }} is stuck
+          description: One of its loops has stood still for a minute, so it may miss a hang.
+          runbook_url: docs/runbook.md#vllmsupervisorstuck
+
+      - alert: VllmSupervisorAbsent
+        expr: absent(up{job="vllm-supervisor"})
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: Prometheus knows of no supervisor
+          description: The job vllm-supervisor has nothing to scrape, so no other alert can fire.
+          runbook_url: docs/runbook.md#vllmsupervisorabsent
+
+      # Below, `keep_firing_for` keeps a missed scrape from starting `for`, and a ticket, anew.
+
+      - alert: VllmRestartingRepeatedly
+        expr: |
+          sum without (reason) (increase(vllm_supervisor_restarts_total{reason="failure"}[1h])) >= 3
+          and on (job, instance, target) vllm_supervisor_ready
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} keeps failing"
+          description: It needed {{ $value | printf "%.0f" }} restarts in the last hour.
+          runbook_url: docs/runbook.md#vllmrestartingrepeatedly
+
+      # Longer than a remedy's usual probation, so that rungs that are only tried stay quiet.
+      - alert: VllmDegraded
+        expr: vllm_supervisor_remedy_active == 1
+        for: 15m
+        keep_firing_for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} runs with {{ $labels.remedy }}"
+          description: This fallback may cost speed or features, and stays until you reset it.
+          runbook_url: docs/runbook.md#vllmdegraded
+
+      - alert: VllmSlowStart
+        expr: |
+          vllm_supervisor_startup_duration_seconds > 20 * 60
+          and on (job, instance, target) vllm_supervisor_state{state=~"starting|warming"} == 1
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} is slow to start"
+          description: It was launched {{ $value | humanizeDuration }} ago and has not served yet.
+          runbook_url: docs/runbook.md#vllmslowstart
+
+      # A probe has no series from a relaunch until it is tried, so its last result stands. No
+      # deadline depends on `gpus`.
+      - alert: VllmProbeBlind
+        expr: |
+          last_over_time(vllm_supervisor_probe_available{probe!="gpus"}[1h]) == 0
+          and on (job, instance, target) vllm_supervisor_state{state="stopped"} == 0
+        for: 15m
+        keep_firing_for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: >-
+            The {{ $labels.probe }} probe of {{ $labels.target }} on {{ $labels.instance }} is blind
+          description: A hang is found later, or not at all. `vllm-supervisor status` says why.
+          runbook_url: docs/runbook.md#vllmprobeblind
+
+      - alert: VllmSupervisorHookFailing
+        expr: sum without (result) (increase(vllm_supervisor_hook_runs_total{result!="ok"}[1h])) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: >-
+            The hook {{ $labels.hook }} failed for {{ $labels.target }} on {{ $labels.instance }}
+          description: It failed, timed out or was dropped in the last hour.
+          runbook_url: docs/runbook.md#vllmsupervisorhookfailing
+
+      # Whoever sent the signal gets a few minutes to mend the file.
+      - alert: VllmSupervisorReloadFailed
+        expr: vllm_supervisor_last_reload_successful == 0
+        for: 5m
+        keep_firing_for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: The supervisor on {{ $labels.instance }} refused its new files
+          description: It keeps the old settings, but would not start with these files.
+          runbook_url: docs/runbook.md#vllmsupervisorreloadfailed

@@ -1,0 +1,398 @@
+# promtool test rules alerts_test.yml
+#
+# One sample a minute. `stale` is what Prometheus writes when a series vanishes or a scrape fails.
+# A check without `exp_alerts` expects silence.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a hang pages from its verdict until the target serves
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="silent-rank", verdict="hung"}
+        values: _ 0 60 stale
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0x5
+      - series: vllm_supervisor_hold_remaining_seconds{instance="a", target="chat"}
+        values: 0x5
+      - series: vllm_supervisor_state{instance="a", target="chat", state="failed"}
+        values: 0x5
+      - series: up{instance="a"}
+        values: 1x5
+      # Neither a namesake that is held, observed or down, nor a held neighbour, changes anything.
+      - series: vllm_supervisor_hold_remaining_seconds{instance="b", target="chat"}
+        values: 600x5
+      - series: vllm_supervisor_observing{instance="b", target="chat"}
+        values: 1x5
+      - series: up{instance="c"}
+        values: 0x5
+      - series: vllm_supervisor_hold_remaining_seconds{instance="a", target="embed"}
+        values: 600x5
+    alert_rule_test:
+      - {eval_time: 0m, alertname: VllmHung}
+      - eval_time: 1m
+        alertname: VllmHung
+        exp_alerts: &hung
+          - exp_labels: {severity: page, mode: supervise, instance: a, target: chat, cause: silent-rank, verdict: hung}
+            exp_annotations:
+              summary: "chat on a hung: silent-rank"
+              description: The supervisor restarts it if it can. This resolves when it serves.
+              runbook_url: docs/runbook.md#vllmhung
+      - {eval_time: 2m, alertname: VllmHung, exp_alerts: *hung}
+      - {eval_time: 2m, alertname: VllmCrashed}
+      - {eval_time: 2m, alertname: VllmGaveUp}
+      - {eval_time: 3m, alertname: VllmHung}
+
+  - name: a hold keeps an outage from paging, but does not resolve its page
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="silent-rank", verdict="hung"}
+        values: 0+60x3 stale
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0x4
+      - series: vllm_supervisor_hold_remaining_seconds{instance="a", target="chat"}
+        values: 120 60 0 600 540
+    alert_rule_test:
+      - {eval_time: 1m, alertname: VllmHung}
+      - {eval_time: 2m, alertname: VllmHung, exp_alerts: *hung}
+      - {eval_time: 3m, alertname: VllmHung, exp_alerts: *hung}
+      - {eval_time: 4m, alertname: VllmHung}
+
+  - name: the supervisor's death does not resolve an outage or a giving up
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="silent-rank", verdict="hung"}
+        values: 0 stale
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0 stale
+      - series: vllm_supervisor_state{instance="a", target="box", state="failed"}
+        values: 1 stale
+      - series: up{instance="a"}
+        values: 1 0x29 1
+    alert_rule_test:
+      - {eval_time: 30m, alertname: VllmHung, exp_alerts: *hung}
+      - eval_time: 30m
+        alertname: VllmGaveUp
+        exp_alerts:
+          - exp_labels: {severity: page, instance: a, target: box}
+            exp_annotations:
+              summary: The supervisor gave up on box on a
+              description: It is down and needs you. `vllm-supervisor status` says what might help.
+              runbook_url: docs/runbook.md#vllmgaveup
+      - {eval_time: 31m, alertname: VllmHung}
+      - {eval_time: 31m, alertname: VllmGaveUp}
+
+  - name: an observer's page says that it will not act
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="gpu-oom", verdict="failed"}
+        values: _ 0 stale
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 1x2
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: VllmCrashed
+        exp_alerts:
+          - exp_labels: {severity: page, mode: observe, instance: a, target: chat, cause: gpu-oom, verdict: failed}
+            exp_annotations:
+              summary: "chat on a crashed: gpu-oom"
+              description: This supervisor only observes, and will not restart it.
+              runbook_url: docs/runbook.md#vllmcrashed
+      - {eval_time: 1m, alertname: VllmHung}
+      - {eval_time: 2m, alertname: VllmCrashed}
+
+  - name: giving up lasts through a retry, and is forgotten by the next outage
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="gpu-oom", verdict="failed"}
+        values: 0 60 120 stale 0
+      - series: vllm_supervisor_state{instance="a", target="chat", state="failed"}
+        values: 0 1 0 0 0
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0x4
+      - series: up{instance="a"}
+        values: 1x4
+      # A namesake's outage is its own.
+      - series: vllm_supervisor_outage_duration_seconds{instance="b", target="chat", cause="gpu-oom", verdict="failed"}
+        values: 0+60x4
+      - series: vllm_supervisor_observing{instance="b", target="chat"}
+        values: 0x4
+    alert_rule_test:
+      - {eval_time: 0m, alertname: VllmGaveUp}
+      - eval_time: 1m
+        alertname: VllmGaveUp
+        exp_alerts: &gave-up
+          - exp_labels: {severity: page, instance: a, target: chat, cause: gpu-oom, verdict: failed}
+            exp_annotations:
+              summary: "The supervisor gave up on chat on a: gpu-oom"
+              description: It is down and needs you. `vllm-supervisor status` says what might help.
+              runbook_url: docs/runbook.md#vllmgaveup
+      - {eval_time: 2m, alertname: VllmGaveUp, exp_alerts: *gave-up}
+      - {eval_time: 3m, alertname: VllmGaveUp}
+      - {eval_time: 4m, alertname: VllmGaveUp}
+
+  - name: a long doubt pages until there is a verdict
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_state{instance="a", target="chat", state="suspect"}
+        values: 1x5
+      - series: vllm_supervisor_state_duration_seconds{instance="a", target="chat"}
+        values: 0+60x5
+      # An observed target stays suspect after its verdict.
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="silent-rank", verdict="hung"}
+        values: _x5 0
+      - series: vllm_supervisor_state{instance="b", target="chat", state="suspect"}
+        values: 0x5
+      - series: vllm_supervisor_state{instance="b", target="chat", state="held"}
+        values: 1x5
+      - series: vllm_supervisor_state_duration_seconds{instance="b", target="chat"}
+        values: 0+60x5
+    alert_rule_test:
+      - {eval_time: 3m, alertname: VllmSuspect}
+      - eval_time: 4m
+        alertname: VllmSuspect
+        exp_alerts:
+          - exp_labels: {severity: page, instance: a, target: chat}
+            exp_annotations:
+              summary: chat on a may be hung
+              description: It has been unready for 4m 0s without a verdict.
+              runbook_url: docs/runbook.md#vllmsuspect
+      - {eval_time: 5m, alertname: VllmSuspect}
+
+  - name: a supervisor that is down keeps the name of its only target, and one missed scrape is quiet
+    interval: 1m
+    input_series:
+      - series: up{job="vllm-supervisor", instance="a"}
+        values: 1 0 1 0x27 1
+      - series: vllm_supervisor_ready{job="vllm-supervisor", instance="a", target="chat"}
+        values: 1 stale 1 stale _x27 1
+      - series: up{job="node", instance="a"}
+        values: 0x31
+    alert_rule_test:
+      - {eval_time: 1m, alertname: VllmSupervisorDown}
+      - {eval_time: 3m, alertname: VllmSupervisorDown}
+      - eval_time: 4m
+        alertname: VllmSupervisorDown
+        exp_alerts: &down-with-target
+          - exp_labels: {severity: page, job: vllm-supervisor, instance: a, target: chat}
+            exp_annotations: &down-text
+              summary: The supervisor on a is down, or keeps restarting
+              description: A server that it started may be down too. It may have given up and exited.
+              runbook_url: docs/runbook.md#vllmsupervisordown
+      - {eval_time: 30m, alertname: VllmSupervisorDown, exp_alerts: *down-with-target}
+      - {eval_time: 30m, alertname: VllmSupervisorAbsent}
+      - {eval_time: 31m, alertname: VllmSupervisorDown}
+
+  - name: a supervisor of many targets is one alert
+    interval: 1m
+    input_series:
+      - series: up{job="vllm-supervisor", instance="a"}
+        values: 1 1 0 0
+      - series: vllm_supervisor_ready{job="vllm-supervisor", instance="a", target="chat"}
+        values: 1 1 stale
+      - series: vllm_supervisor_ready{job="vllm-supervisor", instance="a", target="embed"}
+        values: _ 1 stale
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: VllmSupervisorDown
+        exp_alerts: &down
+          - exp_labels: {severity: page, job: vllm-supervisor, instance: a}
+            exp_annotations: *down-text
+
+  - name: a supervisor that never answered is down
+    interval: 1m
+    input_series:
+      - series: up{job="vllm-supervisor", instance="a"}
+        values: 0 0
+    alert_rule_test:
+      - {eval_time: 1m, alertname: VllmSupervisorDown, exp_alerts: *down}
+
+  - name: a supervisor that keeps dying is down, though it answers every scrape
+    interval: 1m
+    input_series:
+      - series: up{job="vllm-supervisor", instance="a"}
+        values: 1x15
+      - series: vllm_supervisor_process_start_time_seconds{job="vllm-supervisor", instance="a"}
+        values: 0+60x4 240x10
+    alert_rule_test:
+      - {eval_time: 4m, alertname: VllmSupervisorDown}
+      - {eval_time: 5m, alertname: VllmSupervisorDown, exp_alerts: *down}
+      - {eval_time: 15m, alertname: VllmSupervisorDown}
+
+  - name: a stuck supervisor pages until it is down or well
+    interval: 1m
+    input_series:
+      - series: up{job="vllm-supervisor", instance="a"}
+        values: 1 1 1 0 0 1
+      - series: vllm_supervisor_heartbeat_age_seconds{job="vllm-supervisor", instance="a"}
+        values: 0.5 20 80 stale _ 0.5
+    alert_rule_test:
+      - {eval_time: 1m, alertname: VllmSupervisorStuck}
+      - eval_time: 2m
+        alertname: VllmSupervisorStuck
+        exp_alerts: &stuck
+          - exp_labels: {severity: page, job: vllm-supervisor, instance: a}
+            exp_annotations:
+              summary: The supervisor on a is stuck
+              description: One of its loops has stood still for a minute, so it may miss a hang.
+              runbook_url: docs/runbook.md#vllmsupervisorstuck
+      - {eval_time: 4m, alertname: VllmSupervisorStuck, exp_alerts: *stuck}
+      - {eval_time: 4m, alertname: VllmSupervisorDown, exp_alerts: *down}
+      - {eval_time: 5m, alertname: VllmSupervisorStuck}
+
+  - name: a job with nothing to scrape pages
+    interval: 1m
+    input_series:
+      - series: up{job="vllm-supervisor", instance="a"}
+        values: 1 stale
+      - series: up{job="node", instance="a"}
+        values: 1x6
+    alert_rule_test:
+      - {eval_time: 5m, alertname: VllmSupervisorAbsent}
+      - eval_time: 6m
+        alertname: VllmSupervisorAbsent
+        exp_alerts:
+          - exp_labels: {severity: page, job: vllm-supervisor}
+            exp_annotations:
+              summary: Prometheus knows of no supervisor
+              description: The job vllm-supervisor has nothing to scrape, so no other alert can fire.
+              runbook_url: docs/runbook.md#vllmsupervisorabsent
+
+  - name: three restarts in an hour are a ticket, unless an operator asked or the target is gone
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_restarts_total{instance="a", target="chat", reason="failure"}
+        values: 0x59 1x9 2x9 0 1x79 # the supervisor itself restarts before the third
+      - series: vllm_supervisor_restarts_total{instance="a", target="chat", reason="operator"}
+        values: 0+1x160
+      - series: vllm_supervisor_ready{instance="a", target="chat"}
+        values: 1x160
+      - series: vllm_supervisor_restarts_total{instance="a", target="removed", reason="failure"}
+        values: 0x59 5 stale
+    alert_rule_test:
+      - {eval_time: 80m, alertname: VllmRestartingRepeatedly}
+      - eval_time: 81m
+        alertname: VllmRestartingRepeatedly
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: a, target: chat}
+            exp_annotations:
+              summary: chat on a keeps failing
+              description: It needed 3 restarts in the last hour.
+              runbook_url: docs/runbook.md#vllmrestartingrepeatedly
+      - {eval_time: 130m, alertname: VllmRestartingRepeatedly}
+
+  - name: a remedy that stays is a ticket, and one that is taken back is not
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_remedy_active{instance="a", target="chat", remedy="no-p2p"}
+        values: 1x9 0x30
+      - series: vllm_supervisor_remedy_active{instance="a", target="chat", remedy="enforce-eager"}
+        values: 0x9 1x19 stale 1 0x8
+    alert_rule_test:
+      - {eval_time: 9m, alertname: VllmDegraded}
+      - {eval_time: 24m, alertname: VllmDegraded}
+      - eval_time: 25m
+        alertname: VllmDegraded
+        exp_alerts: &degraded
+          - exp_labels: {severity: ticket, instance: a, target: chat, remedy: enforce-eager}
+            exp_annotations:
+              summary: chat on a runs with enforce-eager
+              description: This fallback may cost speed or features, and stays until you reset it.
+              runbook_url: docs/runbook.md#vllmdegraded
+      - {eval_time: 30m, alertname: VllmDegraded, exp_alerts: *degraded}
+      - {eval_time: 40m, alertname: VllmDegraded}
+
+  - name: a start of more than 20 minutes is a ticket, unless it is held
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_startup_duration_seconds{instance="a", target="chat"}
+        values: 0+60x21 0x8
+      - series: vllm_supervisor_state{instance="a", target="chat", state="warming"}
+        values: 1x21 0x8
+      - series: vllm_supervisor_startup_duration_seconds{instance="b", target="chat"}
+        values: 0+60x30
+      - series: vllm_supervisor_state{instance="b", target="chat", state="starting"}
+        values: 0x30
+      - series: vllm_supervisor_state{instance="b", target="chat", state="held"}
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 20m, alertname: VllmSlowStart}
+      - eval_time: 21m
+        alertname: VllmSlowStart
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: a, target: chat}
+            exp_annotations:
+              summary: chat on a is slow to start
+              description: It was launched 21m 0s ago and has not served yet.
+              runbook_url: docs/runbook.md#vllmslowstart
+      - {eval_time: 22m, alertname: VllmSlowStart}
+
+  - name: a blind probe is one ticket through a relaunch
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_probe_available{instance="a", target="chat", probe="stacks"}
+        values: 0x19 stale _x19 1x10
+      - series: vllm_supervisor_state{instance="a", target="chat", state="stopped"}
+        values: 0x34 stale 0x14
+      # Quiet: a machine without NVIDIA's driver, an overload, and a target that has been stopped.
+      - series: vllm_supervisor_probe_available{instance="a", target="chat", probe="gpus"}
+        values: 0x50
+      - series: vllm_supervisor_probe_available{instance="a", target="chat", probe="canary"}
+        values: 1x9 0x9 1x30
+      - series: vllm_supervisor_probe_available{instance="b", target="chat", probe="stacks"}
+        values: 0 stale
+      - series: vllm_supervisor_state{instance="b", target="chat", state="stopped"}
+        values: 0 1x49
+    alert_rule_test:
+      - {eval_time: 14m, alertname: VllmProbeBlind}
+      - eval_time: 15m
+        alertname: VllmProbeBlind
+        exp_alerts: &blind
+          - exp_labels: {severity: ticket, instance: a, target: chat, probe: stacks}
+            exp_annotations:
+              summary: The stacks probe of chat on a is blind
+              description: A hang is found later, or not at all. `vllm-supervisor status` says why.
+              runbook_url: docs/runbook.md#vllmprobeblind
+      - {eval_time: 35m, alertname: VllmProbeBlind, exp_alerts: *blind}
+      - {eval_time: 50m, alertname: VllmProbeBlind}
+
+  - name: a hook that fails in two ways is one ticket
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_hook_runs_total{instance="a", target="chat", hook="chat-room", result="ok"}
+        values: 0+1x70
+      - series: vllm_supervisor_hook_runs_total{instance="a", target="chat", hook="chat-room", result="timed-out"}
+        values: 0x4 1x65
+      - series: vllm_supervisor_hook_runs_total{instance="a", target="chat", hook="chat-room", result="failed"}
+        values: 0x5 1x64
+    alert_rule_test:
+      - {eval_time: 4m, alertname: VllmSupervisorHookFailing}
+      - eval_time: 5m
+        alertname: VllmSupervisorHookFailing
+        exp_alerts: &hook
+          - exp_labels: {severity: ticket, instance: a, target: chat, hook: chat-room}
+            exp_annotations:
+              summary: The hook chat-room failed for chat on a
+              description: It failed, timed out or was dropped in the last hour.
+              runbook_url: docs/runbook.md#vllmsupervisorhookfailing
+      - {eval_time: 6m, alertname: VllmSupervisorHookFailing, exp_alerts: *hook}
+      - {eval_time: 70m, alertname: VllmSupervisorHookFailing}
+
+  - name: a bad file is a ticket, unless it is mended at once
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_last_reload_successful{instance="a"}
+        values: 1 0 0 1 0x5 stale 1x9
+    alert_rule_test:
+      - {eval_time: 2m, alertname: VllmSupervisorReloadFailed}
+      - {eval_time: 8m, alertname: VllmSupervisorReloadFailed}
+      - eval_time: 9m
+        alertname: VllmSupervisorReloadFailed
+        exp_alerts: &reload
+          - exp_labels: {severity: ticket, instance: a}
+            exp_annotations:
+              summary: The supervisor on a refused its new files
+              description: It keeps the old settings, but would not start with these files.
+              runbook_url: docs/runbook.md#vllmsupervisorreloadfailed
+      - {eval_time: 10m, alertname: VllmSupervisorReloadFailed, exp_alerts: *reload}
+      - {eval_time: 20m, alertname: VllmSupervisorReloadFailed}

@@ -151,7 +151,7 @@ tests:
       - {eval_time: 3m, alertname: VllmSuspect}
       - eval_time: 4m
         alertname: VllmSuspect
-        exp_alerts:
+        exp_alerts: &suspect
           - exp_labels: {severity: page, instance: a, target: chat}
             exp_annotations:
               summary: chat on a may be hung
@@ -269,7 +269,10 @@ tests:
         values: 1x160
       - series: vllm_supervisor_restarts_total{instance="a", target="removed", reason="failure"}
         values: 0x59 5 stale
+      - series: vllm_supervisor_ready{instance="b", target="removed"}
+        values: 1x160
     alert_rule_test:
+      - {eval_time: 60m, alertname: VllmRestartingRepeatedly}
       - {eval_time: 80m, alertname: VllmRestartingRepeatedly}
       - eval_time: 81m
         alertname: VllmRestartingRepeatedly
@@ -315,6 +318,8 @@ tests:
         values: 0x30
       - series: vllm_supervisor_state{instance="b", target="chat", state="held"}
         values: 1x30
+      - series: vllm_supervisor_state{instance="b", target="embed", state="starting"}
+        values: 1x30
     alert_rule_test:
       - {eval_time: 20m, alertname: VllmSlowStart}
       - eval_time: 21m
@@ -343,6 +348,10 @@ tests:
         values: 0 stale
       - series: vllm_supervisor_state{instance="b", target="chat", state="stopped"}
         values: 0 1x49
+      - series: vllm_supervisor_state{instance="b", target="chat", state="serving"}
+        values: 0x50
+      - series: vllm_supervisor_state{instance="b", target="embed", state="stopped"}
+        values: 0x50
     alert_rule_test:
       - {eval_time: 14m, alertname: VllmProbeBlind}
       - eval_time: 15m
@@ -396,3 +405,82 @@ tests:
               runbook_url: docs/runbook.md#vllmsupervisorreloadfailed
       - {eval_time: 10m, alertname: VllmSupervisorReloadFailed, exp_alerts: *reload}
       - {eval_time: 20m, alertname: VllmSupervisorReloadFailed}
+
+  - name: a neighbour's or a namesake's outage neither prolongs nor hides a target's alerts
+    interval: 1m
+    input_series:
+      # Down all the while: a's embed, and b's chat.
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="embed", cause="gpu-oom", verdict="failed"}
+        values: 0+60x4
+      - series: vllm_supervisor_observing{instance="a", target="embed"}
+        values: 0x4
+      - series: vllm_supervisor_outage_duration_seconds{instance="b", target="chat", cause="gpu-oom", verdict="failed"}
+        values: 0+60x4
+      - series: vllm_supervisor_observing{instance="b", target="chat"}
+        values: 0x4
+      - series: up{instance="c"}
+        values: 0x4
+      # a's chat hangs, is given up on, serves, and is then in doubt.
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="silent-rank", verdict="hung"}
+        values: 0 60 stale
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0x4
+      - series: vllm_supervisor_state{instance="a", target="chat", state="failed"}
+        values: 0 1 0 0 0
+      - series: vllm_supervisor_state{instance="a", target="chat", state="suspect"}
+        values: 0 0 0 1 1
+      - series: vllm_supervisor_state_duration_seconds{instance="a", target="chat"}
+        values: 0 0 0 0 240
+      - series: vllm_supervisor_state_duration_seconds{instance="a", target="rerank"}
+        values: 900x4
+    alert_rule_test:
+      - {eval_time: 0m, alertname: VllmHung, exp_alerts: *hung}
+      - {eval_time: 2m, alertname: VllmHung}
+      - {eval_time: 2m, alertname: VllmGaveUp}
+      - {eval_time: 4m, alertname: VllmSuspect, exp_alerts: *suspect}
+
+  - name: each target that is given up on is an alert, with or without an outage
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="gpu-oom", verdict="failed"}
+        values: "0"
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: "0"
+      - series: vllm_supervisor_state{instance="a", target="chat", state="failed"}
+        values: "1"
+      - series: vllm_supervisor_state{instance="a", target="embed", state="failed"}
+        values: "1"
+      - series: vllm_supervisor_state{instance="b", target="chat", state="failed"}
+        values: "1"
+      - series: vllm_supervisor_state{instance="b", target="embed", state="serving"}
+        values: "1"
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="VllmGaveUp"})
+        exp_samples: [{value: 3}]
+
+  - name: each supervisor is judged alone
+    interval: 1m
+    input_series:
+      - series: up{job="vllm-supervisor", instance="a"}
+        values: 1x2
+      - series: vllm_supervisor_heartbeat_age_seconds{job="vllm-supervisor", instance="a"}
+        values: 80x2
+      - series: vllm_supervisor_ready{job="vllm-supervisor", instance="a", target="chat"}
+        values: 1x2
+      - series: vllm_supervisor_ready{job="vllm-supervisor", instance="a", target="embed"}
+        values: _ 1 1
+      - series: up{job="vllm-supervisor", instance="b"}
+        values: 0x2
+      - series: up{job="vllm-supervisor", instance="c"}
+        values: 1x2
+      - series: vllm_supervisor_ready{job="vllm-supervisor", instance="c", target="chat"}
+        values: 1x2
+    promql_expr_test:
+      - expr: count by (alertname, instance, target) (ALERTS)
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="VllmSupervisorStuck", instance="a"}', value: 1}
+          - {labels: '{alertname="VllmSupervisorDown", instance="b"}', value: 1}
+      - expr: count by (instance, target) (instance:vllm_supervisor:labels{target!=""})
+        eval_time: 2m
+        exp_samples: [{labels: '{instance="c", target="chat"}', value: 1}]

@@ -33,7 +33,7 @@ def test_its_own_tool_accepts(command):
 
 def test_every_alert_is_tested_firing_and_quiet():
     """promtool passes a quiet check of a misspelt alert, so the names are compared both ways."""
-    checks = [check for case in load(CASES)["tests"] for check in case["alert_rule_test"]]
+    checks = [check for case in load(CASES)["tests"] for check in case.get("alert_rule_test", ())]
     tested = {(check["alertname"], bool(check.get("exp_alerts"))) for check in checks}
     assert tested == {(name, fires) for name in ALERTS for fires in (True, False)}
 

@@ -160,6 +160,12 @@ class Daemon:
             s.value for s in samples if s.name == wanted and s.labels.items() >= labels.items()
         )
 
+    def ask(self, *arguments):
+        """What a command prints, given this daemon's state directory."""
+        done = cli(*arguments, "--state-dir", self.state_dir)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
     def incidents(self):
         return read_incidents(self.state_dir / "state.db") if self.events("start") else []
 

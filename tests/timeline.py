@@ -22,6 +22,7 @@ from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import topology_of
 
 TICK = 0.5
+HOOK_SECONDS = 20
 API, ENGINE, WORKER = 100, 200, 300  # pids; an engine's index or a rank is added
 SHM_WARNING = "No available shared memory broadcast block found in 60 seconds."
 
@@ -206,6 +207,9 @@ class World:
     def states(self):
         return [event.details["state"] for event in self.announced if event.event == "state"]
 
+    def count(self, kind):
+        return sum(isinstance(action, kind) for action in self.actions)
+
     def run(self, seconds):
         end = self.now + seconds
         while self.now + TICK <= end:
@@ -249,7 +253,7 @@ class World:
                 self.finished = "gave up" if gave_up else "stopped"
             case do.SaveRecording():
                 self.recordings.append(action)
-            case do.SaveHistory():
+            case do.SaveHistory() | do.Notify():
                 pass
             case _:
                 self._pending.append((action, self.now, self.target.generation))
@@ -279,6 +283,8 @@ class World:
                 self.launches.append(launch)
                 self.launched_at.append(self.now)
                 return seen.Launched(API)
+            case do.PrepareRelaunch():
+                return seen.HooksRan() if age >= HOOK_SECONDS else None
             case do.GatherEvidence(pids):
                 return seen.EvidenceGathered(self.server.threads(pids))
             case do.StopServer(_, grace):
@@ -291,3 +297,26 @@ class World:
                     self.server = None
                 return seen.ServerStopped(self.survivors)
         return self.server.answer(action, age) if self.server else seen.HoldChecked(None)
+
+
+SETTINGS = {"image": "sha256:new", "shm_size": str(64 * 2**20), "ipc": "private"}
+LAUNCH = replace(
+    command("vllm serve model -tp 2 --api-key sesame-street").launch, container=SETTINGS
+)
+
+
+class Attached(World):
+    def __init__(self, launch=LAUNCH, running=None, **options):
+        super().__init__(attached=True, stays_alive=True, **options)
+        self.find(launch, running)
+
+    def find(self, launch, running=None, is_new=False):
+        self.server = None
+        self.feed(seen.Found(launch, running or launch, is_new))
+        return self.run(0.5)
+
+    def _result(self, action, age):
+        if isinstance(action, do.StartServer):
+            self.server = None  # the runtime ends whatever is in the way
+        as_start = do.StartServer(action.launch) if isinstance(action, do.AttachServer) else action
+        return super()._result(as_start, age)

@@ -22,7 +22,7 @@ class Fleet:
             targets = [world.target for world in self.worlds]
             waiting = self.breaker.bars(targets, policy().breaker, self.worlds[0].now)
             for world in self.worlds:
-                if (waits := world.target.name in waiting) != bool(world.target.deferral):
+                if (waits := world.target.name in waiting) != bool(world.target.deferrals):
                     world.feed(Deferred(Deferrer.BREAKER, "it waits" if waits else None))
             starting = sum(target.state == "starting" for target in targets)
             self.most_starting = max(self.most_starting, starting)

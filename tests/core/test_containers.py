@@ -5,36 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from tests.timeline import API, WORKER, World, command
+from tests.timeline import API, LAUNCH, SETTINGS, WORKER, Attached
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.store.recordings import encode
 
-SETTINGS = {"image": "sha256:new", "shm_size": str(64 * 2**20), "ipc": "private"}
-LAUNCH = replace(
-    command("vllm serve model -tp 2 --api-key sesame-street").launch, container=SETTINGS
-)
 NO_ROOM = "RuntimeError: Insufficient space in /dev/shm"
-
-
-class Attached(World):
-    def __init__(self, launch=LAUNCH, running=None, **options):
-        super().__init__(attached=True, stays_alive=True, **options)
-        self.find(launch, running)
-
-    def find(self, launch, running=None, is_new=False):
-        self.server = None
-        self.feed(seen.Found(launch, running or launch, is_new))
-        return self.run(0.5)
-
-    def _result(self, action, age):
-        if isinstance(action, do.StartServer):
-            self.server = None  # the runtime ends whatever is in the way
-        as_start = do.StartServer(action.launch) if isinstance(action, do.AttachServer) else action
-        return super()._result(as_start, age)
-
-    def count(self, kind):
-        return sum(isinstance(action, kind) for action in self.actions)
 
 
 def crashing(message, unless=lambda launch: False):
@@ -157,7 +133,7 @@ def test_reset_restarts_only_a_server_that_has_remedies():
     assert world.serving().status.remedies == ("larger-shm",)
     world.feed(seen.ResetRequested())
     status = world.run(1).serving().status
-    assert (status.remedies, status.restarts, status.restarts_left) == ((), 1, 8)
+    assert (status.remedies, status.restarts, status.restarts_left) == ((), 2, 8)
     assert world.launches[-1] == LAUNCH
 
 

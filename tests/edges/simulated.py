@@ -15,7 +15,7 @@ hangs:
   frontend-stopped: {when: {frontend_stopped_for: 0.5s}}
   silent-rank: {when: {rank_apart_for: 1s, unexplained_for: 1s}}
 recovery: {backoff: {first: 0s}}
-stop: {grace: 2s, failed_grace: 0.2s}
+stop: {unready_for: 0.3s, grace: 2s, failed_grace: 0.2s}
 """
 
 

@@ -99,7 +99,10 @@ def test_reset_takes_remedies_back_and_only_over_the_private_socket(tmp_path):
     )
     with Simulated(tmp_path, "-tp", "2", faults=[fault]) as daemon:
         daemon.wait_until("serving", remedies=["enforce-eager"])
-        assert request(daemon.listen, "/api/v1/reset/vllm", {})[0] == 404
+        assert (
+            request(daemon.listen, "/api/v1/control", {"control": "reset", "target": "vllm"})[0]
+            == 404
+        )
         refused = cli("reset", "vlm", "--state-dir", daemon.state_dir)
         assert (refused.returncode, "choose from vllm" in refused.stderr) == (2, True)
         assert cli("reset", "--state-dir", daemon.state_dir).returncode == 0

@@ -5,10 +5,23 @@ Commands import the heavy packages only when they run, so that `status` starts q
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
-from vllm_supervisor.cli import check, demo, diagnose, incidents, replay, reset, run, status
+from vllm_supervisor import __version__
+from vllm_supervisor.cli import (
+    check,
+    demo,
+    diagnose,
+    hold,
+    incidents,
+    replay,
+    reset,
+    restart,
+    run,
+    status,
+)
 from vllm_supervisor.cli.common import EXIT_USAGE
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.report.text import printable
@@ -16,7 +29,6 @@ from vllm_supervisor.report.text import printable
 app = typer.Typer(
     help="Keeps vLLM servers answering: finds hangs, names the rank, restarts or falls back.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,  # it would print local variables, secrets among them
 )
@@ -26,11 +38,30 @@ for command in (
     status.status,
     incidents.incidents,
     replay.replay,
+    hold.hold,
+    hold.resume,
+    restart.restart,
     reset.reset,
     check.check,
     demo.demo,
 ):
     app.command()(command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"vllm-supervisor {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

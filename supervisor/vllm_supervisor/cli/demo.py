@@ -15,6 +15,7 @@ from typing import Any
 import typer
 
 from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.report.text import wants_colour
 from vllm_supervisor.simulator.faults import Fault, encode
 
 INTRODUCTION = """\
@@ -35,12 +36,13 @@ def demo() -> None:
         raise UsageError("the demo needs Linux")
     from vllm_supervisor.report.events import readable_event
 
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    colour = wants_colour(sys.stdout)
     print(INTRODUCTION, flush=True)
     port = _free_port()
     with tempfile.TemporaryDirectory() as folder, _daemon(Path(folder), port) as events:
         for event in events:
             if event.get("state", event["event"]) not in _ROUTINE:
+                event.pop("command", None)  # the simulator's, which says nothing of vLLM
                 print(readable_event(event, colour=colour), flush=True)
             if event["event"] == "recovered":
                 break

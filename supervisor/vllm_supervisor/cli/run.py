@@ -17,6 +17,7 @@ from vllm_supervisor.store.directory import StateDirectory
 
 if TYPE_CHECKING:
     from vllm_supervisor.daemon.settings import Settings
+    from vllm_supervisor.policy.config import Entry
 
 
 def _option(metavar: str, text: str, *names: str) -> typer.models.OptionInfo:
@@ -41,6 +42,12 @@ def run(
     url: Annotated[
         str | None, _option("URL", "The server's address, if its flags do not say.", "--url")
     ] = None,
+    observe: Annotated[
+        bool, typer.Option("--observe", help="Decide, record and export, but never act.")
+    ] = False,
+    log: Annotated[
+        str | None, _option("FILE", "The server's log, if --observe has only a --url.", "--log")
+    ] = None,
     name: Annotated[
         str | None,
         _option("NAME", "The target's name.  [default: vllm, or the container's]", "--name"),
@@ -56,7 +63,12 @@ def run(
     """Keep vLLM answering. Exits with 3 if it gives up on a server that it started."""
     if sys.platform != "linux":
         raise UsageError("supervising needs Linux")
-    if sum((bool(command), container is not None, config is not None)) != 1:
+    kinds = sum((bool(command), container is not None, config is not None))
+    if not kinds and url is not None and not observe:
+        raise UsageError("a server can only be observed by its --url alone; add --observe")
+    if kinds and log is not None:
+        raise UsageError("--log goes with --observe and a --url alone")
+    if kinds > 1 or not (kinds or url is not None):
         raise UsageError(
             "give a command to run, --container NAME or --config FILE, and only one; "
             "try: vllm-supervisor run -- vllm serve MODEL"
@@ -67,17 +79,19 @@ def run(
     import asyncio
 
     from vllm_supervisor.daemon.main import supervise
-    from vllm_supervisor.daemon.settings import docker_of, from_file
+    from vllm_supervisor.daemon.settings import docker_of, for_one, from_file
     from vllm_supervisor.system.outlet import fill_standard_descriptors
 
     fill_standard_descriptors()
     if config is not None:
-        read: Callable[[], Settings] = partial(from_file, Path(config), policy)
+        read: Callable[[], Settings] = partial(from_file, Path(config), policy, observe=observe)
     else:
         if container is not None:
             container = _container_name(container, StateDirectory.at(state_dir))
         companions = companion_log or [], companion_container or []
-        read = _one_target(command or [], container, name, url, policy or "default", *companions)
+        entry = _entry(command or [], container, url, log, *companions)
+        name = _checked_name(name) or container or "vllm"
+        read = partial(for_one, name, entry, policy or "default", observe=observe)
     source = context.get_parameter_source("state_dir")
     typed = source is not None and source.name == "COMMANDLINE"
 
@@ -104,20 +118,24 @@ def _container_name(reference: str, state: StateDirectory) -> str:
     return asyncio.run(name_of(reference, docker_of(None), CustodyFiles(state.containers)))
 
 
-def _one_target(
-    command: list[str],
-    container: str | None,
-    name: str | None,
-    url: str | None,
-    policy: str,
-    companion_logs: list[str],
-    companion_containers: list[str],
-) -> Callable[[], "Settings"]:
-    from vllm_supervisor.daemon.settings import for_one
-    from vllm_supervisor.policy.config import CONTAINER_NAME, TARGET_NAME, Entry, base_url
+def _checked_name(name: str | None) -> str | None:
+    from vllm_supervisor.policy.config import TARGET_NAME
 
     if name is not None and not re.fullmatch(TARGET_NAME, name):
         raise UsageError(f"--name takes up to 63 letters, digits and ._- but got {name!r}")
+    return name
+
+
+def _entry(
+    command: list[str],
+    container: str | None,
+    url: str | None,
+    log: str | None,
+    companion_logs: list[str],
+    companion_containers: list[str],
+) -> "Entry":
+    from vllm_supervisor.policy.config import CONTAINER_NAME, Entry, base_url
+
     for companion in companion_containers:
         if not re.fullmatch(CONTAINER_NAME, companion):
             raise UsageError(f"--companion-container takes a container's name, not {companion!r}")
@@ -125,11 +143,11 @@ def _one_target(
         url = None if url is None else base_url(url)
     except ValueError as error:
         raise UsageError(f"--url {error}") from None
-    entry = Entry.model_construct(
+    return Entry.model_construct(
         command=tuple(command),
         container=container,
         url=url,
+        log=log,
         companion_logs=tuple(companion_logs),
         companion_containers=tuple(companion_containers),
     )
-    return partial(for_one, name or container or "vllm", entry, policy)

@@ -1,30 +1,50 @@
 """`status`: ask the running supervisor, or else read what the last one left."""
 
 import json
+import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict
+from typing import Annotated
+
+import typer
 
 from vllm_supervisor.cli.common import AsJson, StateDir
 from vllm_supervisor.cli.control import ask_supervisor
+from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.states import State
-from vllm_supervisor.model.status import TargetStatus
+from vllm_supervisor.model.status import Status, TargetStatus
 from vllm_supervisor.report.status_text import status_text
+from vllm_supervisor.report.text import printable, timestamp, wants_colour
 from vllm_supervisor.store.database import Document, read_histories
 from vllm_supervisor.store.directory import StateDirectory
 
+_EVERY = 1  # seconds
 
-def status(state_dir: StateDir = None, as_json: AsJson = False) -> None:
-    """Show each target's state, ranks, remedies and probes."""
+
+def status(
+    state_dir: StateDir = None,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Again each second, until ^C.")] = False,
+) -> None:
+    """Show what is wrong with each target, since when, and what happens next."""
     directory = StateDirectory.at(state_dir)
-    report = ask_supervisor(directory)
-    if report is None:
-        histories = read_histories(directory.database).items()
-        report = {"targets": [asdict(_unsupervised(name, past)) for name, past in histories]}
-    if as_json:
+    report = _report(directory)
+    if watch:
+        with suppress(KeyboardInterrupt):
+            (_stream if as_json else _watch)(directory)
+    elif as_json:
         print(json.dumps(report, indent=2))
     else:
-        texts = [status_text(target, time.time()) for target in report["targets"]]
-        print("\n\n".join(texts) or "No targets.")
+        print(status_text(report, colour=wants_colour(sys.stdout)))
+
+
+def _report(directory: StateDirectory) -> Document:
+    if (report := ask_supervisor(directory)) is not None:
+        return dict(report)
+    histories = read_histories(directory.database).items()
+    targets = tuple(_unsupervised(name, past) for name, past in histories)
+    return asdict(Status(targets, time.time(), running=False))
 
 
 def _unsupervised(name: str, history: Document) -> TargetStatus:
@@ -39,3 +59,37 @@ def _unsupervised(name: str, history: Document) -> TargetStatus:
         vllm_version=history["version"],
         on_probation=tuple(applied["remedy"] for applied in remedies if not applied["proven"]),
     )
+
+
+def _stream(directory: StateDirectory) -> None:
+    while True:
+        try:
+            print(json.dumps(_report(directory)), flush=True)
+        except UsageError as error:
+            print(f"vllm-supervisor: {printable(str(error))}", file=sys.stderr)
+        time.sleep(_EVERY)
+
+
+def _watch(directory: StateDirectory) -> None:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(force_terminal=sys.stdout.isatty())
+    if not console.is_terminal or console.is_dumb_terminal:
+        while True:
+            print(f"{_frame(directory)}\n", flush=True)
+            time.sleep(_EVERY)
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            live.update(Text.from_ansi(_frame(directory)), refresh=True)
+            time.sleep(_EVERY)
+
+
+def _frame(directory: StateDirectory) -> str:
+    """A supervisor that stops answering is news, and no reason to stop watching."""
+    try:
+        text = status_text(_report(directory), colour=wants_colour(sys.stdout))
+    except UsageError as error:
+        text = printable(str(error))
+    return f"{timestamp(time.time())}\n{text}"

@@ -56,7 +56,7 @@ class Breaker:
                 del self._turns[name]
                 self._at_once += target is not None and target.state is State.SERVING
             elif (
-                target.incident_counts.total() > turn.incidents or now - turn.began_at >= rule.turn
+                target.tally.incidents.total() > turn.incidents or now - turn.began_at >= rule.turn
             ):
                 del self._turns[name]
                 self._since[name] = self._since.pop(name)
@@ -66,12 +66,14 @@ class Breaker:
         due = [name for name in self._since if name not in self._turns and _is_due(targets[name])]
         free = max(self._at_once - len(self._turns), 0)
         for target in (targets[name] for name in due[:free]):
-            verdicts = target.incident_counts.total() + (target.task is Task.WATCHING)
+            verdicts = target.tally.incidents.total() + (target.task is Task.WATCHING)
             self._turns[target.name] = _Turn(now, verdicts)
         self.line = due[free:]
 
 
 def _in_trouble(target: Target) -> bool:
+    if target.observing or target.history.hold:  # it is not ours to restart
+        return False
     doubted = target.task is Task.WATCHING and target.is_doubted and not target.suspension
     return doubted or (bool(target.outage) and target.state not in _AT_REST)
 

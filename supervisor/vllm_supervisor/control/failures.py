@@ -4,7 +4,8 @@ from dataclasses import replace
 from random import Random
 from signal import SIGTERM
 
-from vllm_supervisor.control.incidents import add_evidence, open_incident
+from vllm_supervisor.control import holding, lifecycle, observing
+from vllm_supervisor.control.incidents import add_evidence, notify_of_verdict, open_incident
 from vllm_supervisor.control.target import Actions, Target, Task
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce, GatherEvidence, StopServer
@@ -17,18 +18,48 @@ from vllm_supervisor.recover.budget import backoff
 from vllm_supervisor.recover.decide import Decision, decide
 
 
-def fail_running(target: Target, view: View, diagnosis: Diagnosis, now: float) -> Actions:
-    yield from fail(target, diagnosis, now)
-    target.task = Task.GATHERING
-    yield GatherEvidence(tuple(m.pid for m in view.live_members() if m.role is not Role.HELPER))
+def hung(target: Target, view: View, diagnosis: Diagnosis, now: float) -> Actions:
+    yield from _fail(target, diagnosis, now)
+    if not target.observing:
+        target.task = Task.GATHERING
+    yield _gather(view)
 
 
-def evidence_gathered(target: Target, view: View, evidence: EvidenceGathered) -> Actions:
+def ended(target: Target, view: View, diagnosis: Diagnosis, now: float) -> Actions:
+    if target.unacted:  # it has had its verdict
+        yield from observing.after_end(target, now)
+    elif target.history.hold:
+        yield from holding.postpone(target, diagnosis, now)
+    else:
+        yield from _fail(target, diagnosis, now)
+        target.task, target.postponed = Task.GATHERING, None
+        yield _gather(view)
+
+
+def never_started(target: Target, diagnosis: Diagnosis, now: float) -> Actions:
+    yield from _fail(target, diagnosis, now)
+    yield from notify_of_verdict(target)
+    if target.observing:
+        yield from observing.after_end(target, now)
+    elif target.attached and target.state is State.FAILED:
+        yield from _stop_failed(target)
+    else:
+        yield from lifecycle.after_stop(target, now)
+
+
+def _gather(view: View) -> GatherEvidence:
+    return GatherEvidence(tuple(m.pid for m in view.live_members() if m.role is not Role.HELPER))
+
+
+def evidence_gathered(
+    target: Target, view: View, evidence: EvidenceGathered, now: float
+) -> Actions:
     yield from add_evidence(target, view, evidence)
-    yield from stop_failed(target)
+    yield from notify_of_verdict(target)
+    yield from observing.after_end(target, now) if target.observing else _stop_failed(target)
 
 
-def stop_failed(target: Target) -> Actions:
+def _stop_failed(target: Target) -> Actions:
     target.task, target.suspension = Task.STOPPING, None
     rests = target.attached and (
         target.state is State.FAILED or Deferrer.BREAKER in target.deferrals
@@ -37,9 +68,10 @@ def stop_failed(target: Target) -> Actions:
     yield StopServer(SIGTERM, target.policy.stop.failed_grace, leave_as)
 
 
-def fail(target: Target, diagnosis: Diagnosis, now: float) -> Actions:
+def _fail(target: Target, diagnosis: Diagnosis, now: float) -> Actions:
     decision = decide(diagnosis, target.history, target.command, target.policy, now)
-    yield from _carry_out(target, diagnosis, decision, now)
+    respond = observing.note_failure if target.observing else _carry_out
+    yield from respond(target, diagnosis, decision, now)
 
 
 def survived(target: Target, survivors: tuple[int, ...], now: float) -> Actions:
@@ -51,14 +83,13 @@ def survived(target: Target, survivors: tuple[int, ...], now: float) -> Actions:
     why = "a second server must not start beside it"
     decision = Decision(Response.GIVE_UP, why, history, (advice,) if advice else ())
     yield from _carry_out(target, diagnosis, decision, now)
+    yield from notify_of_verdict(target)
 
 
 def _carry_out(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
     yield from open_incident(target, diagnosis, decision, now)
     recovery, target.history = target.policy.recovery, decision.history
-    verdict = {"cause": diagnosis.cause, "ranks": list(diagnosis.ranks), "rule": diagnosis.rule}
-    yield Announce("verdict", diagnosis.reason, "error", verdict)
-
+    target.relaunch_asked = False
     plan = decision.reason
     if decision.response is Response.GIVE_UP:
         retries = target.stays_alive and not decision.permanent

@@ -6,12 +6,12 @@ from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.positions import position_of
 from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.detect.view import View
-from vllm_supervisor.model.actions import SaveIncident, SaveRecording
+from vllm_supervisor.model.actions import Announce, Notify, SaveIncident, SaveRecording
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.incident import Incident, Outcome, ProcessEvidence, Response
 from vllm_supervisor.model.observations import EvidenceGathered, Host
 from vllm_supervisor.model.recording import Recording, SetUp
-from vllm_supervisor.model.states import Role, Stage, State
+from vllm_supervisor.model.states import HookEvent, Role, Stage, State
 from vllm_supervisor.recover.decide import Decision
 from vllm_supervisor.vllm.showing import without_secrets
 
@@ -22,7 +22,9 @@ MAX_IN_OUTAGE = 50  # that are told of its length
 def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
     """Call while the history still has the remedies of the launch that failed."""
     yield from close_incident(target, Outcome.FAILED_AGAIN, now)
-    target.incident_counts[diagnosis.cause] += 1
+    target.tally.incidents[diagnosis.cause] += 1
+    if diagnosis.progress:  # or else there was no server to watch
+        target.tally.to_detect.add(max(diagnosis.down_for, 0))
     gives_up = decision.response is Response.GIVE_UP
     incident = Incident(
         target=target.name,
@@ -33,7 +35,7 @@ def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now:
         stage=diagnosis.stage,
         action=decision.response,
         action_reason=decision.reason,
-        outcome=Outcome.GAVE_UP if gives_up else Outcome.PENDING,
+        outcome=Outcome.GAVE_UP if gives_up and not target.observing else Outcome.PENDING,
         rule=diagnosis.rule,
         ranks=diagnosis.ranks,
         remedies=decision.history.remedy_names,
@@ -43,14 +45,17 @@ def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now:
         launch_before=target.shown(target.history.remedies),
         launch_after=None if gives_up else target.shown(decision.history.remedies),
         outage_began_at=_outage_began_at(target, diagnosis, now),
+        observed=target.observing,
     )
-    target.outage = [*target.outage[1 - MAX_IN_OUTAGE :], incident]
+    target.outage = [*target.outage[:1], *target.outage[1:][2 - MAX_IN_OUTAGE :], incident]
     yield SaveIncident(incident)
     recorder, target.recorder = target.recorder, None
     if recorder and target.view:
         yield SaveRecording(
             incident, Recording(_set_up(target), recorder.entries()), target.view.scrub
         )
+    verdict = {"cause": diagnosis.cause, "ranks": list(diagnosis.ranks), "rule": diagnosis.rule}
+    yield Announce("verdict", diagnosis.reason, "error", verdict)
 
 
 def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Actions:
@@ -93,9 +98,24 @@ def close_incident(target: Target, outcome: Outcome, now: float) -> Actions:
 def end_outage(target: Target, now: float) -> Actions:
     yield from close_incident(target, Outcome.RECOVERED, now)
     incidents, target.outage = target.outage, []
-    for incident in incidents:
-        seconds = now - (incident.outage_began_at or incident.at)
-        yield SaveIncident(replace(incident, outage_seconds=seconds))
+    target.tally.to_recover.add(now - incidents[0].at)
+    ended = [replace(i, outage_seconds=now - (i.outage_began_at or i.at)) for i in incidents]
+    yield from map(SaveIncident, ended)
+    yield from _notify(target, HookEvent.RECOVERY, ended[-1])
+
+
+def notify_of_verdict(target: Target) -> Actions:
+    """Once the incident has all the evidence that it will get."""
+    incident = target.outage[-1]
+    yield from _notify(target, HookEvent.VERDICT, incident)
+    if incident.action is Response.GIVE_UP:
+        yield from _notify(target, HookEvent.GIVE_UP, incident)
+
+
+def _notify(target: Target, event: HookEvent, incident: Incident) -> Actions:
+    """A hook may do anything, so none runs for a server that we only observe."""
+    if not target.observing and (hooks := target.policy.hooks_for(event, incident.cause)):
+        yield Notify(hooks, event, incident)
 
 
 def _outage_began_at(target: Target, diagnosis: Diagnosis, now: float) -> float | None:

@@ -9,11 +9,19 @@ from vllm_supervisor.control.incidents import close_incident
 from vllm_supervisor.control.recorder import Recorder
 from vllm_supervisor.control.target import Actions, Schedule, Target, Task
 from vllm_supervisor.detect.view import View
-from vllm_supervisor.model.actions import Announce, AttachServer, Finish, StartServer, StopServer
+from vllm_supervisor.model.actions import (
+    Announce,
+    AttachServer,
+    Finish,
+    PrepareRelaunch,
+    StartServer,
+    StopServer,
+)
 from vllm_supervisor.model.incident import Outcome
 from vllm_supervisor.model.observations import Launched
 from vllm_supervisor.model.recording import Checkpoint
-from vllm_supervisor.model.states import State
+from vllm_supervisor.model.states import HookEvent, State
+from vllm_supervisor.model.tally import RestartReason
 from vllm_supervisor.recover.budget import restarts_left, spend_restart
 from vllm_supervisor.recover.memory import adopt
 from vllm_supervisor.vllm.command import Command
@@ -60,16 +68,35 @@ def relaunch_when_due(target: Target, now: float) -> Actions:
     due = target.launch_at is not None and now >= target.launch_at
     affordable = restarts_left(target.history, target.policy.recovery.budget, now)
     corrected = target.next_launch and target.state is State.FAILED
-    if (corrected or (due and (affordable or not target.outage))) and not target.deferral:
+    if (corrected or (due and (affordable or target.relaunch_asked))) and not target.is_deferred:
+        yield from relaunch_when_prepared(target, now)
+
+
+def relaunch_when_prepared(target: Target, now: float) -> Actions:
+    if target.awaited_hooks:
+        return
+    if not target.is_prepared and (hooks := hooks_before_relaunch(target)):
+        target.awaited_hooks = hooks
+        yield PrepareRelaunch(hooks, target.outage[-1] if target.outage else None)
+    else:
         yield from relaunch(target, now)
+
+
+def hooks_before_relaunch(target: Target) -> tuple[str, ...]:
+    cause = target.outage[-1].cause if target.outage else None
+    return target.policy.hooks_for(HookEvent.BEFORE_RELAUNCH, cause)
 
 
 def relaunch(target: Target, now: float) -> Actions:
     if target.next_launch:
         target.launch, target.next_launch = target.next_launch, None
         yield from adopt_history(target, now)
-    if target.outage:  # or else the operator has asked for it
+    if target.relaunch_asked:
+        target.history = replace(target.history, restarts=target.history.restarts + 1)
+        target.tally.restarts[RestartReason.OPERATOR] += 1
+    else:
         target.history = spend_restart(target.history, target.policy.recovery.budget, now)
+        target.tally.restarts[RestartReason.FAILURE] += 1
     yield from launch(target, now)
 
 
@@ -80,7 +107,9 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
     target.running, target.suspension = command.launch, None
     target.generation += 1
     target.task, target.schedule = Task.LAUNCHING, Schedule()
-    target.launch_at = target.ticked_at = None
+    target.launch_at = target.ticked_at = target.pid = target.restart_wanted = None
+    target.drain = target.postponed = target.forecast = target.unacted = None
+    target.awaited_hooks, target.is_prepared = (), False
     target.has_served = target.is_remembered = target.is_doubted = target.is_hung = False
     target.companion_causes.clear()
     target.history = replace(target.history, gave_up=None)
@@ -108,6 +137,7 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
 
 def launched(target: Target, event: Launched, now: float) -> Actions:
     target.task, target.pid = Task.WATCHING, event.host_pid or event.pid
+    target.relaunch_asked = False
     if target.view:
         target.view.top = event.pid
         target.view.restart_clocks(now)  # clearing leftovers may have taken a while
@@ -138,7 +168,7 @@ def stop_gracefully(target: Target, signal: int) -> Actions:
 
 def after_stop(target: Target, now: float) -> Actions:
     """No server is running: finish, or wait for the next launch."""
-    target.pid = None
+    target.pid = target.postponed = None
     ending = target.stop_signal and not target.attached
     if ending:
         yield from close_incident(target, Outcome.INTERRUPTED, now)

@@ -35,9 +35,11 @@ def receive(target: Target, view: View, finding: seen.Finding, now: float) -> Ac
     if asked_by := _ANSWERS.get(type(finding)):
         target.schedule.in_flight.discard(asked_by)
     if isinstance(finding, seen.CanaryReturned):
-        target.canary_counts[finding.reply] += 1
-    probes, phase = dict(view.probes), view.phase
+        _count_canary(target, view, finding, now)
+    probes, phase, warnings = dict(view.probes), view.phase, view.shm_warning_count
     kept = observe(view, now, finding)
+    if isinstance(finding, seen.Printed):
+        target.tally.shm_warnings += view.shm_warning_count - warnings
     if target.recorder:
         target.recorder.add(now, kept)
     if isinstance(kept, seen.CompanionPrinted) and any(kept.lines):
@@ -52,6 +54,13 @@ def receive(target: Target, view: View, finding: seen.Finding, now: float) -> Ac
             problem = f"unavailable: {status.problem}" if status.problem else "working again"
             needed = status.problem and probe is not Probe.GPUS
             yield Announce("probe", problem, "warning" if needed else "info", {"probe": probe})
+
+
+def _count_canary(target: Target, view: View, canary: seen.CanaryReturned, now: float) -> None:
+    target.tally.canaries[canary.reply] += 1
+    sent_at = view.engines[canary.engine].canary_sent_at
+    if canary.reply is seen.Reply.ANSWERED and sent_at is not None:
+        target.tally.canary.add(now - sent_at)
 
 
 def _announce_companion(target: Target, view: View, log: str) -> Actions:
@@ -83,7 +92,7 @@ def send_probes(target: Target, view: View, engines: Sequence[Facts], now: float
             schedule.in_flight.add(kind)
             schedule.sent_at[kind] = now
             yield action
-    if view.up_at is not None and not view.held:
+    if view.up_at is not None and not view.held and not target.drain:
         yield from _send_canaries(view, now)
 
 

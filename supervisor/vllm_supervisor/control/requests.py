@@ -1,16 +1,73 @@
-"""What an operator can ask of a supervised target, short of stopping it."""
+"""What an operator can ask of a supervised target, and what the answer is."""
 
-from signal import SIGTERM
+from dataclasses import replace
 
-from vllm_supervisor.control import lifecycle
+from vllm_supervisor.control import lifecycle, restarting
 from vllm_supervisor.control.incidents import close_incident
 from vllm_supervisor.control.target import Actions, Target, Task
+from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Action, Announce, RestoreOriginal, SaveHistory
+from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.incident import Outcome
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.states import State
+from vllm_supervisor.model.words import duration
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.memory import afresh
+
+_BUSY = (Task.GATHERING, Task.STOPPING)
+
+
+def refusal(target: Target, request: seen.Request) -> str | None:
+    """Why it cannot be done."""
+    is_giving_up = target.state is State.FAILED and not target.stays_alive
+    if target.stop_signal or target.task is Task.DONE or is_giving_up:
+        return "the supervisor is stopping"
+    match request:
+        case seen.RestartRequested() | seen.ResetRequested() if target.observing:
+            return "it is only observed, so nothing is changed"
+        case seen.RestartRequested() if target.suspension or target.state is State.STOPPED:
+            return target.reason
+        case seen.RestartRequested() if target.task in (Task.NEW, Task.LAUNCHING):
+            return "it is being launched just now"
+    return None
+
+
+def plan(target: Target, request: seen.Request) -> str:
+    """What a request that is not refused will come to. Call before the target hears of it."""
+    match request:
+        case seen.HoldRequested(seconds):
+            held = (
+                f"held for {duration(seconds)}: it is watched, but neither stopped nor relaunched"
+            )
+            if target.task is Task.WATCHING and (target.drain or target.restart_wanted is not None):
+                return f"{held}; the restart is called off"
+            under_way = target.task in _BUSY or target.relaunch_asked
+            return f"{held}; what is under way is seen through" if under_way else held
+        case seen.ResumeRequested():
+            return "supervision goes on" if target.history.hold else "it was not held"
+        case seen.RestartRequested(drain):
+            return _restart_plan(target, target.policy.stop.drain if drain is None else drain)
+        case seen.ResetRequested():
+            return _reset_plan(target)
+
+
+def _restart_plan(target: Target, drain: float) -> str:
+    if drain and restarting.may_have_requests(target):
+        return f"unready now; restarting it once it is idle, or in {duration(drain)}"
+    if target.task in _BUSY:
+        return "it is being stopped, and is relaunched as soon as that is over"
+    return "restarting it now"
+
+
+def _reset_plan(target: Target) -> str:
+    if target.suspension:
+        return f"{target.suspension}; the reset follows when that is over"
+    if _runs_as_given(target):
+        return "it runs as given and is left alone; its budget is full again"
+    if target.state is State.STOPPED:
+        return "the original is put back if need be, and stays stopped"
+    return f"{_restart_plan(target, target.policy.stop.drain)}, as given and with a full budget"
 
 
 def reset(target: Target, now: float) -> Actions:
@@ -21,34 +78,18 @@ def reset(target: Target, now: float) -> Actions:
     if _runs_as_given(target):
         return
     yield from close_incident(target, Outcome.INTERRUPTED, now)
-    target.outage, target.recorder = [], None
+    target.recorder = None
     if target.state is State.STOPPED:  # by the operator, so it stays stopped
         target.task = Task.STOPPING
         yield RestoreOriginal()
-        return
-    target.pause, target.launch_at = 0, now
-    yield from target.enter(State.RECOVERING, "reset by the operator", now)
-    if target.task is Task.WATCHING and target.attached:  # stopped once its successor is ready
-        yield from lifecycle.relaunch(target, now)
-    elif target.task is Task.WATCHING:
-        yield from lifecycle.stop_gracefully(target, SIGTERM)
-
-
-def reset_plan(target: Target) -> str:
-    """What a reset will come to, for the one who asks."""
-    if target.stop_signal:
-        return "the supervisor is stopping; run `reset` again once it has"
-    if target.suspension:
-        return f"{target.suspension}; the reset follows when that is over"
-    if _runs_as_given(target):
-        return "it runs as given and is left alone; its budget is full again"
-    if target.state is State.STOPPED:
-        return "the original is put back if need be, and stays stopped"
-    return "restarting it as given, with a full budget; `status` shows how far it has come"
+    else:
+        yield from restarting.restart(
+            target, "reset by the operator", target.policy.stop.drain, now
+        )
 
 
 def _runs_as_given(target: Target) -> bool:
-    running = target.task in (Task.LAUNCHING, Task.WATCHING)
+    running = target.task in (Task.LAUNCHING, Task.WATCHING) and not target.postponed
     return running and target.as_given and not target.next_launch
 
 
@@ -59,12 +100,12 @@ def reconfigure(target: Target, policy: Policy, launch: Launch | None, now: floa
         view.policy = policy
         for engine in view.engines.values():
             engine.errors = [e for e in engine.errors if e.signature in (None, *policy.signatures)]
+    if target.postponed and target.postponed.cause not in policy.causes:
+        target.postponed = replace(target.postponed, cause=CoreCause.UNKNOWN.value, signature=None)
     if launch:
         target.next_launch = None if launch == target.launch else launch
     if target.next_launch:
-        actions.append(
-            Announce("reload", "the changed command applies from the next restart, or `reset`")
-        )
+        actions.append(Announce("reload", "the changed command applies from the next restart"))
     if target.generation:
         actions += lifecycle.adopt_history(target, now)
         actions.append(SaveHistory(target.history))

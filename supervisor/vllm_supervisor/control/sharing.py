@@ -12,7 +12,10 @@ from vllm_supervisor.vllm.command import Command
 
 
 def found(target: Target, event: Found, now: float) -> Actions:
-    if target.state is State.RECOVERING and not event.is_new:
+    hands_off = target.observing or (target.history.hold and not target.relaunch_asked)
+    if hands_off and not event.running:
+        return
+    if target.state is State.RECOVERING and not event.is_new and not hands_off:
         if event.running:  # by Docker's restart policy: that counts as the restart that was due
             yield from lifecycle.relaunch(target, now)
         return
@@ -20,7 +23,7 @@ def found(target: Target, event: Found, now: float) -> Actions:
         return  # we have given up, and when to try again is for us to say
     target.launch = event.launch
     yield from lifecycle.adopt_history(target, now)
-    if event.is_new:
+    if event.is_new and not target.observing:
         yield from close_incident(target, Outcome.INTERRUPTED, now)
         if names := list(target.history.remedy_names):
             reason = "the container has been replaced"
@@ -35,9 +38,12 @@ def found(target: Target, event: Found, now: float) -> Actions:
 
 
 def left(target: Target, reason: str, now: float) -> Actions:
-    yield from close_incident(target, Outcome.INTERRUPTED, now)
-    target.task, target.outage = Task.WAITING, []
+    if not target.observing:  # or else this may be somebody's way of curing it
+        yield from close_incident(target, Outcome.INTERRUPTED, now)
+        target.outage = []
+    target.task, target.relaunch_asked = Task.WAITING, False
     target.pid = target.recorder = target.suspension = target.pause = target.launch_at = None
+    target.postponed = target.restart_wanted = None
     yield from target.enter(State.STOPPED, reason, now)
 
 
@@ -57,10 +63,10 @@ def stop_requested(target: Target, signal: int, now: float) -> Actions:
 
 def let_go(target: Target, now: float) -> Actions:
     """Once asked to stop. The server is left as it is, but a restart is seen through."""
-    if target.deferral:
+    if target.is_deferred:
         yield from _finish(target, now)
     elif target.task is Task.WAITING and target.state is State.RECOVERING:
-        yield from lifecycle.relaunch(target, now)
+        yield from lifecycle.relaunch_when_prepared(target, now)
     elif target.task not in (Task.LAUNCHING, Task.GATHERING, Task.STOPPING):
         yield from _finish(target, now)
 
@@ -68,5 +74,5 @@ def let_go(target: Target, now: float) -> Actions:
 def _finish(target: Target, now: float) -> Actions:
     yield from close_incident(target, Outcome.INTERRUPTED, now)
     target.task = Task.DONE
-    yield Announce("detach", "the container is left as it is")
+    yield Announce("detach", "the server is left as it is")
     yield Finish(gave_up=False)

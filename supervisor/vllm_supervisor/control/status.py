@@ -1,41 +1,72 @@
 """A target as the operator sees it."""
 
+from dataclasses import replace
+
+from vllm_supervisor.control.outlook import next_step
 from vllm_supervisor.control.target import Target
-from vllm_supervisor.model.states import Probe
-from vllm_supervisor.model.status import ProbeStatus, RankStatus, TargetStatus
+from vllm_supervisor.detect.ranks import rank_statuses
+from vllm_supervisor.detect.view import View
+from vllm_supervisor.model.report import Verdict
+from vllm_supervisor.model.states import Probe, State
+from vllm_supervisor.model.status import EngineStatus, Outage, ProbeStatus, TargetStatus
 from vllm_supervisor.recover.budget import restarts_left
 
 
 def status_of(target: Target, now: float) -> TargetStatus:
     view, history = target.view, target.history
-    ranks = []
-    if view and target.pid:
-        ranks = [
-            RankStatus(
-                member.rank,
-                view.shown_pid(member),
-                member.engine or 0,
-                view.processes[member.pid].status if view.is_live(member) else "not seen",
-            )
-            for member in view.members.values()
-            if member.is_rank and member.rank is not None
-        ]
     probes = view.probes if view else {}
-    return TargetStatus(
+    status = TargetStatus(
         name=target.name,
         state=target.state,
-        reason="; ".join(filter(None, [target.reason, target.deferral])),
+        reason="; ".join([target.reason, *target.deferrals.values()]),
         restarts=history.restarts,
         remedies=history.remedy_names,
         last_cause=history.last_cause,
+        ready=target.state is State.SERVING,
+        observing=target.observing,
         since=target.since,
-        phase=view.phase if view and target.pid else None,
-        pid=target.pid,
+        next=next_step(target),
+        outage=_outage(target),
+        advice=target.outage[-1].advice if target.outage and target.state is State.FAILED else (),
+        hold=history.hold,
         vllm_version=history.version,
         restarts_left=restarts_left(history, target.policy.recovery.budget, now),
-        incidents=dict(target.incident_counts),
-        canaries=dict(target.canary_counts),
+        incidents=dict(target.tally.incidents),
+        canaries=dict(target.tally.canaries),
         on_probation=tuple(applied.remedy for applied in history.remedies if not applied.proven),
-        ranks=tuple(sorted(ranks, key=lambda status: status.rank)),
         probes={probe: probes.get(probe, ProbeStatus()) for probe in Probe},
     )
+    if view and target.pid is not None:
+        status = _with_server(status, target, view, now)
+    # The state goes on beneath a hold, and decides whether the target is ready.
+    if history.hold and target.state not in (State.FAILED, State.STOPPED):
+        reason = status.reason if status.ready else f"{status.state}: {status.reason}"
+        status = replace(status, state=State.HELD, since=history.hold.since, reason=reason)
+    return status
+
+
+def _with_server(status: TargetStatus, target: Target, view: View, now: float) -> TargetStatus:
+    engines = view.engines.values()
+    is_explained = any(engine.stall.explanation == target.reason for engine in engines)
+    is_starting = target.state in (State.STARTING, State.WARMING) and not view.unreachable
+    return replace(
+        status,
+        busy_since=target.reason_since if is_explained else None,
+        starting_since=view.launched_at if is_starting else None,
+        phase=view.phase,
+        phase_since=view.phase_since if view.phase else None,
+        pid=target.pid or view.top or None,
+        engines=tuple(
+            EngineStatus(engine.index, engine.worked_at or view.launched_at, engine.requests)
+            for engine in engines
+        ),
+        ranks=rank_statuses(view, now),
+    )
+
+
+def _outage(target: Target) -> Outage | None:
+    if not target.outage:
+        return None
+    first = target.outage[0]
+    verdict = Verdict.HUNG if first.rule else Verdict.FAILED
+    return Outage(first.cause, verdict, first.outage_began_at or first.at)

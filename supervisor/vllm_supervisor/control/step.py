@@ -1,15 +1,25 @@
 """The one way into the core."""
 
-from vllm_supervisor.control import failures, lifecycle, probing, requests, sharing, watching
+from vllm_supervisor.control import (
+    failures,
+    holding,
+    lifecycle,
+    probing,
+    requests,
+    restarting,
+    sharing,
+    watching,
+)
+from vllm_supervisor.control.incidents import add_evidence
 from vllm_supervisor.control.target import Actions, Target, Task
-from vllm_supervisor.detect.naming import diagnose_docker_restart, diagnose_exit
+from vllm_supervisor.detect.naming import diagnose_docker_restart, diagnose_exit, diagnose_vanishing
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Action, SaveHistory
 from vllm_supervisor.model.diagnosis import Diagnosis
-from vllm_supervisor.model.states import Stage, State
+from vllm_supervisor.model.states import Stage
 
 # A finding is kept once it has been read. The others hold secrets, or are no part of the evidence.
-_NOT_RECORDED = seen.Finding | seen.Found | seen.ResetRequested
+_NOT_RECORDED = seen.Finding | seen.Found | seen.ResetRequested | seen.RestartRequested
 
 
 def step(target: Target, observation: seen.Observation) -> list[Action]:
@@ -21,7 +31,8 @@ def step(target: Target, observation: seen.Observation) -> list[Action]:
     if observation.generation != target.generation:
         return []
     history, event = target.history, observation.event
-    idle = target.suspension and isinstance(event, seen.Tick)
+    waits = target.postponed and history.hold and observation.at < history.hold.until
+    idle = (target.suspension or waits) and isinstance(event, seen.Tick)
     if target.recorder and not idle and not isinstance(event, _NOT_RECORDED):
         target.recorder.add(observation.at, event)
     actions = list(_react(target, event, observation.at))
@@ -40,6 +51,14 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             yield from stopping.stop_requested(target, signal, now)
         case _, seen.ResetRequested():
             target.reset_wanted = True
+        case _, seen.RestartRequested(drain):
+            target.restart_wanted = target.policy.stop.drain if drain is None else drain
+        case _, seen.HoldRequested():
+            yield from holding.hold(target, event, now)
+        case _, seen.ResumeRequested():
+            yield from holding.resume(target, "the operator has ended the hold", now)
+        case _, seen.HooksRan():
+            target.awaited_hooks, target.is_prepared = (), True
         case _, seen.Deferred(by, reason):
             target.deferrals.pop(by, None)
             target.deferrals |= {by: reason} if reason else {}
@@ -49,6 +68,8 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             yield from _tick(target, now)
         case Task.NEW | Task.WAITING, seen.Found():
             yield from sharing.found(target, event, now)
+        case Task.WATCHING, seen.Found(running=running) if running and target.postponed:
+            yield from sharing.found(target, event, now)
         case Task.NEW | Task.WAITING | Task.WATCHING, seen.Left(reason):
             yield from sharing.left(target, reason, now)
         case Task.LAUNCHING, seen.Left(reason, answers_start=True):
@@ -57,22 +78,24 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             yield from lifecycle.launched(target, event, now)
         case Task.LAUNCHING, seen.LaunchFailed(cause, reason) if view:
             diagnosis = Diagnosis(cause, view.clean(reason), Stage.STARTING)
-            yield from failures.fail(target, diagnosis, now)
-            if target.attached and target.state is State.FAILED:
-                yield from failures.stop_failed(target)
-            else:
-                yield from lifecycle.after_stop(target, now)
+            yield from failures.never_started(target, diagnosis, now)
+        case Task.WATCHING, _ if target.postponed:
+            return
         case Task.WATCHING, seen.Suspended(reason):
             yield from sharing.suspended(target, reason, now)
         case Task.WATCHING, seen.Exited(with_docker=True) if view:
-            yield from failures.fail_running(target, view, diagnose_docker_restart(view, now), now)
+            yield from failures.ended(target, view, diagnose_docker_restart(view, now), now)
         case Task.WATCHING, seen.Exited(code, oom_kills) if view:
             view.note_oom_kills(now, oom_kills)
-            yield from failures.fail_running(target, view, diagnose_exit(view, code, now), now)
+            yield from failures.ended(target, view, diagnose_exit(view, code, now), now)
+        case Task.WATCHING, seen.Vanished(reason) if view:
+            yield from failures.ended(target, view, diagnose_vanishing(view, reason, now), now)
+        case Task.WATCHING, seen.EvidenceGathered() if view and target.unacted:
+            yield from add_evidence(target, view, event)
         case Task.WATCHING, _ if view and isinstance(event, seen.Finding):
             yield from probing.receive(target, view, event, now)
         case Task.GATHERING, seen.EvidenceGathered() if view:
-            yield from failures.evidence_gathered(target, view, event)
+            yield from failures.evidence_gathered(target, view, event, now)
         case Task.STOPPING, seen.ServerStopped(survivors):
             if survivors:
                 yield from failures.survived(target, survivors, now)
@@ -80,6 +103,7 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
 
 
 def _tick(target: Target, now: float) -> Actions:
+    yield from holding.resume_when_due(target, now)
     if target.attached and target.stop_signal:
         yield from sharing.let_go(target, now)
     elif target.task is Task.NEW and not target.attached:
@@ -88,7 +112,13 @@ def _tick(target: Target, now: float) -> Actions:
         return
     elif target.reset_wanted:
         yield from requests.reset(target, now)
+    elif target.restart_wanted is not None:
+        yield from restarting.restart(target, "restart by the operator", target.restart_wanted, now)
     elif target.task is Task.WAITING:
-        yield from lifecycle.relaunch_when_due(target, now)
+        if not target.observing:
+            yield from lifecycle.relaunch_when_due(target, now)
+    elif target.view and target.postponed:
+        if not target.history.hold:
+            yield from failures.ended(target, target.view, target.postponed, now)
     elif target.view:
         yield from watching.tick(target, target.view, now)

@@ -1,6 +1,5 @@
 """The whole state of one supervised server."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,11 +7,14 @@ from enum import Enum, auto
 from vllm_supervisor.control.recorder import Recorder
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Action, Announce
+from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.history import Applied, History
 from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import IMAGE, Launch
 from vllm_supervisor.model.observations import Deferrer
 from vllm_supervisor.model.states import State
+from vllm_supervisor.model.status import Next
+from vllm_supervisor.model.tally import Tally
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.ladder import with_remedies
 from vllm_supervisor.vllm.command import Command
@@ -45,6 +47,13 @@ class Schedule:
     in_flight: set[type] = field(default_factory=set)
 
 
+@dataclass(frozen=True)
+class Drain:
+    why: str
+    since: float
+    until: float
+
+
 @dataclass
 class Target:
     name: str
@@ -54,6 +63,7 @@ class Target:
     stays_alive: bool = False  # after giving up: wait unready, rather than finish
     has_url: bool = False  # the user said where to find the server
     attached: bool = False  # the server outlives us, and others start and stop it too
+    observing: bool = False  # decide and record, but never act
     next_launch: Launch | None = None  # the user's, once this server has ended
 
     task: Task = Task.NEW
@@ -61,34 +71,45 @@ class Target:
     state: State = State.STARTING
     reason: str = "not launched yet"
     since: float | None = None
+    reason_since: float | None = None
     ticked_at: float | None = None
+    tally: Tally = field(default_factory=Tally)
 
     view: View | None = None
     recorder: Recorder | None = None  # from a launch to its verdict
     schedule: Schedule = field(default_factory=Schedule)
-    pid: int | None = None  # on the host
+    pid: int | None = None  # on the host, while a server runs; 0 if it is not known
     running: Launch | None = None  # the present one, or the last
     is_doubted: bool = False  # at the last tick, in whatever state
     is_hung: bool = False  # and only a deferral keeps the verdict back
+    forecast: Next | None = None  # where the doubt is heading
+    unacted: str | None = None  # the verdict on an observed server, until it has come back
     has_served: bool = False  # in this launch
     is_remembered: bool = False  # this launch, as one that served
     companion_causes: set[tuple[str, str]] = field(default_factory=set)  # (log, cause), announced
-    canary_counts: Counter[str] = field(default_factory=Counter)
 
     outage: list[Incident] = field(default_factory=list)  # those since the server last served
-    incident_counts: Counter[str] = field(default_factory=Counter)
     pause: float | None = None  # between the stop and the next launch; None if there is none
     launch_at: float | None = None
+    awaited_hooks: tuple[str, ...] = ()  # that run before the next launch
+    is_prepared: bool = False  # they have run
+
     stop_signal: int | None = None  # the operator's
     reset_wanted: bool = False
+    restart_wanted: float | None = None  # the seconds for which it may drain
+    relaunch_asked: bool = False  # by the operator, so it needs no budget and waits for no turn
+    drain: Drain | None = None
+    postponed: Diagnosis | None = None  # of a server that has ended during a hold
+    verdicts_from: float = 0  # after a hold
     suspension: str | None = None  # why an operator's doing keeps the server from answering
-    deferrals: dict[Deferrer, str] = field(
-        default_factory=dict
-    )  # reasons not to act, by their source
+    deferrals: dict[Deferrer, str] = field(default_factory=dict)  # reasons not to act
 
     @property
-    def deferral(self) -> str | None:
-        return next(iter(self.deferrals.values()), None)
+    def is_deferred(self) -> bool:
+        """Neither a verdict nor a relaunch for now."""
+        if self.relaunch_asked:
+            return Deferrer.DOCKER in self.deferrals
+        return bool(self.deferrals or self.history.hold)
 
     @property
     def command(self) -> Command:
@@ -113,6 +134,8 @@ class Target:
 
     def enter(self, state: State, reason: str, now: float) -> Actions:
         changed = state is not self.state or self.since is None
+        if reason != self.reason:
+            self.reason_since = now
         self.state, self.reason = state, reason
         if changed:
             self.since = now

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from vllm_supervisor.control.failures import fail_running
+from vllm_supervisor.control import failures, observing, restarting
 from vllm_supervisor.control.incidents import end_outage
+from vllm_supervisor.control.outlook import forecast
 from vllm_supervisor.control.probing import send_probes
-from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.control.target import Actions, Target, Task
 from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.errors import forget_idle_errors
 from vllm_supervisor.detect.facts import Facts, facts_of
 from vllm_supervisor.detect.judge import Match, judge
-from vllm_supervisor.detect.naming import describe, diagnose_hang
+from vllm_supervisor.detect.naming import describe_doubt, diagnose_hang
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce
 from vllm_supervisor.model.observations import Reply
@@ -37,14 +38,27 @@ def tick(target: Target, view: View, now: float) -> Actions:
 
     forget_idle_errors(view, now)
     engines = [facts_of(view, engine, now) for engine in view.engines.values()]
-    yield from _remember_cleared_stalls(target, engines, now)
+    hands_off = target.history.hold is not None or now < target.verdicts_from
+    if hands_off:
+        _forget_stalls(view)
+    else:
+        yield from _remember_cleared_stalls(target, engines, now)
     judgement = judge(policy, engines, patience(target.history, policy.patience, now))
     target.is_doubted, target.is_hung = bool(judgement.doubt), bool(judgement.hang)
+    if target.drain:
+        yield from restarting.keep_draining(target, view, target.drain, now)
+        if target.task is Task.WATCHING:
+            yield from send_probes(target, view, engines, now)
+        return
     # Doubt first: a server that is ready turns suspect before it is judged.
-    if judgement.hang and target.state is not State.SERVING and not target.deferral:
-        yield from fail_running(target, view, diagnose_hang(view, judgement.hang, now), now)
+    may_judge = not (hands_off or target.is_deferred or target.unacted)
+    if judgement.hang and may_judge and target.state is not State.SERVING:
+        yield from failures.hung(target, view, diagnose_hang(view, judgement.hang, now), now)
         return
 
+    _note_first_service(target, view)
+    if target.unacted:
+        yield from observing.note_comeback(target, view, now)
     if view.unreachable and target.reason != _UNREACHABLE:
         yield Announce("endpoint", _UNREACHABLE, "warning")
     yield from target.enter(*_state(target, view, engines, judgement.doubt), now)
@@ -53,6 +67,8 @@ def tick(target: Target, view: View, now: float) -> Actions:
     yield from _announce_explanation(view, engines)
     yield from send_probes(target, view, engines, now)
     _cut_recording(target, view, now)
+    undecided = judgement.doubt and not target.unacted
+    target.forecast = forecast(target, view, engines, now) if undecided else None
 
 
 def _cut_recording(target: Target, view: View, now: float) -> None:
@@ -67,9 +83,21 @@ def _cut_recording(target: Target, view: View, now: float) -> None:
         target.recorder.cut(now, Checkpoint(target.history, view.line_count, view.held, calm))
 
 
+def _note_first_service(target: Target, view: View) -> None:
+    """Where no canary can be sent, only real traffic brings a token, and that needs readiness."""
+    settled = (Reply.ANSWERED, Reply.UNAVAILABLE)
+    if view.up_at is not None and not view.held:
+        target.has_served = target.has_served or all(
+            engine.first_token_at is not None or engine.canary_reply in settled
+            for engine in view.engines.values()
+        )
+
+
 def _state(
     target: Target, view: View, engines: Sequence[Facts], doubt: Match | None
 ) -> tuple[State, str]:
+    if target.unacted:
+        return State.SUSPECT, target.unacted
     if view.held:
         return State.HELD, "vLLM is paused or asleep"
     if view.unreachable:
@@ -77,16 +105,10 @@ def _state(
     explanation = next(filter(None, (_explanation(view, facts) for facts in engines)), None)
     if view.up_at is None:
         return State.STARTING, explanation or "waiting for the server to listen"
-    # Where no canary can be sent, only real traffic brings a token, and that needs readiness.
-    settled = (Reply.ANSWERED, Reply.UNAVAILABLE)
-    target.has_served = target.has_served or all(
-        engine.first_token_at is not None or engine.canary_reply in settled
-        for engine in view.engines.values()
-    )
     if not target.has_served:
         return State.WARMING, explanation or "waiting for the first token"
     if doubt:
-        return State.SUSPECT, describe(view, doubt)
+        return State.SUSPECT, describe_doubt(view, doubt)
     if all(engine.canary_reply is Reply.UNAVAILABLE for engine in view.engines.values()):
         return State.SERVING, explanation or "it takes requests, but not the canary"
     return State.SERVING, explanation or "it answers"
@@ -108,6 +130,13 @@ def _announce_explanation(view: View, engines: Sequence[Facts]) -> Actions:
         if waited >= due and (explanation := _explanation(view, facts)):
             stall.announced_after = waited
             yield Announce("waiting", f"no answer for {duration(waited)}, but {explanation}")
+
+
+def _forget_stalls(view: View) -> None:
+    """Those in a hold may be the operator's doing, and must not lengthen later deadlines."""
+    for engine in view.engines.values():
+        engine.stall.longest_unexplained = 0
+        engine.cleared.clear()
 
 
 def _remember_cleared_stalls(target: Target, engines: Sequence[Facts], now: float) -> Actions:

@@ -12,6 +12,7 @@ from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.step import step
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.companions import Companion, Followers
+from vllm_supervisor.daemon.hooks import Hooks
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.diagnosis import CoreCause
@@ -40,6 +41,7 @@ class Tools:
     stacks: StackReader
     gpus: GpuReader
     store: Store
+    hooks: Hooks
     log: Log
     clock: Callable[[], float]
 
@@ -52,11 +54,14 @@ class Driver:
         tools: Tools,
         url: str | None,
         companions: Sequence[Companion],
+        api_key: str | None = None,
     ) -> None:
-        self.target, self._runtime, self._url = target, runtime, url
+        """`api_key` overrules the launch's."""
+        self.target, self._runtime, self._url, self._api_key = target, runtime, url, api_key
         self._shared = runtime if isinstance(runtime, SharedRuntime) else None
         self._stacks, self._gpus, self._store = tools.stacks, tools.gpus, tools.store
         self._log, self._clock = tools.log.bind(target=target.name), tools.clock
+        self._hooks, self.ticked_at = tools.hooks, tools.clock()
         self._on_change: Callable[[], None] = lambda: None
         self._tasks: set[asyncio.Task[None]] = set()
         self._probes: set[asyncio.Task[None]] = set()
@@ -64,6 +69,7 @@ class Driver:
         self._client: Client | None = None
         self._gave_up: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._followers.follow(companions, target.policy.probes)
+        self._hooks.warn_of_missing(target)
 
     async def run(self, on_change: Callable[[], None]) -> bool:
         """Until the core is finished with the target. Returns whether it gave up."""
@@ -95,6 +101,7 @@ class Driver:
         if self._client:
             self._scraper.policy = self._canary.policy = policy
         self._followers.follow(companions, policy.probes)
+        self._hooks.warn_of_missing(self.target)
 
     def forward(self, signal: int) -> None:
         self._runtime.forward(signal)
@@ -114,6 +121,8 @@ class Driver:
         try:
             for action in step(self.target, seen.Observation(self._clock(), generation, event)):
                 self._carry_out(action)
+            if isinstance(event, seen.Tick):
+                self.ticked_at = self._clock()
         except Exception:  # a fault of ours must not take a healthy server down
             self._log.exception("internal-error", reason=f"while handling {type(event).__name__}")
         if self.target.state is not state:
@@ -124,7 +133,8 @@ class Driver:
             case do.Announce(event, reason, level, details):
                 getattr(self._log, level)(event, reason=reason, **details)
             case do.SaveHistory(history):
-                self._store.save_history(self.target.name, history)
+                if not self.target.observing:  # a trial leaves a real run's memory as it is
+                    self._store.save_history(self.target.name, history)
             case do.SaveIncident(incident):
                 self._store.save_incident(incident)
             case do.SaveRecording(incident, recording, scrub):
@@ -141,6 +151,10 @@ class Driver:
                 self._begin(self._shared.restore(), seen.ServerStopped(), self._tasks)
             case do.GatherEvidence(pids):
                 self._begin(self._gather(pids), seen.EvidenceGathered(), self._tasks)
+            case do.Notify():
+                self._hooks.notify(self.target, action)
+            case do.PrepareRelaunch():
+                self._begin(self._hooks.prepare(self.target, action), seen.HooksRan(), self._tasks)
             case do.Finish(gave_up):
                 self._gave_up.set_result(gave_up)
             case _:
@@ -200,7 +214,7 @@ class Driver:
             started = await runtime.start(order.launch, binds, listener)
         if isinstance(started, seen.Launched):
             reached = endpoint and runtime.reach(endpoint, port_is_guess=is_guess)
-            key, patience = api_key_of(command), policy.probes.timeout / 2
+            key, patience = self._api_key or api_key_of(command), policy.probes.timeout / 2
             self._client = Client(reached, self._url, key, connect_seconds=patience)
             self._scraper = Scraper(self._client, policy)
             self._canary = CanarySender(self._client, policy)
@@ -211,7 +225,7 @@ class Driver:
             try:
                 await runtime.watch(self.feed)
             except Exception:
-                self._log.exception("internal-error", reason="while watching the container")
+                self._log.exception("internal-error", reason="while watching the server")
                 await asyncio.sleep(self.target.policy.probes.timeout)
 
     async def _sample_stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:

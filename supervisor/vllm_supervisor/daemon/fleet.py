@@ -14,7 +14,8 @@ from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import Deferred, Deferrer, StopRequested
 from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import TargetStatus
-from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.model.tally import Tally
+from vllm_supervisor.report.metrics import Reading
 
 _BARRED = "many targets are in trouble together, so restarts take turns"
 
@@ -38,6 +39,8 @@ class _Member:
 class Fleet:
     def __init__(self, settings: Settings, services: Services) -> None:
         self.settings, self._services, self._log = settings, services, services.tools.log
+        self._clock = services.tools.clock
+        self._tended_at = self._clock()
         self._members: dict[str, _Member] = {}
         self._kept_out: dict[str, TargetStatus] = {}
         self._selection = Selection(services, self._warn_once)
@@ -57,8 +60,20 @@ class Fleet:
     def statuses(self) -> list[TargetStatus]:
         return [*(driver.status() for driver in self.drivers.values()), *self._kept_out.values()]
 
-    def policy_of(self, name: str) -> Policy:
-        return self._members[name].spec.policy if name in self._members else self.settings.policy
+    def readings(self) -> list[Reading]:
+        now, policy = self._clock(), self.settings.policy
+        return [
+            *(
+                Reading(d.status(), d.target.tally, d.target.policy, now)
+                for d in self.drivers.values()
+            ),
+            *(Reading(status, Tally(), policy, now) for status in self._kept_out.values()),
+        ]
+
+    @property
+    def heartbeat_age(self) -> float:
+        beats = [self._tended_at, *(driver.ticked_at for driver in self.drivers.values())]
+        return self._clock() - min(beats)
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -88,6 +103,7 @@ class Fleet:
             for name in (name for name in wanted if name not in self._members):
                 self._admit(wanted[name], set(wanted) - {name})
         self._take_turns()
+        self._tended_at = self._clock()
 
     def _part_with(self, member: _Member) -> None:
         if error := member.task.exception():
@@ -98,7 +114,7 @@ class Fleet:
 
     def _update(self, member: _Member, spec: Spec | None) -> None:
         before, driver = member.spec, member.driver
-        if spec and (spec.container, spec.labels) == (before.container, before.labels):
+        if spec and spec.identity == before.identity:
             if spec != before:
                 member.spec, companions = spec, self._services.companions_of(spec)
                 driver.reconfigure(spec.policy, spec.launch, spec.url, companions)
@@ -144,7 +160,7 @@ class Fleet:
     def _take_turns(self) -> None:
         drivers, breaker = self.drivers, self._breaker
         targets = [driver.target for driver in drivers.values()]
-        barred = breaker.bars(targets, self.settings.policy.breaker, self._services.tools.clock())
+        barred = breaker.bars(targets, self.settings.policy.breaker, self._clock())
         if breaker.line and not self._breaker_announced:
             self._breaker_announced = True
             self._log.error("breaker", reason=_BARRED, waiting=breaker.line)

@@ -18,8 +18,12 @@ _FOR_US_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")  # systemd's
 def read_launch(argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> Launch:
     if shutil.which(argv[0], path=env.get("PATH")) is None:
         raise UsageError(_not_a_command(argv[0]))
-    launch = Launch(tuple(argv), {k: v for k, v in env.items() if k not in _FOR_US_ALONE})
+    launch = Launch(tuple(argv), without_systemd(env))
     return replace(launch, config=read_config(Command(launch, policy.command_line)))
+
+
+def without_systemd(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name not in _FOR_US_ALONE}
 
 
 def _not_a_command(word: str) -> str:

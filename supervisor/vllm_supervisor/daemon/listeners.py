@@ -3,18 +3,13 @@
 import errno
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from aiohttp import web
 
-from vllm_supervisor.control.requests import reset_plan
-from vllm_supervisor.daemon.fleet import Fleet
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.observations import ResetRequested
 from vllm_supervisor.policy.config import host_and_port
-from vllm_supervisor.report.http import application
-from vllm_supervisor.report.metrics import Metrics
 from vllm_supervisor.store.directory import StateDirectory
 
 DEFAULT_LISTEN = "127.0.0.1:9847"
@@ -59,20 +54,7 @@ def listen_in(directory: StateDirectory) -> socket.socket:
 
 
 @asynccontextmanager
-async def serving(
-    fleet: Fleet, public: socket.socket, private: socket.socket
-) -> AsyncIterator[None]:
-    """Only the private socket takes requests that change anything."""
-
-    async def reset(request: web.Request) -> web.Response:
-        if not (driver := fleet.drivers.get(request.match_info["target"])):
-            raise web.HTTPNotFound
-        driver.feed(ResetRequested())
-        return web.json_response({"plan": reset_plan(driver.target)})
-
-    registry = Metrics(fleet.statuses, fleet.policy_of).registry
-    apps = {listener: application(fleet.statuses, registry) for listener in (public, private)}
-    apps[private].router.add_post("/api/v1/reset/{target}", reset)
+async def serving(apps: Mapping[socket.socket, web.Application]) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         for listener, app in apps.items():
             runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)

@@ -1,14 +1,19 @@
 """Put the daemon together, and run it until its targets are finished."""
 
 import asyncio
+import math
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
-from dataclasses import replace
+
+from aiohttp import web
 
 from vllm_supervisor import __version__
+from vllm_supervisor.daemon.controls import add_controls
+from vllm_supervisor.daemon.driver import Tools
 from vllm_supervisor.daemon.fleet import Fleet
 from vllm_supervisor.daemon.listeners import (
     DEFAULT_LISTEN,
@@ -18,30 +23,34 @@ from vllm_supervisor.daemon.listeners import (
     serving,
 )
 from vllm_supervisor.daemon.output import flush, report_losses
+from vllm_supervisor.daemon.reloading import Reloader
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, clash
 from vllm_supervisor.daemon.systemd import Notifier, summary
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint
+from vllm_supervisor.model.status import Status
 from vllm_supervisor.report.events import Log, capture_library_logs, event_log
-from vllm_supervisor.store.custody import CustodyFiles
+from vllm_supervisor.report.http import application
+from vllm_supervisor.report.metrics import Metrics, Vitals
+from vllm_supervisor.report.text import wants_colour
+from vllm_supervisor.store.custody import CustodyFiles, NoCustody
 from vllm_supervisor.store.directory import StateDirectory
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children
 from vllm_supervisor.system.outlet import standard_outlets
-from vllm_supervisor.system.waiting import Errand, hear
+from vllm_supervisor.system.waiting import hear
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _TICK = 0.25  # seconds
-_RELOAD_SECONDS = 30
+_LAST_NOTIFICATIONS = 5  # seconds for them, once we are told to stop
 
 
 async def supervise(settings: Settings, reread: Callable[[], Settings]) -> bool:
     """Returns whether it gave up. Raises UsageError before anything is launched."""
     outlets = standard_outlets()
-    readable = os.isatty(2)
-    colour = readable and not os.environ.get("NO_COLOR")
+    readable, colour = os.isatty(2), wants_colour(sys.stderr)
     log = event_log(outlets[1].write_line, readable=readable, colour=colour)
     capture_library_logs(log)
     state = StateDirectory.at(settings.state_dir)
@@ -58,10 +67,12 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> bool:
         stack.enter_context(closing(store))
         private = stack.enter_context(listen_in(state))
         children = stack.enter_context(Children())
-        services = Services(settings, store, CustodyFiles(state.containers), children, outlets, log)
-        daemon = _Daemon(Fleet(settings, services), reread, log)
+        custody = (NoCustody if settings.observe else CustodyFiles)(state.containers)
+        services = Services(settings, store, custody, children, outlets, log)
+        stack.push_async_callback(services.tools.hooks.close)
+        daemon = _Daemon(Fleet(settings, services), reread, services.tools)
         _announce_start(settings, state, public, log)
-        await stack.enter_async_context(serving(daemon.fleet, public, private))
+        await stack.enter_async_context(serving(daemon.applications(public, private)))
         stack.callback(asyncio.create_task(report_losses(outlets, log)).cancel)
         await daemon.run(asyncio.create_task(services.clear_leftovers()))
     await flush(outlets, log)
@@ -69,16 +80,24 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> bool:
 
 
 class _Daemon:
-    def __init__(self, fleet: Fleet, reread: Callable[[], Settings], log: Log) -> None:
-        self.fleet, self._reread, self._log = fleet, reread, log
+    def __init__(self, fleet: Fleet, reread: Callable[[], Settings], tools: Tools) -> None:
+        self.fleet, self._tools, self._reloader = fleet, tools, Reloader(fleet, reread, tools.log)
         self._notifier, self._is_ready = Notifier(), False
-        self._reload_wanted, self._reload_failed = asyncio.Event(), False
+        self._exit_by = math.inf
         handle = asyncio.get_running_loop().add_signal_handler
         for number in STOP_SIGNALS:
-            handle(number, fleet.stop, number)
+            handle(number, self._stop, number)
         for number in FORWARDED_SIGNALS:
             handle(number, self._forward, number)
-        handle(signal.SIGHUP, self._reload_wanted.set)
+        handle(signal.SIGHUP, self._reloader.wanted.set)
+
+    def applications(
+        self, public: socket.socket, private: socket.socket
+    ) -> dict[socket.socket, web.Application]:
+        registry = Metrics(self.fleet.readings, self._vitals).registry
+        apps = {listener: application(self._status, registry) for listener in (public, private)}
+        add_controls(apps[private], self.fleet, self._tools)
+        return apps
 
     async def run(self, clearing: asyncio.Task[None]) -> None:
         fleet = self.fleet
@@ -87,13 +106,29 @@ class _Daemon:
             self._notify()
             await asyncio.wait([clearing], timeout=_TICK)
         clearing.result()
-        reloader = asyncio.create_task(self._reload_on_request())
+        reloader = asyncio.create_task(self._reloader.run())
         fleet.tend()
-        while not fleet.is_finished:
+        while not fleet.is_finished or self._awaits_hooks():
             await hear(fleet.changed, _TICK)
             self._notify()  # first, so that systemd is left with a finished target's last state
             fleet.tend()
         reloader.cancel()
+
+    def _stop(self, number: int) -> None:
+        self._exit_by = min(self._exit_by, self._tools.clock() + _LAST_NOTIFICATIONS)
+        self.fleet.stop(number)
+
+    def _awaits_hooks(self) -> bool:
+        """Giving up is the news that matters most, and we exit right after it."""
+        return self._tools.hooks.are_busy and self._tools.clock() < self._exit_by
+
+    def _status(self) -> Status:
+        targets = tuple(self.fleet.statuses())
+        return Status(targets, self._tools.clock(), reload_problem=self._reloader.problem)
+
+    def _vitals(self) -> Vitals:
+        reloader = self._reloader
+        return Vitals(self.fleet.heartbeat_age, not reloader.problem, reloader.results)
 
     def _notify(self) -> None:
         """A unit that wraps one server has started once that serves, so others can follow it."""
@@ -104,38 +139,13 @@ class _Daemon:
         wraps = not fleet.settings.from_file and fleet.settings.specs[0].launch
         self._is_ready |= not wraps or any(driver.has_come_up for driver in drivers)
         status = summary(fleet.statuses())
-        if self._reload_failed:
+        if self._reloader.problem:
             status = f"the last reload failed; {status}"
         self._notifier.beat(status, ready=self._is_ready, stopping=fleet.is_stopping)
 
     def _forward(self, number: int) -> None:
         for driver in self.fleet.drivers.values():
             driver.forward(number)
-
-    async def _reload_on_request(self) -> None:
-        errand = Errand()  # the files may be on a mount that hangs
-        while await self._reload_wanted.wait():
-            self._reload_wanted.clear()
-            self._reload_failed = True
-            try:
-                self._adopt(await errand.run(self._reread, _RELOAD_SECONDS))
-                self._reload_failed = False
-            except (UsageError, TimeoutError) as error:
-                problem = str(error) or "the files cannot be read in time"
-                self._log.error("reload", reason=f"{problem}; going on as before")
-            except Exception:
-                self._log.exception("internal-error", reason="while reloading")
-
-    def _adopt(self, new: Settings) -> None:
-        old = self.fleet.settings
-        if self.fleet.is_stopping:
-            return
-        fixed = {key: getattr(old, key) for key in ("listen", "state_dir", "docker_host")}
-        if changed := [key for key, value in fixed.items() if getattr(new, key) != value]:
-            self._log.warning("reload", reason=f"{', '.join(changed)} can change only at a restart")
-        self.fleet.configure(replace(new, **fixed))
-        self.fleet.tend()
-        self._log.info("reload", reason="the policy and the targets have been read again")
 
 
 def _refuse_a_server_s_port(settings: Settings, listener: socket.socket) -> None:
@@ -153,4 +163,8 @@ def _announce_start(
         log.warning("start", reason=f"{DEFAULT_LISTEN} is taken; see --listen", **details)
     else:
         names = ", ".join(spec.name for spec in settings.specs)
-        log.info("start", reason=f"supervising {names}", **details)
+        log.info(
+            "start",
+            reason=f"{'observing' if settings.observe else 'supervising'} {names}",
+            **details,
+        )

@@ -10,6 +10,7 @@ from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.clock import Clock
 from vllm_supervisor.daemon.companions import Companion
 from vllm_supervisor.daemon.driver import Driver, Tools
+from vllm_supervisor.daemon.hooks import Hooks
 from vllm_supervisor.daemon.settings import Settings, Spec, docker_of
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Launch
@@ -17,6 +18,7 @@ from vllm_supervisor.probes.companions import CompanionLog
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
+from vllm_supervisor.runtimes.address import AddressRuntime
 from vllm_supervisor.runtimes.base import Runtime
 from vllm_supervisor.runtimes.docker.custodian import Custodian
 from vllm_supervisor.runtimes.docker.engine import Engine
@@ -41,7 +43,8 @@ class Services:
         outlets: tuple[Outlet, Outlet],
         log: Log,
     ) -> None:
-        self.tools = Tools(StackReader(children), GpuReader(), store, log, Clock())
+        stacks = StackReader(children, may_pause=not settings.observe)
+        self.tools = Tools(stacks, GpuReader(), store, Hooks(children, store, log), log, Clock())
         self.custody, self._children, self._outlets = custody, children, outlets
         self._settings = settings  # as at the start
         self._leftovers = {
@@ -49,11 +52,12 @@ class Services:
                 settings.policy, self.tools.gpus, partial(store.save_footprint, name), it
             )
             for name, it in store.footprints.items()
+            if not settings.observe
         }
 
     @cached_property
     def docker(self) -> tuple[Engine, Bells]:
-        engine = Engine(docker_of(self._settings.docker_host))
+        engine = Engine(docker_of(self._settings.docker_host), read_only=self._settings.observe)
         return engine, Bells(engine)
 
     async def clear_leftovers(self) -> None:
@@ -67,18 +71,27 @@ class Services:
 
     def driver_for(self, spec: Spec, others: Collection[str]) -> Driver:
         """`others` are the names of the other targets. Raises UsageError."""
+        observes = self._settings.observe
+        # As PID 1 our exit would only have the container restarted. An observer leaves that be.
+        is_init = os.getpid() == 1 and not observes
         target = Target(
             spec.name,
             spec.policy,
-            spec.launch or Launch(()),  # a container's is Found
-            history=self.tools.store.histories.get(spec.name, History()),
-            # As PID 1 our exit would only have the container restarted.
-            stays_alive=self._settings.from_file or not spec.launch or os.getpid() == 1,
+            spec.launch or Launch(()),  # another's is Found
+            history=History() if observes else self.tools.store.histories.get(spec.name, History()),
+            stays_alive=self._settings.from_file or not spec.launch or is_init,
             has_url=spec.url is not None,
             attached=not spec.launch,
+            observing=observes,
         )
-        runtime = self._container(target, spec) if spec.container else self._child(target, others)
-        return Driver(target, runtime, self.tools, spec.url, self.companions_of(spec))
+        key = None
+        if spec.is_only_url:  # a key that is read from a log may have been masked
+            runtime, key = self._address(target, spec), os.environ.get("VLLM_API_KEY")
+        elif spec.container:
+            runtime = self._container(target, spec)
+        else:
+            runtime = self._child(target, others)
+        return Driver(target, runtime, self.tools, spec.url, self.companions_of(spec), key)
 
     def companions_of(self, spec: Spec) -> list[Companion]:
         return [
@@ -98,6 +111,14 @@ class Services:
             new_holdings,
             [holdings for name, holdings in self._leftovers.items() if name not in others],
         )
+
+    def _address(self, target: Target, spec: Spec) -> Runtime:
+        def warn(problem: str | None) -> None:
+            reason = f"unavailable: {problem}" if problem else "working again"
+            self.tools.log.warning("probe", reason=reason, probe="log", target=target.name)
+
+        assert spec.url
+        return AddressRuntime(spec.url, spec.log, lambda: target.policy, warn)
 
     def _container(self, target: Target, spec: Spec) -> Runtime:
         def tell(event: str, reason: str) -> None:

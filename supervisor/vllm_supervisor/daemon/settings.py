@@ -22,7 +22,7 @@ DEFAULT_DOCKER = "unix:///var/run/docker.sock"
 
 @dataclass(frozen=True)
 class Spec:
-    """One server: a launch of our own, or a container. Or each container with these labels."""
+    """One server: a launch of our own, a container, or only a URL. Or each that has labels."""
 
     name: str
     policy: Policy
@@ -30,8 +30,18 @@ class Spec:
     container: str | None = None
     labels: tuple[str, ...] = ()
     url: str | None = None
+    log: Path | None = None  # with only a URL
     companion_logs: tuple[Path, ...] = ()
     companion_containers: tuple[str, ...] = ()
+
+    @property
+    def is_only_url(self) -> bool:
+        return not (self.launch or self.container or self.labels)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What cannot change while it is being followed."""
+        return (self.url, self.log) if self.is_only_url else (self.container, self.labels, None)
 
     @cached_property
     def _command(self) -> Command | None:
@@ -59,10 +69,11 @@ class Settings:
     listen: str | None = None
     state_dir: Path | None = None
     docker_host: str | None = None
+    observe: bool = False
 
     @property
     def uses_docker(self) -> bool:
-        return any(not spec.launch or spec.companion_containers for spec in self.specs)
+        return any(s.container or s.labels or s.companion_containers for s in self.specs)
 
 
 def docker_of(configured: str | None) -> str:
@@ -72,12 +83,12 @@ def docker_of(configured: str | None) -> str:
         raise UsageError(f"DOCKER_HOST {error}") from None
 
 
-def for_one(name: str, entry: Entry, policy: str) -> Settings:
+def for_one(name: str, entry: Entry, policy: str, *, observe: bool) -> Settings:
     rules = load_policy(policy)
-    return Settings((_spec(name, entry, rules, Path()),), rules, from_file=False)
+    return Settings((_spec(name, entry, rules, Path()),), rules, from_file=False, observe=observe)
 
 
-def from_file(path: Path, policy: str | None = None) -> Settings:
+def from_file(path: Path, policy: str | None = None, *, observe: bool = False) -> Settings:
     """`policy` is the command line's, which takes the place of the file's general one."""
     document = read_document(path)
     config, folder = parse_config(document), path.parent
@@ -85,16 +96,23 @@ def from_file(path: Path, policy: str | None = None) -> Settings:
     general = load_policy(policy) if policy else None
     with _at(document, "policy"):
         general = general or load(config.policy or "default")
+    observe = observe or config.observe
     specs: list[Spec] = []
     for name, entry in config.targets.items():
         with _at(document, "targets", name, "policy"):
             rules = load(entry.policy) if entry.policy else general
         with _at(document, "targets", name, "url" if entry.url else "command"):
             spec = _spec(name, entry, rules, folder)
+            if spec.is_only_url and not observe:
+                raise UsageError(
+                    "give one of command, container and label; a url alone needs `observe: true`"
+                )
             _refuse_a_shared_address(spec, specs, config.listen)
         specs.append(spec)
     state_dir = _path(config.state_dir, folder) if config.state_dir else None
-    return Settings(tuple(specs), general, True, config.listen, state_dir, config.docker_host)
+    return Settings(
+        tuple(specs), general, True, config.listen, state_dir, config.docker_host, observe
+    )
 
 
 def clash(one: Endpoint | None, other: Endpoint | None) -> bool:
@@ -130,6 +148,7 @@ def _spec(name: str, entry: Entry, policy: Policy, folder: Path) -> Spec:
         entry.container,
         entry.label,
         entry.url,
+        _path(entry.log, folder) if entry.log else None,
         tuple(_path(log, folder) for log in dict.fromkeys(entry.companion_logs)),
         tuple(dict.fromkeys(entry.companion_containers)),
     )

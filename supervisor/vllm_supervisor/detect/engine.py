@@ -71,6 +71,7 @@ class Engine:
     advanced_at: float
     stall: Stall = field(default_factory=Stall)
     errors: list[Error] = field(default_factory=list)
+    worked_at: float | None = None  # the last real advance, whatever clocks were restarted since
     first_token_at: float | None = None
     last_token_at: float | None = None
     metrics: EngineMetrics | None = None  # the last known
@@ -90,6 +91,11 @@ class Engine:
         return Stage.WARMING if self.first_token_at is None else Stage.SERVING
 
     @property
+    def requests(self) -> int | None:
+        """Running and waiting; None if that is not known."""
+        return int(self.metrics.requests) if self.metrics and self.metrics_fresh else None
+
+    @property
     def owed_since(self) -> float | None:
         debts = [since for since in (self.asked_at, self.busy_since) if since is not None]
         return max(min(debts), self.advanced_at) if debts else None
@@ -105,6 +111,7 @@ class Engine:
             longest = max(self.stall.longest_unexplained, self.cleared.get(self.stage, 0))
             self.cleared[self.stage] = longest
         self.restart_clocks(at)
+        self.worked_at = at
         self.errors = [error for error in self.errors if error.at > not_before]
         if token:
             self.last_token_at = at

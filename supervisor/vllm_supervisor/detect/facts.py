@@ -29,14 +29,22 @@ class Facts:
 
 
 def matches(rule: Rule, facts: Facts, patience: float = 0) -> bool:
-    """`patience` is the least `unexplained_for` that this target's past allows."""
+    seconds = shortfall(rule, facts, patience)
+    return seconds is not None and seconds <= 0
+
+
+def shortfall(rule: Rule, facts: Facts, patience: float) -> float | None:
+    """The seconds until the rule matches; None if it takes more than time.
+
+    `patience` is the least `unexplained_for` that this target's past allows.
+    """
     when = rule.when
     if not when.limits.keys() <= facts.seconds.keys():
-        return False
+        return None
     if facts.state not in when.state or (when.phase and facts.phase not in when.phase):
-        return False
+        return None
     if when.shm_warnings and len(facts.shm_warnings) < when.shm_warnings:
-        return False
+        return None
     least = max(
         0 if facts.has_stacks else rule.without.stacks,
         0 if facts.has_metrics else rule.without.metrics,
@@ -46,7 +54,9 @@ def matches(rule: Rule, facts: Facts, patience: float = 0) -> bool:
         limits.setdefault("unexplained_for", least)
     if "unexplained_for" in limits and not limits.keys() & _HARD_EVIDENCE:
         limits["unexplained_for"] = max(limits["unexplained_for"], patience)
-    return all(facts.seconds.get(name, -1) >= limit for name, limit in limits.items())
+    if not limits.keys() <= facts.seconds.keys():
+        return None
+    return max((limit - facts.seconds[name] for name, limit in limits.items()), default=0)
 
 
 def facts_of(view: View, engine: Engine, now: float) -> Facts:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from vllm_supervisor.detect.facts import Facts, matches
+from vllm_supervisor.detect.facts import Facts, matches, shortfall
 from vllm_supervisor.model.states import Stage
 from vllm_supervisor.policy.schema import Guess, Hang, Policy, Rule
 
@@ -31,6 +31,19 @@ def judge(policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, flo
     hang = first_match(policy.hangs, engines, patience)
     # Patience delays a kill, not the doubt: clients should go elsewhere meanwhile.
     return Judgement(hang or first_match(policy.doubts, engines, {}), hang)
+
+
+def nearest_hang(
+    policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, float]
+) -> tuple[Match, float] | None:
+    """The hang rule that will match first if only time passes, and in how many seconds."""
+    coming = (
+        (Match(name, rule, facts), max(seconds, 0))
+        for name, rule in policy.hangs.items()
+        for facts in engines
+        if (seconds := shortfall(rule, facts, patience.get(facts.state, 0))) is not None
+    )
+    return min(coming, key=lambda pair: pair[1], default=None)
 
 
 def first_match(

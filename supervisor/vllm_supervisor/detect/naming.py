@@ -21,19 +21,28 @@ _AFTER_OOM_KILL = 30  # seconds within which a failure is put down to it
 
 
 def diagnose_hang(view: View, hang: Match, now: float) -> Diagnosis:
-    engine = hang.facts.engine
+    errors = errors_of(view.engines.values())
+    certain = any(error.raised or error.final for error in errors) or bool(view.gone)
+    return replace(diagnose_stall(view, hang, now, _lead_in_stall(view, hang)), certain=certain)
+
+
+def describe_doubt(view: View, doubt: Match) -> str:
+    lead = _lead_in_stall(view, doubt)
+    return (lead and lead.description) or describe(view, doubt)
+
+
+def _lead_in_stall(view: View, match: Match) -> Lead | None:
+    engine = match.facts.engine
     # An engine may only be waiting for another that stalled with it.
     engines = [engine, *(other for other in view.engines.values() if other is not engine)]
     errors = errors_of(engines)
-    lead = (
+    return (
         fatal_error(view, errors)
         or _death(view, engines)
-        or _frozen_process(view, engine, hang.cause)
+        or _frozen_process(view, engine, match.cause)
         or raised_rank(view, errors)
         or _rank_apart(engines)
     )
-    certain = any(error.raised or error.final for error in errors) or bool(view.gone)
-    return replace(diagnose_stall(view, hang, now, lead), certain=certain)
 
 
 def diagnose_stall(view: View, hang: Match, now: float, lead: Lead | None = None) -> Diagnosis:
@@ -53,6 +62,14 @@ def diagnose_exit(view: View, code: int, now: float) -> Diagnosis:
         lead = Lead(CoreCause.SERVER_KILLED, "")
     lead = lead or first_exception(view, errors)
     return _diagnosis(view, lead, _describe_exit(code), now, view.stage)
+
+
+def diagnose_vanishing(view: View, symptom: str, now: float) -> Diagnosis:
+    """As an exit, of which we did not see the code."""
+    engines = list(view.engines.values())
+    errors = errors_of(engines)
+    lead = fatal_error(view, errors) or _death(view, engines) or first_exception(view, errors)
+    return _diagnosis(view, lead, symptom, now, view.stage)
 
 
 def diagnose_docker_restart(view: View, now: float) -> Diagnosis:

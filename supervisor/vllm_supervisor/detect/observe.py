@@ -67,6 +67,7 @@ def _note_processes(view: View, at: float, after: dict[int, ProcessSample]) -> N
         if member.pid not in after and member.essential:
             view.gone[member] = at
     view.processes, view.processes_at = after, at
+    view.top = view.top or next(iter(after), None)  # of a server that was found by its address
     if _outline(before) != _outline(after):
         _read_titles(view, before)
         view.refresh_roster()
@@ -81,6 +82,8 @@ def _note_processes(view: View, at: float, after: dict[int, ProcessSample]) -> N
             before, after, at - sampled_at, view.members, view.peak_memory, view.policy
         )
         for member, explanation in signs:
+            if member.rank is not None:
+                view.rank_work[member.rank] = at, explanation
             for engine in view.engines_explained_by(member):
                 engine.explain(at, explanation)
     view.peak_memory = {

@@ -78,6 +78,7 @@ def take_in(view: View, at: float, heard: Heard) -> bool:
     for meaning in heard.meanings:
         _interpret(view, at, line, meaning)
     view.last_lines[line.source].append(line.text)
+    view.printed_at[line.source] = at
     return True
 
 
@@ -153,7 +154,8 @@ def _note_rank(view: View, source: Source, groups: Mapping[str, str]) -> None:
 
 
 def _enter_phase(view: View, at: float, line: Line, phase: str) -> None:
-    view.phase = phase
+    if phase != view.phase:
+        view.phase, view.phase_since = phase, at
     _note_novelty(view, at, line)
     number = list(view.policy.phases).index(phase) + 1
     if view.address_is_guess and number == len(view.policy.phases):
@@ -174,6 +176,7 @@ def _note_bar(view: View, at: float, line: Line, groups: Mapping[str, str]) -> N
 
 def _note_shm_warning(view: View, at: float, line: Line) -> None:
     """Counted per process, as several may warn of the same minute."""
+    view.shm_warning_count += 1
     for engine in view.engines_of(view.author(line)):
         # An engine warns only while it waits for a step. Old workers also warn when idle.
         if view.held or (view.owed_since(engine) is None and not _from_engine(view, line)):

@@ -35,15 +35,18 @@ class View:
 
     # From the output.
     phase: str | None = None
+    phase_since: float = 0
     furthest_phase: int = 0
     phase_count: int = 0  # how often the furthest phase has changed
     listening_at: float | None = None  # by its own word
     settings: dict[str, float] = field(default_factory=dict)  # by flag
     switches: set[str] = field(default_factory=set)  # that are on
     line_count: int = 0
+    shm_warning_count: int = 0
     companion_line_counts: Counter[str] = field(default_factory=Counter)
     aside: Aside | None = None
     last_lines: dict[Source | None, deque[str]] = field(default_factory=dict)
+    printed_at: dict[Source | None, float] = field(default_factory=dict)
     line_shapes: set[int] = field(default_factory=set)
     bars: dict[str, str] = field(default_factory=dict)
     names: dict[Source, str] = field(default_factory=dict)
@@ -61,6 +64,7 @@ class View:
     processes: dict[int, ProcessSample] = field(default_factory=dict)
     processes_at: float | None = None
     host_pids: dict[int, int] = field(default_factory=dict)  # of a container's processes
+    rank_work: dict[int, tuple[float, str]] = field(default_factory=dict)  # the last sign of it
     peak_memory: dict[int, int] = field(default_factory=dict)
     stopped_since: dict[int, float] = field(default_factory=dict)
     gone: dict[Member, float] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from vllm_supervisor.model.history import History
 from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.recording import Recording
+from vllm_supervisor.model.states import HookEvent
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,23 @@ class Announce:
 
 
 @dataclass(frozen=True)
+class Notify:
+    """Run these hooks. Nothing waits for them."""
+
+    hooks: tuple[str, ...]
+    event: HookEvent
+    incident: Incident
+
+
+@dataclass(frozen=True)
+class PrepareRelaunch:
+    """Run these hooks, one after another. Answered by HooksRan."""
+
+    hooks: tuple[str, ...]
+    incident: Incident | None
+
+
+@dataclass(frozen=True)
 class Finish:
     """Supervision of this target is over."""
 
@@ -133,5 +151,7 @@ Action = (
     | SaveIncident
     | SaveRecording
     | Announce
+    | Notify
+    | PrepareRelaunch
     | Finish
 )

@@ -6,6 +6,7 @@ These classes are stored as JSON. A new field needs a default; any other change 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from vllm_supervisor.model.controls import Hold
 from vllm_supervisor.model.launch import Change
 from vllm_supervisor.model.states import Stage
 
@@ -78,6 +79,7 @@ class History:
     cleared_stalls: Mapping[Stage, ClearedStall] = field(default_factory=dict)
     version: str | None = None  # of vLLM
     served: tuple[Served, ...] = ()  # the last two different launches, the older first
+    hold: Hold | None = None
 
     @property
     def remedy_names(self) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ class Outcome(StrEnum):
     FAILED_AGAIN = "failed-again"
     GAVE_UP = "gave-up"
     INTERRUPTED = "interrupted"
+    CLEARED = "cleared"  # only observed, and the same server came back
 
 
 @dataclass(frozen=True)
@@ -61,3 +62,4 @@ class Incident:
     launch_after: str | None = None  # None if there is to be none
     outage_began_at: float | None = None  # carried over from incidents that it follows on from
     outage_seconds: float | None = None  # once the server serves again
+    observed: bool = False  # the action was not taken

@@ -18,7 +18,7 @@ class Tick:
 
 @dataclass(frozen=True)
 class Launched:
-    pid: int  # like every pid that the core sees, as the server itself knows it
+    pid: int  # like every pid that the core sees, as the server itself knows it; 0 if unknown
     host_pid: int | None = None  # if it is in a container
 
 
@@ -100,6 +100,18 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class Vanished:
+    """A server that we know only by its address has ended, and nothing shows that it was meant."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class HooksRan:
+    """Those that come before a relaunch, with whatever result."""
+
+
+@dataclass(frozen=True)
 class ServerStopped:
     """Stopping is over. Survivors outlived SIGKILL."""
 
@@ -123,6 +135,23 @@ class StopRequested:
 @dataclass(frozen=True)
 class ResetRequested:
     """The operator wants the user's own launch back, and a full budget."""
+
+
+@dataclass(frozen=True)
+class RestartRequested:
+    drain: float | None = None  # seconds at most; None for the policy's
+
+
+@dataclass(frozen=True)
+class HoldRequested:
+    seconds: float
+    by: str | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class ResumeRequested:
+    """The operator ends a hold."""
 
 
 @dataclass(frozen=True)
@@ -274,17 +303,20 @@ Finding = (
     | HoldChecked
     | GpusSampled
 )
+Request = HoldRequested | ResumeRequested | RestartRequested | ResetRequested
 Event = (
     Finding
+    | Request
     | Tick
     | Launched
     | LaunchFailed
     | Exited
+    | Vanished
+    | HooksRan
     | EvidenceGathered
     | ServerStopped
     | ConfigChanged
     | StopRequested
-    | ResetRequested
     | Found
     | Left
     | Suspended

@@ -1,141 +1,22 @@
 """Follow the log file of a program that works with the server, such as LMCache."""
 
 import asyncio
-import os
-import stat
-import threading
-import weakref
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from pathlib import Path
 
 from vllm_supervisor.model.observations import CompanionPrinted
 from vllm_supervisor.policy.schema import Probes
-from vllm_supervisor.system.waiting import Errand
-from vllm_supervisor.vllm.lines import LineSplitter
-
-MAX_READ = 2**20  # bytes a call
+from vllm_supervisor.probes.log_file import LogFile
 
 
 class CompanionLog:
     def __init__(self, path: Path) -> None:
-        self.problem: str | None = None  # why it cannot be read at present
-        self._path, self.name = path, str(path)
-        self._errand = Errand()
-        self._tail: _Tail | None = None
-        self._old_news: os.stat_result | None = None
-        self._unreported: list[str] = []  # outlives a call that timed out
-        # Now, so that no later line passes for an old one; in a thread, as the mount may be stuck.
-        self._first_look = threading.Thread(target=self._skip_old_news, daemon=True)
-        self._first_look.start()
-        self._first_look.join(0.5)
+        self.name, self._file = str(path), LogFile(path)
 
     async def follow(self, timing: Probes) -> AsyncGenerator[CompanionPrinted | str | None, None]:
         """Often, so that its lines are in before the server's exit is judged."""
         while True:
-            if (printed := await self.read(timing.timeout)).lines:
-                yield printed
-            yield self.problem
+            if lines := await self._file.read(timing.timeout):
+                yield CompanionPrinted(self.name, lines)
+            yield self._file.problem
             await asyncio.sleep(min(0.25, timing.interval / 4))
-
-    async def read(self, seconds: float) -> CompanionPrinted:
-        """The whole lines that were added since the last call."""
-        lines: list[str] = []
-        try:
-            self.problem = await self._errand.run(self._collect, seconds)
-            lines, self._unreported = self._unreported, []
-        except TimeoutError:
-            self.problem = "its file system does not answer"
-        except RuntimeError as error:  # no thread can be started
-            self.problem = str(error)
-        return CompanionPrinted(self.name, tuple(lines))
-
-    def _skip_old_news(self) -> None:
-        with suppress(OSError, ValueError):
-            self._old_news = self._path.stat()
-            self._tail = self._open_if_new()
-
-    def _collect(self) -> str | None:
-        """Returns the problem, if there is one."""
-        self._first_look.join()
-        if self._unreported:
-            return None
-        old, new, problem = self._tail, None, None
-        try:
-            new = self._open_if_new()
-        except (OSError, ValueError) as error:
-            problem = _describe(error)
-        self._tail = new or old
-        share = MAX_READ // 2 if old and new else MAX_READ
-        if old and new:
-            with suppress(OSError):  # on NFS, a file that was replaced is gone
-                self._unreported += old.read(share) + old.finish()
-        try:
-            if tail := self._tail:
-                self._unreported += tail.read(share)
-                if problem and tail.is_deleted():  # while we hold it, it takes up space
-                    self._unreported += tail.finish()
-                    self._tail = None
-        except OSError as error:
-            problem = _describe(error)
-        return problem
-
-    def _open_if_new(self) -> "_Tail | None":
-        found = self._path.stat()
-        if not stat.S_ISREG(found.st_mode):  # to read a pipe would take lines from its reader
-            raise OSError("not a regular file")
-        # After a rotation the program writes to the old file until it has opened the new one.
-        if self._tail and (os.path.samestat(found, self._tail.identity) or not found.st_size):
-            return None
-        tail = _Tail(self._path)
-        if self._old_news and os.path.samestat(self._old_news, tail.identity):
-            tail.skip_to(self._old_news.st_size)
-        self._old_news = None
-        return tail
-
-
-class _Tail:
-    """One open file, under whatever name, and how far it has been read."""
-
-    LANDMARK = 256  # bytes before the offset; if they change, the file was truncated
-
-    def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, self._file)
-        self.identity = os.fstat(self._file)
-        self.skip_to(0)
-
-    def skip_to(self, offset: int) -> None:
-        self._offset = offset
-        self._landmark = self._before_offset()
-        self._in_skipped_line = self._landmark[-1:] not in b"\r\n"
-        self._splitter = LineSplitter()
-
-    def read(self, limit: int) -> tuple[str, ...]:
-        size = os.fstat(self._file).st_size
-        if size < self._offset or self._before_offset() != self._landmark:
-            self.skip_to(0)
-        if size - self._offset > limit:
-            self.skip_to(size - limit)
-        chunk = os.pread(self._file, size - self._offset, self._offset)
-        self._offset += len(chunk)
-        self._landmark = (self._landmark + chunk)[-self.LANDMARK :]
-        if self._in_skipped_line:
-            _, ended, chunk = chunk.replace(b"\r", b"\n").partition(b"\n")
-            self._in_skipped_line = not ended
-        return self._splitter.feed(chunk) if chunk else ()
-
-    def finish(self) -> tuple[str, ...]:
-        """A last line that was never ended."""
-        return self._splitter.feed(b"")
-
-    def is_deleted(self) -> bool:
-        return not os.fstat(self._file).st_nlink
-
-    def _before_offset(self) -> bytes:
-        length = min(self._offset, self.LANDMARK)
-        return os.pread(self._file, length, self._offset - length)
-
-
-def _describe(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)

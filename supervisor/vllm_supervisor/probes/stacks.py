@@ -21,8 +21,8 @@ class Unreadable(Exception):
 
 
 class StackReader:
-    def __init__(self, children: Children) -> None:
-        self._children = children
+    def __init__(self, children: Children, *, may_pause: bool = True) -> None:
+        self._children, self._may_pause = children, may_pause
         # Our own environment is often not on PATH.
         folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
         self._py_spy = shutil.which("py-spy", path=os.pathsep.join(folders)) or "py-spy"
@@ -53,7 +53,7 @@ class StackReader:
             # A stack that changes fast can tear. Pausing the process for a moment cures that,
             # but py-spy cannot pause one that is stopped already.
             process = procfs.stat(pid)
-            if not process or process.state not in "RS":
+            if not self._may_pause or not process or process.state not in "RS":
                 raise
         async with asyncio.timeout(_LONGEST_PAUSE):
             return await self._dump(pid)

@@ -14,7 +14,8 @@ from vllm_supervisor.vllm.command import Command
 def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:
     """A stored history, less what no longer holds for this launch, policy and clock."""
     if history.launch_id != launch_id:
-        return History(launch_id, history.restarts, history.last_cause, served=history.served)
+        served, hold = history.served, history.hold
+        return History(launch_id, history.restarts, history.last_cause, served=served, hold=hold)
     cases = tuple(case for case in history.cases if case.failure.cause in policy.causes)
     return replace(
         history,

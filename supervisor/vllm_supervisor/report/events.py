@@ -8,7 +8,7 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
-from vllm_supervisor.report.text import printable
+from vllm_supervisor.report.text import Colour, coloured, printable
 
 Log = FilteringBoundLogger
 LOGGER_NAME = "vllm-supervisor"  # tells our lines from the server's
@@ -23,7 +23,7 @@ _NOT_DETAILS = {
     "advice",
     "exception",
 }
-_COLOURS = {"info": "36", "warning": "33", "error": "31"}
+_COLOURS = {"info": Colour.CYAN, "warning": Colour.YELLOW, "error": Colour.RED}
 
 
 class _Sink:
@@ -72,7 +72,7 @@ def readable_event(event: Mapping[str, Any], *, colour: bool) -> str:
     ]
     head = f"{time.strftime('%H:%M:%S')} supervisor {event.get('state', event['event']):<10}"
     if colour:
-        head = f"\x1b[1;{_COLOURS[event['level']]}m{head}\x1b[0m"
+        head = coloured(head, _COLOURS[event["level"]])
     text = printable(event.get("reason", "") + (f"  [{' '.join(details)}]" if details else ""))
     below = [*event.get("advice", ()), *event.get("exception", "").splitlines()]
     return "\n".join([f"{head} {text}", *(f"    {printable(line)}" for line in below)])

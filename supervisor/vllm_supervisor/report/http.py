@@ -1,19 +1,17 @@
 """The read-only HTTP interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 
-from vllm_supervisor.model.status import TargetStatus
+from vllm_supervisor.model.status import Status
 
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def application(
-    statuses: Callable[[], Sequence[TargetStatus]], registry: CollectorRegistry
-) -> web.Application:
+def application(look: Callable[[], Status], registry: CollectorRegistry) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": _EXPOSITION})
 
@@ -22,7 +20,7 @@ def application(
 
     async def ready(request: web.Request) -> web.Response:
         name = request.match_info.get("target")
-        targets = [status for status in statuses() if name in (None, status.name)]
+        targets = [status for status in look().targets if name in (None, status.name)]
         if not targets:
             code, text = (404, "no such target\n") if name else (503, "no targets\n")
             return web.Response(status=code, text=text)
@@ -30,7 +28,7 @@ def application(
         return web.Response(status=200 if all(t.ready for t in targets) else 503, text=text)
 
     async def status(_: web.Request) -> web.Response:
-        return web.json_response({"targets": [asdict(target) for target in statuses()]})
+        return web.json_response(asdict(look()))
 
     app = web.Application()
     app.router.add_get("/metrics", metrics)

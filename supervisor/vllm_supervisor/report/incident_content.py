@@ -29,13 +29,17 @@ def incident_content(stored: Record) -> Iterator[Block]:
     yield from machine_sections(incident)
 
 
+def action_of(incident: Record) -> str:
+    return f"{incident['action']} (not taken)" if incident["observed"] else str(incident["action"])
+
+
 def outage_length(incident: Record) -> str | None:
     """None if it ended under a version that did not measure it."""
     if incident["outage_seconds"] is not None:
         return duration(incident["outage_seconds"])
     if incident["outcome"] == Outcome.FAILED_AGAIN:
         return "continued"
-    return None if incident["outcome"] == Outcome.RECOVERED else "not ended"
+    return None if incident["outcome"] in (Outcome.RECOVERED, Outcome.CLEARED) else "not ended"
 
 
 def _course(incident: Record) -> Facts:
@@ -50,7 +54,7 @@ def _course(incident: Record) -> Facts:
         ("when", f"{timestamp(incident['at'])}, while {incident['stage']}"),
         ("seen", incident["reason"]),
         ("rule", incident["rule"]),
-        ("action", f"{incident['action']}: {incident['action_reason']}"),
+        ("action", f"{action_of(incident)}: {incident['action_reason']}"),
         ("remedies", ", ".join(incident["remedies"])),
         *(("advice", advice) for advice in incident["advice"]),
         ("outcome", incident["outcome"] + took),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_supervisor.report.incident_blocks import Block, Facts, Heading, Listing, Title
-from vllm_supervisor.report.incident_content import incident_content, outage_length
+from vllm_supervisor.report.incident_content import action_of, incident_content, outage_length
 from vllm_supervisor.report.incident_processes import rank_runs
 from vllm_supervisor.report.incident_record import Record, completed
 from vllm_supervisor.report.text import columns, printable, timestamp
@@ -18,13 +18,22 @@ def incident_table(incidents: Sequence[Record]) -> str:
             incident["target"],
             incident["cause"],
             ",".join(rank_runs(incident["ranks"])) or "-",
-            incident["action"],
+            action_of(incident),
             incident["outcome"],
             outage_length(incident) or "-",
         )
         for incident in map(completed, incidents)
     ]
     return "\n".join(columns([header, *rows])) if rows else "No incidents."
+
+
+def control_table(controls: Sequence[Record]) -> str:
+    header = ("TIME", "TARGET", "CONTROL", "BY", "NOTE", "ANSWER")
+    rows = [
+        (timestamp(c["at"]), c["target"], c["control"], c["by"] or "-", c["note"] or "-", c["plan"])
+        for c in controls
+    ]
+    return "\n".join(columns([header, *rows])) if rows else "No controls."
 
 
 def incident_text(incident: Record) -> str:

@@ -1,33 +1,115 @@
 """`status` for people. It reads the same JSON that programs get."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vllm_supervisor.model.states import RankState, State
 from vllm_supervisor.model.words import duration
-from vllm_supervisor.report.text import columns, printable
+from vllm_supervisor.report.text import Colour, coloured, columns, printable, timestamp
+
+Record = Mapping[str, Any]
+
+_MAX_RANK_ROWS = 16  # beyond that, ranks with nothing to tell are only counted
+_COLOURS = {
+    State.FAILED: Colour.RED,
+    State.SUSPECT: Colour.RED,
+    State.RECOVERING: Colour.YELLOW,
+    State.HELD: Colour.YELLOW,
+    State.STOPPED: Colour.YELLOW,
+    State.STARTING: Colour.CYAN,
+    State.WARMING: Colour.CYAN,
+    State.SERVING: Colour.GREEN,
+}
+_AT_FAULT = (RankState.GONE, RankState.STOPPED, RankState.RAISED, RankState.APART)
 
 
-def status_text(target: Mapping[str, Any], now: float) -> str:
-    since = f" for {duration(max(now - target['since'], 0))}" if target["since"] else ""
-    left = target["restarts_left"]
+def status_text(report: Record, *, colour: bool) -> str:
+    """The worst first. Of several targets, all headlines come before any detail."""
+    targets = sorted(report["targets"], key=lambda target: list(_COLOURS).index(target["state"]))
+    now, blocks = report["now"], list[list[str]]()
+    if problem := report["reload_problem"]:
+        warning = printable(f"The last reload failed, so the old files still hold: {problem}")
+        blocks.append([coloured(warning, Colour.RED if colour else None)])
+    headlines = [_headline(target, now, colour) for target in targets]
+    if len(targets) > 1:
+        blocks.append(headlines)
+        headlines = [printable(target["name"]) for target in targets]
+    for headline, target in zip(headlines, targets, strict=True):
+        facts = columns([row for row in _facts(target, now) if row[1]], indent="  ")
+        blocks += [[headline, *facts], _rank_table(target["ranks"], now, colour)]
+    if not targets:
+        blocks.append(["No targets." if report["running"] else "No supervisor is running."])
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _headline(target: Record, now: float, colour: bool) -> str:
+    state = f"{target['name']}: {target['state']}{_for(target['since'], now)}"
+    what = f"{target['phase']}: " if target["phase"] and target["state"] == State.STARTING else ""
+    what += target["reason"] + _for(target["busy_since"], now)
+    if coming := target["next"]:
+        at = coming["at"]
+        when = "" if at is None else f" in {duration(at - now)}" if at - now >= 1 else " now"
+        what += f"; {coming['step']}{when}"
+    shade = _COLOURS[target["state"]] if colour else None
+    return f"{coloured(printable(state), shade)}: {printable(what)}"
+
+
+def _for(since: float | None, now: float) -> str:
+    return "" if since is None else f" for {duration(max(now - since, 0))}"
+
+
+def _facts(target: Record, now: float) -> list[tuple[str, str | None]]:
+    outage, hold, left = target["outage"], target["hold"], target["restarts_left"]
     remedies = [
         f"{name} (on probation)" if name in target["on_probation"] else name
         for name in target["remedies"]
     ]
-    rows = [
-        ("phase", target["phase"]),
-        ("vLLM", target["vllm_version"]),
+    probes = target["probes"].items()
+    return [
+        ("mode", "observing: it is judged, but never acted on" if target["observing"] else None),
+        ("outage", outage and _outage(outage, now)),
+        *(("advice", advice) for advice in target["advice"]),
+        ("hold", hold and _hold(hold, target["ready"])),
+        ("phase", target["phase"] and target["phase"] + _for(target["phase_since"], now)),
         ("restarts", f"{target['restarts']}" + ("" if left is None else f", {left} more allowed")),
         ("last cause", target["last_cause"]),
         ("remedies", ", ".join(remedies) or "none"),
-        *((f"rank {r['rank']}", f"pid {r['pid']}, {r['status']}") for r in target["ranks"]),
-        *((f"probe {name}", _probe(probe)) for name, probe in target["probes"].items()),
+        ("vLLM", target["vllm_version"]),
+        ("probes", ", ".join(name for name, probe in probes if probe["working"])),
+        *((f"no {name}", probe["problem"]) for name, probe in probes),
     ]
-    headline = printable(f"{target['name']}: {target['state']}{since}: {target['reason']}")
-    return "\n".join([headline, *columns([row for row in rows if row[1]], indent="  ")])
 
 
-def _probe(probe: Mapping[str, Any]) -> str:
-    if probe["working"] is None:
-        return "not tried yet"
-    return "works" if probe["working"] else f"unavailable: {probe['problem']}"
+def _outage(outage: Record, now: float) -> str:
+    return f"{outage['cause']}{_for(outage['since'], now)}, since {timestamp(outage['since'])}"
+
+
+def _hold(hold: Record, is_ready: bool) -> str:
+    note = f": {hold['note']}" if hold["note"] else ""
+    readiness = "still ready" if is_ready else "not ready"
+    return f"by {hold['by'] or 'an operator'} until {timestamp(hold['until'])}, {readiness}{note}"
+
+
+def _rank_table(ranks: Sequence[Record], now: float, colour: bool) -> list[str]:
+    shown = list(ranks)
+    if len(ranks) > _MAX_RANK_ROWS:
+        telling = sorted(ranks, key=lambda rank: list(RankState).index(rank["state"]))
+        shown = sorted(telling[:_MAX_RANK_ROWS], key=lambda rank: rank["rank"])
+    rows = [
+        (
+            r["rank"],
+            r["pid"],
+            r["state"],
+            duration(max(now - r["silent_since"], 0)),
+            r["detail"] or "",
+        )
+        for r in shown
+    ]
+    header, *lines = columns([("RANK", "PID", "STATE", "SILENT", "DETAIL"), *rows], indent="  ")
+    lines = [
+        coloured(line, Colour.RED if colour and rank["state"] in _AT_FAULT else None)
+        for line, rank in zip(lines, shown, strict=True)
+    ]
+    if rest := len(ranks) - len(shown):
+        lines.append(f"  and {rest} more, none of them worse; --json lists all")
+    return [header, *lines] if ranks else []

@@ -1,7 +1,26 @@
 """Text for a terminal."""
 
+import os
 import time
 from collections.abc import Sequence
+from enum import IntEnum
+from typing import TextIO
+
+
+class Colour(IntEnum):
+    RED = 31
+    GREEN = 32
+    YELLOW = 33
+    CYAN = 36
+
+
+def wants_colour(stream: TextIO | None) -> bool:
+    unwanted = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return stream is not None and stream.isatty() and not unwanted
+
+
+def coloured(text: str, colour: Colour | None) -> str:
+    return f"\x1b[1;{colour}m{text}\x1b[0m" if colour else text
 
 
 def printable(text: str) -> str:

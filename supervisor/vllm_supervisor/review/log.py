@@ -37,7 +37,7 @@ class LogReader:
         start = self._open.get(self._origin) or self._begin(entry)
         start.timeline.move_to(entry.at)
         for heard in hear(start.view, start.timeline.now, entry.text):
-            if _begins_anew(start, heard):
+            if begins_anew(start, heard):
                 start = self._begin(entry)
                 start.timeline.move_to(entry.at)
             start.read(entry.number, heard)
@@ -86,7 +86,7 @@ def _gravity(report: StartReport) -> tuple[bool, int, bool, int]:
     return report.cause is not None, _GRAVITY.index(report.verdict), explained, first
 
 
-def _begins_anew(start: Start, heard: Heard) -> bool:
+def begins_anew(start: Start, heard: Heard) -> bool:
     view, kinds = start.view, heard.kinds
     if (start.timeline.since_stop or 0) > _LONGEST_STOP:
         return True

@@ -57,3 +57,19 @@ class CustodyFiles:
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.json"
+
+
+class NoCustody(CustodyFiles):
+    """For observing: no recreate of an earlier supervisor's is taken up, and no start is owed."""
+
+    def names(self) -> list[str]:
+        return []
+
+    def load(self, name: str) -> None:
+        return None
+
+    def save(self, custody: Custody) -> None:
+        """Nothing to keep."""
+
+    def remove(self, name: str) -> None:
+        """Nothing was kept."""

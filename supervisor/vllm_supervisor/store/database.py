@@ -24,6 +24,7 @@ MIGRATIONS = (
     );
     """,
     "CREATE TABLE recordings (incident INTEGER PRIMARY KEY, data BLOB NOT NULL);",
+    "CREATE TABLE controls (id INTEGER PRIMARY KEY AUTOINCREMENT, document TEXT NOT NULL);",
 )
 SCHEMA_VERSION = len(MIGRATIONS)
 
@@ -68,6 +69,15 @@ def read_incident(path: Path, number: int) -> Document:
                 return {"id": number, **json.loads(document)}
     known = "none yet" if first is None else f"they run from {first} to {last}"
     raise UsageError(f"there is no incident {number}: {known}")
+
+
+def read_controls(path: Path) -> list[Document]:
+    """Oldest first."""
+    with _reading(path) as connection:
+        if _version(connection, path) < 3:
+            return []
+        rows = connection.execute("SELECT document FROM controls ORDER BY id")
+        return [json.loads(document) for (document,) in rows]
 
 
 def read_recording(path: Path, incident: int) -> bytes | None:

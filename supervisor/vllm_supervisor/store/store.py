@@ -6,6 +6,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter
 
+from vllm_supervisor.model.controls import ControlRecord
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.footprint import Footprint
 from vllm_supervisor.model.history import History
@@ -41,6 +43,7 @@ _PRUNE_RECORDINGS = """
         ) WHERE bytes > ? - (SELECT total(length(document)) FROM incidents)
     )
 """
+_PRUNE_CONTROLS = "DELETE FROM controls WHERE id <= (SELECT max(id) FROM controls) - ?"
 
 T = TypeVar("T")
 Statement = tuple[str, tuple[object, ...]]
@@ -50,7 +53,8 @@ class Store:
     """Reads everything at the start; writes later, in order, from a thread."""
 
     def __init__(self, path: Path, retention: Retention, warn: Callable[[str], None]) -> None:
-        self._path, self._retention, self._warn = path, retention, warn
+        self._path, self._warn = path, warn
+        self._kept, self._size = min(retention.incidents, 2**62), retention.bytes
         try:
             self._open()
         except sqlite3.OperationalError as error:
@@ -87,12 +91,30 @@ class Store:
 
         self._writes.put(statements())
 
+    def save_control(self, record: ControlRecord) -> None:
+        insert = "INSERT INTO controls (document) VALUES (?)", (json.dumps(asdict(record)),)
+        self._writes.put([insert, (_PRUNE_CONTROLS, (self._kept,))])
+
+    def number_of(self, incident: Incident) -> Future[int | None]:
+        """Its id, once the writes before this call are done."""
+        number: Future[int | None] = Future()
+
+        def look_up() -> Iterator[Statement]:  # lazy, so that the writer does it
+            if number.set_running_or_notify_cancel():
+                query = f"SELECT max(id) FROM incidents WHERE {_THIS_INCIDENT}"
+                key = incident.target, incident.at, incident.cause
+                number.set_result(self._connection.execute(query, key).fetchone()[0])
+            yield from ()
+
+        self._writes.put(look_up())
+        return number
+
     def close(self) -> None:
         self._writes.put(None)
         self._writer.join(_FLUSH_SECONDS)
 
     def _pruning(self) -> list[Statement]:
-        count, size = min(self._retention.incidents, 2**62), self._retention.bytes
+        count, size = self._kept, self._size
         return [(_PRUNE_INCIDENTS, (count, size)), (_PRUNE_RECORDINGS, (size,))]
 
     def _open(self) -> None:

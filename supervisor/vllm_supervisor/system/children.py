@@ -9,8 +9,8 @@ import ctypes
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Self
 
@@ -33,6 +33,18 @@ async def open_reader(pipe: IO[bytes]) -> tuple[asyncio.StreamReader, asyncio.Ba
     return reader, transport
 
 
+@contextmanager
+def _input(given: bytes) -> Iterator[IO[bytes] | int]:
+    """A file in memory, so that it makes no difference to us whether the child reads it."""
+    if not given:
+        yield subprocess.DEVNULL
+        return
+    with os.fdopen(os.memfd_create("input"), "w+b") as file:
+        file.write(given)
+        file.seek(0)
+        yield file
+
+
 class Children:
     """While entered, this process adopts its descendants' orphans, as PID 1 does."""
 
@@ -49,16 +61,19 @@ class Children:
         asyncio.get_running_loop().remove_signal_handler(signal.SIGCHLD)
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
-    def spawn(self, argv: Sequence[str], env: Mapping[str, str] | None = None) -> Child:
+    def spawn(
+        self, argv: Sequence[str], env: Mapping[str, str] | None = None, given: bytes = b""
+    ) -> Child:
         """In a session of its own, so that a terminal's signals reach us alone. Raises OSError."""
-        process = subprocess.Popen(
-            argv,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        )
+        with _input(given) as stdin:
+            process = subprocess.Popen(
+                argv,
+                env=env,
+                stdin=stdin,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
         assert process.stdout
         assert process.stderr
         exit_code = asyncio.get_running_loop().create_future()
@@ -80,7 +95,12 @@ class Children:
             out, err = await asyncio.gather(read(child.stdout), read(child.stderr))
             return await child.exit_code, out, err
         finally:
-            if child.pid in self._running:  # not reaped, so the pid is still this child's
+            self.kill(child)
+
+    def kill(self, child: Child) -> None:
+        """With its process group, unless it has ended."""
+        if child.pid in self._running:  # not reaped, so the pid is still this child's
+            with suppress(PermissionError):  # it has become another user
                 os.killpg(child.pid, signal.SIGKILL)
 
     def _reap(self) -> None:

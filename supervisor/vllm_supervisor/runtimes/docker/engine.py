@@ -38,8 +38,8 @@ class Refused(Exception):
 
 
 class Engine:
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, *, read_only: bool = False) -> None:
+        self.url, self._read_only = url, read_only
         self._version = "auto"
 
     @asynccontextmanager
@@ -47,6 +47,8 @@ class Engine:
         self, path: str, /, method: str = "GET", body: object = None, **query: str | int
     ) -> AsyncIterator[aiohttp.StreamReader]:
         """With no time limit. aiodocker's own streams hide which output a line came from."""
+        if self._read_only and method != "GET":
+            raise PermissionError("an observed container is not ours to change")
         data = None if body is None else json.dumps(body)
         try:
             async with (

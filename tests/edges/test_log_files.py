@@ -7,8 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from vllm_supervisor.model.observations import CompanionPrinted
-from vllm_supervisor.probes.companions import MAX_READ, CompanionLog
+from vllm_supervisor.probes.log_file import MAX_READ, LogFile
 
 
 @pytest.fixture
@@ -22,21 +21,21 @@ def append(path, text):
 
 
 async def news(log):
-    return list((await log.read(5)).lines)
+    return list(await log.read(5))
 
 
 async def test_only_new_whole_lines_come_and_only_once(path):
     append(path, "old\nhalf o")
-    log = CompanionLog(path)
+    log = LogFile(path)
     append(path, "ld\none\ntw")
-    assert await log.read(5) == CompanionPrinted(str(path), ("one",))
+    assert await log.read(5) == ("one",)
     assert await news(log) == []
     append(path, "o\n")
     assert (await news(log), log.problem) == (["two"], None)
 
 
 async def test_a_file_that_appears_later_is_read_from_its_start(path):
-    log = CompanionLog(path)
+    log = LogFile(path)
     assert (await news(log), log.problem) == ([], "No such file or directory")
     append(path, "first\n")
     assert (await news(log), log.problem) == (["first"], None)
@@ -44,7 +43,7 @@ async def test_a_file_that_appears_later_is_read_from_its_start(path):
 
 async def test_a_rotated_file_is_finished_first(path):
     append(path, "old\n")
-    log = CompanionLog(path)
+    log = LogFile(path)
     rotated = path.rename(path.with_suffix(".1"))
     append(rotated, "one\n")
     assert await news(log) == ["one"]
@@ -58,7 +57,7 @@ async def test_a_rotated_file_is_finished_first(path):
 @pytest.mark.parametrize("line", ["short", "longer than all that the file held before"])
 async def test_a_truncated_file_is_read_again(path, line):
     append(path, "what it held\n")
-    log = CompanionLog(path)
+    log = LogFile(path)
     append(path, "unended")
     assert await news(log) == []
     path.write_text(line + "\n")
@@ -67,7 +66,7 @@ async def test_a_truncated_file_is_read_again(path, line):
 
 async def test_a_deleted_file_is_finished_and_let_go(path):
     path.touch()
-    log = CompanionLog(path)
+    log = LogFile(path)
     held = psutil.Process().num_fds()
     append(path, "last words")
     path.unlink()
@@ -78,7 +77,7 @@ async def test_a_deleted_file_is_finished_and_let_go(path):
 @pytest.mark.parametrize(("make", "remove"), [(os.mkfifo, Path.unlink), (Path.mkdir, Path.rmdir)])
 async def test_only_a_regular_file_is_read(path, make, remove):
     make(path)
-    log = CompanionLog(path)
+    log = LogFile(path)
     assert (await news(log), log.problem) == ([], "not a regular file")
     remove(path)
     append(path, "a file at last\n")
@@ -86,7 +85,7 @@ async def test_only_a_regular_file_is_read(path, make, remove):
 
 
 async def test_far_behind_it_skips_to_the_newest_whole_lines(path):
-    log = CompanionLog(path)
+    log = LogFile(path)
     written = [f"{number:0999}" for number in range(3000)]
     append(path, "\n".join(written) + "\n")
     assert await news(log) == written[-(MAX_READ // 1000) :]
@@ -95,13 +94,19 @@ async def test_far_behind_it_skips_to_the_newest_whole_lines(path):
 
 async def test_a_stuck_mount_delays_lines_and_loses_none(path, monkeypatch):
     path.touch()
-    log = CompanionLog(path)
+    log = LogFile(path)
     append(path, "one\n")
     freed, pread = threading.Event(), os.pread
     monkeypatch.setattr(os, "pread", lambda *arguments: freed.wait() and pread(*arguments))
     for _ in range(2):
-        assert (await log.read(0.01)).lines == ()
+        assert await log.read(0.01) == ()
         assert log.problem == "its file system does not answer"
     append(path, "two\n")
     freed.set()
     assert (await news(log) + await news(log), log.problem) == (["one", "two"], None)
+
+
+async def test_the_past_is_read_if_it_is_wanted(path):
+    append(path, "old\n")
+    log = LogFile(path, with_past=True)
+    assert (await news(log), await news(log)) == (["old"], [])

@@ -1,0 +1,45 @@
+"""An operator's hold: we look on, and neither judge, stop nor relaunch."""
+
+from dataclasses import replace
+
+from vllm_supervisor.control.target import Actions, Target, Task
+from vllm_supervisor.model.actions import Announce
+from vllm_supervisor.model.controls import Hold
+from vllm_supervisor.model.diagnosis import Diagnosis
+from vllm_supervisor.model.observations import HoldRequested
+from vllm_supervisor.model.states import State
+from vllm_supervisor.model.words import duration
+
+
+def hold(target: Target, request: HoldRequested, now: float) -> Actions:
+    """It also calls off a restart that has not touched the server yet."""
+    since = target.history.hold.since if target.history.hold else now
+    new = Hold(since, now + request.seconds, request.by, request.note)
+    target.history = replace(target.history, hold=new)
+    target.restart_wanted = None
+    if target.task is Task.WATCHING:
+        target.drain, target.relaunch_asked = None, False
+    yield Announce("hold", f"hands off for {duration(request.seconds)}", "warning")
+
+
+def resume(target: Target, reason: str, now: float) -> Actions:
+    """What the operator has just undone may still show in the last samples."""
+    if target.history.hold:
+        target.history = replace(target.history, hold=None)
+        probes = target.policy.probes
+        target.verdicts_from = now + probes.interval + probes.timeout
+        yield Announce("resume", reason)
+
+
+def resume_when_due(target: Target, now: float) -> Actions:
+    if target.history.hold and now >= target.history.hold.until:
+        yield from resume(target, "the hold has run out", now)
+
+
+def postpone(target: Target, ending: Diagnosis, now: float) -> Actions:
+    """The server has ended. Even what is left of it may be what the operator is looking at."""
+    target.postponed, target.suspension = ending, None
+    if target.drain:
+        target.restart_wanted = 0
+    target.pid = target.drain = target.forecast = None
+    yield from target.enter(State.SUSPECT, ending.reason, now)

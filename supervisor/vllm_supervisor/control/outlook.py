@@ -1,0 +1,60 @@
+"""What happens next, if nothing changes."""
+
+from collections.abc import Sequence
+
+from vllm_supervisor.control.target import Target, Task
+from vllm_supervisor.detect.facts import Facts
+from vllm_supervisor.detect.judge import nearest_hang
+from vllm_supervisor.detect.naming import diagnose_hang
+from vllm_supervisor.detect.view import View
+from vllm_supervisor.model.incident import Response
+from vllm_supervisor.model.states import State
+from vllm_supervisor.model.status import Next
+from vllm_supervisor.recover.decide import Decision, decide
+from vllm_supervisor.recover.memory import patience
+
+
+def next_step(target: Target) -> Next | None:
+    hold, is_watching = target.history.hold, target.task is Task.WATCHING
+    if target.state is State.STOPPED or target.task is Task.DONE:
+        return None
+    if is_watching and target.drain:
+        return Next("restart once it is idle, at the latest", target.drain.until)
+    if hold and not target.relaunch_asked:
+        return Next("the hold ends", hold.until)
+    if target.is_deferred or target.suspension:
+        return None
+    if is_watching:
+        return target.forecast
+    if target.observing:
+        return None
+    if target.state is State.FAILED:
+        if target.pause is not None:
+            return Next("another attempt", target.launch_at)
+        return Next("nothing more until `restart` or `reset`") if target.stays_alive else None
+    if target.task in (Task.GATHERING, Task.STOPPING):
+        return Next("relaunch once it has stopped")
+    if target.awaited_hooks:
+        return Next(f"relaunch after the hook {', '.join(target.awaited_hooks)}")
+    return Next("relaunch", target.launch_at) if target.task is Task.WAITING else None
+
+
+def forecast(target: Target, view: View, engines: Sequence[Facts], now: float) -> Next | None:
+    """The verdict that a doubt is heading for."""
+    policy = target.policy
+    nearest = nearest_hang(policy, engines, patience(target.history, policy.patience, now))
+    if nearest is None:
+        return None
+    hang, seconds = nearest
+    decision = decide(diagnose_hang(view, hang, now), target.history, target.command, policy, now)
+    step = in_words(decision, target)
+    return Next(
+        f"would {step}" if target.observing else step, max(now + seconds, target.verdicts_from)
+    )
+
+
+def in_words(decision: Decision, target: Target) -> str:
+    if decision.response is Response.FALLBACK:
+        new = (a.remedy for a in decision.history.remedies if a not in target.history.remedies)
+        return f"fall back to {', '.join(dict.fromkeys(new))}"
+    return "restart" if decision.response is Response.RESTART else "give up"

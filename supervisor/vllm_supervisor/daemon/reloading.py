@@ -1,0 +1,52 @@
+"""Read the policy and the config file again, on request. A bad file changes nothing."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from vllm_supervisor.daemon.fleet import Fleet
+from vllm_supervisor.daemon.settings import Settings
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.report.events import Log
+from vllm_supervisor.system.waiting import Errand
+
+_SECONDS = 30
+_FIXED = ("listen", "state_dir", "docker_host")
+
+
+class Reloader:
+    def __init__(self, fleet: Fleet, reread: Callable[[], Settings], log: Log) -> None:
+        self._fleet, self._reread, self._log = fleet, reread, log
+        self.wanted = asyncio.Event()
+        self.problem: str | None = None  # of the last reload
+        self.results: Counter[str] = Counter()
+
+    async def run(self) -> None:
+        errand = Errand()  # the files may be on a mount that hangs
+        while await self.wanted.wait():
+            self.wanted.clear()
+            try:
+                self._adopt(await errand.run(self._reread, _SECONDS))
+                self.problem = None
+            except (UsageError, TimeoutError) as error:
+                self.problem = str(error) or "the files cannot be read in time"
+                self._log.error("reload", reason=f"{self.problem}; going on as before")
+            except Exception:
+                self.problem = "see the supervisor's log"
+                self._log.exception("internal-error", reason="while reloading")
+            self.results["failure" if self.problem else "success"] += 1
+
+    def _adopt(self, new: Settings) -> None:
+        fleet = self._fleet
+        if fleet.is_stopping:
+            return
+        fixed = {key: getattr(fleet.settings, key) for key in _FIXED}
+        # Whoever asks for observing must not be left to think that we no longer act.
+        if new.observe != fleet.settings.observe:
+            raise UsageError("observe can change only at a restart of the supervisor")
+        if changed := [key for key, value in fixed.items() if getattr(new, key) != value]:
+            self._log.warning("reload", reason=f"{', '.join(changed)} can change only at a restart")
+        fleet.configure(replace(new, **fixed))
+        fleet.tend()
+        self._log.info("reload", reason="the policy and the targets have been read again")

@@ -1,0 +1,224 @@
+"""Observe a server that is somebody else's, by its URL and perhaps its log file.
+
+It has a life from when its log shows a start, or its port opens, until its port closes or its log
+shows the next start.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import StopServer
+from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.probes.host import HostReader
+from vllm_supervisor.probes.log_file import LogFile
+from vllm_supervisor.review.live import LiveLog
+from vllm_supervisor.review.start import Start
+from vllm_supervisor.runtimes.base import Listener
+from vllm_supervisor.runtimes.listener import ListeningServer, Unseen, address_in, find_server
+from vllm_supervisor.runtimes.tree import STUCK
+from vllm_supervisor.system.waiting import Errand
+from vllm_supervisor.vllm.command import Command
+
+_MAX_BACKLOG = 20_000  # lines of a start that the core has not heard yet
+_NOT_YET = "they are seen once the server listens"
+
+
+@dataclass
+class _Life:
+    start: Start | None  # in the log, once it shows there
+    listener: Listener | None = None  # once the core has taken it up
+    listened_at: float | None = None
+    server: ListeningServer | None = None
+    unseen: str = _NOT_YET
+
+
+@dataclass
+class _Backlog:
+    start: Start
+    is_past: bool  # written before we began
+    lines: list[str] = field(default_factory=list)
+
+
+class AddressRuntime:
+    def __init__(
+        self,
+        url: str,
+        log: Path | None,
+        policy: Callable[[], Policy],
+        warn: Callable[[str | None], None],
+    ) -> None:
+        """`warn` is told what keeps the log from being read, or None when that is over."""
+        self._url, self._policy, self._warn = url, policy, warn
+        self._file = LogFile(log, with_past=True) if log else None
+        self._log = LiveLog(policy())
+        self._log_problem: str | None = None
+        self._backlog = _Backlog(self._log.start, is_past=True)
+        self._printed_at: float | None = None  # while we looked on
+        self._life: _Life | None = None
+        self._spent: Start | None = None  # that of the last life
+        self._has_looked = False
+        self._report: Listener = lambda _: None
+        self._errand, self._host = Errand(), HostReader()
+
+    async def watch(self, report: Listener) -> None:
+        self._report = report
+        while True:
+            await self._look()
+            self._has_looked = True
+            await asyncio.sleep(self._policy().probes.interval / 2)
+
+    async def attach(self, listener: Listener) -> seen.Launched:
+        if self._life:
+            self._life.listener = listener
+        return seen.Launched(0)
+
+    async def processes(self) -> seen.ProcessesSampled:
+        life = self._life
+        if not life or not life.server:
+            return seen.ProcessesSampled((), life.unseen if life else _NOT_YET)
+        try:
+            return await self._errand.run(life.server.sample, self._policy().probes.timeout)
+        except TimeoutError:
+            return seen.ProcessesSampled((), STUCK)
+
+    async def host(self, seconds: float) -> seen.Host:
+        is_local = self._life and self._life.server
+        return await self._host.read(seconds) if is_local else seen.Host()
+
+    async def read_config(self, command: Command) -> Mapping[str, object]:
+        return {}
+
+    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> None:
+        """The URL says where."""
+
+    def forward(self, signal: int) -> None:
+        """It is not ours to signal."""
+
+    async def start(
+        self, launch: Launch, binds: Endpoint | None, listener: Listener
+    ) -> seen.LaunchFailed:
+        raise PermissionError("an observed server is not ours to start")
+
+    async def stop(self, order: StopServer) -> seen.ServerStopped:
+        raise PermissionError("an observed server is not ours to stop")
+
+    async def restore(self) -> seen.ServerStopped:
+        raise PermissionError("an observed server is not ours to change")
+
+    async def _look(self) -> None:
+        """The log after the knock, so that a server's last words are in when it is found gone."""
+        before, listens = self._life, await self._knock()
+        await self._read_log()
+        if before is not self._life:  # the knock was at the last one's door
+            return
+        now = time.monotonic()
+        if self._life is None and (listens or self._is_starting()):
+            start = self._log.start
+            self._life = _Life(None if start is self._spent else start)
+        if (life := self._life) is None:
+            if not self._has_looked:
+                self._report(seen.Left(f"nothing listens at {self._url}"))
+            return
+        if listens:
+            if life.listened_at is None:
+                await self._find_processes(life)
+            life.listened_at = now
+        if why := self._why_over(life, listens, now):
+            self._end(life, why)
+        elif life.listener is None:
+            launch = self._launch_of(life)
+            self._report(seen.Found(launch, launch))
+
+    async def _knock(self) -> bool | None:
+        """None if nothing can be told. A server that is frozen or out of reach has not ended."""
+        try:
+            async with asyncio.timeout(self._policy().probes.timeout):
+                _, connection = await asyncio.open_connection(*address_in(self._url))
+        except OSError as error:
+            # A name with several addresses gives one error for them all.
+            refused = isinstance(error, ConnectionRefusedError) or "[Errno 111]" in str(error)
+            return False if refused else None
+        except UnicodeError:  # no host can have this name
+            return None
+        connection.close()
+        return True
+
+    async def _read_log(self) -> None:
+        if self._file is None:
+            return
+        self._log.policy = self._policy()
+        lines = await self._file.read(self._policy().probes.timeout)
+        if self._file.problem != self._log_problem:
+            self._log_problem = self._file.problem
+            self._warn(self._log_problem)
+        if lines and self._has_looked:
+            self._printed_at = time.monotonic()
+        self._pass_on()
+        for start, own in self._log.read(time.monotonic(), lines):
+            if (life := self._life) and start is not self._spent:
+                life.start = life.start or start
+                if life.start is not start:
+                    self._end(life, "its log shows a new start")
+            if start is not self._backlog.start:
+                self._backlog = _Backlog(start, is_past=not self._has_looked)
+            self._backlog.lines += own[: _MAX_BACKLOG - len(self._backlog.lines)]
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        life, backlog = self._life, self._backlog
+        if life and life.listener and life.start is backlog.start:
+            lines, backlog.lines = tuple(backlog.lines), []
+            if backlog.is_past:
+                backlog.is_past = False
+                life.listener(seen.Recalled(lines))
+            elif lines:
+                life.listener(seen.Printed(lines))
+
+    def _is_starting(self) -> bool:
+        """Not by a log that has stood still since we began: that start may be long over."""
+        start = self._log.start
+        under_way = "arguments" in start.openings or start.view.furthest_phase > 0
+        is_news = self._printed_at is not None and start is not self._spent
+        return under_way and is_news and start.view.up_at is None
+
+    async def _find_processes(self, life: _Life) -> None:
+        policy = self._policy()
+        try:
+            life.server = await self._errand.run(
+                lambda: find_server(self._url, policy), policy.probes.timeout
+            )
+        except Unseen as problem:
+            life.unseen = str(problem)
+        except TimeoutError:
+            life.unseen = STUCK
+
+    def _launch_of(self, life: _Life) -> Launch:
+        env = {name: os.environ[name] for name in ["VLLM_API_KEY"] if name in os.environ}
+        if life.server:
+            return Launch(life.server.argv, env)
+        if life.start and "arguments" in life.start.openings:
+            return Launch(life.start.command.launch.argv, env)
+        return Launch(("vllm",), env)
+
+    def _why_over(self, life: _Life, listens: bool | None, now: float) -> str | None:
+        """With a moment's delay, for the rest of a traceback."""
+        moment = self._policy().probes.interval
+        if listens is not False:
+            return None
+        if life.listened_at is not None:
+            return "it no longer listens" if now - life.listened_at >= moment else None
+        is_quiet = now - (self._printed_at or 0) >= moment
+        return "its start has ended" if life.start and life.start.is_over and is_quiet else None
+
+    def _end(self, life: _Life, why: str) -> None:
+        self._life, self._spent = None, life.start or self._spent
+        if life.listener and life.start and life.start.asked_to_stop:
+            self._report(seen.Left("its log shows that it was asked to stop"))
+        elif life.listener:
+            life.listener(seen.Vanished(why))

@@ -8,7 +8,8 @@ import pytest
 from tests.harness import cli
 from vllm_supervisor.daemon.settings import from_file
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.policy.config import Config, Entry
+from vllm_supervisor.policy.config import Config, Entry, parse_config
+from vllm_supervisor.policy.document import read_document
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,7 +55,7 @@ targets:
         ("targets:\n  a/b: {container: a}", "is not a name"),
         ("targets:\n  a: {container: x}\n  b: {container: x}", ":4: targets.b.container: the target a has it already"),
         ("targets:\n  a: {command: vlm serve}", ":3: targets.a.command: vlm: command not found"),
-        ("targets:\n  a: {command: \"true 'open\"}", "No closing quotation"),
+        ("targets:\n  a: {command: \"true 'open\"}", "a quote is not closed"),
         ("targets:\n  a: {command: true serve m}\n  b: {command: true serve n}", ":4: targets.b.command: the target a has this address"),
         ("targets:\n  a: {container: a, policy: patiant}", ":3: targets.a.policy: no file or built-in policy named 'patiant'"),
         ("targets:\n  a: {command: true serve m}\n  b: {command: env}", "the target a has this address"),
@@ -62,9 +63,18 @@ targets:
         ("listen: 0.0.0.0:8000\ntargets: {a: {command: true serve m}}", "`listen` has this address"),
         ("targets: {a: {command: 'true serve m # --port 1'}}", "so # would be an argument"),
         ("targets: {a: {command: 'true serve m 2>&1'}}", "so 2> would be an argument"),
-        ("targets: {a: {command: env, env: {HF_TOKEN=secret}}}", "env.HF_TOKEN=...: has no value; write KEY: VALUE"),
+        ("targets: {a: {command: env, env: {HF_TOKEN=secret}}}", "targets.a.env: an entry has no value; write KEY: VALUE"),
         ("targets: {a: {command: env, env: {KEY: *secret}}}", "begins with * in quotes"),
         ("listen: 9847\ntargets: {a: {container: a}}", ":2: listen: takes HOST:PORT"),
+        ("listen: http://h:1\ntargets: {a: {container: a}}", ":2: listen: takes HOST:PORT"),
+        ("observe: maybe\ntargets: {a: {container: a}}", ":2: observe: expected true or false"),
+        ("targets:\n  a: {container: a, observe: true}", ":3: targets.a.observe: unknown key; it belongs at the top of the file"),
+        ("targets: {a: {container: a}}\nhooks: {}", ":3: hooks: unknown key; it belongs at the top of a policy"),
+        ("targets:\n  a: {container: a, log: a.log}", ":3: targets.a: log goes with a url alone"),
+        ("targets:\n  a: {url: 'http://h', log: [a, b]}", ":3: targets.a.log: expected a single value"),
+        ("targets:\n  a: {container: a}\n  a: {container: b}", ":4: targets.a: repeats the key on line 3"),
+        ("targets:\n\ta: {container: a}", ":3: not YAML: a tab; use spaces"),
+        ("targets:\n  a: {command: env, env: {KEY: !secret }}", ":3: tags are not read"),
         ("docker_host: ssh://h\ntargets: {a: {container: a}}", ":2: docker_host: takes an address"),
     ],
 )  # fmt: skip
@@ -76,14 +86,25 @@ def test_a_mistake_is_named_with_its_line(load, text, message):
 
 @pytest.mark.parametrize("style", ["|", ">", ""])
 def test_a_pasted_command_may_have_continued_lines(load, style):
-    text = f"version: 1\ntargets:\n a:\n  command: {style}\n   true serve m \\\n   --port 1\n"
+    text = f"version: 1\ntargets:\n a:\n  command: {style}\n   true \\ \n   serve \\\n   m\n   --port 1\n"
     assert load(text).specs[0].launch.argv == ("true", "serve", "m", "--port", "1")
+
+
+@pytest.mark.parametrize(("word", "observe"), [("true", True), ("Yes", True), ("off", False)])
+def test_an_observer_s_file_saved_on_windows(tmp_path, word, observe):
+    text = f"version: 1\nobserve: {word}\ntargets:\n a:\n  log: 1\n  url: >\n   http://h:1\n"
+    (tmp_path / "c.yaml").write_text(text, "utf-8-sig", newline="\r\n")
+    config = parse_config(read_document(tmp_path / "c.yaml"))
+    target = config.targets["a"]
+    assert (config.observe, target.url, target.log) == (observe, "http://h:1", "1")
 
 
 def test_check_tells_a_config_from_a_policy(tmp_path):
     (tmp_path / "bad.yaml").write_text("version: 1\ntarget: {a: {}}")
+    (tmp_path / "policy.yaml").write_text("version: 1\nallow: []\nobserve: true")
     good = [ROOT / "deploy/supervisor.yaml", ROOT / "systemd/config.yaml", "patient"]
-    done = cli("check", *good, tmp_path / "bad.yaml")
+    done = cli("check", *good, tmp_path / "bad.yaml", tmp_path / "policy.yaml")
+    assert "policy.yaml:3: observe: unknown key; it belongs at the top of a config" in done.stderr
     assert (done.returncode, done.stdout.count(": ok")) == (2, 3)
     assert "bad.yaml:2: target: unknown key; did you mean 'targets'?" in done.stderr
 

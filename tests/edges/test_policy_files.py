@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from tests.causes_page import page
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.policy import failures, grammar, schema
+from vllm_supervisor.policy.document import PolicyError
 from vllm_supervisor.policy.loading import load_policy
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -49,16 +50,81 @@ def test_siblings_mix_and_paths_are_relative_to_the_file(load):
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("90s", 90), ("1.5m", 90), ("1h30m", 5400), ("2 min", 120)]
+    ("text", "seconds"), [("90s", 90), ("1.5m", 90), ("1h30m", 5400), ("2 min", 120), ("0", 0)]
 )
 def test_durations(load, text, seconds):
-    assert load(f"recovery: {{probation: {text}}}").recovery.probation == seconds
+    stop = load(f"stop: {{unready_for: {text}, drain: '{text}'}}").stop
+    assert (stop.unready_for, stop.drain) == (seconds, seconds)
+
+
+def test_one_value_stands_for_a_list(load):
+    policy = load("metrics: {tokens: ours}\ncommand_line: {whole_names: --ours}")
+    assert (policy.metrics.tokens, policy.command_line.whole_names) == (("ours",), ("--ours",))
+
+
+def test_a_path_may_begin_at_home(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("base.yaml").write_text("version: 1\nallow: host-ipc")
+    assert load("extends: ~/base.yaml").allow == ("host-ipc",)
+
+
+def test_a_hook_is_read_as_typed(load):
+    hook = load(r"""
+hooks:
+  chat:
+    events: give-up
+    command: notify --to '#ops' "a; b" $HOME
+    env: {A: 1, B: off, C: "\ud83d\udea8"}
+    causes: gpu-oom
+    timeout: 1.5m
+""").hooks["chat"]
+    assert hook.command == ("notify", "--to", "#ops", "a; b", "$HOME")
+    assert hook.env == {"A": "1", "B": "off", "C": "\N{POLICE CARS REVOLVING LIGHT}"}
+    assert (hook.events, hook.causes, hook.timeout) == (("give-up",), ("gpu-oom",), 90)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("command: curl 'SECRET", "a quote is not closed"),
+        ('command: "curl SECRET', "a quote is not closed"),
+        ("command: curl SECRET; true", "so ; would be an argument"),
+        ("command: curl SECRET | cat", "so | would be an argument"),
+        ("command: |\n      curl SECRET\n      true", "a new line would only add arguments"),
+        ("command: curl \u201cSECRET\u201d", "curly quotes"),
+        ("command: curl \u2013d SECRET", "a long dash"),
+        ("command: curl\xa0SECRET", "a no-break space"),
+        ("command: URL=SECRET curl", "put that under `env`"),
+        ("command: ~/SECRET", "write its whole path"),
+        ("command: [curl SECRET]", "are one word"),
+        ("command: curl -H Token: SECRET", "quote a value that holds ': '"),
+        ("command: [curl, {SECRET: a, SECRET: b}]", "hooks.h.command[1]: repeats the key"),
+        ('command: [curl, "SECRET\\0"]', "hooks.h.command[1]: this is not free of NUL"),
+        ("https://SECRET: a", "hooks.h.https:...: unknown key"),
+        ("env: [A=SECRET]", "hooks.h.env: expected keys and values, each as KEY: VALUE"),
+        ("env: {A:SECRET}", "hooks.h.env: an entry has no value"),
+        ("env: {A: a,SECRET}", "quote a value with a comma"),
+        ("env: {A=SECRET: b}", "hooks.h.env.A=...: this is not the name of a variable"),
+        ("env: {A: {SECRET: null}}", "hooks.h.env.A: "),
+        ("env: {A: !SECRET }", "begins with ! in quotes"),
+        ("env: {A: !SECRET!a b}", "begins with ! in quotes"),
+        ("env: {A: &SECRET a, B: &SECRET b}", "begins with & in quotes"),
+        ('env: {A: "SECRET\\ud800"}', "half a character"),
+    ],
+)  # fmt: skip
+def test_a_mistake_in_a_hook_is_named_without_its_secret(load, text, message):
+    with pytest.raises(PolicyError) as refusal:
+        load(f"hooks:\n  h:\n    {text}\n    events: verdict")
+    said = "\n".join(map(str, refusal.value.mistakes))
+    assert re.search(rf"p\.yaml:4: .*{re.escape(message)}", said)
+    assert "SECRET" not in said
 
 
 def test_values_stay_as_typed(load):
-    remedy = load("remedies: {r: {summary: x, since: 0.10, env: {A: off, B: 1, C: 010}}}").remedies[
-        "r"
-    ]
+    remedy = load(
+        "remedies: {r: {summary: x, since: 0.10, env: {A: off, B: 1, C: 010}, flags: {--a: 'off'}}}"
+    ).remedies["r"]
+    assert remedy.flags == {"--a": "off"}
     assert (remedy.env, remedy.since) == ({"A": "off", "B": "1", "C": "010"}, (0, 10))
 
 
@@ -97,11 +163,25 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("allow: [shorten-contex]", "p.yaml:2: allow[0]: unknown remedy 'shorten-contex'; did you mean 'shorten-context'?"),
         ("signatures:\n  s: {match: '(a', cause: unknown}", "p.yaml:3: signatures.s.match: not a pattern in RE2 syntax"),
         ("signatures:\n  s: {match: 'a|', cause: unknown}", "p.yaml:3: signatures.s.match: this pattern matches an empty line"),
-        ('signatures:\n  s: {match: "\\d", cause: unknown}', "p.yaml:3: not YAML: found unknown escape character 'd'; put patterns in 'single quotes'"),
+        ('signatures:\n  s: {match: "\\d", cause: unknown}', "p.yaml:3: not YAML: a backslash in double quotes; put patterns and paths in 'single quotes'"),
         ("recovery:\n  budget: {restarts: many}", "p.yaml:3: recovery.budget.restarts: expected a whole number"),
         ("recovery:\n  backoff: {jitter: 2}", "p.yaml:3: recovery.backoff.jitter: must be less than or equal to 1"),
         ("probes: {interval: 0s}", "p.yaml:2: probes.interval: must be more than zero"),
         ("probes: fast", "p.yaml:2: probes: expected keys and values"),
+        ("hooks:\n  h:\n    events: verdict\n    command: x\n    causes: [gpu-om]", "p.yaml:6: hooks.h.causes[0]: unknown cause 'gpu-om'; did you mean 'gpu-oom'?"),
+        ("hooks:\n  h: {events: give_up, command: x}", "p.yaml:3: hooks.h.events: unknown value 'give_up'; did you mean 'give-up'?"),
+        ("hooks:\n  h: {events: [], command: x}", "p.yaml:3: hooks.h: give a command and at least one event"),
+        ("remedies:\n  r: {summary: x, flags: {--enforce-eager: yes}}", "p.yaml:3: remedies.r.flags.--enforce-eager: write true or false for a switch"),
+        ("stop: {drain: 30}", "p.yaml:2: stop.drain: '30' is not a duration"),
+        ("stop.drain: 1m", "p.yaml:2: stop.drain: unknown key; write `stop:` and indent"),
+        ("stop:\n  hooks: {}", "p.yaml:3: stop.hooks: unknown key; it belongs at the top of the file"),
+        ("observe: true", "p.yaml:2: observe: unknown key; it belongs at the top of a config file"),
+        ("stop:\n  grace: 1s\n  drain:1m\n\nallow: []", "p.yaml:4: not YAML: expected KEY: VALUE"),
+        ("stop:\n  grace: 1s\n   drain: 1m", "p.yaml:4: not YAML: a colon out of place; check the indent"),
+        ("stop: {}\n---\nallow: []", "p.yaml:3: not YAML: a second document"),
+        ("stop: !include stop.yaml", "p.yaml:2: tags are not read"),
+        ("stop:\n  drain\u200b: 1s", "p.yaml:3: an invisible character"),
+        (b"version: 1\rstop:\r  drain:\xc2\xa01s", "p.yaml:3: a no-break space"),
         ("stop: {}\nstop: {}", "p.yaml:3: stop: repeats the key on line 2"),
         ("stop:\n\tgrace: 1s", "p.yaml:3: not YAML: a tab; use spaces"),
         ("stop:\n  grace:\xa01s", "p.yaml:3: a no-break space"),
@@ -115,6 +195,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("a: &a [*a]", "p.yaml:2: a: expands to more than"),
         pytest.param(BOMB, "expands to more than 50,000 values", id="alias bomb"),
         pytest.param("a: " + "[" * 5000, "p.yaml:2: nested more than 20 deep", id="deep"),
+        (b"```yaml\nversion: 1\n```", "p.yaml:1: a Markdown fence"),
         (b"", "p.yaml:1: the file is empty"),
         (b"version: 2", "p.yaml:1: version: this supervisor reads `version: 1`"),
         (b"allow: []", "p.yaml:1: version: this supervisor reads `version: 1`"),

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
 
 from vllm_supervisor.policy.document import Document, PolicyError
-from vllm_supervisor.policy.mistakes import schema_mistakes
+from vllm_supervisor.policy.mistakes import schema_mistakes, valid_keys
+from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import Argument, Section, Variable, Words, one_or_more, shaped
 
 TARGET_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
@@ -17,6 +18,7 @@ CONTAINER_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}"
 
 def base_url(url: str) -> str:
     """People often paste the base URL that their client uses, which ends in /v1."""
+    url = url.strip()
     with suppress(ValueError):
         parts = urlsplit(url)
         plain = not (parts.username or parts.password or parts.query or parts.fragment)
@@ -39,7 +41,7 @@ def docker_url(address: str) -> str:
 
 def host_and_port(address: str) -> tuple[str, int]:
     host, colon, port = address.rpartition(":")
-    if not colon or not port.isdecimal() or int(port) > 65535:
+    if not colon or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise ValueError(f"takes HOST:PORT, such as 127.0.0.1:9847, not {address!r}")
     return host.strip("[]"), int(port)
 
@@ -90,8 +92,14 @@ class Config(Section):
 
 def is_config(document: Document) -> bool:
     """Rather than a policy."""
-    own_keys = Config.model_fields.keys() - {"version"}
-    return any(get_close_matches(key, own_keys, cutoff=0.8) for key in document.data)
+    keys = document.data.keys() - {"version"}
+    if get_close_matches("targets", keys, cutoff=0.8):
+        return True
+    if keys & set(valid_keys(())):
+        return False
+    return any(
+        get_close_matches(key, Config.model_fields.keys() - {"version"}, cutoff=0.8) for key in keys
+    )
 
 
 def parse_config(document: Document) -> Config:
@@ -99,7 +107,7 @@ def parse_config(document: Document) -> Config:
     try:
         config = Config.model_validate(document.data)
     except ValidationError as error:
-        mistakes = schema_mistakes(error, document, Config)
+        mistakes = schema_mistakes(error, document, Config, {"a policy": Policy})
         raise PolicyError(*sorted(mistakes, key=lambda mistake: mistake.place)) from None
     if not config.targets:
         raise PolicyError(document.mistake(("targets",), "give at least one target"))

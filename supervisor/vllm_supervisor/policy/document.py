@@ -11,15 +11,14 @@ from pathlib import Path
 import yaml
 
 from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.policy.syntax import MAX_DEPTH, parser_fault, structure_fault, typography_fault
+from vllm_supervisor.policy.values import Quoted
 
 MAX_BYTES = 2**20
-MAX_DEPTH = 20
 MAX_VALUES = 50_000
 
-_TYPOGRAPHY = {
-    r"^(?: *|[^#'\"\n]*[:-])\xa0": "a no-break space; use an ordinary one",
-    r"^[^#'\"\n]*(?:: |- |\[)[\u2018\u201c]": "curly quotes; use straight ones",
-}
+_WITH_SECRETS = ("hooks", "targets")  # in their commands and variables
+_NO_VALUE = "has no value; write KEY: VALUE, and quote a value with a comma; `null` removes a key"
 
 KeyPath = tuple[str | int, ...]
 
@@ -37,10 +36,26 @@ class Mistake:
     message: str
 
     def __str__(self) -> str:
-        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
+        parts = _without_secrets(self.key)
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
         key = re.sub("=.*", "=...", key, flags=re.DOTALL)  # NAME=SECRET, typed as for a shell
         where = f"{self.place.file}:{self.place.line}"
         return f"{where}: {key[1:]}: {self.message}" if key else f"{where}: {self.message}"
+
+
+def _may_hold_secrets(key: KeyPath) -> bool:
+    return len(key) > 1 and key[0] in _WITH_SECRETS
+
+
+def _without_secrets(key: KeyPath) -> KeyPath:
+    """For want of quotes, YAML takes pieces of a command or of a variable's value for keys."""
+    if not _may_hold_secrets(key):
+        return key
+    has_a_fourth = len(key) > 3 and (key[2] == "env" or isinstance(key[3], int))
+    own, rest = key[:2], key[2 : 4 if has_a_fourth else 3]
+    return own + tuple(
+        re.sub(r"(?s)([^\w.-]).+", r"\1...", p) if isinstance(p, str) else p for p in rest
+    )
 
 
 class PolicyError(UsageError):
@@ -75,16 +90,16 @@ def read_document(path: Path, *, built_in: bool = False) -> Document:
     loader = yaml.CSafeLoader if built_in and yaml.__with_libyaml__ else yaml.SafeLoader
     file = str(path)
     text = _read_text(path)
-    _refuse_typography(text, file)
     try:
-        if not built_in:
-            _refuse_deep_nesting(text, file)
-        root = yaml.compose(text, loader)
+        fault = None if built_in else typography_fault(text) or structure_fault(text)
+        root = None if fault else yaml.compose(text, loader)
     except yaml.MarkedYAMLError as error:
-        raise PolicyError(_syntax_mistake(error, file)) from None
+        fault = parser_fault(error)
     except yaml.reader.ReaderError as error:
-        place = Place(file, text.count("\n", 0, error.position) + 1)
-        raise PolicyError(Mistake(place, (), "not YAML: it holds a control character")) from None
+        line = text.count("\n", 0, error.position) + 1
+        fault = line, "not YAML: it holds a control character; save it as plain UTF-8 text"
+    if fault:
+        raise PolicyError(Mistake(Place(file, fault[0]), (), fault[1]))
     if not isinstance(root, yaml.MappingNode):
         problem = "the file is empty" if root is None else "expected keys and values"
         raise PolicyError(Mistake(Place(file, 1), (), f"{problem}; start with `version: 1`"))
@@ -102,44 +117,14 @@ def _read_text(path: Path) -> str:
         raise UsageError(f"{path} is larger than the limit of 1 MiB")
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return raw.decode("utf-16" if wide else "utf-8-sig")
+        return re.sub("\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError as error:
         place = Place(str(path), raw.count(b"\n", 0, error.start) + 1)
         raise PolicyError(Mistake(place, (), "not UTF-8 text; save it as UTF-8")) from None
 
 
-def _refuse_typography(text: str, file: str) -> None:
-    """What a web page or a word processor did to the syntax. YAML would misread it silently."""
-    for pattern, problem in _TYPOGRAPHY.items():
-        if found := re.search(pattern, text, re.MULTILINE):
-            raise PolicyError(
-                Mistake(Place(file, text.count("\n", 0, found.end()) + 1), (), problem)
-            )
-
-
-def _refuse_deep_nesting(text: str, file: str) -> None:
-    """The parser streams but the composer recurses, so measure before composing."""
-    depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            place = Place(file, event.start_mark.line + 1 if event.start_mark else 1)
-            raise PolicyError(Mistake(place, (), f"nested more than {MAX_DEPTH} deep"))
-
-
-def _syntax_mistake(error: yaml.MarkedYAMLError, file: str) -> Mistake:
-    problem = error.problem or "syntax error"
-    if r"'\t'" in problem:
-        problem = "a tab; use spaces"
-    elif "undefined alias" in problem:  # its name may be a secret
-        problem = "an alias without an anchor; put a value that begins with * in quotes"
-    elif "unknown escape" in problem:
-        problem += "; put patterns in 'single quotes'"
-    elif error.context and error.context_mark:
-        problem += f" ({error.context}, line {error.context_mark.line + 1})"
-    line = error.problem_mark.line + 1 if error.problem_mark else 1
-    return Mistake(Place(file, line), (), f"not YAML: {problem}")
+def _is_blank(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null") and not node.value
 
 
 class _Reader:
@@ -160,6 +145,8 @@ class _Reader:
                     self._count(base, key, depth)
                     inherited |= self.mapping(base, key, depth + 1)
                 continue
+            if node.flow_style and _is_blank(value_node) and _may_hold_secrets(key):
+                raise self._error(name_node, key, f"an entry {_NO_VALUE}")  # it may be half a value
             if name in own:
                 first = self.places[(*key, name)].line
                 raise self._error(name_node, (*key, name), f"repeats the key on line {first}")
@@ -184,12 +171,15 @@ class _Reader:
                 self.places[(*key, index)] = self._place(item)
                 items.append(self._value(item, (*key, index), depth + 1))
             return items
-        if not node.tag.endswith(":null"):
-            return node.value
-        if not node.value:  # a bad indent must not silently remove a whole section
-            hint = "write KEY: VALUE, and quote a value with a comma; `null` removes a key"
-            raise PolicyError(Mistake(self.places[key], key, f"has no value; {hint}"))
-        return None
+        if _is_blank(node):  # a bad indent must not silently remove a whole section
+            raise PolicyError(Mistake(self.places[key], key, _NO_VALUE))
+        if node.tag.endswith(":null"):
+            return None
+        try:  # JSON escapes an emoji as two halves, which PyYAML leaves apart
+            text = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise self._error(node, key, "a \\u escape is half a character") from None
+        return Quoted(text) if getattr(node, "style", None) else text
 
     def _count(self, node: yaml.Node, key: KeyPath, depth: int) -> None:
         self._values += 1

@@ -11,6 +11,8 @@ from vllm_supervisor.policy.values import (
     Argument,
     Count,
     Flag,
+    Flags,
+    FlagValue,
     Id,
     Ids,
     Regex,
@@ -131,8 +133,8 @@ class ContainerChange(Section):
 
 class Remedy(Section):
     summary: str
-    flags: dict[Flag, Argument] = {}
-    remove_flags: Annotated[tuple[Flag, ...], BeforeValidator(one_or_more)] = ()
+    flags: dict[Flag, FlagValue] = {}
+    remove_flags: Flags = ()
     env: dict[Variable, Argument] = {}
     remove_env: Annotated[tuple[Variable, ...], BeforeValidator(one_or_more)] = ()
     compute: dict[Setting, Formula] = {}
@@ -141,7 +143,7 @@ class Remedy(Section):
     since: VllmVersion | None = None
     before: VllmVersion | None = None
     min_ranks: Count = 1
-    unless_flags: dict[Flag, Argument] = {}
+    unless_flags: dict[Flag, FlagValue] = {}
     only_models: Regex | None = None
     needs_allow: bool = False
 

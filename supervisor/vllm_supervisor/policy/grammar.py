@@ -1,14 +1,25 @@
 """The sections of a policy that say what vLLM looks like from outside."""
 
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Json
+from pydantic import BeforeValidator, Json
 
 from vllm_supervisor.model.states import Role
-from vllm_supervisor.policy.values import Flag, Id, PatternSet, Regex, Section, UrlPath, VllmVersion
+from vllm_supervisor.policy.values import (
+    Flag,
+    Flags,
+    Id,
+    PatternSet,
+    Regex,
+    Section,
+    UrlPath,
+    VllmVersion,
+    one_or_more,
+)
 
 Patterns = dict[Id, Regex]
+Names = Annotated[tuple[str, ...], BeforeValidator(one_or_more)]
 
 
 class Logs(Section):
@@ -86,9 +97,9 @@ class Processes(Section):
 
 
 class Metrics(Section):
-    tokens: tuple[str, ...]
-    cache_usage: tuple[str, ...]
-    requests: tuple[str, ...]
+    tokens: Names
+    cache_usage: Names
+    requests: Names
     sleep_state: str
 
 
@@ -118,7 +129,7 @@ class Alias(Meaning):
 
 class CommandLineGrammar(Section):
     aliases: dict[str, Alias]
-    whole_names: tuple[Flag, ...]
+    whole_names: Flags
     negation_since: VllmVersion
     config_false_since: VllmVersion
     launch_variables: Regex

@@ -1,11 +1,13 @@
 """Find a policy by name or path, follow `extends`, merge the files and check the result."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.policy.config import Config
 from vllm_supervisor.policy.document import Document, KeyPath, Mistake, PolicyError, read_document
 from vllm_supervisor.policy.mistakes import (
     reference_mistakes,
@@ -38,7 +40,7 @@ def load_policy(name_or_path: str = "default", folder: Path = Path()) -> Policy:
     try:
         policy = Policy.model_validate(merged.data)
     except ValidationError as error:
-        mistakes += schema_mistakes(error, merged)
+        mistakes += schema_mistakes(error, merged, Policy, {"a config file": Config})
     else:
         mistakes += [*reference_mistakes(policy, merged), *size_mistakes(policy, merged)]
     if mistakes:
@@ -51,7 +53,7 @@ def _locate(name: str, folder: Path) -> Path:
     if name in built_in:
         return built_in[name]
     try:
-        path = folder / name
+        path = folder / os.path.expanduser(name)  # noqa: PTH111 - never raises
         path.resolve()
         exists = path.exists()
     except (OSError, RuntimeError, ValueError):  # too long, a loop of links, odd characters

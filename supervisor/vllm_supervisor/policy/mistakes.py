@@ -1,7 +1,7 @@
 """What is wrong with a merged policy, in words that say how to put it right."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import get_args, get_origin
 
@@ -12,17 +12,23 @@ from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.policy.document import Document, KeyPath, Mistake
 from vllm_supervisor.policy.schema import Policy
 
+_A_MAP = "expected keys and values, each as KEY: VALUE"
 _PLAIN_WORDS = {
     "missing": "this key is required",
-    "dict_type": "expected keys and values",
-    "model_type": "expected keys and values",
+    "dict_type": _A_MAP,
+    "model_type": _A_MAP,
     "tuple_type": "expected a list",
-    "string_type": "expected a single value",
+    "string_type": "expected a single value; put it in quotes if it is meant as text",
     "bool_parsing": "expected true or false",
+    "bool_type": "expected true or false",
     "int_parsing": "expected a whole number",
+    "int_type": "expected a whole number",
     "float_parsing": "expected a number",
+    "float_type": "expected a number",
     "json_type": "expected JSON text in single quotes",
 }
+
+Schemas = Mapping[str, type[BaseModel]]
 
 
 def suggestion(word: object, choices: Collection[str]) -> str:
@@ -32,7 +38,7 @@ def suggestion(word: object, choices: Collection[str]) -> str:
 
 
 def schema_mistakes(
-    error: ValidationError, document: Document, schema: type[BaseModel] = Policy
+    error: ValidationError, document: Document, schema: type[BaseModel], other_files: Schemas
 ) -> Iterator[Mistake]:
     problems = error.errors()
     misspelt_in = {p["loc"][:-1] for p in problems if p["type"] == "extra_forbidden"}
@@ -40,13 +46,27 @@ def schema_mistakes(
         if problem["type"] == "missing" and problem["loc"][:-1] in misspelt_in:
             continue  # most likely the same mistake
         key = tuple(part for part in problem["loc"] if part != "[key]")
-        yield document.mistake(key, _describe(problem, key, schema))
+        unknown = problem["type"] == "extra_forbidden"
+        message = _unknown_key(key, schema, other_files) if unknown else _describe(problem)
+        yield document.mistake(key, message)
 
 
-def _describe(problem: ErrorDetails, key: KeyPath, schema: type[BaseModel]) -> str:
+def _unknown_key(key: KeyPath, schema: type[BaseModel], other_files: Schemas) -> str:
+    name, valid = str(key[-1]), valid_keys(key[:-1], schema)
+    if "." in name and (section := name.partition(".")[0]) in valid:
+        return f"unknown key; write `{section}:` and indent the rest on the next line"
+    for file, other in other_files.items():
+        if name in valid_keys((), other) and not get_close_matches(name, valid, cutoff=0.8):
+            return f"unknown key; it belongs at the top of {file}"
+    if name in valid_keys((), schema) and not get_close_matches(name, valid, cutoff=0.8):
+        return "unknown key; it belongs at the top of the file, without an indent"
+    return f"unknown key; {suggestion(name, valid)}"
+
+
+def _describe(problem: ErrorDetails) -> str:
     match problem["type"]:
-        case "extra_forbidden":
-            return f"unknown key; {suggestion(key[-1], valid_keys(key[:-1], schema))}"
+        case "enum" if not isinstance(problem["input"], str):
+            return "expected a single value"
         case "enum":
             choices = re.findall(r"'([^']+)'", problem["ctx"]["expected"])
             return f"unknown value {problem['input']!r}; {suggestion(problem['input'], choices)}"
@@ -124,6 +144,8 @@ def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
             yield from listed("phase", rule.when.phase, section, name, "when", "phase")
             if section != "doubts":
                 yield "cause", rule.cause or name, (section, name, "cause")
+    for name, hook in policy.hooks.items():
+        yield from listed("cause", hook.causes, "hooks", name, "causes")
     for name, cause in policy.causes.items():
         if cause.after_oom_kill:
             yield "cause", cause.after_oom_kill, ("causes", name, "after_oom_kill")

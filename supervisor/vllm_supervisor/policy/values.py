@@ -1,14 +1,15 @@
 """The kinds of value in a policy file. Each is read from text, as the user typed it."""
 
 import re
-import shlex
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
 
 import re2
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from vllm_supervisor.model.launch import Version
+from vllm_supervisor.policy.commands import split_command
 
 T = TypeVar("T")
 
@@ -16,7 +17,16 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _NUMBER = r"(\d{1,12}(?:\.\d+)?|\.\d+)"
 _SPAN = rf"{_NUMBER} *(ms|min|s|m|h|d) *"
-_SHELL_SYNTAX = re.compile(r"#|\d?>|(?:<|[|&]{1,2}|;)$")
+
+# The JSON Schemas are made from these too, so keep to the syntax that JavaScript shares.
+DURATION = f"0|(?:{_SPAN})+"
+SIZE = f"{_NUMBER} *({'|'.join(_BYTES)})"
+RATE = f"{SIZE}/s"
+VERSION = r"\d{1,6}(\.\d{1,6}){1,2}"
+
+
+class Quoted(str):
+    """Text that was in quotes, and so is meant to the letter."""
 
 
 class Section(BaseModel):
@@ -96,27 +106,27 @@ def _text(value: object) -> str:
 
 def parse_duration(value: object) -> float:
     text = _text(value).strip()
-    if not re.fullmatch(f"(?:{_SPAN})+", text):
+    if not re.fullmatch(DURATION, text):
         raise ValueError(f"{text!r} is not a duration; write it like 90s, 1.5m or 1h30m")
-    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_SPAN, text))
+    return sum((float(number) * _SECONDS[unit] for number, unit in re.findall(_SPAN, text)), 0.0)
 
 
 def _rate(value: object) -> float:
-    match = re.fullmatch(rf"{_NUMBER} *({'|'.join(_BYTES)})/s", _text(value).strip())
+    match = re.fullmatch(RATE, _text(value).strip())
     if not match:
         raise ValueError(f"{value!r} is not a rate; write it like 256KiB/s or 1MiB/s")
     return float(match[1]) * _BYTES[match[2]]
 
 
 def _size(value: object) -> float:
-    match = re.fullmatch(rf"{_NUMBER} *({'|'.join(_BYTES)})", _text(value).strip())
+    match = re.fullmatch(SIZE, _text(value).strip())
     if not match:
         raise ValueError(f"{value!r} is not a size; write it like 256MiB or 1GB")
     return float(match[1]) * _BYTES[match[2]]
 
 
 def _version(value: object) -> Version:
-    if not re.fullmatch(r"\d{1,6}(\.\d{1,6}){1,2}", _text(value)):
+    if not re.fullmatch(VERSION, _text(value)):
         raise ValueError(f"{value!r} is not a version; write it like 0.14 or 0.10.2")
     return tuple(int(part) for part in _text(value).split("."))
 
@@ -128,16 +138,11 @@ def _pattern(value: object) -> Pattern:
     return pattern
 
 
-def _words(command: object) -> object:
-    """Text is split as a shell would split it. YAML may have joined its continued lines."""
-    if not isinstance(command, str):
-        return command
-    words = shlex.split(re.sub(r"(?<=\s)\\\s|\\\n", " ", command))
-    if needs_shell := next(filter(None, map(_SHELL_SYNTAX.match, words)), None):
-        raise ValueError(
-            f"no shell runs this, so {needs_shell[0]} would be an argument; use a list"
-        )
-    return words
+def _flag_value(value: object) -> object:
+    """Elsewhere these words are true and false, but vLLM would get them as an argument."""
+    if type(value) is str and value.lower() in ("yes", "no", "on", "off"):
+        raise ValueError(f"write true or false for a switch, or '{value}' in quotes for the text")
+    return value
 
 
 def _above_zero(value: float) -> float:
@@ -146,13 +151,20 @@ def _above_zero(value: float) -> float:
     return value
 
 
-def shaped(pattern: str, description: str) -> AfterValidator:
-    def check(value: str) -> str:
-        if not re.fullmatch(pattern, value):
-            raise ValueError(f"{value!r} is not {description}")
+@dataclass(frozen=True)
+class Shape:
+    pattern: str
+    description: str
+    secret: bool
+
+    def __call__(self, value: str) -> str:
+        if not re.fullmatch(self.pattern, value):
+            raise ValueError(f"{'this' if self.secret else repr(value)} is not {self.description}")
         return value
 
-    return AfterValidator(check)
+
+def shaped(pattern: str, description: str, *, secret: bool = False) -> AfterValidator:
+    return AfterValidator(Shape(pattern, description, secret))
 
 
 def one_or_more(value: object) -> Sequence[object]:
@@ -169,8 +181,10 @@ Regex = Annotated[Pattern, PlainValidator(_pattern)]
 Id = Annotated[str, shaped(r"[A-Za-z0-9][\w.-]{0,63}", "an id: use letters, digits, - and _")]
 Ids = Annotated[tuple[Id, ...], BeforeValidator(one_or_more)]
 Flag = Annotated[str, shaped(r"--[a-z][\w.-]*", "a long flag, such as --enforce-eager")]
-Variable = Annotated[str, shaped(r"[A-Za-z_]\w*", "the name of an environment variable")]
+Flags = Annotated[tuple[Flag, ...], BeforeValidator(one_or_more)]
+Variable = Annotated[str, shaped(r"[A-Za-z_]\w*", "the name of a variable", secret=True)]
 Setting = Annotated[str, shaped(r"--[a-z][\w.-]*|[A-Za-z_]\w*", "a long flag or a variable")]
-Argument = Annotated[str, shaped(r"[^\x00]*", "free of NUL characters")]
-Words = Annotated[tuple[Argument, ...], BeforeValidator(_words)]
+Argument = Annotated[str, shaped(r"[^\x00]*", "free of NUL characters", secret=True)]
+FlagValue = Annotated[Argument, BeforeValidator(_flag_value)]
+Words = Annotated[tuple[Argument, ...], BeforeValidator(split_command)]
 UrlPath = Annotated[str, shaped(r"/[!-~]*", "a path that starts with /")]

@@ -14,11 +14,15 @@ from tests.timeline import (
     KERNEL,
     SHM_WARNING,
     WORKER,
+    Attached,
     World,
     command,
     policy,
 )
+from vllm_supervisor.control.requests import refusal
 from vllm_supervisor.control.step import step
+from vllm_supervisor.model import actions as do
+from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.observations import StopRequested
@@ -78,6 +82,49 @@ def test_never_two_servers_never_over_budget_and_a_stop_always_ends_it(timeline)
 def test_the_same_observations_give_the_same_actions(timeline):
     world, again = play(timeline), World(rules=RULES, stays_alive=True).target
     assert [action for each in world.observations for action in step(again, each)] == world.actions
+
+
+ORDERS = [
+    seen.HoldRequested(40),
+    seen.ResumeRequested(),
+    seen.RestartRequested(),
+    seen.RestartRequested(0),
+    seen.ResetRequested(),
+]
+HARMLESS = [name for name in MISHAPS if name not in ("stick or unstick", "pause or resume")]
+with_orders = st.lists(
+    st.tuples(st.sampled_from([0, 0.5, 2, 5, 20, 45]), st.sampled_from([*HARMLESS, *ORDERS])),
+    min_size=5,
+    max_size=20,
+)
+WITH_HOOK = f"{RULES}\nhooks: {{ray: {{events: before-relaunch, command: ray}}}}"
+
+
+def play_with_orders(world, timeline):
+    for seconds, turn in timeline:
+        world.run(seconds)
+        if turn in ORDERS and not refusal(world.target, turn):
+            world.feed(turn)
+        elif turn in HARMLESS and world.server:
+            MISHAPS[turn](world)
+    return world
+
+
+@given(with_orders, st.booleans(), st.sampled_from([RULES, WITH_HOOK]))
+@settings(max_examples=50)
+def test_no_mix_of_controls_and_failures_leaves_a_server_down(timeline, attached, rules):
+    world = Attached(rules=rules) if attached else World(rules=rules, stays_alive=True)
+    play_with_orders(world, timeline).run(100)
+    if world.status.state == "failed":
+        world.feed(seen.ResetRequested())
+    world.until(lambda: world.status.state == "serving", limit=1200)
+
+
+@given(with_orders)
+@settings(max_examples=25)
+def test_an_observer_never_acts(timeline):
+    world = play_with_orders(Attached(rules=WITH_HOOK, observing=True), timeline).run(200)
+    assert not world.count(do.StartServer | do.StopServer | do.RestoreOriginal | do.PrepareRelaunch)
 
 
 HAIR_TRIGGER = """

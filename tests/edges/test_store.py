@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.timeline import World
+from vllm_supervisor.model.controls import ControlRecord
 from vllm_supervisor.policy.schema import Retention
 from vllm_supervisor.report.incident_text import incident_text
-from vllm_supervisor.store.database import read_incidents
+from vllm_supervisor.store.database import read_controls, read_incidents
 from vllm_supervisor.store.store import Store
 
 FORMAT_1 = Path(__file__).with_name("state-format-1.sql")
@@ -48,6 +49,13 @@ def test_the_oldest_incidents_make_way_and_ids_are_not_reused(tmp_path):
     assert [incident["id"] for incident in read_incidents(tmp_path / "state.db")] == [4, 5]
 
 
+def test_the_oldest_controls_make_way(tmp_path):
+    with opened(tmp_path / "state.db", incidents=2) as store:
+        for at in range(5):
+            store.save_control(ControlRecord("a", at, "hold", "held"))
+    assert [control["at"] for control in read_controls(tmp_path / "state.db")] == [3, 4]
+
+
 def test_a_corrupt_file_is_set_aside(tmp_path):
     (tmp_path / "state.db").write_bytes(b"not a database" * 100)
     with opened(tmp_path / "state.db", warnings := []) as store:
@@ -60,6 +68,7 @@ def test_a_corrupt_file_is_set_aside(tmp_path):
 def test_format_1_opens_whole(tmp_path):
     with closing(sqlite3.connect(tmp_path / "state.db")) as connection:
         connection.executescript(FORMAT_1.read_text())
+    assert read_controls(tmp_path / "state.db") == []
     with opened(tmp_path / "state.db", warnings := []) as store:
         (remedy,) = store.histories["vllm"].remedies
         assert (remedy.remedy, remedy.change.env) == ("no-p2p", {"NCCL_P2P_DISABLE": "1"})

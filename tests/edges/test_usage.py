@@ -3,6 +3,7 @@
 import socket
 import sqlite3
 from contextlib import closing
+from importlib.metadata import version
 
 import pytest
 
@@ -31,6 +32,8 @@ def refusal(folder, *options, command=None):
         (["--policy", "patiant"], None, "did you mean 'patient'?"),
         (["--listen", "9000"], None, "--listen takes HOST:PORT"),
         (["--url", "localhost:8000"], None, "--url takes an address"),
+        (["--url", "http://127.0.0.1:1"], [], "add --observe"),
+        (["--observe", "--log", "vllm.log"], None, "--log goes with --observe and a --url alone"),
         (["--name", "a/b"], None, "--name takes"),
         (
             ["--state-dir", "/proc/1/state"],
@@ -84,6 +87,25 @@ def test_asking_where_no_supervisor_has_run(tmp_path, command):
     result = cli(command, "--state-dir", tmp_path / "nowhere")
     assert result.returncode == 2
     assert "no supervisor has used" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["hold", "--for", "30"], "--for: '30' is not a duration"),
+        (["hold", "--for", "0s"], "more than zero"),
+        (["hold", "--for", "8d"], "--for takes up to 7d"),
+        (["resume", "vllm", "--all"], "not both"),
+        (["restart"], "no supervisor is running"),
+    ],
+)
+def test_a_control_that_cannot_be_given(tmp_path, arguments, reason):
+    result = cli(*arguments, "--state-dir", tmp_path)
+    assert (result.returncode, reason in result.stderr) == (2, True)
+
+
+def test_the_version_is_the_package_s():
+    assert cli("--version").stdout == f"vllm-supervisor {version('vllm-supervisor')}\n"
 
 
 def test_listening_on_the_server_s_own_port(tmp_path):

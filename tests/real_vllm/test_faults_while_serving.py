@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.harness import alive, in_background
+from tests.harness import Daemon, alive, in_background
 from tests.real_vllm.server import RealVllm
 from vllm_supervisor.simulator.faults import Fault
 
@@ -36,8 +36,15 @@ def mid_request(server, name):
     return strike
 
 
-def test_rank_1_frozen_while_idle(server, report):
-    incident = server.survive(lambda ranks: ranks[1].send_signal(signal.SIGSTOP), report)
+def test_rank_1_frozen_while_idle_also_as_an_observer_sees_it(server, report, tmp_path):
+    eager = "{version: 1, hangs: {rank-stopped: {when: {rank_stopped_for: 1s}}}}"  # to be first
+    options = ["--observe", "--url", f"http://127.0.0.1:{server.port}", "--log", server.stdout]
+    with Daemon(tmp_path, (), options=options, policy=eager, patience=server.patience) as observer:
+        assert server.wait_for_ranks(2) == observer.wait_for_ranks(2)
+        incident = server.survive(lambda ranks: ranks[1].send_signal(signal.SIGSTOP), report)
+        observed = observer.wait_for_incident(1, "recovered")
+        assert (observed["cause"], observed["ranks"]) == ("silent-rank", [1])
+        assert len(observer.incidents()) == 1
     assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
     assert incident["action"] == "restart"
     frozen = next(process for process in incident["processes"] if process["rank"] == 1)
@@ -72,3 +79,21 @@ def test_a_worker_is_killed(server, report):
 def test_the_api_server_is_killed(server, report):
     incident = server.survive(lambda ranks: ranks[0].parent().parent().kill(), report)
     assert incident["cause"] == "server-killed"
+
+
+def test_a_restart_lets_a_long_request_finish(server):
+    ranks, incidents = server.wait_for_ranks(2), server.incidents()
+    restarts = server.status()["restarts"]
+    hurried = POLICY.replace("version: 1,", "version: 1, stop: {unready_for: 0s, grace: 0s},")
+    (server.folder / "policy.yaml").write_text(hurried)  # so that only the drain can save it
+    server.process.send_signal(signal.SIGHUP)
+    server.wait_for(lambda: server.events("reload"))
+
+    before, answer = server.gauge("generation_tokens_total"), in_background(server.complete, 300)
+    server.wait_for(lambda: server.gauge("generation_tokens_total") > before + 10)
+    server.ask("restart", "--drain", "10m")
+    assert not server.ready()
+    assert answer.result() == 300
+    server.wait_until("serving", restarts=restarts + 1)
+    assert server.events("drained")[0]["reason"] == "no request is left"
+    assert (alive(ranks), server.incidents()) == ([], incidents)

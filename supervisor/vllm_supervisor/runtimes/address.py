@@ -33,7 +33,8 @@ _NOT_YET = "they are seen once the server listens"
 class _Life:
     start: Start | None  # in the log, once it shows there
     listener: Listener | None = None  # once the core has taken it up
-    listened_at: float | None = None
+    has_listened: bool = False
+    closed_at: float | None = None
     server: ListeningServer | None = None
     unseen: str = _NOT_YET
 
@@ -125,10 +126,11 @@ class AddressRuntime:
             if not self._has_looked:
                 self._report(seen.Left(f"nothing listens at {self._url}"))
             return
-        if listens:
-            if life.listened_at is None:
-                await self._find_processes(life)
-            life.listened_at = now
+        if listens and not life.has_listened:
+            life.has_listened = True
+            await self._find_processes(life)
+        elif life.has_listened and (listens is False or (life.server and life.server.has_ended)):
+            life.closed_at = life.closed_at or now
         if why := self._why_over(life, listens, now):
             self._end(life, why)
         elif life.listener is None:
@@ -209,11 +211,9 @@ class AddressRuntime:
     def _why_over(self, life: _Life, listens: bool | None, now: float) -> str | None:
         """With a moment's delay, for the rest of a traceback."""
         moment = self._policy().probes.interval
-        if listens is not False:
-            return None
-        if life.listened_at is not None:
-            return "it no longer listens" if now - life.listened_at >= moment else None
-        is_quiet = now - (self._printed_at or 0) >= moment
+        if life.closed_at is not None:
+            return "it no longer listens" if listens or now - life.closed_at >= moment else None
+        is_quiet = not life.has_listened and now - (self._printed_at or 0) >= moment
         return "its start has ended" if life.start and life.start.is_over and is_quiet else None
 
     def _end(self, life: _Life, why: str) -> None:

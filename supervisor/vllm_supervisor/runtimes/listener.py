@@ -24,7 +24,13 @@ class Unseen(Exception):
 @dataclass(frozen=True)
 class ListeningServer:
     argv: tuple[str, ...]
+    top: procfs.Stat
     tree: Tree
+
+    @property
+    def has_ended(self) -> bool:
+        now = procfs.stat(self.top.pid)
+        return now is None or now.started != self.top.started
 
     def sample(self) -> ProcessesSampled:
         """The top process first. May block."""
@@ -57,4 +63,4 @@ def _server_at(pid: int, policy: Policy) -> ListeningServer:
         raise Unseen("what listens there is not `vllm serve`, but a proxy or a wrapper")
     if procfs.inner_pid(pid) not in (pid, None):
         raise Unseen("the server is in a container; observe it with --container")
-    return ListeningServer(argv, Tree(None, {pid: top.started}))
+    return ListeningServer(argv, top, Tree(None, {pid: top.started}))

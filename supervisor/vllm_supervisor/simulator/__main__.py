@@ -46,6 +46,7 @@ def main() -> None:
             signal.signal(number, lambda *_: ended.set())
         serve(args, engines)
         ended.wait()
+        print("INFO:     Shutting down", file=sys.stderr, flush=True)
     except EOFError:
         print("RuntimeError: Engine core initialization failed.", file=sys.stderr, flush=True)
         code = 1

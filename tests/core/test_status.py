@@ -1,7 +1,9 @@
 """What `status` and the metrics say of a target."""
 
 import json
+import re
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 from prometheus_client import generate_latest
@@ -154,6 +156,12 @@ def test_the_metrics_of_an_outage():
     assert after["time_to_recover_seconds_sum",] == world.now - incident.at
     assert (after["restarts_total", "failure"], after["time_to_recover_seconds_count",]) == (2, 1)
     assert after["canary_duration_seconds_count",] == after["canaries_total", "answered"] > 0
+
+
+def test_the_manual_lists_exactly_the_metrics_that_there_are():
+    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    exported = set(re.findall(r"# TYPE vllm_supervisor_(?!process_)(\w+)", exposition(World())))
+    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == exported
 
 
 def test_a_rank_that_two_processes_have_had_is_one_series():

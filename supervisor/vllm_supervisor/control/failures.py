@@ -97,7 +97,7 @@ def _carry_out(target: Target, diagnosis: Diagnosis, decision: Decision, now: fl
         plan += f"; trying again in {duration(recovery.retry_after)}" if retries else ""
         target.history = replace(target.history, gave_up=f"{diagnosis.cause}: {decision.reason}")
         yield Announce(decision.response, plan, "error", {"advice": list(decision.advice)})
-        yield from target.enter(State.FAILED, f"{diagnosis.cause}: {plan}", now)
+        yield from target.enter(State.FAILED, f"{diagnosis.cause}: {decision.reason}", now)
     else:
         chance = Random(f"{target.name} {now}").random()  # seeded, so that a replay agrees
         target.pause = backoff(target.history, recovery, now, chance)

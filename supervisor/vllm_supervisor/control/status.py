@@ -69,4 +69,4 @@ def _outage(target: Target) -> Outage | None:
         return None
     first = target.outage[0]
     verdict = Verdict.HUNG if first.rule else Verdict.FAILED
-    return Outage(first.cause, verdict, first.outage_began_at or first.at)
+    return Outage(first.cause, verdict, first.reason, first.outage_began_at or first.at)

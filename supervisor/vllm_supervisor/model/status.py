@@ -38,6 +38,7 @@ class Outage:
 
     cause: str
     verdict: Verdict
+    reason: str
     since: float
 
 

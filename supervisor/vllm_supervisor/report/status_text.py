@@ -68,6 +68,7 @@ def _facts(target: Record, now: float) -> list[tuple[str, str | None]]:
     return [
         ("mode", "observing: it is judged, but never acted on" if target["observing"] else None),
         ("outage", outage and _outage(outage, now)),
+        ("seen", outage and outage["reason"]),
         *(("advice", advice) for advice in target["advice"]),
         ("hold", hold and _hold(hold, target["ready"])),
         ("phase", target["phase"] and target["phase"] + _for(target["phase_since"], now)),

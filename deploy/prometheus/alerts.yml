@@ -5,8 +5,15 @@
 groups:
   - name: vllm-supervisor
     rules:
-      # The three records read their own last result. A supervisor's series vanish with it, and
-      # without this memory its death would be reported as the end of the outage.
+      # Records that read their own last result are a memory. A supervisor's series vanish with it,
+      # and its death must not be reported as the end of an outage.
+
+      # Each target, also while its supervisor is down. One that is exiting drops its targets while
+      # it still answers, hence the range.
+      - record: target:vllm_supervisor_ready:last
+        expr: |
+          last_over_time(vllm_supervisor_ready[3m])
+          or (target:vllm_supervisor_ready:last and on (job, instance) up == 0)
 
       # Each open outage; 1 if the supervisor only observes, else 0. An operator's hold keeps a new
       # one from paging, but does not resolve one that has.
@@ -20,7 +27,9 @@ groups:
             target:vllm_supervisor_outage:observing
             and on (job, instance, target) vllm_supervisor_outage_duration_seconds
           ) or (
-            target:vllm_supervisor_outage:observing and on (job, instance) up == 0
+            target:vllm_supervisor_outage:observing
+            and on (job, instance, target) target:vllm_supervisor_ready:last
+            unless on (job, instance, target) vllm_supervisor_ready
           )
 
       # Until it serves again: a failed target is retried every half hour, and that is no news.
@@ -31,17 +40,18 @@ groups:
             target:vllm_supervisor_state:given_up
             and on (job, instance, target) target:vllm_supervisor_outage:observing
           ) or (
-            target:vllm_supervisor_state:given_up and on (job, instance) up == 0
+            target:vllm_supervisor_state:given_up
+            and on (job, instance, target) target:vllm_supervisor_ready:last
+            unless on (job, instance, target) vllm_supervisor_ready
           )
 
       # Each supervisor, with its target's name if it has just one. `run -- vllm serve` gives up by
       # exiting, and the name puts that on the page that is open for the outage.
       - record: instance:vllm_supervisor:labels
         expr: |
-          (instance:vllm_supervisor:labels and on (job, instance) up == 0)
-          or on (job, instance) (
-            vllm_supervisor_ready
-            and on (job, instance) count by (job, instance) (vllm_supervisor_ready) == 1
+          (
+            target:vllm_supervisor_ready:last
+            and on (job, instance) count by (job, instance) (target:vllm_supervisor_ready:last) == 1
           )
           or on (job, instance) up{job="vllm-supervisor"}
 

@@ -17,15 +17,13 @@ tests:
         values: 0x5
       - series: vllm_supervisor_state{instance="a", target="chat", state="failed"}
         values: 0x5
-      - series: up{instance="a"}
-        values: 1x5
-      # Neither a namesake that is held, observed or down, nor a held neighbour, changes anything.
+      - series: vllm_supervisor_ready{instance="a", target="chat"}
+        values: 1 0 0 1 1 1
+      # Neither a namesake that is held or observed, nor a held neighbour, changes anything.
       - series: vllm_supervisor_hold_remaining_seconds{instance="b", target="chat"}
         values: 600x5
       - series: vllm_supervisor_observing{instance="b", target="chat"}
         values: 1x5
-      - series: up{instance="c"}
-        values: 0x5
       - series: vllm_supervisor_hold_remaining_seconds{instance="a", target="embed"}
         values: 600x5
     alert_rule_test:
@@ -67,8 +65,12 @@ tests:
         values: 0 stale
       - series: vllm_supervisor_state{instance="a", target="box", state="failed"}
         values: 1 stale
+      - series: vllm_supervisor_ready{instance="a", target="chat"}
+        values: 0 stale _x29 0
+      - series: vllm_supervisor_ready{instance="a", target="box"}
+        values: 0 stale _x29 0
       - series: up{instance="a"}
-        values: 1 0x29 1
+        values: 1 1 0x28 1 # on its way out, it answers once with no targets
     alert_rule_test:
       - {eval_time: 30m, alertname: VllmHung, exp_alerts: *hung}
       - eval_time: 30m
@@ -81,6 +83,37 @@ tests:
               runbook_url: docs/runbook.md#vllmgaveup
       - {eval_time: 31m, alertname: VllmHung}
       - {eval_time: 31m, alertname: VllmGaveUp}
+
+  - name: the pages of targets that are removed resolve
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="silent-rank", verdict="hung"}
+        values: 0 stale
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0 stale
+      - series: vllm_supervisor_state{instance="a", target="chat", state="failed"}
+        values: 1 stale
+      - series: vllm_supervisor_ready{instance="a", target="chat"}
+        values: 0 stale
+      - series: vllm_supervisor_ready{instance="a", target="embed"}
+        values: 1x4
+      - series: vllm_supervisor_ready{instance="b", target="chat"}
+        values: 1x4
+      - series: vllm_supervisor_state{instance="a", target="box", state="failed"}
+        values: 1 stale
+      - series: vllm_supervisor_ready{instance="a", target="box"}
+        values: 0 stale
+      - series: vllm_supervisor_ready{instance="b", target="box"}
+        values: 1x4
+      - series: up{instance="a"}
+        values: 1x4
+      - series: up{instance="c"}
+        values: 0x4
+    promql_expr_test:
+      - {eval_time: 2m, expr: 'count(ALERTS{instance="a"})', exp_samples: [{value: 3}]}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: VllmHung}
+      - {eval_time: 4m, alertname: VllmGaveUp}
 
   - name: an observer's page says that it will not act
     interval: 1m
@@ -110,8 +143,8 @@ tests:
         values: 0 1 0 0 0
       - series: vllm_supervisor_observing{instance="a", target="chat"}
         values: 0x4
-      - series: up{instance="a"}
-        values: 1x4
+      - series: vllm_supervisor_ready{instance="a", target="chat"}
+        values: 0 0 0 1 0
       # A namesake's outage is its own.
       - series: vllm_supervisor_outage_duration_seconds{instance="b", target="chat", cause="gpu-oom", verdict="failed"}
         values: 0+60x4
@@ -417,8 +450,6 @@ tests:
       - series: vllm_supervisor_outage_duration_seconds{instance="b", target="chat", cause="gpu-oom", verdict="failed"}
         values: 0+60x4
       - series: vllm_supervisor_observing{instance="b", target="chat"}
-        values: 0x4
-      - series: up{instance="c"}
         values: 0x4
       # a's chat hangs, is given up on, serves, and is then in doubt.
       - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="silent-rank", verdict="hung"}

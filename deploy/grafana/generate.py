@@ -83,12 +83,15 @@ def current(name: str, by: str, *matchers: str) -> str:
     return f"max by ({by}, what) ({chosen})"
 
 
+def highest(series: str) -> str:
+    """In each step. One that is shorter than the scrape interval may hold no sample."""
+    return either(f"max_over_time({series}[$__interval])", series)
+
+
 def worst(name: str, states: Mapping[str, str], by: str) -> str:
     """The number of the worst state in each step, so that a wide range hides no short outage."""
-    series = of_target(name)
     numbers = (labelled(f"vector({n})", "state", state) for n, state in enumerate(states, 1))
-    # A step that is shorter than the scrape interval may hold no sample.
-    seen = either(f"max_over_time({series}[$__interval])", series)
+    seen = highest(of_target(name))
     return f"max by ({by}) ({seen}\n* on (state) group_left () {either(*numbers)})"
 
 
@@ -97,9 +100,14 @@ def increase(name: str) -> str:
 
 
 def counted(name: str) -> str:
-    """The steps in which a counter moved. `increase` would miss one that is first seen above 0."""
+    """The steps in which a counter rose.
+
+    `increase` alone misses a rise between two steps, and a counter that is first seen above 0.
+    """
     series = of_target(name)
-    return f"{series} > 0 unless {series} == last_over_time({series}[1h] offset $__interval)"
+    before = f"last_over_time({series}[1h] offset $__interval)"
+    changed = f"{highest(series)} > 0\nunless {highest(series)} == {before}"
+    return either(changed, f"increase({series}[$__interval]) > 0")
 
 
 def targets_in_trouble() -> str:
@@ -128,7 +136,7 @@ def supervisors_in_trouble() -> list[str]:
     unseen_for = f"time() - max_over_time(timestamp({up} == 1)[1d:10s])"
     problems = {
         "supervisor down": either(f"({unseen_for}) and {up} == 0", f"({up} == 0) * {NO_DURATION}"),
-        "supervisor stuck": f"{of_supervisor('heartbeat_age_seconds')} > 30",
+        "supervisor stuck": f"{of_supervisor('heartbeat_age_seconds')} > 60",  # as its alert
         "reload failed": f"({of_supervisor('last_reload_successful')} == 0) * {NO_DURATION}",
         # Or else an empty Prometheus would look like a healthy fleet.
         "no supervisor scraped": f"absent({up}) * {NO_DURATION}",

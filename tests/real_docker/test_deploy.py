@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -136,7 +138,8 @@ def test_the_sidecar_names_a_frozen_rank_and_restarts_the_container(sidecar, use
     assert sidecar.server()[0] == container
     assert sidecar.server()[1] > started_at
     assert answers(SERVER)
-    assert 'vllm_supervisor_restarts_total{target="vllm"} 1' in request(SUPERVISOR, "/metrics")[1]
+    restarts = 'vllm_supervisor_restarts_total{reason="failure",target="vllm"} 1'
+    assert restarts in request(SUPERVISOR, "/metrics")[1]
 
 
 def test_a_cure_outlives_up_and_an_upgrade_and_down_leaves_nothing(engine, sidecar):
@@ -225,3 +228,33 @@ def test_an_up_with_a_changed_definition_is_a_new_launch(engine, sidecar):
     sidecar.wait_until(state="serving", remedies=[], restarts_left=8)
     assert sidecar.server() == theirs
     assert "NCCL_P2P_DISABLE=1" not in engine.inspect("vllm")["Config"]["Env"]
+
+
+def test_the_monitoring_profile_mounts_what_exists(engine):
+    def services(*options):
+        argv = ["--file", DEPLOY / "compose.yaml", *options, "config", "--format", "json"]
+        return json.loads(engine.compose(*argv))["services"]
+
+    assert services().keys() == {"vllm", "supervisor"}
+    added = {k: v for k, v in services("--profile", "monitoring").items() if "profiles" in v}
+    assert added.keys() == {"prometheus", "alertmanager", "grafana"}
+    mounts = [m for service in added.values() for m in service["volumes"] if m["type"] == "bind"]
+    assert all(mount["read_only"] and any(Path(mount["source"]).iterdir()) for mount in mounts)
+
+
+def test_grafana_does_not_start_without_a_password(engine, tmp_path):
+    stand_in = tmp_path / "run.sh"
+    stand_in.write_text('#!/bin/sh\necho "started with $GF_SECURITY_ADMIN_PASSWORD"\n')
+    stand_in.chmod(0o755)
+
+    def output(password):
+        argv = ["--file", DEPLOY / "compose.yaml", "run", "--rm", "-T"]
+        argv += ["--volume", f"{stand_in}:/run.sh", "grafana"]
+        env = {"GRAFANA_IMAGE": "lab-base:1", "GRAFANA_PASSWORD": password}
+        pipes = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
+        return engine.compose(*argv, env=env, check=False, **pipes)
+
+    refusal = output("")
+    assert "set GRAFANA_PASSWORD" in refusal
+    assert "started with" not in refusal
+    assert "started with a $ecret" in output("a $ecret")

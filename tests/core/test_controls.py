@@ -45,6 +45,38 @@ def test_a_rank_that_is_let_go_just_before_resume_costs_neither_the_server_nor_l
     assert "serving" not in world.target.history.cleared_stalls
 
 
+def test_a_start_that_was_stopped_in_a_hold_gets_its_whole_deadline_afterwards():
+    world = held(World(on_launch=lambda server: setattr(server, "up_at", 1450)).run(5))
+    world.run(400).feed(seen.ResumeRequested())
+    assert not world.serving().incidents
+
+
+def test_a_server_that_still_hangs_after_a_hold_is_never_ready_and_its_outage_counts_whole():
+    world = held()
+    world.server.stall()
+    world.run(300).feed(seen.ResumeRequested())
+    incident, seconds = world.verdict()
+    assert (world.states[-3:], 100 < seconds < 120) == (["serving", "suspect", "recovering"], True)
+    assert world.states.count("serving") == 1
+    assert incident.at - incident.outage_began_at > 380
+
+
+def test_a_hold_between_the_verdict_and_the_stop_keeps_the_server_for_the_operator():
+    world = World().serving()
+    world.feed(seen.Exited(1))
+    assert not held(world).run(500).count(do.StopServer)
+    assert len(world.serving().launches) == 2
+
+
+def test_a_container_that_is_down_and_held_waits_for_the_operator_under_a_new_supervisor():
+    history = held(Attached().serving()).target.history
+    world = World(history=history, attached=True, stays_alive=True)
+    world.feed(seen.Found(LAUNCH, None))
+    assert not world.run(100).launches
+    assert refusal(world.target, seen.RestartRequested()) is None
+    assert restart(world).serving().launches == [LAUNCH]
+
+
 def test_a_server_that_ends_in_a_hold_is_left_as_it_is_and_its_recording_replays():
     world = held()
     world.server.exit(1)
@@ -53,7 +85,7 @@ def test_a_server_that_ends_in_a_hold_is_left_as_it_is_and_its_recording_replays
     assert (world.count(do.StopServer), len(world.launches)) == (0, 1)
     world.feed(seen.ResumeRequested())
     (incident,) = world.serving().incidents
-    assert "exited with code 1" in incident.reason
+    assert ("exited with code 1" in incident.reason, incident.outage_seconds > 500) == (True, True)
     replayed = replay(world.recordings[0].recording, world.target.policy).incident
     assert (replayed.at, replayed.reason) == (incident.at, incident.reason)
 
@@ -153,6 +185,19 @@ def test_restart_keeps_the_remedies_and_reset_drains_before_it_drops_them():
     world.feed(seen.ResetRequested())
     assert (world.run(9).status.ready, world.target.task.name) == (False, "WATCHING")
     assert (world.serving().status.remedies, world.launches[-1].env) == ((), {})
+
+
+def test_a_reset_that_is_called_off_leaves_the_remedies_on_record():
+    world = World(on_launch=lambda server: server.launch.env or server.hang(1)).serving()
+    world.feed(seen.ResetRequested())
+    assert held(world.run(3)).serving().status.remedies == ("no-p2p",)
+
+
+def test_no_restart_takes_a_server_out_of_service_while_docker_is_away():
+    world = restart(Attached().serving())
+    world.feed(seen.Deferred(seen.Deferrer.DOCKER, "no engine"))
+    assert (world.run(60).status.ready, len(world.launches)) == (True, 1)
+    assert refusal(world.target, seen.RestartRequested()) == "no engine"
 
 
 def test_restart_gives_a_failed_target_another_attempt_and_its_outage_lasts_until_it_serves():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.timeline import HOOK_SECONDS, WORKER, Attached, World
+from tests.timeline import HOOK_SECONDS, LAUNCH, WORKER, Attached, World
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 
@@ -54,8 +54,16 @@ def test_a_container_is_stopped_before_the_hook_of_an_operators_restart():
     world.feed(seen.RestartRequested(0))
     world.until(lambda: world.count(do.PrepareRelaunch))
     assert world.server is None
-    assert world.status.next.step == "relaunch after the hook ray"
+    assert world.status.next.step == "relaunch after its hooks (ray)"
     assert len(world.serving().launches) == 2
+
+
+def test_a_container_that_the_operator_replaces_is_a_recovery_too():
+    world = Attached(rules=f"hooks: {{{CHAT}}}\nrecovery: {{budget: {{restarts: 0}}}}").serving()
+    world.server.exit(1)
+    world.run(10).feed(seen.Left("removed"))
+    world.find(LAUNCH, is_new=True).serving().run(10)
+    assert [event for event, _ in notices(world)] == ["verdict", "give-up", "recovery"]
 
 
 def test_a_stop_does_not_wait_for_a_hook():

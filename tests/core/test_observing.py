@@ -60,8 +60,18 @@ def test_somebody_elses_restart_of_a_hung_server_is_its_recovery_and_no_second_i
     assert not world.count(do.StartServer)
 
 
-def test_when_its_own_child_ends_the_observer_ends_too():
+def test_a_restart_behind_a_proxy_is_no_comeback():
+    world = Attached(observing=True).serving().run(60)
+    world.server.stall()
+    world.verdict()
+    world.run(5).server.engines[0].metrics = seen.EngineMetrics()
+    world.server.cure()
+    assert world.serving().incidents[0].outcome == "recovered"
+
+
+def test_when_its_own_child_ends_the_observer_ends_too_even_in_a_hold():
     world = World(observing=True).serving()
+    world.feed(seen.HoldRequested(600))
     world.server.exit(1)
     assert (world.run(5).finished, len(world.incidents), acts(world)) == ("gave up", 1, 0)
 
@@ -70,3 +80,17 @@ def test_a_start_that_hangs_and_then_goes_on_is_cleared():
     world = World(observing=True, on_launch=lambda server: setattr(server, "up_at", 1400))
     assert world.verdict()[0].cause == "startup-stall"
     assert world.serving().incidents[0].outcome == "cleared"
+
+
+def test_a_server_that_is_killed_while_in_doubt_stays_unready_and_its_stall_is_named():
+    world = Attached(observing=True).serving()
+    world.server.stall()
+    world.until(lambda: world.status.state == "suspect")
+    world.server.reach = seen.Reach.REFUSED
+    assert world.run(5).states[-1] == "suspect"
+    world.feed(seen.Vanished("it no longer listens"))
+    (incident,) = world.incidents
+    assert (incident.cause, "and then it no longer listens" in incident.reason) == (
+        "engine-stall",
+        True,
+    )

@@ -158,6 +158,13 @@ def test_the_metrics_of_an_outage():
     assert after["canary_duration_seconds_count",] == after["canaries_total", "answered"] > 0
 
 
+def test_a_probe_that_failed_at_first_is_tried_again():
+    world = World(on_launch=lambda server: setattr(server, "ptrace", False)).serving()
+    assert samples(world.run(10))["probe_available", "stacks"] == 0
+    world.server.ptrace = True
+    assert samples(world.run(60))["probe_available", "stacks"] == 1
+
+
 def test_the_manual_lists_exactly_the_metrics_that_there_are():
     manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
     exported = set(re.findall(r"# TYPE vllm_supervisor_(?!process_)(\w+)", exposition(World())))

@@ -180,7 +180,7 @@ def test_as_pid_1_it_reaps_orphans_and_stays_alive_after_giving_up(tmp_path):
         (init,) = psutil.Process(daemon.process.pid).children()
         daemon.wait_for(lambda: not init.children())  # zombies count as children
         assert not daemon.ready()
-        assert "trying again in 30 min" in daemon.status()["reason"]
+        assert daemon.status()["next"]["step"] == "another attempt"
         init.terminate()
         assert daemon.exit_code() == 0
 

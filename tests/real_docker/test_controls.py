@@ -8,8 +8,6 @@ from tests.harness import cli
 from tests.lab.engine import TOOLS
 from tests.real_docker.containers import Server, attached, starts
 
-SHORT_GRACE = "probes: {timeout: 2s}\n"
-
 
 def test_an_observer_sees_what_a_supervisor_does_and_changes_nothing_itself(tmp_path, engine):
     server, began = Server(engine), f"{time.time():.6f}"
@@ -32,7 +30,7 @@ def test_a_hold_outlives_the_supervisor_and_restart_runs_its_hook_in_between(tmp
     server, states = Server(engine), tmp_path / "states"
     inspect = f"{TOOLS}/usr/bin/docker --host {engine.url} inspect vllm >{states}"
     hook = {"events": "before-relaunch", "command": ["sh", "-c", inspect]}
-    policy = f"{SHORT_GRACE}hooks: {json.dumps({'look': hook})}\n"
+    policy = f"hooks: {json.dumps({'look': hook})}\n"
     with attached(tmp_path, engine, policy=policy) as daemon:
         ranks, life = daemon.wait_for_ranks(2), server.life()
         daemon.ask("hold")

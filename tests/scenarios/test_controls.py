@@ -13,11 +13,9 @@ import psutil
 from tests.edges.simulated import QUICK, Simulated
 from tests.harness import SUPERVISOR, alive, cli, in_background, request
 
-SHORT_GRACE = QUICK.replace("probes: {", "probes: {timeout: 2s, ")
-
 
 def test_a_hold_keeps_hands_off_a_frozen_rank_until_resume_and_both_are_recorded(tmp_path):
-    with Simulated(tmp_path, "-tp", "2", policy=SHORT_GRACE) as daemon:
+    with Simulated(tmp_path, "-tp", "2") as daemon:
         ranks = daemon.wait_for_ranks(2)
         assert stat.S_IMODE((daemon.state_dir / "control.sock").stat().st_mode) == 0o600
         assert "held for 90 min" in daemon.ask("hold", "--for", "1h30m", "--note", "gdb")

@@ -42,7 +42,11 @@ def test_hooks_get_the_incident_and_no_failing_one_keeps_the_server_from_recover
         },
         noisy={
             "events": EVERY,
-            "command": ["sh", "-c", "yes | head -c 9000000; echo no route to $URL >&2; exit 7"],
+            "command": [
+                "sh",
+                "-c",
+                "yes | head -c 9000000; echo no route to $URL or ${URL#*invalid} >&2; exit 7",
+            ],
             "env": {"URL": secret},
         },
         missing={"events": EVERY, "command": "/no/such/hook"},
@@ -58,7 +62,9 @@ def test_hooks_get_the_incident_and_no_failing_one_keeps_the_server_from_recover
         assert (by_event["verdict"]["id"], by_event["verdict"]["outcome"]) == (1, "pending")
         assert by_event["recovery"] == json.loads(daemon.ask("incidents", "1", "--json"))
 
-        assert results(daemon)["noisy", "verdict"]["reason"] == "exit code 7: no route to ***"
+        assert (
+            results(daemon)["noisy", "verdict"]["reason"] == "exit code 7: no route to *** or /***"
+        )
         assert daemon.metric("hook_runs_total", hook="slow", result="timed-out") == 1
         assert daemon.metric("hook_runs_total", hook="missing", result="failed") == 3
         assert daemon.events("hook")[0]["hook"] == "missing"  # at the start
@@ -71,11 +77,18 @@ def test_hooks_get_the_incident_and_no_failing_one_keeps_the_server_from_recover
 def test_the_supervisor_reports_giving_up_before_it_exits(tmp_path):
     seen = tmp_path / "seen.json"
     hook = recorder(seen)
-    hook["command"][2] = f"import time; time.sleep(1); {APPEND}"
+    gate = tmp_path / "gate"
+    hook["command"][2] = (
+        f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.05)\n{APPEND}"
+    )
     policy = with_hooks(
         QUICK.replace("recovery: {", "recovery: {budget: {restarts: 0}, "), notes=hook
     )
     with script(tmp_path, python("exit(1)"), policy=policy) as daemon:
+        daemon.wait_until("failed")
+        daemon.wait_for(lambda: daemon.metric("state_duration_seconds") > 1)
+        assert daemon.status()["state"] == "failed"
+        gate.touch()
         assert daemon.exit_code() == 3
     assert [(each["event"], each["id"]) for each in given(seen)] == [("verdict", 1), ("give-up", 1)]
 

@@ -12,6 +12,8 @@ from tests.edges.simulated import QUICK, Simulated
 from tests.harness import Daemon, alive, cli, free_port
 from vllm_supervisor.simulator.faults import Fault, encode
 
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+
 
 def observer(folder, port, *options, host="127.0.0.1", policy=QUICK):
     (folder := folder / "observer").mkdir()
@@ -76,14 +78,13 @@ def test_beside_another_supervisor_by_url_alone(tmp_path):
 def test_a_log_names_the_cause_through_rotation_where_no_process_is_seen(tmp_path):
     port, log, token = free_port(), tmp_path / "vllm.log", tmp_path / "token"
     host = "127.0.0.2"  # to the observer, another machine
-    oom = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
     policy = QUICK.replace(
         "hangs:", "hangs:\n  rank-raised: {when: {rank_raised_for: 1s, unexplained_for: 1s}}"
     )
     with observer(tmp_path, port, "--log", log, host=host, policy=policy) as daemon:
         assert "nothing listens" in daemon.wait_until("stopped")["reason"]
         with somebody_elses(
-            port, log, Fault("raise", "step", token=str(token), message=oom), host=host
+            port, log, Fault("raise", "step", token=str(token), message=OOM), host=host
         ):
             status = daemon.wait_until("serving")
             assert status["probes"]["processes"]["working"] is False
@@ -110,3 +111,33 @@ def test_a_stop_that_the_log_shows_was_meant_is_no_incident(tmp_path):
         server.terminate()
         assert "asked to stop" in daemon.wait_until("stopped")["reason"]
         assert not daemon.incidents()
+
+
+def test_a_wrong_url_is_named_and_is_no_hang(tmp_path):
+    port = free_port()
+    (config := tmp_path / "config.yaml").write_text(
+        "version: 1\nobserve: true\ntargets:\n"
+        f"  scheme: {{url: 'https://127.0.0.2:{port}', log: nowhere.log}}\n"
+        f"  path: {{url: 'http://127.0.0.2:{port}/wrong'}}\n"
+        f"  name: {{url: 'http://{'x' * 64}.invalid'}}\n"
+    )
+    with (
+        somebody_elses(port, tmp_path / "log", host="127.0.0.2"),
+        Daemon(tmp_path, (), options=["--config", config], policy=QUICK) as daemon,
+    ):
+        daemon.wait_until("serving", "path")
+        daemon.wait_for(lambda: "is this vLLM's address?" in daemon.ask("status", "path"))
+        daemon.wait_for(lambda: "no HTTP endpoint is in reach" in daemon.status("scheme")["reason"])
+        assert "ssl" in daemon.status("scheme")["probes"]["metrics"]["problem"].lower()
+        assert daemon.metric("probe_available", target="scheme", probe="log") == 0
+        assert daemon.status("name")["reason"].startswith("cannot reach")
+        assert not daemon.incidents()
+
+
+def test_an_observer_that_comes_late_still_names_a_failed_start(tmp_path):
+    port, log = free_port(), tmp_path / "vllm.log"
+    with somebody_elses(port, log, Fault("raise", "load", message=OOM)) as server:
+        os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
+    with observer(tmp_path, port, "--log", log) as daemon:
+        assert daemon.wait_for_incident(1)["cause"] == "gpu-oom"
+        assert "gpu-oom" in daemon.wait_until("stopped")["reason"]

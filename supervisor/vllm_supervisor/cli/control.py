@@ -41,10 +41,10 @@ def ask_supervisor(directory: StateDirectory, order: object = None) -> Any:
         raise UsageError(f"cannot use {directory.path}: {error.strerror}") from None
 
 
-def _complete_target(context: typer.Context, incomplete: str) -> list[str]:
+def complete_target(context: typer.Context, incomplete: str) -> list[str]:
     folder = context.params.get("state_dir")
-    with suppress(UsageError):
-        if report := ask_supervisor(StateDirectory.at(folder and Path(folder))):
+    with suppress(UsageError, RuntimeError):
+        if report := ask_supervisor(StateDirectory.at(folder and Path(folder).expanduser())):
             return [t["name"] for t in report["targets"] if t["name"].startswith(incomplete)]
     return []
 
@@ -52,7 +52,7 @@ def _complete_target(context: typer.Context, incomplete: str) -> list[str]:
 TargetName = Annotated[
     str | None,
     typer.Argument(
-        metavar="[TARGET]", help="Needed if there are several.", autocompletion=_complete_target
+        metavar="[TARGET]", help="Needed if there are several.", autocompletion=complete_target
     ),
 ]
 Every = Annotated[bool, typer.Option("--all", help="Every target.")]

@@ -3,14 +3,17 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from vllm_supervisor.cli.common import AsJson, StateDir
-from vllm_supervisor.cli.control import ask_supervisor
+from vllm_supervisor.cli.control import ask_supervisor, choose, complete_target
+from vllm_supervisor.model.controls import Hold
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import Status, TargetStatus
@@ -21,34 +24,42 @@ from vllm_supervisor.store.directory import StateDirectory
 
 _EVERY = 1  # seconds
 
+Look = Callable[[], Document]
+
 
 def status(
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="[TARGET]", help="Only this one.", autocompletion=complete_target),
+    ] = None,
     state_dir: StateDir = None,
     as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Again each second, until ^C.")] = False,
 ) -> None:
     """Show what is wrong with each target, since when, and what happens next."""
-    directory = StateDirectory.at(state_dir)
-    report = _report(directory)
+    look = partial(_report, StateDirectory.at(state_dir), target)
+    report = look()
     if watch:
         with suppress(KeyboardInterrupt):
-            (_stream if as_json else _watch)(directory)
+            (_stream if as_json else _watch)(look)
     elif as_json:
         print(json.dumps(report, indent=2))
     else:
         print(status_text(report, colour=wants_colour(sys.stdout)))
 
 
-def _report(directory: StateDirectory) -> Document:
-    if (report := ask_supervisor(directory)) is not None:
-        return dict(report)
-    histories = read_histories(directory.database).items()
-    targets = tuple(_unsupervised(name, past) for name, past in histories)
-    return asdict(Status(targets, time.time(), running=False))
+def _report(directory: StateDirectory, only: str | None) -> Document:
+    if (report := ask_supervisor(directory)) is None:
+        histories = read_histories(directory.database).items()
+        targets = tuple(_unsupervised(name, past) for name, past in histories)
+        report = asdict(Status(targets, time.time(), running=False))
+    if only is not None:
+        choose(only, [each["name"] for each in report["targets"]])
+    return {**report, "targets": [t for t in report["targets"] if only in (None, t["name"])]}
 
 
 def _unsupervised(name: str, history: Document) -> TargetStatus:
-    remedies = history["remedies"]
+    remedies, hold = history["remedies"], history.get("hold")
     return TargetStatus(
         name=name,
         state=State.FAILED if history["gave_up"] else State.STOPPED,
@@ -56,21 +67,22 @@ def _unsupervised(name: str, history: Document) -> TargetStatus:
         restarts=history["restarts"],
         remedies=tuple(dict.fromkeys(applied["remedy"] for applied in remedies)),
         last_cause=history["last_cause"],
+        hold=Hold(**hold) if hold and hold["until"] > time.time() else None,
         vllm_version=history["version"],
         on_probation=tuple(applied["remedy"] for applied in remedies if not applied["proven"]),
     )
 
 
-def _stream(directory: StateDirectory) -> None:
+def _stream(look: Look) -> None:
     while True:
         try:
-            print(json.dumps(_report(directory)), flush=True)
+            print(json.dumps(look()), flush=True)
         except UsageError as error:
             print(f"vllm-supervisor: {printable(str(error))}", file=sys.stderr)
         time.sleep(_EVERY)
 
 
-def _watch(directory: StateDirectory) -> None:
+def _watch(look: Look) -> None:
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -78,18 +90,18 @@ def _watch(directory: StateDirectory) -> None:
     console = Console(force_terminal=sys.stdout.isatty())
     if not console.is_terminal or console.is_dumb_terminal:
         while True:
-            print(f"{_frame(directory)}\n", flush=True)
+            print(f"{_frame(look)}\n", flush=True)
             time.sleep(_EVERY)
     with Live(console=console, auto_refresh=False) as live:
         while True:
-            live.update(Text.from_ansi(_frame(directory)), refresh=True)
+            live.update(Text.from_ansi(_frame(look)), refresh=True)
             time.sleep(_EVERY)
 
 
-def _frame(directory: StateDirectory) -> str:
+def _frame(look: Look) -> str:
     """A supervisor that stops answering is news, and no reason to stop watching."""
     try:
-        text = status_text(_report(directory), colour=wants_colour(sys.stdout))
+        text = status_text(look(), colour=wants_colour(sys.stdout))
     except UsageError as error:
         text = printable(str(error))
     return f"{timestamp(time.time())}\n{text}"

@@ -28,7 +28,7 @@ def hung(target: Target, view: View, diagnosis: Diagnosis, now: float) -> Action
 def ended(target: Target, view: View, diagnosis: Diagnosis, now: float) -> Actions:
     if target.unacted:  # it has had its verdict
         yield from observing.after_end(target, now)
-    elif target.history.hold:
+    elif target.history.hold and (target.attached or not target.observing):
         yield from holding.postpone(target, diagnosis, now)
     else:
         yield from _fail(target, diagnosis, now)
@@ -56,11 +56,21 @@ def evidence_gathered(
 ) -> Actions:
     yield from add_evidence(target, view, evidence)
     yield from notify_of_verdict(target)
-    yield from observing.after_end(target, now) if target.observing else _stop_failed(target)
+    if target.observing:
+        yield from observing.after_end(target, now)
+    else:
+        target.stop_is_due = True
+        yield from stop_unless_held(target)
+
+
+def stop_unless_held(target: Target) -> Actions:
+    asked = target.stop_signal or target.reset_wanted or target.restart_wanted is not None
+    if target.stop_is_due and (asked or not target.history.hold):
+        yield from _stop_failed(target)
 
 
 def _stop_failed(target: Target) -> Actions:
-    target.task, target.suspension = Task.STOPPING, None
+    target.task, target.suspension, target.stop_is_due = Task.STOPPING, None, False
     rests = target.attached and (
         target.state is State.FAILED or Deferrer.BREAKER in target.deferrals
     )
@@ -69,9 +79,19 @@ def _stop_failed(target: Target) -> Actions:
 
 
 def _fail(target: Target, diagnosis: Diagnosis, now: float) -> Actions:
+    diagnosis = _since_the_doubt(target, diagnosis, now)
     decision = decide(diagnosis, target.history, target.command, target.policy, now)
     respond = observing.note_failure if target.observing else _carry_out
     yield from respond(target, diagnosis, decision, now)
+
+
+def _since_the_doubt(target: Target, diagnosis: Diagnosis, now: float) -> Diagnosis:
+    """Deadlines start again after a hold, but the outage does not."""
+    since, view = target.since or now, target.view
+    if target.state is not State.SUSPECT or since > target.resumed_at or not view:
+        return diagnosis
+    served_for = max(since - (view.first_token_at or since), 0)
+    return replace(diagnosis, down_for=max(diagnosis.down_for, now - since), served_for=served_for)
 
 
 def survived(target: Target, survivors: tuple[int, ...], now: float) -> Actions:

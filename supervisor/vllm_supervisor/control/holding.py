@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from vllm_supervisor.control.target import Actions, Target, Task
+from vllm_supervisor.control.restarting import call_off
+from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.model.actions import Announce
 from vllm_supervisor.model.controls import Hold
 from vllm_supervisor.model.diagnosis import Diagnosis
@@ -16,18 +17,17 @@ def hold(target: Target, request: HoldRequested, now: float) -> Actions:
     since = target.history.hold.since if target.history.hold else now
     new = Hold(since, now + request.seconds, request.by, request.note)
     target.history = replace(target.history, hold=new)
-    target.restart_wanted = None
-    if target.task is Task.WATCHING:
-        target.drain, target.relaunch_asked = None, False
+    call_off(target)
     yield Announce("hold", f"hands off for {duration(request.seconds)}", "warning")
 
 
 def resume(target: Target, reason: str, now: float) -> Actions:
-    """What the operator has just undone may still show in the last samples."""
+    """A stall so far may be the operator's doing, so it counts towards no deadline."""
     if target.history.hold:
         target.history = replace(target.history, hold=None)
-        probes = target.policy.probes
-        target.verdicts_from = now + probes.interval + probes.timeout
+        target.resumed_at = now
+        if target.view:
+            target.view.restart_clocks(now)
         yield Announce("resume", reason)
 
 

@@ -97,11 +97,18 @@ def close_incident(target: Target, outcome: Outcome, now: float) -> Actions:
 
 def end_outage(target: Target, now: float) -> Actions:
     yield from close_incident(target, Outcome.RECOVERED, now)
-    incidents, target.outage = target.outage, []
+    incidents, target.outage, target.lapsed = target.outage, [], None
     target.tally.to_recover.add(now - incidents[0].at)
     ended = [replace(i, outage_seconds=now - (i.outage_began_at or i.at)) for i in incidents]
     yield from map(SaveIncident, ended)
     yield from _notify(target, HookEvent.RECOVERY, ended[-1])
+
+
+def notify_of_lapsed(target: Target, now: float) -> Actions:
+    """Whoever was told of a failure is told of its end, also if the operator brought that about."""
+    if incident := target.lapsed:
+        target.lapsed, seconds = None, now - (incident.outage_began_at or incident.at)
+        yield from _notify(target, HookEvent.RECOVERY, replace(incident, outage_seconds=seconds))
 
 
 def notify_of_verdict(target: Target) -> Actions:

@@ -26,7 +26,12 @@ from vllm_supervisor.recover.budget import restarts_left, spend_restart
 from vllm_supervisor.recover.memory import adopt
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
-from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topology_of
+from vllm_supervisor.vllm.settings import (
+    endpoint_of,
+    shutdown_seconds,
+    states_its_address,
+    topology_of,
+)
 
 
 def begin(target: Target, now: float) -> Actions:
@@ -108,8 +113,8 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
     target.generation += 1
     target.task, target.schedule = Task.LAUNCHING, Schedule()
     target.launch_at = target.ticked_at = target.pid = target.restart_wanted = None
-    target.drain = target.postponed = target.forecast = target.unacted = None
-    target.awaited_hooks, target.is_prepared = (), False
+    target.drain = target.postponed = target.coming_hang = target.forecast = target.unacted = None
+    target.awaited_hooks, target.is_prepared, target.stop_is_due = (), False, False
     target.has_served = target.is_remembered = target.is_doubted = target.is_hung = False
     target.companion_causes.clear()
     target.history = replace(target.history, gave_up=None)
@@ -162,8 +167,7 @@ def stop_requested(target: Target, signal: int, now: float) -> Actions:
 
 def stop_gracefully(target: Target, signal: int) -> Actions:
     target.task = Task.STOPPING
-    draining = max(target.command.number("--shutdown-timeout") or 0, 0)
-    yield StopServer(signal, target.policy.stop.grace + draining)
+    yield StopServer(signal, target.policy.stop.grace + shutdown_seconds(target.command))
 
 
 def after_stop(target: Target, now: float) -> Actions:

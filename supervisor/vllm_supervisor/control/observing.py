@@ -29,8 +29,9 @@ def note_comeback(target: Target, view: View, now: float) -> Actions:
     came_up = incident.stage is Stage.STARTING and target.has_served
     if (tokens or came_up) and not target.is_doubted:
         target.unacted = None
-        yield from close_incident(target, Outcome.CLEARED, now)
-        yield Announce("observed", "it has come back without a restart", "warning")
+        if incident.stage is Stage.STARTING or view.broke_off_at < incident.at:
+            yield from close_incident(target, Outcome.CLEARED, now)
+            yield Announce("observed", "it has come back without a restart", "warning")
 
 
 def after_end(target: Target, now: float) -> Actions:

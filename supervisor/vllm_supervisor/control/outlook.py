@@ -35,22 +35,21 @@ def next_step(target: Target) -> Next | None:
     if target.task in (Task.GATHERING, Task.STOPPING):
         return Next("relaunch once it has stopped")
     if target.awaited_hooks:
-        return Next(f"relaunch after the hook {', '.join(target.awaited_hooks)}")
+        return Next(f"relaunch after its hooks ({', '.join(target.awaited_hooks)})")
     return Next("relaunch", target.launch_at) if target.task is Task.WAITING else None
 
 
-def forecast(target: Target, view: View, engines: Sequence[Facts], now: float) -> Next | None:
-    """The verdict that a doubt is heading for."""
+def look_ahead(target: Target, view: View, engines: Sequence[Facts], now: float) -> None:
+    """To the verdict that a doubt is heading for."""
     policy = target.policy
-    nearest = nearest_hang(policy, engines, patience(target.history, policy.patience, now))
-    if nearest is None:
-        return None
-    hang, seconds = nearest
-    decision = decide(diagnose_hang(view, hang, now), target.history, target.command, policy, now)
-    step = in_words(decision, target)
-    return Next(
-        f"would {step}" if target.observing else step, max(now + seconds, target.verdicts_from)
-    )
+    target.coming_hang = target.forecast = None
+    if not target.is_doubted or target.unacted:
+        return
+    if nearest := nearest_hang(policy, engines, patience(target.history, policy.patience, now)):
+        target.coming_hang, seconds = nearest
+        diagnosis = diagnose_hang(view, target.coming_hang, now)
+        step = in_words(decide(diagnosis, target.history, target.command, policy, now), target)
+        target.forecast = Next(f"would {step}" if target.observing else step, now + seconds)
 
 
 def in_words(decision: Decision, target: Target) -> str:

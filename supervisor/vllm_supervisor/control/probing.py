@@ -21,7 +21,9 @@ from vllm_supervisor.model.actions import (
     SendCanary,
 )
 from vllm_supervisor.model.states import Probe
+from vllm_supervisor.model.status import ProbeStatus
 
+_RETRY_STACKS = 60  # seconds
 _ANSWERS: dict[type, type] = {
     seen.ProcessesSampled: SampleProcesses,
     seen.StacksSampled: SampleStacks,
@@ -56,6 +58,13 @@ def receive(target: Target, view: View, finding: seen.Finding, now: float) -> Ac
             yield Announce("probe", problem, "warning" if needed else "info", {"probe": probe})
 
 
+def note_log(target: Target, problem: str | None) -> Actions:
+    if problem or target.log_probe:
+        reason = f"unavailable: {problem}" if problem else "working again"
+        yield Announce("probe", reason, "warning" if problem else "info", {"probe": Probe.LOG})
+    target.log_probe = ProbeStatus(not problem, problem)
+
+
 def _count_canary(target: Target, view: View, canary: seen.CanaryReturned, now: float) -> None:
     target.tally.canaries[canary.reply] += 1
     sent_at = view.engines[canary.engine].canary_sent_at
@@ -83,7 +92,7 @@ def send_probes(target: Target, view: View, engines: Sequence[Facts], now: float
         wanted.append((Scrape(), timing.interval))
     if view.held:
         wanted.append((CheckHold(), timing.interval))
-    if pids := _stacks_wanted(view, engines):
+    if pids := _stacks_wanted(view, engines, schedule.sent_at.get(SampleStacks, 0), now):
         wanted.append((SampleStacks(pids), timing.interval))
     for action, interval in wanted:
         kind, sent_at = type(action), schedule.sent_at.get(type(action))
@@ -96,10 +105,16 @@ def send_probes(target: Target, view: View, engines: Sequence[Facts], now: float
         yield from _send_canaries(view, now)
 
 
-def _stacks_wanted(view: View, engines: Sequence[Facts]) -> tuple[int, ...]:
-    """Those of engines whose stall nothing else explains; and all, once, to try the probe."""
-    untried = view.up_at is not None and Probe.STACKS not in view.probes
-    after = view.policy.probes.stacks_after
+def _stacks_wanted(
+    view: View, engines: Sequence[Facts], tried_at: float, now: float
+) -> tuple[int, ...]:
+    """Those of engines whose stall nothing else explains; and all, to try the probe.
+
+    One failure must not stand for good: it may have met a wrapper's shell, or a torn stack.
+    """
+    works = Probe.STACKS in view.probes and view.probes[Probe.STACKS].working
+    is_due = view.up_at is not None and (tried_at < view.up_at or now - tried_at >= _RETRY_STACKS)
+    untried, after = is_due and not works, view.policy.probes.stacks_after
     stalled = [
         f.engine for f in engines if untried or f.seconds.get("unexplained_for", -1) >= after
     ]

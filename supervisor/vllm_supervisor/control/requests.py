@@ -30,6 +30,10 @@ def refusal(target: Target, request: seen.Request) -> str | None:
             return target.reason
         case seen.RestartRequested() if target.task in (Task.NEW, Task.LAUNCHING):
             return "it is being launched just now"
+        case seen.RestartRequested():
+            return target.deferrals.get(seen.Deferrer.DOCKER)
+        case seen.ResetRequested() if not _runs_as_given(target):
+            return target.deferrals.get(seen.Deferrer.DOCKER)
     return None
 
 
@@ -40,9 +44,9 @@ def plan(target: Target, request: seen.Request) -> str:
             held = (
                 f"held for {duration(seconds)}: it is watched, but neither stopped nor relaunched"
             )
-            if target.task is Task.WATCHING and (target.drain or target.restart_wanted is not None):
+            if target.has_request_to_call_off:
                 return f"{held}; the restart is called off"
-            under_way = target.task in _BUSY or target.relaunch_asked
+            under_way = target.task is Task.STOPPING or target.relaunch_asked
             return f"{held}; what is under way is seen through" if under_way else held
         case seen.ResumeRequested():
             return "supervision goes on" if target.history.hold else "it was not held"
@@ -54,7 +58,8 @@ def plan(target: Target, request: seen.Request) -> str:
 
 def _restart_plan(target: Target, drain: float) -> str:
     if drain and restarting.may_have_requests(target):
-        return f"unready now; restarting it once it is idle, or in {duration(drain)}"
+        least = duration(min(target.policy.stop.unready_for, drain))
+        return f"unready now; restarting it once it is idle, in {least} to {duration(drain)}"
     if target.task in _BUSY:
         return "it is being stopped, and is relaunched as soon as that is over"
     return "restarting it now"
@@ -73,18 +78,18 @@ def _reset_plan(target: Target) -> str:
 def reset(target: Target, now: float) -> Actions:
     """While watching or waiting. A server that runs as the user gave it is not disturbed."""
     details = {"remedies": list(target.history.remedy_names)}
-    target.reset_wanted, target.history = False, afresh(target.history)
+    before = target.history
+    target.reset_wanted, target.history = False, afresh(before)
     yield Announce("reset", "back to the launch as given, with a full budget", details=details)
     if _runs_as_given(target):
         return
     yield from close_incident(target, Outcome.INTERRUPTED, now)
-    target.recorder = None
     if target.state is State.STOPPED:  # by the operator, so it stays stopped
         target.task = Task.STOPPING
         yield RestoreOriginal()
     else:
         yield from restarting.restart(
-            target, "reset by the operator", target.policy.stop.drain, now
+            target, "reset by the operator", target.policy.stop.drain, now, before
         )
 
 
@@ -100,6 +105,7 @@ def reconfigure(target: Target, policy: Policy, launch: Launch | None, now: floa
         view.policy = policy
         for engine in view.engines.values():
             engine.errors = [e for e in engine.errors if e.signature in (None, *policy.signatures)]
+    target.coming_hang = None  # its cause may be gone; the next tick looks again
     if target.postponed and target.postponed.cause not in policy.causes:
         target.postponed = replace(target.postponed, cause=CoreCause.UNKNOWN.value, signature=None)
     if launch:

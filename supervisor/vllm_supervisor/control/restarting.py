@@ -1,25 +1,40 @@
 """A restart that the operator has asked for: turn unready, let requests finish, then stop."""
 
+from dataclasses import replace
 from signal import SIGTERM
 
 from vllm_supervisor.control import lifecycle
 from vllm_supervisor.control.target import Actions, Drain, Target, Task
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce
+from vllm_supervisor.model.history import History
 from vllm_supervisor.model.states import State
 
 
-def restart(target: Target, why: str, drain_seconds: float, now: float) -> Actions:
+def restart(
+    target: Target, why: str, drain_seconds: float, now: float, before_reset: History | None = None
+) -> Actions:
     """While watching or waiting."""
     target.restart_wanted, target.relaunch_asked = None, True
     target.pause, target.launch_at = 0, now
     drains = drain_seconds > 0 and may_have_requests(target)
     yield from target.enter(State.RECOVERING, why, now)
     if drains:
-        since = target.drain.since if target.drain else now
-        target.drain = Drain(why, since, now + drain_seconds)
+        first = target.drain or Drain(why, now, now)
+        target.drain = Drain(
+            why, first.since, now + drain_seconds, first.before_reset or before_reset
+        )
     elif target.task is Task.WATCHING:
         yield from _replace_server(target, now)
+
+
+def call_off(target: Target) -> None:
+    """Whatever has been asked for and has not touched the server yet."""
+    target.restart_wanted, target.reset_wanted = None, False
+    if target.task is Task.WATCHING and target.drain:
+        if before := target.drain.before_reset:
+            target.history = replace(target.history, remedies=before.remedies, cases=before.cases)
+        target.drain, target.relaunch_asked = None, False
 
 
 def may_have_requests(target: Target) -> bool:
@@ -29,6 +44,10 @@ def may_have_requests(target: Target) -> bool:
 
 
 def keep_draining(target: Target, view: View, drain: Drain, now: float) -> Actions:
+    if target.is_deferred:
+        call_off(target)
+        yield Announce("drained", "the restart is called off: Docker is out of reach", "warning")
+        return
     counts = [engine.requests for engine in view.engines.values()]
     left = None if None in counts else sum(filter(None, counts))
     noticed = view.scraped_at >= drain.since + target.policy.stop.unready_for

@@ -14,9 +14,12 @@ from vllm_supervisor.vllm.command import Command
 def found(target: Target, event: Found, now: float) -> Actions:
     hands_off = target.observing or (target.history.hold and not target.relaunch_asked)
     if hands_off and not event.running:
+        if target.task is Task.NEW and not target.observing:
+            yield from _await_end_of_hold(target, event, now)
         return
     if target.state is State.RECOVERING and not event.is_new and not hands_off:
-        if event.running:  # by Docker's restart policy: that counts as the restart that was due
+        # Docker's restart policy has been quicker, and that counts as the restart that was due.
+        if event.running and not target.awaited_hooks:
             yield from lifecycle.relaunch(target, now)
         return
     if not event.running and target.task is not Task.NEW:
@@ -37,10 +40,16 @@ def found(target: Target, event: Found, now: float) -> Actions:
     yield from lifecycle.launch(target, now, running)
 
 
+def _await_end_of_hold(target: Target, event: Found, now: float) -> Actions:
+    target.launch, target.task, target.launch_at = event.launch, Task.WAITING, now
+    yield from lifecycle.adopt_history(target, now)
+    yield from target.enter(State.RECOVERING, "an earlier supervisor has stopped it", now)
+
+
 def left(target: Target, reason: str, now: float) -> Actions:
     if not target.observing:  # or else this may be somebody's way of curing it
         yield from close_incident(target, Outcome.INTERRUPTED, now)
-        target.outage = []
+        target.lapsed, target.outage = target.outage[-1] if target.outage else target.lapsed, []
     target.task, target.relaunch_asked = Task.WAITING, False
     target.pid = target.recorder = target.suspension = target.pause = target.launch_at = None
     target.postponed = target.restart_wanted = None

@@ -14,7 +14,6 @@ from vllm_supervisor.recover.budget import restarts_left
 
 def status_of(target: Target, now: float) -> TargetStatus:
     view, history = target.view, target.history
-    probes = view.probes if view else {}
     status = TargetStatus(
         name=target.name,
         state=target.state,
@@ -34,7 +33,7 @@ def status_of(target: Target, now: float) -> TargetStatus:
         incidents=dict(target.tally.incidents),
         canaries=dict(target.tally.canaries),
         on_probation=tuple(applied.remedy for applied in history.remedies if not applied.proven),
-        probes={probe: probes.get(probe, ProbeStatus()) for probe in Probe},
+        probes=_probes(target),
     )
     if view and target.pid is not None:
         status = _with_server(status, target, view, now)
@@ -62,6 +61,12 @@ def _with_server(status: TargetStatus, target: Target, view: View, now: float) -
         ),
         ranks=rank_statuses(view, now),
     )
+
+
+def _probes(target: Target) -> dict[Probe, ProbeStatus]:
+    untried = {probe: ProbeStatus() for probe in Probe if probe is not Probe.LOG}
+    log = {Probe.LOG: target.log_probe} if target.log_probe else {}
+    return untried | (target.view.probes if target.view else {}) | log
 
 
 def _outage(target: Target) -> Outage | None:

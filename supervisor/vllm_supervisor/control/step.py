@@ -19,7 +19,9 @@ from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.states import Stage
 
 # A finding is kept once it has been read. The others hold secrets, or are no part of the evidence.
-_NOT_RECORDED = seen.Finding | seen.Found | seen.ResetRequested | seen.RestartRequested
+_NOT_RECORDED = (
+    seen.Finding | seen.Found | seen.ResetRequested | seen.RestartRequested | seen.LogChecked
+)
 
 
 def step(target: Target, observation: seen.Observation) -> list[Action]:
@@ -57,6 +59,8 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             yield from holding.hold(target, event, now)
         case _, seen.ResumeRequested():
             yield from holding.resume(target, "the operator has ended the hold", now)
+        case _, seen.LogChecked(problem):
+            yield from probing.note_log(target, problem)
         case _, seen.HooksRan():
             target.awaited_hooks, target.is_prepared = (), True
         case _, seen.Deferred(by, reason):
@@ -89,7 +93,8 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             view.note_oom_kills(now, oom_kills)
             yield from failures.ended(target, view, diagnose_exit(view, code, now), now)
         case Task.WATCHING, seen.Vanished(reason) if view:
-            yield from failures.ended(target, view, diagnose_vanishing(view, reason, now), now)
+            diagnosis = diagnose_vanishing(view, reason, target.coming_hang, now)
+            yield from failures.ended(target, view, diagnosis, now)
         case Task.WATCHING, seen.EvidenceGathered() if view and target.unacted:
             yield from add_evidence(target, view, event)
         case Task.WATCHING, _ if view and isinstance(event, seen.Finding):
@@ -108,6 +113,8 @@ def _tick(target: Target, now: float) -> Actions:
         yield from sharing.let_go(target, now)
     elif target.task is Task.NEW and not target.attached:
         yield from lifecycle.begin(target, now)
+    elif target.task is Task.GATHERING:
+        yield from failures.stop_unless_held(target)
     elif target.task not in (Task.WAITING, Task.WATCHING) or target.suspension:
         return
     elif target.reset_wanted:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from vllm_supervisor.control.recorder import Recorder
+from vllm_supervisor.detect.judge import Match
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Action, Announce
 from vllm_supervisor.model.diagnosis import Diagnosis
@@ -13,7 +14,7 @@ from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import IMAGE, Launch
 from vllm_supervisor.model.observations import Deferrer
 from vllm_supervisor.model.states import State
-from vllm_supervisor.model.status import Next
+from vllm_supervisor.model.status import Next, ProbeStatus
 from vllm_supervisor.model.tally import Tally
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.ladder import with_remedies
@@ -52,6 +53,7 @@ class Drain:
     why: str
     since: float
     until: float
+    before_reset: History | None = None  # for its remedies, should a reset be called off
 
 
 @dataclass
@@ -77,18 +79,21 @@ class Target:
 
     view: View | None = None
     recorder: Recorder | None = None  # from a launch to its verdict
+    log_probe: ProbeStatus | None = None  # outlasts a launch, as the file does
     schedule: Schedule = field(default_factory=Schedule)
     pid: int | None = None  # on the host, while a server runs; 0 if it is not known
     running: Launch | None = None  # the present one, or the last
     is_doubted: bool = False  # at the last tick, in whatever state
     is_hung: bool = False  # and only a deferral keeps the verdict back
-    forecast: Next | None = None  # where the doubt is heading
+    coming_hang: Match | None = None  # where the doubt is heading
+    forecast: Next | None = None  # and what we would do about it
     unacted: str | None = None  # the verdict on an observed server, until it has come back
     has_served: bool = False  # in this launch
     is_remembered: bool = False  # this launch, as one that served
     companion_causes: set[tuple[str, str]] = field(default_factory=set)  # (log, cause), announced
 
     outage: list[Incident] = field(default_factory=list)  # those since the server last served
+    lapsed: Incident | None = None  # the last of an outage that the operator has taken over
     pause: float | None = None  # between the stop and the next launch; None if there is none
     launch_at: float | None = None
     awaited_hooks: tuple[str, ...] = ()  # that run before the next launch
@@ -100,7 +105,8 @@ class Target:
     relaunch_asked: bool = False  # by the operator, so it needs no budget and waits for no turn
     drain: Drain | None = None
     postponed: Diagnosis | None = None  # of a server that has ended during a hold
-    verdicts_from: float = 0  # after a hold
+    stop_is_due: bool = False  # a hold has come between a verdict and its stop
+    resumed_at: float = 0  # when the last hold ended
     suspension: str | None = None  # why an operator's doing keeps the server from answering
     deferrals: dict[Deferrer, str] = field(default_factory=dict)  # reasons not to act
 
@@ -110,6 +116,11 @@ class Target:
         if self.relaunch_asked:
             return Deferrer.DOCKER in self.deferrals
         return bool(self.deferrals or self.history.hold)
+
+    @property
+    def has_request_to_call_off(self) -> bool:
+        draining = self.task is Task.WATCHING and self.drain is not None
+        return draining or self.reset_wanted or self.restart_wanted is not None
 
     @property
     def command(self) -> Command:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from vllm_supervisor.control import failures, observing, restarting
-from vllm_supervisor.control.incidents import end_outage
-from vllm_supervisor.control.outlook import forecast
+from vllm_supervisor.control.incidents import end_outage, notify_of_lapsed
+from vllm_supervisor.control.outlook import look_ahead
 from vllm_supervisor.control.probing import send_probes
 from vllm_supervisor.control.target import Actions, Target, Task
 from vllm_supervisor.detect.engine import Engine
@@ -38,8 +38,7 @@ def tick(target: Target, view: View, now: float) -> Actions:
 
     forget_idle_errors(view, now)
     engines = [facts_of(view, engine, now) for engine in view.engines.values()]
-    hands_off = target.history.hold is not None or now < target.verdicts_from
-    if hands_off:
+    if target.history.hold:
         _forget_stalls(view)
     else:
         yield from _remember_cleared_stalls(target, engines, now)
@@ -51,7 +50,7 @@ def tick(target: Target, view: View, now: float) -> Actions:
             yield from send_probes(target, view, engines, now)
         return
     # Doubt first: a server that is ready turns suspect before it is judged.
-    may_judge = not (hands_off or target.is_deferred or target.unacted)
+    may_judge = not (target.is_deferred or target.unacted)
     if judgement.hang and may_judge and target.state is not State.SERVING:
         yield from failures.hung(target, view, diagnose_hang(view, judgement.hang, now), now)
         return
@@ -67,8 +66,10 @@ def tick(target: Target, view: View, now: float) -> Actions:
     yield from _announce_explanation(view, engines)
     yield from send_probes(target, view, engines, now)
     _cut_recording(target, view, now)
-    undecided = judgement.doubt and not target.unacted
-    target.forecast = forecast(target, view, engines, now) if undecided else None
+    if target.is_doubted or target.state is not State.SUSPECT:
+        look_ahead(target, view, engines, now)
+    else:
+        target.forecast = None
 
 
 def _cut_recording(target: Target, view: View, now: float) -> None:
@@ -109,9 +110,19 @@ def _state(
         return State.WARMING, explanation or "waiting for the first token"
     if doubt:
         return State.SUSPECT, describe_doubt(view, doubt)
+    if target.state is State.SUSPECT and _doubt_stands(target, view):
+        return State.SUSPECT, target.reason
     if all(engine.canary_reply is Reply.UNAVAILABLE for engine in view.engines.values()):
         return State.SERVING, explanation or "it takes requests, but not the canary"
     return State.SERVING, explanation or "it answers"
+
+
+def _doubt_stands(target: Target, view: View) -> bool:
+    """Neither lost evidence nor the new deadlines after a hold show that the server works."""
+    asked = (e for e in view.engines.values() if e.canary_reply is not Reply.UNAVAILABLE)
+    since = target.since or 0
+    unproven = any((engine.worked_at or 0) < since for engine in asked)
+    return unproven and (view.frontend_silent or target.resumed_at >= since)
 
 
 def _explanation(view: View, facts: Facts) -> str | None:
@@ -162,6 +173,7 @@ def _serving(target: Target, view: View, now: float) -> Actions:
         details = {"cause": target.outage[-1].cause, "seconds": round(took, 1)}
         yield Announce("recovered", f"serving {duration(took)} after the verdict", details=details)
         yield from end_outage(target, now)
+    yield from notify_of_lapsed(target, now)
     if view.first_token_at is not None and not target.is_remembered:
         target.is_remembered = True
         command = target.shown(target.history.remedies)

@@ -42,6 +42,7 @@ class Fleet:
         self._clock = services.tools.clock
         self._tended_at = self._clock()
         self._members: dict[str, _Member] = {}
+        self._finished: list[Driver] = []  # still reported while the supervisor stops
         self._kept_out: dict[str, TargetStatus] = {}
         self._selection = Selection(services, self._warn_once)
         self._breaker, self._breaker_announced = Breaker(), False
@@ -57,16 +58,17 @@ class Fleet:
     def is_finished(self) -> bool:
         return not self._members and self.is_stopping
 
+    @property
+    def _reported(self) -> list[Driver]:
+        return [*self.drivers.values(), *self._finished]
+
     def statuses(self) -> list[TargetStatus]:
-        return [*(driver.status() for driver in self.drivers.values()), *self._kept_out.values()]
+        return [*(driver.status() for driver in self._reported), *self._kept_out.values()]
 
     def readings(self) -> list[Reading]:
         now, policy = self._clock(), self.settings.policy
         return [
-            *(
-                Reading(d.status(), d.target.tally, d.target.policy, now)
-                for d in self.drivers.values()
-            ),
+            *(Reading(d.status(), d.target.tally, d.target.policy, now) for d in self._reported),
             *(Reading(status, Tally(), policy, now) for status in self._kept_out.values()),
         ]
 
@@ -94,6 +96,8 @@ class Fleet:
             if member.task.done():
                 del self._members[name]
                 self._part_with(member)
+                if self.is_stopping and not member.is_dropped:
+                    self._finished.append(member.driver)
         if not self.is_stopping:
             wanted = self._selection.wanted()
             for name, member in self._members.items():

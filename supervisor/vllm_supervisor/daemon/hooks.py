@@ -144,13 +144,12 @@ class Hooks:
 
 
 def _masked(output: str, hook: Hook) -> str:
-    """A webhook's URL is its password."""
-    urls = (word for word in hook.command if "://" in word)
-    for secret in (
-        *urls,
-        *(value for value in hook.env.values() if len(value) >= _SHORTEST_SECRET),
-    ):
-        output = output.replace(secret, MASK)
+    """A webhook's URL is its password, and errors often quote just the path."""
+    values = [*(word for word in hook.command if "://" in word), *hook.env.values()]
+    paths = [value.partition("://")[2].partition("/")[2] for value in values]
+    for secret in (*values, *paths):
+        if len(secret) >= _SHORTEST_SECRET:
+            output = output.replace(secret, MASK)
     return output
 
 

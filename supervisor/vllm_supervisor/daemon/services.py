@@ -113,12 +113,8 @@ class Services:
         )
 
     def _address(self, target: Target, spec: Spec) -> Runtime:
-        def warn(problem: str | None) -> None:
-            reason = f"unavailable: {problem}" if problem else "working again"
-            self.tools.log.warning("probe", reason=reason, probe="log", target=target.name)
-
         assert spec.url
-        return AddressRuntime(spec.url, spec.log, lambda: target.policy, warn)
+        return AddressRuntime(spec.url, spec.log, lambda: target.policy)
 
     def _container(self, target: Target, spec: Spec) -> Runtime:
         def tell(event: str, reason: str) -> None:

@@ -64,8 +64,11 @@ def diagnose_exit(view: View, code: int, now: float) -> Diagnosis:
     return _diagnosis(view, lead, _describe_exit(code), now, view.stage)
 
 
-def diagnose_vanishing(view: View, symptom: str, now: float) -> Diagnosis:
-    """As an exit, of which we did not see the code."""
+def diagnose_vanishing(view: View, symptom: str, stall: Match | None, now: float) -> Diagnosis:
+    """As an exit, of which we did not see the code. In a stall, somebody has ended a hang."""
+    if stall:
+        hang = diagnose_hang(view, stall, now)
+        return replace(hang, reason=f"{hang.reason}, and then {symptom}")
     engines = list(view.engines.values())
     errors = errors_of(engines)
     lead = fatal_error(view, errors) or _death(view, engines) or first_exception(view, errors)

@@ -155,7 +155,10 @@ def _note_scrape(view: View, at: float, scrape: Scraped) -> None:
     for index in scrape.engines.keys() - view.engines.keys():
         view.engines[index] = Engine(index, at)
     for index, engine in view.engines.items():
-        engine.note_metrics(at, scrape.engines.get(index))
+        before, after = engine.metrics, scrape.engines.get(index)
+        if scrape.reach is Reach.REFUSED or (before and after and after.tokens < before.tokens):
+            view.broke_off_at = at
+        engine.note_metrics(at, after)
     if _asleep(view) != was_asleep:
         view.set_held(at, not was_asleep)
 

@@ -55,6 +55,7 @@ class View:
     up_at: float | None = None
     responded_at: float = 0
     scraped_at: float = 0
+    broke_off_at: float = 0  # a connection failed or counters fell, as at a restart behind a proxy
     reach: Reach = Reach.REFUSED
 
     # From the processes.

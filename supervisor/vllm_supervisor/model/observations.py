@@ -107,6 +107,13 @@ class Vanished:
 
 
 @dataclass(frozen=True)
+class LogChecked:
+    """What keeps the server's log file from being read, or None."""
+
+    problem: str | None
+
+
+@dataclass(frozen=True)
 class HooksRan:
     """Those that come before a relaunch, with whatever result."""
 
@@ -312,6 +319,7 @@ Event = (
     | LaunchFailed
     | Exited
     | Vanished
+    | LogChecked
     | HooksRan
     | EvidenceGathered
     | ServerStopped

@@ -41,6 +41,7 @@ class Probe(StrEnum):
     PROCESSES = "processes"
     STACKS = "stacks"
     GPUS = "gpus"
+    LOG = "log"  # only where it is read from a file
 
 
 class RankState(StrEnum):

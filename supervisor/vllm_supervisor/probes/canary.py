@@ -76,6 +76,8 @@ class CanarySender:
             match listing.field("data"):
                 case [{"id": str(model)}, *_]:
                     kinds = list(self.policy.http.canaries.values())
+                case _ if listing.status == HTTPStatus.NOT_FOUND:
+                    return Reply.UNAVAILABLE, "/v1/models answers 404; is this vLLM's address?"
                 case _:
                     return await self._turned_away("/v1/models", listing.status)
         headers = {} if pin is None else {"X-data-parallel-rank": str(pin)}

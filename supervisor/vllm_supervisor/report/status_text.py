@@ -25,7 +25,9 @@ _AT_FAULT = (RankState.GONE, RankState.STOPPED, RankState.RAISED, RankState.APAR
 
 def status_text(report: Record, *, colour: bool) -> str:
     """The worst first. Of several targets, all headlines come before any detail."""
-    targets = sorted(report["targets"], key=lambda target: list(_COLOURS).index(target["state"]))
+    targets = sorted(
+        report["targets"], key=lambda t: (list(_COLOURS).index(t["state"]), t["ready"])
+    )
     now, blocks = report["now"], list[list[str]]()
     if problem := report["reload_problem"]:
         warning = printable(f"The last reload failed, so the old files still hold: {problem}")
@@ -77,7 +79,11 @@ def _facts(target: Record, now: float) -> list[tuple[str, str | None]]:
         ("remedies", ", ".join(remedies) or "none"),
         ("vLLM", target["vllm_version"]),
         ("probes", ", ".join(name for name, probe in probes if probe["working"])),
-        *((f"no {name}", probe["problem"]) for name, probe in probes),
+        *(
+            ("unavailable", f"{name}: {probe['problem']}")
+            for name, probe in probes
+            if probe["problem"]
+        ),
     ]
 
 
@@ -106,7 +112,8 @@ def _rank_table(ranks: Sequence[Record], now: float, colour: bool) -> list[str]:
         )
         for r in shown
     ]
-    header, *lines = columns([("RANK", "PID", "STATE", "SILENT", "DETAIL"), *rows], indent="  ")
+    detail = "DETAIL" if any(rank["detail"] for rank in shown) else ""
+    header, *lines = columns([("RANK", "PID", "STATE", "SILENT", detail), *rows], indent="  ")
     lines = [
         coloured(line, Colour.RED if colour and rank["state"] in _AT_FAULT else None)
         for line, rank in zip(lines, shown, strict=True)

@@ -8,7 +8,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_supervisor.model import observations as seen
@@ -47,20 +47,14 @@ class _Backlog:
 
 
 class AddressRuntime:
-    def __init__(
-        self,
-        url: str,
-        log: Path | None,
-        policy: Callable[[], Policy],
-        warn: Callable[[str | None], None],
-    ) -> None:
-        """`warn` is told what keeps the log from being read, or None when that is over."""
-        self._url, self._policy, self._warn = url, policy, warn
+    def __init__(self, url: str, log: Path | None, policy: Callable[[], Policy]) -> None:
+        self._url, self._policy = url, policy
         self._file = LogFile(log, with_past=True) if log else None
         self._log = LiveLog(policy())
-        self._log_problem: str | None = None
+        self._log_check: seen.LogChecked | None = None
+        self._absence = f"nothing listens at {url}"
         self._backlog = _Backlog(self._log.start, is_past=True)
-        self._printed_at: float | None = None  # while we looked on
+        self._printed_at = 0.0
         self._life: _Life | None = None
         self._spent: Start | None = None  # that of the last life
         self._has_looked = False
@@ -82,11 +76,14 @@ class AddressRuntime:
     async def processes(self) -> seen.ProcessesSampled:
         life = self._life
         if not life or not life.server:
-            return seen.ProcessesSampled((), life.unseen if life else _NOT_YET)
+            # An open port where HTTP fails means a wrong URL, and no start-up that hangs.
+            is_open = life is not None and life.has_listened
+            return seen.ProcessesSampled((), life.unseen if life else _NOT_YET, listening=is_open)
         try:
-            return await self._errand.run(life.server.sample, self._policy().probes.timeout)
+            sample = await self._errand.run(life.server.sample, self._policy().probes.timeout)
         except TimeoutError:
             return seen.ProcessesSampled((), STUCK)
+        return replace(sample, listening=True)
 
     async def host(self, seconds: float) -> seen.Host:
         is_local = self._life and self._life.server
@@ -122,9 +119,11 @@ class AddressRuntime:
         if self._life is None and (listens or self._is_starting()):
             start = self._log.start
             self._life = _Life(None if start is self._spent else start)
+            if start is self._spent:  # the last one's last words; what follows may be this one's
+                self._backlog.lines.clear()
         if (life := self._life) is None:
             if not self._has_looked:
-                self._report(seen.Left(f"nothing listens at {self._url}"))
+                self._report(seen.Left(self._absence))
             return
         if listens and not life.has_listened:
             life.has_listened = True
@@ -145,8 +144,11 @@ class AddressRuntime:
         except OSError as error:
             # A name with several addresses gives one error for them all.
             refused = isinstance(error, ConnectionRefusedError) or "[Errno 111]" in str(error)
+            if not refused:
+                self._absence = f"cannot reach {self._url}: {error.strerror or 'no answer'}"
             return False if refused else None
-        except UnicodeError:  # no host can have this name
+        except UnicodeError:
+            self._absence = f"cannot reach {self._url}: no host can have this name"
             return None
         connection.close()
         return True
@@ -156,10 +158,10 @@ class AddressRuntime:
             return
         self._log.policy = self._policy()
         lines = await self._file.read(self._policy().probes.timeout)
-        if self._file.problem != self._log_problem:
-            self._log_problem = self._file.problem
-            self._warn(self._log_problem)
-        if lines and self._has_looked:
+        if (check := seen.LogChecked(self._file.problem)) != self._log_check:
+            self._log_check = check
+            self._report(check)
+        if lines:
             self._printed_at = time.monotonic()
         self._pass_on()
         for start, own in self._log.read(time.monotonic(), lines):
@@ -174,7 +176,7 @@ class AddressRuntime:
 
     def _pass_on(self) -> None:
         life, backlog = self._life, self._backlog
-        if life and life.listener and life.start is backlog.start:
+        if life and life.listener and life.start in (backlog.start, None):
             lines, backlog.lines = tuple(backlog.lines), []
             if backlog.is_past:
                 backlog.is_past = False
@@ -183,10 +185,10 @@ class AddressRuntime:
                 life.listener(seen.Printed(lines))
 
     def _is_starting(self) -> bool:
-        """Not by a log that has stood still since we began: that start may be long over."""
+        """Or has failed at it, which an observer that comes late should still tell."""
         start = self._log.start
         under_way = "arguments" in start.openings or start.view.furthest_phase > 0
-        is_news = self._printed_at is not None and start is not self._spent
+        is_news = start is not self._spent and not start.asked_to_stop
         return under_way and is_news and start.view.up_at is None
 
     async def _find_processes(self, life: _Life) -> None:
@@ -213,7 +215,8 @@ class AddressRuntime:
         moment = self._policy().probes.interval
         if life.closed_at is not None:
             return "it no longer listens" if listens or now - life.closed_at >= moment else None
-        is_quiet = not life.has_listened and now - (self._printed_at or 0) >= moment
+        is_heard = life.listener is not None and not self._backlog.is_past
+        is_quiet = is_heard and not life.has_listened and now - self._printed_at >= moment
         return "its start has ended" if life.start and life.start.is_over and is_quiet else None
 
     def _end(self, life: _Life, why: str) -> None:

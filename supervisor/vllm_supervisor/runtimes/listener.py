@@ -47,7 +47,7 @@ def find_server(url: str, policy: Policy) -> ListeningServer:
     """Raises Unseen. May block."""
     host, port = address_in(url)
     if host not in _LOOPBACK:
-        raise Unseen("they are looked for only behind a URL on loopback")
+        raise Unseen("they are looked for only behind localhost, 127.0.0.1 or ::1")
     with suppress(psutil.Error, OSError):
         for socket in psutil.net_connections("tcp"):
             bound = socket.laddr and socket.laddr.ip in (*_LOOPBACK[host], *_EVERY_ADDRESS)

@@ -29,6 +29,11 @@ def api_key_of(command: Command) -> str | None:
     return command.value("--api-key") or command.env.get("VLLM_API_KEY") or None
 
 
+def shutdown_seconds(command: Command) -> int:
+    """For which vLLM lets requests finish after SIGTERM."""
+    return max(command.number("--shutdown-timeout") or 0, 0)
+
+
 def topology_of(command: Command) -> Topology:
     def size(flag: str) -> int:
         return min(max(command.number(flag) or 1, 1), MAX_ENGINES)

@@ -32,6 +32,7 @@ from vllm_supervisor.runtimes.docker.swapper import SwapFailed, Swapper
 from vllm_supervisor.runtimes.gpu_memory import wait_for_gpu_memory
 from vllm_supervisor.system.waiting import hear
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.settings import shutdown_seconds
 
 T = TypeVar("T")
 Started = seen.Launched | seen.LaunchFailed | seen.Left
@@ -251,9 +252,10 @@ class DockerRuntime:
 
     async def _start(self, launch: Launch, listener: Listener) -> Started:
         custodian = self._custodian
-        if self._run and self._run.log:  # a reset: it serves on until its successor is ready
+        if self._run and self._run.log:  # asked for: it serves on until its successor is ready
             self._run.close()
-            self._grace = self._policy().stop.grace
+            policy = self._policy()
+            self._grace = policy.stop.grace + shutdown_seconds(Command(launch, policy.command_line))
             await custodian.note(owes_start=True)
         look = self._swapper.lasting_holder
         while (holder := await look()) and self._awaits_docker(holder, launch):

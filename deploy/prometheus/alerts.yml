@@ -8,8 +8,8 @@ groups:
       # Records that read their own last result are a memory. A supervisor's series vanish with it,
       # and its death must not be reported as the end of an outage.
 
-      # Each target, also while its supervisor is down. One that is exiting drops its targets while
-      # it still answers, hence the range.
+      # Each target, also while its supervisor is down. One that has just started may answer before
+      # it has found its containers, hence the range.
       - record: target:vllm_supervisor_ready:last
         expr: |
           last_over_time(vllm_supervisor_ready[3m])

@@ -70,7 +70,7 @@ tests:
       - series: vllm_supervisor_ready{instance="a", target="box"}
         values: 0 stale _x29 0
       - series: up{instance="a"}
-        values: 1 1 0x28 1 # on its way out, it answers once with no targets
+        values: 1 1 0x28 1 # it answers once with no targets
     alert_rule_test:
       - {eval_time: 30m, alertname: VllmHung, exp_alerts: *hung}
       - eval_time: 30m

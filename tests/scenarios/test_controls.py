@@ -6,6 +6,7 @@ import pty
 import signal
 import stat
 import subprocess
+from contextlib import suppress
 from threading import Event
 
 import psutil
@@ -87,6 +88,9 @@ def on_a_terminal(*arguments, until, **env):
                 shown += os.read(ours, 4096).decode()
         finally:
             process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+            process.kill()
     os.close(ours)
     return shown, process.returncode
 

@@ -184,7 +184,8 @@ processes:
     c: '^(\S*/)?(\w+-linux-gnu-)?(?P<name>cc|c\+\+|gcc|g\+\+|cc1|cc1plus|clang|clang\+\+|ld|lld)(-\d+)?( |$)'
     inductor: 'torch[./]_inductor[./](?P<name>compile_worker)'
   resource_tracker: 'from multiprocessing\.resource_tracker import main'
-  shm_files: '^(psm_|sem\.mp-|nccl-|vllm_(offload|ec)_.*\.mmap$)'
+  # No tracker knows the last three kinds, and CPU builds leave theirs even at a clean stop.
+  shm_files: '^(psm_|sem\.mp-|vllm_mm_|nccl-|vllm_(offload|ec)_.*\.mmap$|.*-cpushm_\d+$)'
 
 metrics:
   # Not request_success_total: it counts aborts.

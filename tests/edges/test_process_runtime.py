@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import mmap
 import os
 import shlex
 import shutil
@@ -16,7 +17,9 @@ import pytest
 from tests.edges.simulated import QUICK, Simulated, python, script
 from tests.harness import SUPERVISOR, alive, free_port, shm_files_of
 from vllm_supervisor.model.launch import Endpoint
+from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.runtimes.ports import is_taken
+from vllm_supervisor.runtimes.shm import SHM, ShmFiles
 from vllm_supervisor.runtimes.tree import Tree
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import wait_until
@@ -147,6 +150,30 @@ def test_a_new_supervisor_clears_what_a_killed_one_left_and_no_more(tmp_path):
             assert not second.incidents()
         assert os.path.exists(f"/dev/shm/{foreign.name}")  # noqa: PTH110
         foreign.unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "is_removed"),
+    [
+        ("psm_{}", True),
+        ("nccl-{}", True),
+        ("vllm_mm_{}", True),
+        ("vllm_offload_{}.mmap", True),
+        ("vllm_dist_{}-tp:0-[0-1]-cpushm_1", True),
+        ("{}-pp:0-[0-2]-cpushm_0", True),
+        ("model-{}.safetensors", False),
+    ],
+)
+def test_of_the_files_that_a_server_has_made_only_vllm_s_own_kinds_are_removed(name, is_removed):
+    files = ShmFiles(load_policy().processes.shm_files, {})
+    path = SHM / name.format(os.getpid())
+    path.write_bytes(b"shared")
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0):
+        files.claim([os.getpid()])
+    files.remove()
+    was_removed = not path.exists()
+    path.unlink(missing_ok=True)
+    assert was_removed is is_removed
 
 
 def test_nothing_is_launched_on_a_port_that_another_process_holds(tmp_path):

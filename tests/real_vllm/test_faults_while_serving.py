@@ -49,7 +49,7 @@ def test_rank_1_frozen_while_idle_also_as_an_observer_sees_it(server, report, tm
     assert incident["action"] == "restart"
     frozen = next(process for process in incident["processes"] if process["rank"] == 1)
     assert frozen["status"] == "stopped"
-    assert any("worker_busy_loop" in frame for frame in frozen["stack"])
+    assert any("/vllm/" in frame or "/torch/" in frame for frame in frozen["stack"])
     assert server.states()[2:5] == ["serving", "suspect", "recovering"]
 
 

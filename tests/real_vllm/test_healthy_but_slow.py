@@ -23,6 +23,7 @@ hangs: {engine-stall: {when: {unexplained_for: 8s}}}
 @pytest.fixture(scope="class")
 def server(tmp_path_factory):
     flags = ("-tp", "2", "--max-num-seqs", "2", "--max-num-batched-tokens", "2")
+    flags += ("--block-size", "32")  # a prefill shows once a block, and the doubt comes after 5 s
     flags += ("--enable-log-requests",)
     env = {"VLLM_SERVER_DEV_MODE": "1"}
     folder = tmp_path_factory.mktemp("healthy")

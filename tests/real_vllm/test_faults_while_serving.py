@@ -41,6 +41,8 @@ def test_rank_1_frozen_while_idle_also_as_an_observer_sees_it(server, report, tm
     options = ["--observe", "--url", f"http://127.0.0.1:{server.port}", "--log", server.stdout]
     with Daemon(tmp_path, (), options=options, policy=eager, patience=server.patience) as observer:
         assert server.wait_for_ranks(2) == observer.wait_for_ranks(2)
+        # The first token does not end the compiling: the next requests bring new shapes.
+        server.wait_for(lambda: server.metric("canaries_total", reply="answered") >= 3)
         incident = server.survive(lambda ranks: ranks[1].send_signal(signal.SIGSTOP), report)
         observed = observer.wait_for_incident(1, "recovered")
         assert (observed["cause"], observed["ranks"]) == ("silent-rank", [1])
@@ -49,7 +51,7 @@ def test_rank_1_frozen_while_idle_also_as_an_observer_sees_it(server, report, tm
     assert incident["action"] == "restart"
     frozen = next(process for process in incident["processes"] if process["rank"] == 1)
     assert frozen["status"] == "stopped"
-    assert any("/vllm/" in frame or "/torch/" in frame for frame in frozen["stack"])
+    assert any("worker_busy_loop" in frame for frame in frozen["stack"])
     assert server.states()[2:5] == ["serving", "suspect", "recovering"]
 
 

@@ -6,8 +6,9 @@ import sys
 import threading
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
-from vllm_supervisor.simulator.engine import VERSION
+from vllm_supervisor.simulator.engine import VERSION, run_headless
 from vllm_supervisor.simulator.frontend import EngineClient, serve
+from vllm_supervisor.simulator.network import Nodes
 from vllm_supervisor.simulator.process import become, log
 
 
@@ -27,17 +28,30 @@ def parse_arguments() -> Namespace:
     for flag in ("enforce-eager", "disable-custom-all-reduce", "async-scheduling"):
         parser.add_argument(f"--{flag}", action=BooleanOptionalAction)
     parser.add_argument("--disable-log-stats", action="store_true")
-    return parser.parse_args()
+    parser.add_argument("--nnodes", "-n", type=int, default=1)
+    parser.add_argument("--node-rank", "-r", type=int, default=0)
+    parser.add_argument("--headless", action="store_true")
+    parser.add_argument("--master-addr", default="127.0.0.1")
+    parser.add_argument("--master-port", type=int, default=29501)
+    args = parser.parse_args()
+    if not 0 <= args.node_rank < args.nnodes or args.tensor_parallel_size % args.nnodes:
+        parser.error("--nnodes must be above --node-rank and divide --tensor-parallel-size")
+    if args.headless != (args.node_rank > 0) or min(args.nnodes, args.data_parallel_size) > 1:
+        parser.error("only tensor parallelism spans nodes here, with --headless on all but node 0")
+    return args
 
 
 def main() -> None:
     args = parse_arguments()
+    nodes = Nodes(args.nnodes, args.node_rank, (args.master_addr, args.master_port))
+    if args.headless:
+        run_headless(args.tensor_parallel_size, nodes)
     become("APIServer", titled=False)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it has no effect on a start-up that hangs
     log(f"vLLM API server version {VERSION} (simulated)")
     log(f"non-default args: {vars(args)}")  # with the API key, as through 0.18
     ended = threading.Event()
-    engines = [EngineClient(index, args, ended) for index in range(args.data_parallel_size)]
+    engines = [EngineClient(index, args, nodes, ended) for index in range(args.data_parallel_size)]
     code = 0  # even when an engine has died
     try:
         for engine in engines:

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 
+from vllm_supervisor.simulator.network import Network, Nodes
 from vllm_supervisor.simulator.process import become, log
 from vllm_supervisor.simulator.worker import Worker, worker_main
 
 VERSION = os.environ.get("SIMULATED_VERSION", "0.32.0")
 SPAWN = multiprocessing.get_context("spawn")
+_ending = threading.RLock()  # so that a worker killed at shutdown is not reported as a death
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,12 @@ class StepReport:
     waiting: int
 
 
+class WorkerFailed(Exception):
+    """Rank 0 has lost a rank of another node."""
+
+
 class Executor:
-    def __init__(self, first_rank: int, size: int) -> None:
+    def __init__(self, first_rank: int, size: int, nodes: Nodes) -> None:
         self._peers = SPAWN.Barrier(size)
         self._workers: list[Connection] = []
         self._own = Worker(first_rank, self._peers) if size == 1 else None
@@ -39,10 +45,13 @@ class Executor:
             return
         self._queue = SharedMemory(create=True, size=4096)
         self._processes = []
-        for rank in range(first_rank, first_rank + size):
+        self._headless, share = nodes.rank > 0, size // nodes.count
+        first_rank += nodes.rank * share
+        for rank in range(first_rank, first_rank + share):
             ours, theirs = SPAWN.Pipe()
-            arguments = (rank, self._peers, theirs, self._queue.name)
-            self._processes.append(SPAWN.Process(target=worker_main, args=arguments))
+            peers = Network(rank, size, nodes) if nodes.count > 1 else self._peers
+            arguments, name = (rank, peers, theirs, self._queue.name), f"VllmWorker-{rank % size}"
+            self._processes.append(SPAWN.Process(target=worker_main, args=arguments, name=name))
             self._processes[-1].start()
             self._workers.append(ours)
         threading.Thread(target=self._monitor_workers, daemon=True).start()
@@ -64,8 +73,10 @@ class Executor:
             for worker in [worker for worker in pending if worker.poll()]:
                 pending.remove(worker)
                 try:
-                    if worker.recv() == "failed":
+                    if (reply := worker.recv()) == "failed":
                         self._fail_to_start(pending)
+                    if reply:
+                        raise WorkerFailed(f"Worker failed with error '{reply}'")
                 except (EOFError, OSError):
                     threading.Event().wait()  # the monitor reports it
 
@@ -75,27 +86,58 @@ class Executor:
         raise RuntimeError("WorkerProc initialization failed. See stack trace for root cause.")
 
     def _monitor_workers(self) -> None:
-        sentinels = [process.sentinel for process in self._processes]
-        rank = next(i for ended in [wait(sentinels)] for i, s in enumerate(sentinels) if s in ended)
-        log(f"Worker proc VllmWorker-{rank} died unexpectedly, shutting down executor.", "ERROR")
+        ended = wait([process.sentinel for process in self._processes])
+        name = next(process.name for process in self._processes if process.sentinel in ended)
+        _ending.acquire()
+        log(f"Worker proc {name} died unexpectedly, shutting down executor.", "ERROR")
         for process in self._processes:
             process.kill()
-        os._exit(1)
+        os._exit(0 if self._headless else 1)
 
 
-def engine_main(index: int | None, ranks: int, slots: int, frontend: Connection) -> None:
+def run_headless(ranks: int, nodes: Nodes) -> None:
+    """A further node has no engine: its top process only starts workers and watches them."""
+
+    def shut_down(code: int) -> None:
+        _ending.acquire()
+        for process in multiprocessing.active_children():
+            process.kill()
+        os._exit(code)
+
+    become("MainProcess", titled=False)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: shut_down(0))
+    log(
+        f"Launching vLLM (v{VERSION}) headless multiproc executor, with head node address "
+        f"{nodes.master[0]}:{nodes.master[1]} for torch.distributed process group."
+    )
+    try:
+        Executor(0, ranks, nodes)
+    except RuntimeError:
+        traceback.print_exc()
+        shut_down(1)
+    threading.Event().wait()
+
+
+def engine_main(
+    index: int | None, ranks: int, nodes: Nodes, slots: int, frontend: Connection
+) -> None:
     become("EngineCore" if index is None else f"EngineCore_DP{index}")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nor does vLLM's heed it while it hangs
     log(f"Initializing a V1 LLM engine (v{VERSION}) with config: simulated")
     try:
-        executor = Executor((index or 0) * ranks, ranks)
+        executor = Executor((index or 0) * ranks, ranks, nodes)
     except RuntimeError:
         log(f"EngineCore failed to start.\n{traceback.format_exc()}", "ERROR")
         os._exit(1)
     log("init engine (profile, create kv cache, warmup model) took 0.01 s")
     frontend.send(None)
-    with suppress(EOFError, OSError):
-        _run_busy_loop(executor, slots, frontend)
+    try:
+        with suppress(EOFError, OSError):
+            _run_busy_loop(executor, slots, frontend)
+    except WorkerFailed as error:
+        log(f"EngineCore encountered a fatal error.\nRuntimeError: {error}", "ERROR")
+        os._exit(1)
     while True:  # vLLM's engine does not notice that its API server has gone
         time.sleep(3600)
 

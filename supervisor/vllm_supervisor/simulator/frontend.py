@@ -15,17 +15,18 @@ from socketserver import TCPServer
 from typing import Any
 
 from vllm_supervisor.simulator.engine import SPAWN, VERSION, StepReport, engine_main
+from vllm_supervisor.simulator.network import Nodes
 from vllm_supervisor.simulator.process import log
 
 
 class EngineClient:
-    def __init__(self, index: int, args: Namespace, ended: threading.Event) -> None:
+    def __init__(self, index: int, args: Namespace, nodes: Nodes, ended: threading.Event) -> None:
         self.index, self.tokens, self.last = index, 0, StepReport((), 0, 0, 0)
         self._ended, self._ids, self._lock = ended, itertools.count(), threading.Lock()
         self._waiting: dict[int, threading.Event] = {}
         self._pipe, theirs = SPAWN.Pipe()
         name = index if args.data_parallel_size > 1 else None
-        arguments = (name, args.tensor_parallel_size, args.max_num_seqs, theirs)
+        arguments = (name, args.tensor_parallel_size, nodes, args.max_num_seqs, theirs)
         self.process = SPAWN.Process(target=engine_main, args=arguments)
         self.process.start()
 

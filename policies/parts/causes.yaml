@@ -248,6 +248,11 @@ causes:
     last_resort: false
     advice: With `live-restore` in daemon.json, containers run on while the engine restarts.
 
+  node-lost:
+    summary: Another node's part of the server has gone.
+    last_resort: false
+    advice: See whether that node's pod was evicted, or its machine or its supervisor restarted.
+
   unkillable-process:
     summary: A process of the server survived SIGKILL.
     last_resort: false

@@ -159,7 +159,7 @@ def test_the_command_line_beats_the_config_file_which_beats_the_environment():
         ("-dp 4 -dpl 2 -dpr 2", Topology(data=4, engines=(2, 3))),
         ("-dp 4 --data-parallel-rank 3", Topology(data=4, engines=(3,))),
         ("-dp 2 -dpe -n 2 -r 1", Topology(data=2, engines=(1,), all_local=False)),
-        ("-tp 2 -n2", Topology(tensor=2, all_local=False)),
+        ("-tp 2 -n2", Topology(tensor=2, nodes=2, all_local=False)),
         ("--distributed-executor-backend ray", Topology(all_local=False)),
     ],
 )

@@ -195,7 +195,7 @@ def test_a_reset_that_is_called_off_leaves_the_remedies_on_record():
 
 def test_no_restart_takes_a_server_out_of_service_while_docker_is_away():
     world = restart(Attached().serving())
-    world.feed(seen.Deferred(seen.Deferrer.DOCKER, "no engine"))
+    world.feed(seen.Deferred(seen.Deferrer.RUNTIME, "no engine"))
     assert (world.run(60).status.ready, len(world.launches)) == (True, 1)
     assert refusal(world.target, seen.RestartRequested()) == "no engine"
 

@@ -16,6 +16,7 @@ from vllm_supervisor.cli import (
     diagnose,
     hold,
     incidents,
+    place_launcher,
     replay,
     reset,
     restart,
@@ -43,6 +44,7 @@ for command in (
     restart.restart,
     reset.reset,
     check.check,
+    place_launcher.place_launcher,
     demo.demo,
 ):
     app.command()(command)

@@ -19,5 +19,6 @@ StateDir = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+BUILT_IN_POLICIES = ("default", "patient", "no-fallback")
 POLICY_HELP = "A file, or default, patient or no-fallback."
 PolicyName = Annotated[str, typer.Option("--policy", metavar="FILE|NAME", help=POLICY_HELP)]

@@ -1,9 +1,10 @@
-"""`run`: supervise a server, a container, or all that a config file lists."""
+"""`run`: supervise a server, a container, a pod's, or all that a config file lists."""
 
 import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vllm_supervisor.cli.common import EXIT_GAVE_UP, POLICY_HELP, StateDir
+from vllm_supervisor.cli.common import BUILT_IN_POLICIES, EXIT_GAVE_UP, POLICY_HELP, StateDir
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.store.directory import StateDirectory
 
 if TYPE_CHECKING:
     from vllm_supervisor.daemon.settings import Settings
+    from vllm_supervisor.daemon.watched_policy import WatchedPolicy
     from vllm_supervisor.policy.config import Entry
 
 
@@ -31,10 +33,16 @@ def run(
         list[str] | None, typer.Argument(metavar="[-- vllm serve MODEL ...]", show_default=False)
     ] = None,
     container: Annotated[str | None, _option("NAME", "Attach to this Docker container.")] = None,
+    sidecar: Annotated[
+        str | None, _option("DIR", "Supervise the server of the launcher in this directory.")
+    ] = None,
     config: Annotated[str | None, _option("FILE", "Supervise the targets in this file.")] = None,
     policy: Annotated[
         str | None, _option("FILE|NAME", f"{POLICY_HELP}  [default: default]")
     ] = None,
+    watch_policy: Annotated[
+        bool, typer.Option("--watch-policy", help="Reload the policy when its file changes.")
+    ] = False,
     listen: Annotated[
         str | None, _option("HOST:PORT", "For metrics and status.  [default: 127.0.0.1:9847]")
     ] = None,
@@ -59,53 +67,92 @@ def run(
     companion_container: Annotated[
         list[str] | None, _option("NAME", "The same, for one in a container.")
     ] = None,
+    group_secret: Annotated[
+        str | None, _option("FILE", "Be one node of a group, whose supervisors share this secret.")
+    ] = None,
+    leader: Annotated[
+        str | None, _option("HOST[:PORT]", "Node 0 of the group.  [default: --master-addr, 9848]")
+    ] = None,
+    nnodes: Annotated[int | None, _option("N", "The group's size.  [default: vLLM's]")] = None,
+    node_rank: Annotated[int | None, _option("N", "This node's rank.  [default: vLLM's]")] = None,
 ) -> None:
     """Keep vLLM answering. Exits with 3 if it gives up on a server that it started."""
     if sys.platform != "linux":
         raise UsageError("supervising needs Linux")
-    kinds = sum((bool(command), container is not None, config is not None))
+    kinds = sum((bool(command), container is not None, sidecar is not None, config is not None))
     if not kinds and url is not None and not observe:
         raise UsageError("a server can only be observed by its --url alone; add --observe")
     if kinds and log is not None:
         raise UsageError("--log goes with --observe and a --url alone")
     if kinds > 1 or not (kinds or url is not None):
         raise UsageError(
-            "give a command to run, --container NAME or --config FILE, and only one; "
-            "try: vllm-supervisor run -- vllm serve MODEL"
+            "give a command to run, --container NAME, --sidecar DIR or --config FILE, "
+            "and only one; try: vllm-supervisor run -- vllm serve MODEL"
         )
     if config is not None and (url or name or companion_log or companion_container):
         raise UsageError("with --config, a target's name, URL and companions go in the file")
+    if sidecar == "":
+        raise UsageError("--sidecar takes the directory that is shared with the launcher")
+    if watch_policy and (config is not None or policy in (None, *BUILT_IN_POLICIES)):
+        raise UsageError("--watch-policy needs --policy FILE, and does not go with --config")
+    if group_secret is None and (leader, nnodes, node_rank) != (None, None, None):
+        raise UsageError("--leader, --nnodes and --node-rank go with --group-secret")
+    if group_secret is not None and (observe or not (command or sidecar)):
+        raise UsageError("a group is made of commands or sidecars, and cannot only --observe")
+    if node_rank and (url or companion_log or companion_container):
+        raise UsageError("--url and companions are for node 0, which does the judging")
 
     import asyncio
 
+    from vllm_supervisor.daemon.grouping import GroupOptions
     from vllm_supervisor.daemon.main import supervise
     from vllm_supervisor.daemon.settings import docker_of, for_one, from_file
+    from vllm_supervisor.daemon.watched_policy import WatchedPolicy
     from vllm_supervisor.system.outlet import fill_standard_descriptors
 
     fill_standard_descriptors()
     if config is not None:
-        read: Callable[[], Settings] = partial(from_file, Path(config), policy, observe=observe)
+        read: Callable[[str | None], Settings] = partial(from_file, Path(config), observe=observe)
     else:
         if container is not None:
             container = _container_name(container, StateDirectory.at(state_dir))
         companions = companion_log or [], companion_container or []
-        entry = _entry(command or [], container, url, log, *companions)
+        entry = _entry(command or [], container, sidecar, url, log, *companions)
         name = _checked_name(name) or container or "vllm"
-        read = partial(for_one, name, entry, policy or "default", observe=observe)
+        group = None
+        if group_secret is not None:
+            group = GroupOptions(Path(group_secret), nnodes, node_rank, leader)
+        read = partial(for_one, name, entry, group, observe=observe)
+    watched = None
+    if watch_policy and policy:
+        watched = WatchedPolicy(
+            Path(policy).absolute(), StateDirectory.at(state_dir).last_good_policy
+        )
     source = context.get_parameter_source("state_dir")
     typed = source is not None and source.name == "COMMANDLINE"
 
-    def settings() -> "Settings":
+    def settings(rules: str | None = policy) -> "Settings":
         """The command line overrules the file, and the file the environment."""
-        given = read()
+        given = replace(read(rules), watched_policy=watched)
         if given.uses_docker:
             docker_of(given.docker_host)
         folder = state_dir if typed else given.state_dir or state_dir
         return replace(given, listen=given.listen if listen is None else listen, state_dir=folder)
 
-    gave_up = asyncio.run(supervise(settings(), settings))
+    gave_up = asyncio.run(supervise(_first(settings, watched), settings))
     # All is flushed. Python's own exit would abort if it met a thread inside RE2, as in a reload.
     os._exit(EXIT_GAVE_UP if gave_up else 0)
+
+
+def _first(settings: Callable[..., "Settings"], watched: "WatchedPolicy | None") -> "Settings":
+    """With the last good copy of a watched policy that has gone bad."""
+    try:
+        return settings()
+    except UsageError as error:
+        with suppress(UsageError):
+            if watched:
+                return replace(settings(str(watched.last_good)), problem=str(error))
+        raise
 
 
 def _container_name(reference: str, state: StateDirectory) -> str:
@@ -129,6 +176,7 @@ def _checked_name(name: str | None) -> str | None:
 def _entry(
     command: list[str],
     container: str | None,
+    sidecar: str | None,
     url: str | None,
     log: str | None,
     companion_logs: list[str],
@@ -146,6 +194,7 @@ def _entry(
     return Entry.model_construct(
         command=tuple(command),
         container=container,
+        sidecar=sidecar,
         url=url,
         log=log,
         companion_logs=tuple(companion_logs),

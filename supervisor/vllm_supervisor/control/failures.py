@@ -11,6 +11,7 @@ from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce, GatherEvidence, StopServer
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.incident import Response
+from vllm_supervisor.model.nodes import name_pid
 from vllm_supervisor.model.observations import Deferrer, EvidenceGathered
 from vllm_supervisor.model.states import Role, Stage, State
 from vllm_supervisor.model.words import duration
@@ -95,7 +96,7 @@ def _since_the_doubt(target: Target, diagnosis: Diagnosis, now: float) -> Diagno
 
 
 def survived(target: Target, survivors: tuple[int, ...], now: float) -> Actions:
-    reason = f"pid {', '.join(map(str, survivors))} is still there after SIGKILL"
+    reason = f"{', '.join(map(name_pid, survivors))} is still there after SIGKILL"
     stage = target.view.stage if target.view else Stage.STARTING
     diagnosis = Diagnosis(CoreCause.UNKILLABLE.value, reason, stage)
     advice = target.policy.causes[diagnosis.cause].advice

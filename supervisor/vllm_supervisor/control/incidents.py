@@ -77,6 +77,7 @@ def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Acti
             stack=tuple(view.clean(f"{f.function} ({f.file}:{f.line})") for f in stack),
             last_lines=tuple(map(view.clean, lines)),
             position=f"{position_of(threads, view.policy.frames).key:x}" if threads else None,
+            node=member.node,
         )
 
     members = {**view.members, **{member.source: member for member in view.gone}}.values()
@@ -85,6 +86,7 @@ def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Acti
         processes=tuple(describe(member) for member in members if member.role is not Role.HELPER),
         gpus=evidence.gpus,
         host=evidence.host and _since_launch(evidence.host, view),
+        other_nodes=evidence.other_nodes,
     )
     yield SaveIncident(target.outage[-1])
 
@@ -141,6 +143,7 @@ def _set_up(target: Target) -> SetUp:
         probes=dict(target.policy.probes),
         has_url=target.has_url,
         stays_alive=target.stays_alive,
+        nodes=target.nodes,
         suspect_at=target.since if target.state is State.SUSPECT else None,
     )
 

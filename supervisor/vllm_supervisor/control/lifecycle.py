@@ -108,7 +108,7 @@ def relaunch(target: Target, now: float) -> Actions:
 def launch(target: Target, now: float, running: Command | None = None) -> Actions:
     """Start a server, or take up one that is `running`."""
     command = running or target.remedied
-    redact = Redactor(command)
+    redact, topology = Redactor(command), topology_of(command)
     target.running, target.suspension = command.launch, None
     target.generation += 1
     target.task, target.schedule = Task.LAUNCHING, Schedule()
@@ -121,12 +121,13 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
     target.recorder = Recorder(now, Checkpoint(target.history))
     target.view = View(
         target.policy,
-        topology_of(command),
+        topology,
         redact,
         launched_at=now,
         has_http=target.has_url or endpoint_of(command) is not None,
         address_is_guess=_address_is_guess(target),
         logging_prefix=command.env.get("VLLM_LOGGING_PREFIX", ""),
+        is_one_of_many=topology.nodes > target.nodes,
     )
     added = [f"{k}={v}" for k, v in command.launch.env.items() if target.launch.env.get(k) != v]
     shown = redact(shlex.join(map(redact, (*added, *command.launch.argv))))

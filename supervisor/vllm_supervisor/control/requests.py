@@ -28,12 +28,14 @@ def refusal(target: Target, request: seen.Request) -> str | None:
             return "it is only observed, so nothing is changed"
         case seen.RestartRequested() if target.suspension or target.state is State.STOPPED:
             return target.reason
-        case seen.RestartRequested() if target.task in (Task.NEW, Task.LAUNCHING):
+        case seen.RestartRequested() if target.task is Task.NEW:
+            return target.obstacle or target.reason
+        case seen.RestartRequested() if target.task is Task.LAUNCHING:
             return "it is being launched just now"
         case seen.RestartRequested():
-            return target.deferrals.get(seen.Deferrer.DOCKER)
+            return target.obstacle
         case seen.ResetRequested() if not _runs_as_given(target):
-            return target.deferrals.get(seen.Deferrer.DOCKER)
+            return target.obstacle
     return None
 
 

@@ -44,9 +44,9 @@ def may_have_requests(target: Target) -> bool:
 
 
 def keep_draining(target: Target, view: View, drain: Drain, now: float) -> Actions:
-    if target.is_deferred:
+    if target.obstacle:
         call_off(target)
-        yield Announce("drained", "the restart is called off: Docker is out of reach", "warning")
+        yield Announce("drained", f"the restart is called off: {target.obstacle}", "warning")
         return
     counts = [engine.requests for engine in view.engines.values()]
     left = None if None in counts else sum(filter(None, counts))
@@ -72,7 +72,7 @@ def _requests(count: int | None) -> str:
 
 def _replace_server(target: Target, now: float) -> Actions:
     # A container is stopped once its successor is ready, unless a hook must run between the two.
-    if target.attached and not lifecycle.hooks_before_relaunch(target):
+    if target.launch.container and not lifecycle.hooks_before_relaunch(target):
         yield from lifecycle.relaunch(target, now)
     else:
         yield from lifecycle.stop_gracefully(target, SIGTERM)

@@ -5,13 +5,22 @@ from vllm_supervisor.control.incidents import close_incident
 from vllm_supervisor.control.target import Actions, Target, Task
 from vllm_supervisor.model.actions import Announce, Finish
 from vllm_supervisor.model.incident import Outcome
-from vllm_supervisor.model.observations import Found
+from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.nodes import needs_a_group
+from vllm_supervisor.model.observations import Deferrer, Found
 from vllm_supervisor.model.states import State
 from vllm_supervisor.recover.memory import afresh, as_running
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.settings import topology_of
 
 
 def found(target: Target, event: Found, now: float) -> Actions:
+    if why := _why_not_alone(target, event.launch):
+        target.task = Task.NEW
+        yield from target.enter(State.FAILED, why, now)
+        return
+    if not event.running and target.task is Task.WAITING:
+        yield from _note_changed_launch(target, event.launch, now)
     hands_off = target.observing or (target.history.hold and not target.relaunch_asked)
     if hands_off and not event.running:
         if target.task is Task.NEW and not target.observing:
@@ -22,8 +31,10 @@ def found(target: Target, event: Found, now: float) -> Actions:
         if event.running and not target.awaited_hooks:
             yield from lifecycle.relaunch(target, now)
         return
-    if not event.running and target.task is not Task.NEW:
+    if not event.running and target.task is not Task.NEW and target.state is not State.STOPPED:
         return  # we have given up, and when to try again is for us to say
+    if not event.running and Deferrer.GROUP in target.deferrals:
+        return
     target.launch = event.launch
     yield from lifecycle.adopt_history(target, now)
     if event.is_new and not target.observing:
@@ -38,6 +49,18 @@ def found(target: Target, event: Found, now: float) -> Actions:
         running = Command(event.running, target.policy.command_line, target.command.version)
         target.history = as_running(target.history, running)
     yield from lifecycle.launch(target, now, running)
+
+
+def _why_not_alone(target: Target, launch: Launch) -> str | None:
+    nodes = topology_of(Command(launch, target.policy.command_line)).nodes
+    return None if target.observing or nodes in (1, target.nodes) else needs_a_group(nodes)
+
+
+def _note_changed_launch(target: Target, launch: Launch, now: float) -> Actions:
+    """A container that the kubelet has restarted may have other variables, such as a new key."""
+    if (launch.argv, launch.env) != (target.launch.argv, target.launch.env):
+        target.launch = launch
+        yield from lifecycle.adopt_history(target, now)
 
 
 def _await_end_of_hold(target: Target, event: Found, now: float) -> Actions:

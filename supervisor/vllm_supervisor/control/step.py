@@ -12,7 +12,12 @@ from vllm_supervisor.control import (
 )
 from vllm_supervisor.control.incidents import add_evidence
 from vllm_supervisor.control.target import Actions, Target, Task
-from vllm_supervisor.detect.naming import diagnose_docker_restart, diagnose_exit, diagnose_vanishing
+from vllm_supervisor.detect.naming import (
+    diagnose_docker_restart,
+    diagnose_exit,
+    diagnose_lost_node,
+    diagnose_vanishing,
+)
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Action, SaveHistory
 from vllm_supervisor.model.diagnosis import Diagnosis
@@ -89,9 +94,15 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             yield from sharing.suspended(target, reason, now)
         case Task.WATCHING, seen.Exited(with_docker=True) if view:
             yield from failures.ended(target, view, diagnose_docker_restart(view, now), now)
-        case Task.WATCHING, seen.Exited(code, oom_kills) if view:
+        case Task.WATCHING, seen.Exited(code, oom_kills, unseen_nodes=unseen) if view:
+            view.unseen_nodes = unseen
             view.note_oom_kills(now, oom_kills)
             yield from failures.ended(target, view, diagnose_exit(view, code, now), now)
+        case Task.WATCHING, seen.NodeEnded(node, None) if view:
+            yield from failures.ended(target, view, diagnose_lost_node(view, node, now), now)
+        case Task.WATCHING, seen.NodeEnded(node, int(code), oom_kills) if view:
+            view.note_oom_kills(now, oom_kills)
+            yield from failures.ended(target, view, diagnose_exit(view, code, now, node), now)
         case Task.WATCHING, seen.Vanished(reason) if view:
             diagnosis = diagnose_vanishing(view, reason, target.coming_hang, now)
             yield from failures.ended(target, view, diagnosis, now)
@@ -112,7 +123,8 @@ def _tick(target: Target, now: float) -> Actions:
     if target.attached and target.stop_signal:
         yield from sharing.let_go(target, now)
     elif target.task is Task.NEW and not target.attached:
-        yield from lifecycle.begin(target, now)
+        if not target.obstacle:
+            yield from lifecycle.begin(target, now)
     elif target.task is Task.GATHERING:
         yield from failures.stop_unless_held(target)
     elif target.task not in (Task.WAITING, Task.WATCHING) or target.suspension:

@@ -66,6 +66,7 @@ class Target:
     has_url: bool = False  # the user said where to find the server
     attached: bool = False  # the server outlives us, and others start and stop it too
     observing: bool = False  # decide and record, but never act
+    nodes: int = 1  # in our group, of which we are the leader
     next_launch: Launch | None = None  # the user's, once this server has ended
 
     task: Task = Task.NEW
@@ -114,8 +115,13 @@ class Target:
     def is_deferred(self) -> bool:
         """Neither a verdict nor a relaunch for now."""
         if self.relaunch_asked:
-            return Deferrer.DOCKER in self.deferrals
+            return self.obstacle is not None
         return bool(self.deferrals or self.history.hold)
+
+    @property
+    def obstacle(self) -> str | None:
+        """What keeps us from launching, even if the operator asks."""
+        return self.deferrals.get(Deferrer.RUNTIME) or self.deferrals.get(Deferrer.GROUP)
 
     @property
     def has_request_to_call_off(self) -> bool:

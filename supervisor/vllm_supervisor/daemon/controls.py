@@ -42,6 +42,8 @@ def add_controls(app: web.Application, fleet: Fleet, tools: Tools) -> None:
             return _refused("the request is not understood", 400)
         if not (driver := fleet.drivers.get(order.target)):
             return _refused("it is not being supervised at the moment; see `status`", 404)
+        if not isinstance(driver, Driver):
+            return _refused("this node only follows; ask the supervisor of node 0", 409)
         if refusal := requests.refusal(driver.target, order.request):
             return _refused(refusal, 409)
         return web.json_response({"plan": _carry_out(order, driver, tools)})

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import assert_never
 
@@ -13,6 +13,7 @@ from vllm_supervisor.control.step import step
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.companions import Companion, Followers
 from vllm_supervisor.daemon.hooks import Hooks
+from vllm_supervisor.group.runtime import GroupRuntime
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.diagnosis import CoreCause
@@ -59,6 +60,7 @@ class Driver:
         """`api_key` overrules the launch's."""
         self.target, self._runtime, self._url, self._api_key = target, runtime, url, api_key
         self._shared = runtime if isinstance(runtime, SharedRuntime) else None
+        self._group = runtime if isinstance(runtime, GroupRuntime) else None
         self._stacks, self._gpus, self._store = tools.stacks, tools.gpus, tools.store
         self._log, self._clock = tools.log.bind(target=target.name), tools.clock
         self._hooks, self.ticked_at = tools.hooks, tools.clock()
@@ -113,7 +115,8 @@ class Driver:
         return target.state is State.SERVING or bool(target.view and target.view.unreachable)
 
     def status(self) -> TargetStatus:
-        return status_of(self.target, self._clock())
+        status = status_of(self.target, self._clock())
+        return replace(status, nodes=self._group.members.statuses()) if self._group else status
 
     def feed(self, event: seen.Event, generation: int | None = None) -> None:
         generation = self.target.generation if generation is None else generation
@@ -230,8 +233,10 @@ class Driver:
 
     async def _sample_stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
         """The core knows a container's processes by their own pids, and py-spy by the host's."""
+        if self._group:
+            return await self._group.sight.stacks(pids, seconds)
         on_host = self.target.view.host_pids if self.target.view else {}
-        inner = {on_host.get(pid, pid): pid for pid in pids if pid in on_host or not self._shared}
+        inner = {on_host.get(pid, pid): pid for pid in pids}
         sample = await self._stacks.sample(list(inner), seconds)
         return seen.StacksSampled(
             {inner[pid]: threads for pid, threads in sample.stacks.items()},
@@ -240,15 +245,18 @@ class Driver:
 
     async def _gather(self, pids: tuple[int, ...]) -> seen.Event:
         seconds = self.target.policy.stop.evidence_timeout
-        stacks, gpus, tree, host = await asyncio.gather(
+        stacks, gpus, tree, host, others = await asyncio.gather(
             self._sample_stacks(pids, seconds),
             self._gpus.sample(seconds),
             self._runtime.processes(),
             self._runtime.host(seconds),
+            self._other_machines(seconds),
         )
-        return seen.EvidenceGathered(
-            stacks.stacks, gpus.gpus, None if tree.problem else tree.processes, host
-        )
+        processes = None if tree.problem else tree.processes
+        return seen.EvidenceGathered(stacks.stacks, gpus.gpus, processes, host, others)
+
+    async def _other_machines(self, seconds: float) -> tuple[seen.Machine, ...]:
+        return await self._group.sight.machines(seconds) if self._group else ()
 
     async def _stop(self, order: do.StopServer) -> seen.Event:
         await self._close_client()  # vLLM waits for open connections before it exits

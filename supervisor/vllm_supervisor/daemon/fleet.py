@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from vllm_supervisor.control.breaker import Breaker
 from vllm_supervisor.daemon.driver import Driver
+from vllm_supervisor.daemon.follower import Follower
 from vllm_supervisor.daemon.selection import Selection
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, Spec, clash
@@ -23,7 +24,7 @@ _BARRED = "many targets are in trouble together, so restarts take turns"
 @dataclass
 class _Member:
     spec: Spec
-    driver: Driver
+    driver: Driver | Follower
     task: asyncio.Task[bool]
     is_dropped: bool = False  # from the selection, and on its way out
 
@@ -42,7 +43,7 @@ class Fleet:
         self._clock = services.tools.clock
         self._tended_at = self._clock()
         self._members: dict[str, _Member] = {}
-        self._finished: list[Driver] = []  # still reported while the supervisor stops
+        self._finished: list[Driver | Follower] = []  # still reported while the supervisor stops
         self._kept_out: dict[str, TargetStatus] = {}
         self._selection = Selection(services, self._warn_once)
         self._breaker, self._breaker_announced = Breaker(), False
@@ -51,7 +52,7 @@ class Fleet:
         self.is_stopping = self.gave_up = False
 
     @property
-    def drivers(self) -> dict[str, Driver]:
+    def drivers(self) -> dict[str, Driver | Follower]:
         return {name: m.driver for name, m in self._members.items() if not m.is_dropped}
 
     @property
@@ -59,7 +60,7 @@ class Fleet:
         return not self._members and self.is_stopping
 
     @property
-    def _reported(self) -> list[Driver]:
+    def _reported(self) -> list[Driver | Follower]:
         return [*self.drivers.values(), *self._finished]
 
     def statuses(self) -> list[TargetStatus]:
@@ -154,6 +155,8 @@ class Fleet:
         for name, member in self._members.items():
             if spec.container and spec.container == member.spec.container:
                 return f"waiting for the target {name} to let go of the container"
+            if spec.sidecar and spec.sidecar == member.spec.sidecar:
+                return f"waiting for the target {name} to let go of the launcher"
             if spec.launch and member.spec.launch:
                 if member.is_dropped:
                     return f"waiting for the target {name} to stop"

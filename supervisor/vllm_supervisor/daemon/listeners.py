@@ -1,6 +1,7 @@
 """The sockets that the supervisor listens on. They are bound before anything is launched."""
 
 import errno
+import ipaddress
 import os
 import socket
 from collections.abc import AsyncIterator, Mapping
@@ -9,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from aiohttp import web
 
 from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.nodes import Membership
 from vllm_supervisor.policy.config import host_and_port
 from vllm_supervisor.store.directory import StateDirectory
 
@@ -30,6 +32,26 @@ def listen_on_tcp(address: str | None) -> socket.socket:
             return socket.create_server((host, 0))
         problem = os.strerror(number) if number > 0 else "unknown host"
         raise UsageError(f"cannot listen on {address or DEFAULT_LISTEN}: {problem}") from None
+
+
+def listen_for_members(group: Membership) -> socket.socket:
+    """On every address where the leader is given by name: a pod's own may not resolve yet."""
+    try:
+        if group.host != "localhost" and not _is_address(group.host):
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            return socket.create_server(("", group.port), family=family, dualstack_ipv6=both)
+        family = socket.AF_INET6 if ":" in group.host else socket.AF_INET
+        return socket.create_server((group.host, group.port), family=family)
+    except OSError as error:
+        problem = os.strerror(error.errno or 0)
+        raise UsageError(f"cannot listen for members on {group.leader}: {problem}") from None
+
+
+def _is_address(host: str) -> bool:
+    with suppress(ValueError):
+        return bool(ipaddress.ip_address(host))
+    return False
 
 
 def address_of(listener: socket.socket) -> str:

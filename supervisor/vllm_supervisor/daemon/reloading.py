@@ -1,17 +1,20 @@
-"""Read the policy and the config file again, on request. A bad file changes nothing."""
+"""Read the policy and the config file again, on request or change. A bad file changes nothing."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from vllm_supervisor.daemon.fleet import Fleet
 from vllm_supervisor.daemon.settings import Settings
+from vllm_supervisor.daemon.watched_policy import WatchedPolicy
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.system.waiting import Errand
 
 _SECONDS = 30
+_LOOK = 1  # seconds between looks at a watched policy
 _FIXED = ("listen", "state_dir", "docker_host")
 
 
@@ -19,12 +22,36 @@ class Reloader:
     def __init__(self, fleet: Fleet, reread: Callable[[], Settings], log: Log) -> None:
         self._fleet, self._reread, self._log = fleet, reread, log
         self.wanted = asyncio.Event()
-        self.problem: str | None = None  # of the last reload
+        self.problem = fleet.settings.problem  # of the last reload
         self.results: Counter[str] = Counter()
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            if watched := self._fleet.settings.watched_policy:
+                tasks.create_task(self._watch(watched))
+            await self._reload_when_wanted()
+
+    async def _watch(self, policy: WatchedPolicy) -> None:
+        """A change counts once the files have been still for one look, so not half written."""
+        errand, adopted, last = Errand(), policy.first_stamp, None
+        while True:
+            with suppress(TimeoutError):
+                stamp = await errand.run(policy.stamp, _SECONDS)
+                if stamp == last and stamp != adopted:
+                    adopted = stamp
+                    self.wanted.set()
+                last = stamp
+            await asyncio.sleep(_LOOK)
+
+    async def _reload_when_wanted(self) -> None:
         errand = Errand()  # the files may be on a mount that hangs
-        while await self.wanted.wait():
+        if self.problem:
+            self._log.error("reload", reason=f"{self.problem}; going on with the last good policy")
+        while True:
+            if (watched := self._fleet.settings.watched_policy) and not self.problem:
+                with suppress(TimeoutError):
+                    await errand.run(watched.keep, _SECONDS)
+            await self.wanted.wait()
             self.wanted.clear()
             try:
                 self._adopt(await errand.run(self._reread, _SECONDS))

@@ -6,14 +6,23 @@ import signal
 from collections.abc import Collection
 from functools import cached_property, partial
 
+from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.clock import Clock
 from vllm_supervisor.daemon.companions import Companion
 from vllm_supervisor.daemon.driver import Driver, Tools
+from vllm_supervisor.daemon.follower import Follower
 from vllm_supervisor.daemon.hooks import Hooks
+from vllm_supervisor.daemon.listeners import listen_for_members
 from vllm_supervisor.daemon.settings import Settings, Spec, docker_of
+from vllm_supervisor.group.members import Members
+from vllm_supervisor.group.messages import News, Start
+from vllm_supervisor.group.runtime import GroupRuntime
+from vllm_supervisor.group.sight import Sight
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.nodes import Membership
+from vllm_supervisor.model.observations import Deferrer
 from vllm_supervisor.probes.companions import CompanionLog
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
@@ -27,6 +36,8 @@ from vllm_supervisor.runtimes.docker.logs import CompanionContainer
 from vllm_supervisor.runtimes.docker.runtime import DockerRuntime
 from vllm_supervisor.runtimes.holdings import Holdings
 from vllm_supervisor.runtimes.process import ProcessRuntime
+from vllm_supervisor.runtimes.sidecar.runtime import SidecarRuntime
+from vllm_supervisor.runtimes.sidecar.volume import Volume
 from vllm_supervisor.store.custody import CustodyFiles
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children
@@ -69,7 +80,7 @@ class Services:
 
         await asyncio.gather(*map(clear, self._leftovers.values()))
 
-    def driver_for(self, spec: Spec, others: Collection[str]) -> Driver:
+    def driver_for(self, spec: Spec, others: Collection[str]) -> Driver | Follower:
         """`others` are the names of the other targets. Raises UsageError."""
         observes = self._settings.observe
         # As PID 1 our exit would only have the container restarted. An observer leaves that be.
@@ -89,8 +100,14 @@ class Services:
             runtime, key = self._address(target, spec), os.environ.get("VLLM_API_KEY")
         elif spec.container:
             runtime = self._container(target, spec)
+        elif spec.sidecar:
+            runtime = self._sidecar(target, Volume(spec.sidecar))
         else:
             runtime = self._child(target, others)
+        if spec.group and spec.group.node:
+            return Follower(target, runtime, self.tools, spec.group)
+        if spec.group:
+            runtime = self._led(target, runtime, spec.group)
         return Driver(target, runtime, self.tools, spec.url, self.companions_of(spec), key)
 
     def companions_of(self, spec: Spec) -> list[Companion]:
@@ -111,6 +128,37 @@ class Services:
             new_holdings,
             [holdings for name, holdings in self._leftovers.items() if name not in others],
         )
+
+    def _sidecar(self, target: Target, volume: Volume) -> Runtime:
+        return SidecarRuntime(
+            volume,
+            lambda: target.policy,
+            # No footprint is stored: the next supervisor is to take this server up, not clear it.
+            lambda: Holdings(target.policy, self.tools.gpus, lambda _: None),
+            lambda reason: self.tools.log.warning("launcher", reason=reason, target=target.name),
+            observing=target.observing,
+        )
+
+    def _led(self, target: Target, own: Runtime, group: Membership) -> Runtime:
+        log = self.tools.log.bind(target=target.name)
+
+        def tell(reason: str, is_bad: bool) -> None:
+            (log.warning if is_bad else log.info)("group", reason=reason)
+
+        def plan() -> Start:
+            remedies = tuple((each.remedy, each.change) for each in target.history.remedies)
+            return Start(remedies, target.command.version)
+
+        def news() -> News:
+            now = status_of(target, self.tools.clock())
+            return News(
+                now.state, now.reason, now.ready, now.restarts, now.remedies, now.last_cause
+            )
+
+        members = Members(group, listen_for_members(group), tell)
+        target.nodes, target.deferrals[Deferrer.GROUP] = group.size, members.obstacle() or ""
+        sight = Sight(own, self.tools.stacks, members)
+        return GroupRuntime(own, members, sight, lambda: target.policy, plan, news)
 
     def _address(self, target: Target, spec: Spec) -> Runtime:
         assert spec.url

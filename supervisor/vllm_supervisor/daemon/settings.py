@@ -3,26 +3,32 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
+from vllm_supervisor.daemon.grouping import GroupOptions
 from vllm_supervisor.daemon.launches import read_launch
+from vllm_supervisor.daemon.watched_policy import WatchedPolicy
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.model.nodes import Membership, needs_a_group
 from vllm_supervisor.policy.config import Entry, docker_url, host_and_port, parse_config
 from vllm_supervisor.policy.document import Document, PolicyError, read_document
 from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.settings import endpoint_of, states_its_address
+from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topology_of
 
 DEFAULT_DOCKER = "unix:///var/run/docker.sock"
 
 
 @dataclass(frozen=True)
 class Spec:
-    """One server: a launch of our own, a container, or only a URL. Or each that has labels."""
+    """One server: a launch of our own, a container, a launcher's, or only a URL.
+
+    Or each container that has labels.
+    """
 
     name: str
     policy: Policy
@@ -33,30 +39,34 @@ class Spec:
     log: Path | None = None  # with only a URL
     companion_logs: tuple[Path, ...] = ()
     companion_containers: tuple[str, ...] = ()
+    sidecar: Path | None = None  # the volume that is shared with the launcher
+    group: Membership | None = None
 
     @property
     def is_only_url(self) -> bool:
-        return not (self.launch or self.container or self.labels)
+        return not (self.launch or self.container or self.labels or self.sidecar)
 
     @property
     def identity(self) -> tuple[object, ...]:
         """What cannot change while it is being followed."""
-        return (self.url, self.log) if self.is_only_url else (self.container, self.labels, None)
+        if self.is_only_url:
+            return self.url, self.log
+        return self.container, self.labels, self.sidecar
 
     @cached_property
-    def _command(self) -> Command | None:
+    def command(self) -> Command | None:
         return Command(self.launch, self.policy.command_line) if self.launch else None
 
     @cached_property
     def binds(self) -> Endpoint | None:
         """On our own network, where that is known."""
-        command = self._command
+        command = self.command
         return endpoint_of(command) if command and states_its_address(command) else None
 
     @cached_property
     def probed(self) -> str | None:
         """Where the probes go, if that does not depend on a container."""
-        endpoint = self._command and endpoint_of(self._command)
+        endpoint = self.command and endpoint_of(self.command)
         url = self.url or (endpoint.url if endpoint and not endpoint.unix_socket else None)
         return url and url.replace("//localhost", "//127.0.0.1")
 
@@ -70,6 +80,8 @@ class Settings:
     state_dir: Path | None = None
     docker_host: str | None = None
     observe: bool = False
+    watched_policy: WatchedPolicy | None = None
+    problem: str | None = None  # with the policy, so that its last good copy stands in
 
     @property
     def uses_docker(self) -> bool:
@@ -83,9 +95,16 @@ def docker_of(configured: str | None) -> str:
         raise UsageError(f"DOCKER_HOST {error}") from None
 
 
-def for_one(name: str, entry: Entry, policy: str, *, observe: bool) -> Settings:
-    rules = load_policy(policy)
-    return Settings((_spec(name, entry, rules, Path()),), rules, from_file=False, observe=observe)
+def for_one(
+    name: str, entry: Entry, group: GroupOptions | None, policy: str | None, *, observe: bool
+) -> Settings:
+    rules = load_policy(policy or "default")
+    spec = _spec(name, entry, rules, Path())
+    if group:
+        spec = replace(spec, group=group.membership(spec.command))
+    elif not observe:
+        _refuse_one_of_many_nodes(spec)
+    return Settings((spec,), rules, from_file=False, observe=observe)
 
 
 def from_file(path: Path, policy: str | None = None, *, observe: bool = False) -> Settings:
@@ -105,8 +124,11 @@ def from_file(path: Path, policy: str | None = None, *, observe: bool = False) -
             spec = _spec(name, entry, rules, folder)
             if spec.is_only_url and not observe:
                 raise UsageError(
-                    "give one of command, container and label; a url alone needs `observe: true`"
+                    "give one of command, container, label and sidecar; "
+                    "a url alone needs `observe: true`"
                 )
+            if not observe:
+                _refuse_one_of_many_nodes(spec)
             _refuse_a_shared_address(spec, specs, config.listen)
         specs.append(spec)
     state_dir = _path(config.state_dir, folder) if config.state_dir else None
@@ -124,9 +146,16 @@ def clash(one: Endpoint | None, other: Endpoint | None) -> bool:
     return one.port == other.port and (len(hosts) == 1 or bool(hosts & {"0.0.0.0", "::"}))
 
 
+def _refuse_one_of_many_nodes(spec: Spec) -> None:
+    if spec.command and (nodes := topology_of(spec.command).nodes) > 1:
+        raise UsageError(needs_a_group(nodes))
+
+
 def _refuse_a_shared_address(spec: Spec, others: list[Spec], listen: str | None) -> None:
     """One server's hang would be blamed on the other."""
     for other in others:
+        if spec.sidecar and spec.sidecar == other.sidecar:
+            raise UsageError(f"the target {other.name} has this launcher")
         if clash(other.binds, spec.binds) or (spec.probed and spec.probed == other.probed):
             raise UsageError(
                 f"the target {other.name} has this address; give another --port or url"
@@ -151,6 +180,7 @@ def _spec(name: str, entry: Entry, policy: Policy, folder: Path) -> Spec:
         _path(entry.log, folder) if entry.log else None,
         tuple(_path(log, folder) for log in dict.fromkeys(entry.companion_logs)),
         tuple(dict.fromkeys(entry.companion_containers)),
+        _path(entry.sidecar, folder) if entry.sidecar else None,
     )
 
 

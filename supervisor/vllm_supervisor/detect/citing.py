@@ -7,6 +7,7 @@ from vllm_supervisor.detect.engine import Error
 from vllm_supervisor.detect.roster import whole_number
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.nodes import on_node
 from vllm_supervisor.vllm.lines import Source
 
 MAX_QUOTES = 8
@@ -27,7 +28,7 @@ def ranks_in(view: View, errors: Iterable[Error], *, printers: bool = True) -> t
             engine, size = (member and member.engine) or 0, view.topology.ranks_per_engine
             ranks.add(rank + engine * size if rank < size else rank)
         elif pid is not None:
-            member = view.members.get(Source(pid))
+            member = view.members.get(Source(on_node(error.node, pid)))
             ranks.add(member.rank if member and member.is_rank else None)
         elif printers:
             ranks.add(printer_of(view, error))

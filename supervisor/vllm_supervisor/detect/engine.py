@@ -40,6 +40,7 @@ class Error:
     uncaught: bool = False  # no logger printed it
     about: Mapping[str, str] = field(default_factory=dict)  # the pattern's named groups
     phase_count: int = 0  # start-up phases entered before it
+    node: int = 0
 
     @property
     def kind(self) -> tuple[object, ...]:

@@ -41,6 +41,7 @@ def note_errors(view: View, at: float, heard: Heard) -> None:
             uncaught=line.level is None,
             about=groups,
             phase_count=view.phase_count,
+            node=line.node,
         )
         for engine in view.engines_of(view.author(line)):
             engine.note_error(error)

@@ -132,4 +132,6 @@ def _has_stacks(view: View, engine: Engine, now: float) -> bool:
     members = view.processes_of(engine)
     readable = [m for m in members if view.stack_read_at.get(m.pid, recent) > recent]
     unreadable = [m for m in members if m.role is not Role.FRONTEND and m not in readable]
-    return view.topology.all_local and bool(readable) and not unreadable
+    ranks = {m.rank for m in members if m.is_rank and m.engine == engine.index}
+    sees_all = view.topology.all_local or len(ranks) >= view.topology.ranks_per_engine
+    return sees_all and bool(readable) and not unreadable

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vllm_supervisor.detect.aside import Aside
 from vllm_supervisor.detect.view import View
+from vllm_supervisor.model.nodes import on_node
 from vllm_supervisor.vllm.lines import Line, parse_line
 
 MAX_SOURCES = 1024
@@ -27,9 +28,15 @@ class Heard(NamedTuple):
     voice: Voice
 
 
-def hear(view: View, at: float, raw: str) -> list[Heard]:
+def hear(view: View, at: float, raw: str, node: int = 0) -> list[Heard]:
     """One for each line of a record. Of the view, only its place in a record changes."""
-    return [_hear(view, at, line) for line in parse_line(raw, view.logging_prefix)]
+    lines = parse_line(raw, view.logging_prefix)
+    return [_hear(view, at, _from_node(node, line) if node else line) for line in lines]
+
+
+def _from_node(node: int, line: Line) -> Line:
+    source = line.source and line.source._replace(pid=on_node(node, line.source.pid))
+    return line._replace(source=source, node=node)
 
 
 def _hear(view: View, at: float, line: Line) -> Heard:

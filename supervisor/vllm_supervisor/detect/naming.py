@@ -53,15 +53,22 @@ def diagnose_stall(view: View, hang: Match, now: float, lead: Lead | None = None
     return replace(diagnosis, rule=hang.name, down_for=max(hang.facts.seconds.values(), default=0))
 
 
-def diagnose_exit(view: View, code: int, now: float) -> Diagnosis:
+def diagnose_exit(view: View, code: int, now: float, node: int = 0) -> Diagnosis:
     """Any exit that was not asked for is a failure: vLLM exits with 0 when its engine dies."""
     engines = list(view.engines.values())
     errors = errors_of(engines)
     lead = fatal_error(view, errors) or _death(view, engines)
     if lead is None and code < 0 and not any(error.raised for error in errors):
         lead = Lead(CoreCause.SERVER_KILLED, "")
-    lead = lead or first_exception(view, errors)
-    return _diagnosis(view, lead, _describe_exit(code), now, view.stage)
+    lead = _unless_for_want_of_a_node(view, lead or first_exception(view, errors))
+    symptom = _describe_exit(code) + (f" on node {node}" if node else "")
+    return _diagnosis(view, lead, symptom, now, view.stage)
+
+
+def diagnose_lost_node(view: View, node: int, now: float) -> Diagnosis:
+    """What the other nodes print on losing it says nothing of why it went."""
+    lead = Lead(CoreCause.NODE_LOST, f"node {node} no longer runs its part of the server")
+    return replace(_diagnosis(view, lead, "", now, view.stage), progress=0)
 
 
 def diagnose_vanishing(view: View, symptom: str, stall: Match | None, now: float) -> Diagnosis:
@@ -128,6 +135,16 @@ def _diagnosis(view: View, lead: Lead, symptom: str, now: float, stage: Stage) -
     )
 
 
+def _unless_for_want_of_a_node(view: View, lead: Lead) -> Lead:
+    """A lost connection is not the cause, if the node at its other end has gone silent."""
+    signature = view.policy.signatures.get(lead.signature or "")
+    only_follows = signature.echo if signature else lead.cause == CoreCause.UNKNOWN
+    silent = [node for node in view.unseen_nodes if node]
+    if not silent or not only_follows:
+        return lead
+    return Lead(CoreCause.NODE_LOST, f"node {silent[0]} is out of contact", quotes=lead.quotes)
+
+
 def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"the server exited with code {code}"
@@ -156,7 +173,7 @@ def _death(view: View, engines: Sequence[Engine]) -> Lead | None:
 def _frozen_process(view: View, engine: Engine, cause: str) -> Lead | None:
     for role in (Role.WORKER, Role.ENGINE, Role.FRONTEND):
         if stopped := list(stopped_members(view, engine, role)):
-            who = ", ".join(f"{member.label} (pid {view.shown_pid(member)})" for member in stopped)
+            who = ", ".join(f"{member.label} ({view.pid_in_words(member)})" for member in stopped)
             named = CoreCause.SILENT_RANK if role is Role.WORKER else cause
             return Lead(named, f"{who} {'are' if stopped[1:] else 'is'} stopped", _ranks(stopped))
     return None

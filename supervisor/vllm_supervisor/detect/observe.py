@@ -7,6 +7,7 @@ from vllm_supervisor.detect.positions import position_of
 from vllm_supervisor.detect.roster import Clues
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.detect.work import signs_of_work
+from vllm_supervisor.model.nodes import node_of
 from vllm_supervisor.model.observations import (
     CanaryReturned,
     CompanionPrinted,
@@ -30,20 +31,25 @@ from vllm_supervisor.vllm.lines import Source
 def observe(view: View, at: float, finding: Finding) -> Finding:
     """Returns the finding as it may be kept: lines that may hold a client's text are empty."""
     match finding:
-        case Printed(lines):
-            return Printed(tuple(line if read_line(view, at, line) else "" for line in lines))
+        case Printed(lines, node):
+            fit = (line if read_line(view, at, line, node) else "" for line in lines)
+            return Printed(tuple(fit), node)
         case Recalled():
             return recall(view, at, finding)
         case CompanionPrinted(log, lines):
             kept = (line if note_companion_line(view, at, log, line) else "" for line in lines)
             return CompanionPrinted(log, tuple(kept))
-        case ProcessesSampled(processes, problem, oom_kills, listening):
+        case ProcessesSampled(processes, problem, oom_kills, listening, unseen_nodes):
             if listening and view.listening_at is None:
                 view.listening_at = at
             view.note_oom_kills(at, oom_kills)
             _note_probe(view, Probe.PROCESSES, problem)
+            view.unseen_nodes = unseen_nodes
             if processes or not problem:
-                _note_processes(view, at, {process.pid: process for process in processes})
+                as_last_seen = (
+                    p for p in view.processes.values() if node_of(p.pid) in unseen_nodes
+                )
+                _note_processes(view, at, {p.pid: p for p in (*processes, *as_last_seen)})
         case StacksSampled():
             _note_stacks(view, at, finding)
         case Scraped():

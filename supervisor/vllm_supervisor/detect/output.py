@@ -51,9 +51,9 @@ def recall(view: View, at: float, past: Recalled) -> Recalled:
     return Recalled((*kept, *[""] * unread), came_up)
 
 
-def read_line(view: View, at: float, raw: str) -> bool:
+def read_line(view: View, at: float, raw: str, node: int = 0) -> bool:
     """Whether the line is fit to keep. An empty one stands for one that was not."""
-    return _take_line(view, at, hear(view, at, raw) if raw else [])
+    return _take_line(view, at, hear(view, at, raw, node) if raw else [])
 
 
 def _take_line(view: View, at: float, record: list[Heard]) -> bool:

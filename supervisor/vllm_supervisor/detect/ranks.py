@@ -29,6 +29,7 @@ def _status(view: View, member: Member, rank: int, now: float) -> RankStatus:
         state,
         detail and view.clean(detail),
         silent_since=max(advanced_at, worked_at, view.printed_at.get(member.source, 0)),
+        node=member.node,
     )
 
 
@@ -36,6 +37,8 @@ def _condition(view: View, member: Member, rank: int, now: float) -> tuple[RankS
     engine, is_live = view.engines_of(member)[0], view.is_live(member)
     if member in view.gone:
         return RankState.GONE, None
+    if member.node in view.unseen_nodes:
+        return RankState.UNSEEN, None
     if is_live and member.pid in view.stopped_since:
         return RankState.STOPPED, None
     for error in engine.errors:

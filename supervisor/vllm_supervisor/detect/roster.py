@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.model.launch import Topology
+from vllm_supervisor.model.nodes import node_of
 from vllm_supervisor.model.observations import ProcessSample
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.policy.grammar import Processes
@@ -51,6 +52,10 @@ class Member:
     @property
     def pid(self) -> int:
         return self.source.pid
+
+    @property
+    def node(self) -> int:
+        return node_of(self.pid)
 
     @property
     def is_rank(self) -> bool:
@@ -133,9 +138,11 @@ class _Tree:
         if local is None:
             return Member(source, role, engine, essential=named and role is Role.ENGINE)
         parent = next(iter(self._above(source)), None)
-        own_child = role is Role.ENGINE or (parent and self._roles[parent] is Role.ENGINE)
+        # On another node, the top process stands in for the engine.
+        own_child = parent and (self._roles[parent] is Role.ENGINE or node_of(parent.pid))
+        essential = named and bool(role is Role.ENGINE or own_child)
         rank, stage = engine * self._per_engine + local, local // self._per_stage
-        return Member(source, role, engine, rank, stage, essential=named and bool(own_child))
+        return Member(source, role, engine, rank, stage, essential)
 
     def _above(self, source: Source) -> list[Source]:
         if source.host or source.pid not in self._processes:
@@ -155,7 +162,7 @@ class _Tree:
         if role:
             return role
         if source.pid == self._top or any(child.role is Role.ENGINE for child in children):
-            return Role.FRONTEND
+            return Role.HELPER if node_of(source.pid) else Role.FRONTEND
         unnamed = grammar.unnamed_child.matches(self._processes[source.pid].command)
         if unnamed and above[:1] == [Role.ENGINE] and self._topology.ranks_per_engine > 1:
             is_early = not any(known.tp or known.pp for known in self._clues.values())

@@ -7,6 +7,7 @@ from vllm_supervisor.detect.aside import Aside
 from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.roster import Clues, Member, identify
 from vllm_supervisor.model.launch import Topology
+from vllm_supervisor.model.nodes import local_pid, name_pid
 from vllm_supervisor.model.observations import ProcessSample, Reach
 from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.model.status import ProbeStatus
@@ -26,6 +27,7 @@ class View:
     has_http: bool = True
     address_is_guess: bool = False
     logging_prefix: str = ""
+    is_one_of_many: bool = False  # of nodes, and the others are out of our sight
 
     engines: dict[int, Engine] = field(init=False)
     version: str | None = None
@@ -64,6 +66,7 @@ class View:
     members: dict[Source, Member] = field(default_factory=dict)
     processes: dict[int, ProcessSample] = field(default_factory=dict)
     processes_at: float | None = None
+    unseen_nodes: tuple[int, ...] = ()  # whose processes are as they were last seen
     host_pids: dict[int, int] = field(default_factory=dict)  # of a container's processes
     rank_work: dict[int, tuple[float, str]] = field(default_factory=dict)  # the last sign of it
     peak_memory: dict[int, int] = field(default_factory=dict)
@@ -106,7 +109,7 @@ class View:
         return len(self.policy.phases) + 1 + list(Stage).index(stage)
 
     def owed_since(self, engine: Engine) -> float | None:
-        if self.held:
+        if self.held or (self.is_one_of_many and self.up_at is None):  # it may wait for the others
             return None
         owed = engine.advanced_at if self.up_at is None else engine.owed_since
         if owed is not None and not self.unreachable:
@@ -125,7 +128,13 @@ class View:
         return member.source.host is None and member.pid in self.processes
 
     def shown_pid(self, member: Member) -> int:
-        """The one that an operator can signal, where it is known."""
+        """The one that an operator can signal on its node, where it is known."""
+        return local_pid(self._outer_pid(member))
+
+    def pid_in_words(self, member: Member) -> str:
+        return name_pid(self._outer_pid(member))
+
+    def _outer_pid(self, member: Member) -> int:
         return member.pid if member.source.host else self.host_pids.get(member.pid, member.pid)
 
     def live_members(self) -> list[Member]:

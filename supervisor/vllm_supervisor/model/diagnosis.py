@@ -17,6 +17,7 @@ class CoreCause(StrEnum):
     LAUNCH_FAILED = "launch-failed"
     RECREATE_FAILED = "recreate-failed"
     DOCKER_RESTARTED = "docker-restarted"
+    NODE_LOST = "node-lost"
     PORT_IN_USE = "port-in-use"
     UNKILLABLE = "unkillable-process"
     UNKNOWN = "unknown"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from vllm_supervisor.model.diagnosis import Quote
-from vllm_supervisor.model.observations import Gpu, Host
+from vllm_supervisor.model.observations import Gpu, Host, Machine
 from vllm_supervisor.model.states import Role, Stage
 
 
@@ -35,6 +35,7 @@ class ProcessEvidence:
     stack: tuple[str, ...] = ()
     last_lines: tuple[str, ...] = ()
     position: str | None = None  # equal for like stacks
+    node: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Incident:
     processes: tuple[ProcessEvidence, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     host: Host | None = None
+    other_nodes: tuple[Machine, ...] = ()
     vllm_version: str | None = None
     launch_before: str | None = None  # a shell command, without secrets
     launch_after: str | None = None  # None if there is to be none

@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.nodes import name_pid
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Suspended:
 
 
 class Deferrer(StrEnum):
-    DOCKER = "docker"
+    RUNTIME = "runtime"  # Docker, or the launcher, is out of reach
+    GROUP = "group"  # another node is
     BREAKER = "breaker"
 
 
@@ -66,12 +69,18 @@ class LaunchFailed:
     cause: str
     reason: str
 
+    @classmethod
+    def beside(cls, survivors: tuple[int, ...]) -> "LaunchFailed":
+        reason = f"{name_pid(survivors[0])} of the last server is still there after SIGKILL"
+        return cls(CoreCause.UNKILLABLE.value, reason)
+
 
 @dataclass(frozen=True)
 class Printed:
     """Whole lines of the server's output."""
 
     lines: tuple[str, ...]
+    node: int = 0
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,16 @@ class Exited:
     code: int
     oom_kills: int | None = None  # as in ProcessesSampled
     with_docker: bool = False  # the Docker Engine stopped, and took it along
+    unseen_nodes: tuple[int, ...] = ()  # out of contact at that moment
+
+
+@dataclass(frozen=True)
+class NodeEnded:
+    """Another node no longer runs its part of the server."""
+
+    node: int
+    code: int | None  # as in Exited; None if it was taken away, or nobody saw it end
+    oom_kills: int | None = None
 
 
 @dataclass(frozen=True)
@@ -187,6 +206,7 @@ class ProcessesSampled:
     problem: str | None = None
     oom_kills: int | None = None  # the kernel's running count, for the server's control group
     listening: bool = False  # its port has been seen open, in a network that we may not reach
+    unseen_nodes: tuple[int, ...] = ()  # whose processes are left out, and may well be there
 
 
 @dataclass(frozen=True)
@@ -290,6 +310,15 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Machine:
+    """That of another node."""
+
+    node: int
+    gpus: tuple[Gpu, ...]
+    host: Host
+
+
+@dataclass(frozen=True)
 class EvidenceGathered:
     """A last look before the server is stopped."""
 
@@ -297,6 +326,7 @@ class EvidenceGathered:
     gpus: tuple[Gpu, ...] = ()
     processes: tuple[ProcessSample, ...] | None = None  # None if they could not be read
     host: Host | None = None
+    other_nodes: tuple[Machine, ...] = ()
 
 
 Finding = (
@@ -318,6 +348,7 @@ Event = (
     | Launched
     | LaunchFailed
     | Exited
+    | NodeEnded
     | Vanished
     | LogChecked
     | HooksRan

@@ -41,6 +41,7 @@ class SetUp:
     probes: dict[str, float]  # the timing that produced these observations
     has_url: bool = False
     stays_alive: bool = False
+    nodes: int = 1
     suspect_at: float | None = None  # when the recorded policy began to doubt the server
 
 

@@ -23,6 +23,16 @@ class RankStatus:
     state: RankState
     detail: str | None
     silent_since: float
+    node: int = 0
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    """Another node of the group: on the leader each member, and on a member the leader."""
+
+    node: int
+    in_contact: bool
+    address: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,8 @@ class TargetStatus:
     on_probation: tuple[str, ...] = ()
     engines: tuple[EngineStatus, ...] = ()
     ranks: tuple[RankStatus, ...] = ()
+    node: int = 0  # this supervisor's own; the leader is 0
+    nodes: tuple[NodeStatus, ...] = ()
     probes: Mapping[Probe, ProbeStatus] = field(default_factory=dict)
 
 

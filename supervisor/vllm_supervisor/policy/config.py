@@ -60,6 +60,7 @@ class Entry(Section):
     env: dict[Variable, Argument] = {}
     container: ContainerName | None = None
     label: Annotated[tuple[Label, ...], BeforeValidator(one_or_more)] = ()
+    sidecar: Argument | None = None
     policy: Argument | None = None
     url: Annotated[str, AfterValidator(base_url)] | None = None
     log: Argument | None = None
@@ -68,9 +69,9 @@ class Entry(Section):
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
-        kinds = sum(map(bool, (self.command, self.container, self.label)))
+        kinds = sum(map(bool, (self.command, self.container, self.label, self.sidecar)))
         if kinds > 1 or not (kinds or self.url):
-            raise ValueError("give one of command, container and label")
+            raise ValueError("give one of command, container, label and sidecar")
         if self.log and kinds:
             raise ValueError("log goes with a url alone; this server's output is read anyway")
         if self.env and not self.command:

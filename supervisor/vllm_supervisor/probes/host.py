@@ -33,6 +33,10 @@ def oom_kills(root: Path = ROOT) -> int | None:
     return _number(counter, "oom_kill") if counter else None
 
 
+def machine_oom_kills() -> int | None:
+    return _number(ROOT / "proc/vmstat", "oom_kill")
+
+
 class HostReader:
     def __init__(self, root: Path = ROOT) -> None:
         self._root = root

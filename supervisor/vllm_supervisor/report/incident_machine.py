@@ -11,16 +11,23 @@ UNREADABLE = "not readable"
 
 
 def machine_sections(incident: Record) -> Iterator[Block]:
-    gpus, own = incident["gpus"], {process["pid"] for process in incident["processes"]}
+    others = incident["other_nodes"]
+    for machine in ({"node": 0, "gpus": incident["gpus"], "host": incident["host"]}, *others):
+        own = {p["pid"] for p in incident["processes"] if p["node"] == machine["node"]}
+        yield from _machine(machine, own, f" of node {machine['node']}" if others else "")
+
+
+def _machine(machine: Record, own: Set[int], whose: str) -> Iterator[Block]:
+    gpus = machine["gpus"]
     holders = {pid for gpu in gpus for pid in gpu["pids"]}
     doubt = "in a container, NVML may show the server's own processes under the host's pids"
     yield from section(
-        "GPUs",
+        f"GPUs{whose}",
         Listing(columns([_gpu(gpu, own) for gpu in gpus])),
         facts(("note", doubt if holders and not holders & own else None)),
     )
-    if incident["host"]:
-        yield from section("Host", _host(incident["host"]))
+    if machine["host"]:
+        yield from section(f"Host{whose}", _host(machine["host"], counts=machine["node"] == 0))
 
 
 def _gpu(gpu: Record, own: Set[int]) -> tuple[str, ...]:
@@ -34,14 +41,15 @@ def _gpu(gpu: Record, own: Set[int]) -> tuple[str, ...]:
     )
 
 
-def _host(host: Record) -> Facts:
-    kills = host["oom_kills"]
+def _host(host: Record, *, counts: bool) -> Facts:
+    """The leader `counts` OOM kills for its whole group."""
+    kills = UNREADABLE if host["oom_kills"] is None else f"{host['oom_kills']} since the launch"
     no_xid = UNREADABLE if host["xid_errors"] is None else "none in the last 24 h"
     return facts(
         *(("Xid errors", text) for text in _dated(host["xid_errors"]) or [no_xid]),
         ("/dev/shm", _use(host["shm_used_bytes"], host["shm_total_bytes"]) or UNREADABLE),
         ("memory", _use(host["memory_used_bytes"], host["memory_limit_bytes"]) or UNREADABLE),
-        ("OOM kills", UNREADABLE if kills is None else f"{kills} since the launch"),
+        ("OOM kills", kills if counts else None),
         *(("OOM killer", text) for text in _dated(host["oom_messages"])),
     )
 

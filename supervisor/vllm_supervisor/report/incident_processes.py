@@ -43,7 +43,8 @@ def rank_runs(ranks: Sequence[int]) -> Iterator[str]:
 
 def _states(processes: Group, blamed: Sequence[int]) -> Listing:
     alike = _grouped(
-        processes, lambda p: (p["role"], p["status"], p["rank"] is None, p["rank"] in blamed)
+        processes,
+        lambda p: (p["node"], p["role"], p["status"], p["rank"] is None, p["rank"] in blamed),
     )
     rows = [(_ranks(g) or "-", _noun(g[0]), g[0]["status"], _pids(g)) for g in alike]
     return Listing(columns([("RANKS", "ROLE", "STATE", "PIDS"), *rows]) if rows else [])
@@ -116,4 +117,10 @@ def _noun(process: Record) -> str:
 
 def _pids(group: Group) -> str:
     more = f" and {len(group) - MAX_PIDS} more" if len(group) > MAX_PIDS else ""
-    return ", ".join(str(process["pid"]) for process in group[:MAX_PIDS]) + more
+    by_node = _grouped(group[:MAX_PIDS], lambda process: process["node"])
+    return "; ".join(map(_pids_on_one_node, by_node)) + more
+
+
+def _pids_on_one_node(group: Group) -> str:
+    node = f" on node {group[0]['node']}" if group[0]["node"] else ""
+    return ", ".join(str(process["pid"]) for process in group) + node

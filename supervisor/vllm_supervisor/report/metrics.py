@@ -141,6 +141,12 @@ GAUGES = (
         lambda r: ((n, p.working) for n, p in r.status.probes.items() if p.working is not None),
     ),
 )
+NODES = Family(
+    "node_in_contact",
+    "1 while this supervisor hears from that of another node in its group.",
+    ("node",),
+    lambda r: ((each.node, each.in_contact) for each in r.status.nodes),
+)
 COUNTERS = (
     Family(
         "incidents_total",
@@ -205,13 +211,11 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from _own_metrics(self._vitals())
         readings = self._readings()
-        for kind, families in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
-            for family in families:
-                name, labels = f"{NAMESPACE}_{family.name}", ("target", *family.labels)
-                metric = kind(name, family.text, labels=labels)
-                for values, value in _samples(family, readings):
-                    metric.add_metric(values, value)
-                yield metric
+        yield _metric(GaugeMetricFamily, NODES, readings)
+        # The leader speaks for its group, so that an outage is counted, and pages, once.
+        readings = [reading for reading in readings if reading.status.node == 0]
+        yield from (_metric(GaugeMetricFamily, family, readings) for family in GAUGES)
+        yield from (_metric(CounterMetricFamily, family, readings) for family in COUNTERS)
         for family in HISTOGRAMS:
             spread = HistogramMetricFamily(
                 f"{NAMESPACE}_{family.name}", family.text, labels=["target"]
@@ -219,6 +223,15 @@ class Metrics(Collector):
             for values, durations in _samples(family, readings):
                 spread.add_metric(values, _buckets(durations), durations.seconds)
             yield spread
+
+
+def _metric(
+    kind: type[GaugeMetricFamily | CounterMetricFamily], family: Family, readings: Sequence[Reading]
+) -> Metric:
+    metric = kind(f"{NAMESPACE}_{family.name}", family.text, labels=("target", *family.labels))
+    for values, value in _samples(family, readings):
+        metric.add_metric(values, value)
+    return metric
 
 
 def _samples(family: Family, readings: Sequence[Reading]) -> Iterator[tuple[list[str], Any]]:
@@ -247,7 +260,7 @@ def _own_metrics(vitals: Vitals) -> Iterator[Metric]:
         "0 from a reload that failed until one succeeds.",
         vitals.last_reload_successful,
     )
-    reloads = CounterMetricFamily(f"{NAMESPACE}_reloads_total", "SIGHUPs.", labels=["result"])
+    reloads = CounterMetricFamily(f"{NAMESPACE}_reloads_total", "Reloads.", labels=["result"])
     for result in ("success", "failure"):
         reloads.add_metric([result], vitals.reloads.get(result, 0))
     yield reloads

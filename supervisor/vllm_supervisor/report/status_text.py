@@ -69,6 +69,7 @@ def _facts(target: Record, now: float) -> list[tuple[str, str | None]]:
     probes = target["probes"].items()
     return [
         ("mode", "observing: it is judged, but never acted on" if target["observing"] else None),
+        ("group", _group(target)),
         ("outage", outage and _outage(outage, now)),
         ("seen", outage and outage["reason"]),
         *(("advice", advice) for advice in target["advice"]),
@@ -85,6 +86,15 @@ def _facts(target: Record, now: float) -> list[tuple[str, str | None]]:
             if probe["problem"]
         ),
     ]
+
+
+def _group(target: Record) -> str | None:
+    if not (nodes := target["nodes"]):
+        return None
+    role = f"node {target['node']}, following {nodes[0]['address']}"
+    role = role if target["node"] else f"node 0, leading {len(nodes) + 1} nodes"
+    absent = ", ".join(str(node["node"]) for node in nodes if not node["in_contact"])
+    return f"{role}; no contact with node {absent}" if absent else role
 
 
 def _outage(outage: Record, now: float) -> str:
@@ -105,7 +115,7 @@ def _rank_table(ranks: Sequence[Record], now: float, colour: bool) -> list[str]:
     rows = [
         (
             r["rank"],
-            r["pid"],
+            f"{r['pid']} on node {r['node']}" if r["node"] else r["pid"],
             r["state"],
             duration(max(now - r["silent_since"], 0)),
             r["detail"] or "",

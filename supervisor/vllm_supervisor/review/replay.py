@@ -22,6 +22,7 @@ def replay(recording: Recording, policy: Policy) -> Replayed:
     target = Target(
         set_up.target, policy, set_up.launch, has_url=set_up.has_url, stays_alive=set_up.stays_alive
     )
+    target.nodes = set_up.nodes
     whole, suspect_at = True, None
     for at, entry in recording.entries:
         if isinstance(entry, Checkpoint):

@@ -17,12 +17,11 @@ from vllm_supervisor.model.observations import (
 from vllm_supervisor.vllm.command import Command
 
 Listener = Callable[[Event], None]
+Started = Launched | LaunchFailed | Left
 
 
 class Runtime(Protocol):
-    async def start(
-        self, launch: Launch, binds: Endpoint | None, listener: Listener
-    ) -> Launched | LaunchFailed | Left:
+    async def start(self, launch: Launch, binds: Endpoint | None, listener: Listener) -> Started:
         """Never beside an earlier server. The listener hears nothing before this returns."""
 
     async def stop(self, order: StopServer) -> ServerStopped:

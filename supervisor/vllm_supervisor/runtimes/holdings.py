@@ -45,6 +45,11 @@ class Holdings:
         self.tree = Tree(pid, {root.pid: root.started} if root else {}, marker)
         self._save()
 
+    def adopt(self, top: tuple[int, int], marker: str, reaper: int) -> None:
+        """A server that `reaper` has started for us, perhaps long ago."""
+        self.tree = Tree(top[0], dict([top]), marker, reaper)
+        self._shm.count_older_files()
+
     async def find_leftovers(self) -> list[int]:
         """Also those that were started after the earlier supervisor's last look."""
         with suppress(TimeoutError):

@@ -33,7 +33,7 @@ from vllm_supervisor.vllm.lines import LineSplitter
 
 MARKER = "SUPERVISED_LAUNCH"  # not VLLM_*: vLLM objects to such variables that it does not know
 # Output as it comes; and process titles that do not overwrite the marker in /proc.
-_DEFAULTS = {"PYTHONUNBUFFERED": "1", "SPT_NOENV": "1"}
+DEFAULTS = {"PYTHONUNBUFFERED": "1", "SPT_NOENV": "1"}
 _LAST_WORDS = 0.5  # seconds for output to arrive after an exit; orphans may keep the pipes open
 _LAST_OUTPUT = 5  # seconds to read what an ended server left in the pipes
 
@@ -60,15 +60,14 @@ class ProcessRuntime:
     ) -> Launched | LaunchFailed:
         for earlier in (*self._leftovers, self._holdings):
             if earlier.tree.known and (survivors := await earlier.release(SIGKILL, 0)):
-                reason = f"pid {survivors[0]} of the last server is still there after SIGKILL"
-                return LaunchFailed(CoreCause.UNKILLABLE.value, reason)
+                return LaunchFailed.beside(survivors)
         if binds and ports.is_taken(binds):
             return LaunchFailed(CoreCause.PORT_IN_USE.value, ports.describe_holder(binds))
 
         self._endpoint, self._holdings = binds, self._new_holdings()
         token = secrets.token_hex(8)
         try:
-            child = self._children.spawn(launch.argv, {**_DEFAULTS, **launch.env, MARKER: token})
+            child = self._children.spawn(launch.argv, {**DEFAULTS, **launch.env, MARKER: token})
         except OSError as error:
             return LaunchFailed(
                 CoreCause.LAUNCH_FAILED.value, f"{launch.argv[0]}: {error.strerror}"
@@ -104,11 +103,11 @@ class ProcessRuntime:
         return ServerStopped(survivors)
 
 
-def read_config(command: Command) -> Mapping[str, object]:
+def read_config(command: Command, locate: Callable[[str], Path] = Path) -> Mapping[str, object]:
     if command.config_file is None:
         return {}
     try:
-        return parse_config(command, Path(command.config_file).read_bytes())
+        return parse_config(command, locate(command.config_file).read_bytes())
     except OSError as error:
         return unreadable(command, error.strerror)
 

@@ -20,6 +20,10 @@ class ShmFiles:
         self._older = self._listing()
         self._doubtful: dict[str, int] = {}  # name -> how often it was not found mapped
 
+    def count_older_files(self) -> None:
+        """For a server that was running before we looked."""
+        self._older = {}
+
     def claim(self, pids: Iterable[int]) -> None:
         """Reading maps is slow, so a new file is looked for a few times only."""
         listing = self._listing()

@@ -15,10 +15,13 @@ class Tree:
     it: as its parent, or by sharing the server's session.
     """
 
-    def __init__(self, session: int | None, known: Mapping[int, int], marker: str = "") -> None:
+    def __init__(
+        self, session: int | None, known: Mapping[int, int], marker: str = "", reaper: int = 0
+    ) -> None:
+        """`reaper` gets the server's orphans, if we do not."""
         self.session = session
         self.known = dict(known)
-        self.marker = marker
+        self.marker, self._reaper = marker, reaper or os.getpid()
         self._strangers: set[int] = set()
 
     def scan(self, *, thorough: bool = False) -> list[Stat]:
@@ -59,7 +62,7 @@ class Tree:
                     os.kill(pid, signal)
 
     def _is_our_orphan(self, stat: Stat) -> bool:
-        """Its parent ended between two scans, and the kernel handed it to us."""
-        if not self.marker or stat.parent != os.getpid():
+        """Its parent ended between two scans, and the kernel handed it to the reaper."""
+        if not self.marker or stat.parent != self._reaper:
             return False
         return stat.session == self.session or procfs.has_variable(stat.pid, self.marker)

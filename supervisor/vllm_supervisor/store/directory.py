@@ -29,6 +29,10 @@ class StateDirectory:
     def containers(self) -> Path:
         return self.path / "containers"
 
+    @property
+    def last_good_policy(self) -> Path:
+        return self.path / "last-good-policy"
+
     @contextmanager
     def socket_address(self) -> Iterator[str]:
         """By way of a descriptor, as a socket's address may be 107 bytes at most."""

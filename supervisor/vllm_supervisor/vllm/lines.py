@@ -29,6 +29,7 @@ class Line(NamedTuple):
     source: Source | None = None
     name: str | None = None
     place: str | None = None  # in vLLM's source; the lines of one record share it
+    node: int = 0
 
 
 def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:

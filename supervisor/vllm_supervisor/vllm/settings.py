@@ -54,12 +54,16 @@ def topology_of(command: Command) -> Topology:
         engines = range(data)
     backends = map(command.value, ("--distributed-executor-backend", "--data-parallel-backend"))
     on_ray = "ray" in backends or bool(command.switch("--worker-use-ray"))
+    balancers = ("external-lb", "hybrid-lb", "multi-port-external-lb")
+    has_own_door = any(command.switch(f"--data-parallel-{name}") for name in balancers)
+    stands_alone = (has_own_door or own_rank is not None) and not command.switch("--headless")
     return Topology(
         tensor=size("--tensor-parallel-size"),
         pipeline=size("--pipeline-parallel-size"),
         context=size("--prefill-context-parallel-size"),
         data=data,
         engines=tuple(engines),
+        nodes=1 if stands_alone else size("--nnodes"),
         all_local=not on_ray and size("--nnodes") == 1 and local >= len(engines),
         sizes_known=command.editable or command.in_shell_text,
     )

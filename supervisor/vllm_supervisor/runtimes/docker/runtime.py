@@ -20,7 +20,7 @@ from vllm_supervisor.model.launch import Endpoint, Launch
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.host import HostReader
-from vllm_supervisor.runtimes.base import Listener
+from vllm_supervisor.runtimes.base import Listener, Started
 from vllm_supervisor.runtimes.docker.container import Container
 from vllm_supervisor.runtimes.docker.custodian import Custodian, Survived
 from vllm_supervisor.runtimes.docker.discovery import has_labels
@@ -35,7 +35,6 @@ from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import shutdown_seconds
 
 T = TypeVar("T")
-Started = seen.Launched | seen.LaunchFailed | seen.Left
 
 _UNASKED_LOOK = 10  # seconds
 _RETRY = 0.5  # seconds
@@ -158,7 +157,7 @@ class DockerRuntime:
         self._tell("docker", obstacle or "the Docker Engine answers again")
         if self._lifting:
             self._lifting.cancel()
-        deferred = seen.Deferred(seen.Deferrer.DOCKER, obstacle)
+        deferred = seen.Deferred(seen.Deferrer.RUNTIME, obstacle)
         if obstacle:
             self._report(deferred)
         else:  # a server whose output nobody took may have been blocked, and needs a moment

@@ -1,0 +1,132 @@
+"""Drives the target on a member of a group. It decides nothing, and shows the leader's verdict."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from signal import SIGKILL
+
+from vllm_supervisor.control.target import Target
+from vllm_supervisor.daemon.companions import Companion
+from vllm_supervisor.daemon.driver import Tools
+from vllm_supervisor.group.leader_line import LeaderLine
+from vllm_supervisor.group.part import Part
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import Announce, StopServer
+from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.nodes import Membership
+from vllm_supervisor.model.states import State
+from vllm_supervisor.model.status import NodeStatus, TargetStatus
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.runtimes.base import Runtime
+from vllm_supervisor.system.waiting import hear
+from vllm_supervisor.vllm.settings import shutdown_seconds
+
+
+class Follower:
+    def __init__(
+        self, target: Target, runtime: Runtime, tools: Tools, membership: Membership
+    ) -> None:
+        self.target, self._membership, self._clock = target, membership, tools.clock
+        self.ticked_at, self._log = tools.clock(), tools.log.bind(target=target.name)
+        self._part = Part(
+            membership.node,
+            runtime,
+            None if target.attached else target.launch,
+            lambda: target.policy,
+            (tools.stacks, tools.gpus),
+            lambda event, reason: self._log.info(event, reason=reason),
+        )
+        self._bell = asyncio.Event()
+        self._line = LeaderLine(membership, self._part, self._log, self._bell.set)
+        self._killing: asyncio.Task[object] | None = None
+
+    async def run(self, on_change: Callable[[], None]) -> bool:
+        """Until we are asked to stop: giving up is for the leader."""
+        target, part = self.target, self._part
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._persist(job)) for job in (part.watch, self._line.keep)]
+            while not target.stop_signal:
+                self._mirror(on_change)
+                if self._line.news is None and part.standing.holds:
+                    await part.sample()  # to know what is ours, should we have to stop it
+                await hear(self._bell, target.policy.probes.interval)
+            for task in tasks:
+                task.cancel()
+        self._mirror(on_change)
+        if not target.attached:
+            grace = target.policy.stop.grace + shutdown_seconds(target.command)
+            stopping = asyncio.create_task(part.stop(StopServer(target.stop_signal, grace)))
+            while not (await asyncio.wait([stopping], timeout=1))[0]:
+                self.ticked_at = self._clock()
+        return False
+
+    def feed(self, event: seen.Event) -> None:
+        if isinstance(event, seen.StopRequested):
+            if self.target.stop_signal and not self.target.attached:
+                self._killing = asyncio.create_task(self._part.stop(StopServer(SIGKILL, 0)))
+            self.target.stop_signal = event.signal
+            self._bell.set()
+
+    def reconfigure(
+        self,
+        policy: Policy,
+        launch: Launch | None,
+        url: str | None,
+        companions: Sequence[Companion],
+    ) -> None:
+        self.target.policy = policy
+
+    def forward(self, signal: int) -> None:
+        self._part.runtime.forward(signal)
+
+    @property
+    def has_come_up(self) -> bool:
+        return self.target.state is State.SERVING
+
+    def status(self) -> TargetStatus:
+        target, news, ours = self.target, self._line.news, self._membership
+        status = TargetStatus(
+            target.name,
+            *self._state(),
+            restarts=0,
+            remedies=(),
+            last_cause=None,
+            since=target.since,
+            pid=self._part.pid,
+            node=ours.node,
+            nodes=(NodeStatus(0, news is not None, ours.leader),),
+        )
+        if news is None or target.stop_signal:
+            return status
+        return replace(
+            status,
+            ready=news.ready,
+            restarts=news.restarts,
+            remedies=news.remedies,
+            last_cause=news.last_cause,
+        )
+
+    async def _persist(self, job: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                return await job()
+            except Exception:  # a fault of ours must not take a healthy server down
+                self._log.exception("internal-error", reason="while following the leader")
+                await asyncio.sleep(self.target.policy.probes.timeout)
+
+    def _state(self) -> tuple[State, str]:
+        if self.target.stop_signal:
+            return State.STOPPED, "asked to stop"
+        if news := self._line.news:
+            return news.state, news.reason
+        why = f": {self._line.problem}" if self._line.problem else ""
+        if self._part.standing.runs:
+            return State.SUSPECT, f"its part runs on, with no word from the leader{why}"
+        return State.STARTING, f"waiting for the leader{why}"
+
+    def _mirror(self, on_change: Callable[[], None]) -> None:
+        self.ticked_at = self._clock()
+        for change in self.target.enter(*self._state(), self.ticked_at):
+            assert isinstance(change, Announce)
+            getattr(self._log, change.level)(change.event, reason=change.reason, **change.details)
+            on_change()

@@ -1,0 +1,175 @@
+"""The whole group as one runtime, so that the leader's core sees one server.
+
+No node starts before all have stopped, and the leader's own part starts last. So whenever the
+leader and a member both run, they belong to one launch, and either can take that up unasked.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from signal import SIGTERM
+
+from vllm_supervisor.group.link import HEARTBEAT
+from vllm_supervisor.group.members import Member, Members
+from vllm_supervisor.group.messages import News, Start
+from vllm_supervisor.group.sight import Sight
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import StopServer
+from vllm_supervisor.model.diagnosis import CoreCause
+from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.model.nodes import on_node
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.runtimes.base import Listener, Runtime, SharedRuntime, Started
+from vllm_supervisor.system.waiting import hear
+from vllm_supervisor.vllm.command import Command
+
+
+class GroupRuntime:
+    def __init__(
+        self,
+        own: Runtime,
+        members: Members,
+        sight: Sight,
+        policy: Callable[[], Policy],
+        plan: Callable[[], Start],
+        news: Callable[[], News],
+    ) -> None:
+        self._own, self.members, self.sight = own, members, sight
+        self._policy, self._plan, self._news = policy, plan, news
+        self._listener: Listener | None = None  # while the core is watching a launch
+        self._is_over = False  # no part of the server should be running
+        self._tidying: asyncio.Task[object] | None = None
+        members.hear = lambda printed: self._listener(printed) if self._listener else None
+
+    async def watch(self, report: Listener) -> None:
+        def hear_own(event: seen.Event) -> None:
+            if isinstance(event, seen.Left):
+                self._listener, self._is_over = None, True
+            report(event)
+
+        await self.members.listen()
+        async with asyncio.TaskGroup() as tasks:
+            if isinstance(self._own, SharedRuntime):
+                tasks.create_task(self._own.watch(hear_own))
+            await self._lead(report)
+
+    async def attach(self, listener: Listener) -> seen.Launched:
+        assert isinstance(self._own, SharedRuntime)
+        launched = await self._own.attach(self._own_listener(listener))
+        self._listen(listener)
+        return launched
+
+    async def start(self, launch: Launch, binds: Endpoint | None, listener: Listener) -> Started:
+        members = dict(self.members.present)  # one that joins later has not been stopped
+        if survivors := (await self.stop(self._clearing)).survivors:
+            return seen.LaunchFailed.beside(survivors)
+        self._is_over = False
+        if self._tidying:
+            await self._tidying
+        failure = await self._start_members(members)
+        started = failure or await self._own.start(launch, binds, self._own_listener(listener))
+        if isinstance(started, seen.Launched):
+            self._listen(listener)
+        else:
+            await self.stop(self._clearing)
+        return started
+
+    async def stop(self, order: StopServer) -> seen.ServerStopped:
+        """A member that is out of contact is stopped when it is back."""
+        self._listener = None
+        try:
+            own, theirs = await asyncio.gather(self._own.stop(order), self._stop_members(order))
+        finally:
+            self._is_over = True
+        return seen.ServerStopped(own.survivors + theirs)
+
+    async def restore(self) -> seen.ServerStopped:
+        return seen.ServerStopped()
+
+    async def processes(self) -> seen.ProcessesSampled:
+        return await self.sight.processes(self._policy().probes.timeout)
+
+    async def host(self, seconds: float) -> seen.Host:
+        host = await self._own.host(seconds)
+        return replace(host, oom_kills=self.sight.oom_kills(0, host.oom_kills))
+
+    async def read_config(self, command: Command) -> Mapping[str, object]:
+        return await self._own.read_config(command)
+
+    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint | None:
+        return self._own.reach(endpoint, port_is_guess=port_is_guess)
+
+    def forward(self, signal: int) -> None:
+        self._own.forward(signal)
+
+    @property
+    def _clearing(self) -> StopServer:
+        return StopServer(SIGTERM, self._policy().stop.failed_grace)
+
+    def _listen(self, listener: Listener) -> None:
+        self._listener, self._is_over = listener, False
+        self.members.changed.set()
+
+    def _own_listener(self, listener: Listener) -> Listener:
+        def hear_own(event: seen.Event) -> None:
+            if isinstance(event, seen.Exited):
+                kills = self.sight.oom_kills(0, event.oom_kills)
+                event = replace(event, oom_kills=kills, unseen_nodes=self.members.absent)
+            listener(event)
+
+        return hear_own
+
+    async def _lead(self, report: Listener) -> None:
+        told: str | None = ""
+        clear_at = 0.0
+        while True:
+            # After a gap, a verdict waits for a fresh look at what the member has been doing.
+            if obstacle := self.members.obstacle():
+                clear_at = time.monotonic() + HEARTBEAT + 2 * self._policy().probes.interval
+            elif not self._listener:
+                clear_at = 0
+            elif time.monotonic() < clear_at:
+                obstacle = "all nodes are in contact; taking a fresh look at them"
+            if obstacle != told:
+                told = obstacle
+                report(seen.Deferred(seen.Deferrer.GROUP, obstacle))
+            news = replace(self._news(), listening=self._listener is not None)
+            for member in list(self.members.present.values()):
+                member.link.send(news)
+                self._check_on(member)
+            await hear(self.members.changed, HEARTBEAT)
+
+    def _check_on(self, member: Member) -> None:
+        standing = member.standing
+        if self._listener and not standing.runs:
+            kills = self.sight.oom_kills(member.node, standing.oom_kills)
+            self._listener(seen.NodeEnded(member.node, standing.code, kills))
+        elif self._is_over and standing.holds and (not self._tidying or self._tidying.done()):
+            self._tidying = asyncio.create_task(self._stop_members(self._clearing))
+
+    async def _start_members(self, stopped: Mapping[int, Member]) -> seen.LaunchFailed | None:
+        if (obstacle := self.members.obstacle()) or stopped != self.members.present:
+            reason = obstacle or "contact with a node was lost during the launch"
+            return seen.LaunchFailed(CoreCause.NODE_LOST.value, reason)
+        members, plan = list(stopped.values()), self._plan()
+        answers = await asyncio.gather(*(member.call(plan, object) for member in members))
+        for member, answer in zip(members, answers, strict=True):
+            if isinstance(answer, seen.LaunchFailed):
+                known = answer.cause in self._policy().causes
+                cause = answer.cause if known else CoreCause.LAUNCH_FAILED.value
+                return seen.LaunchFailed(cause, f"on node {member.node}, {answer.reason}")
+            if answer is None:
+                reason = f"contact with node {member.node} was lost during the launch"
+                return seen.LaunchFailed(CoreCause.NODE_LOST.value, reason)
+        return None
+
+    async def _stop_members(self, order: StopServer) -> tuple[int, ...]:
+        """Returns the survivors."""
+        members, order = list(self.members.present.values()), replace(order, leave_as=None)
+        answers = await asyncio.gather(*(m.call(order, seen.ServerStopped) for m in members))
+        return tuple(
+            on_node(member.node, pid)
+            for member, answer in zip(members, answers, strict=True)
+            for pid in (answer.survivors if answer else ())
+        )

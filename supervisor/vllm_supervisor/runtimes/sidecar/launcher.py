@@ -1,0 +1,233 @@
+"""The main process of vLLM's container: python3 launcher.py vllm serve MODEL ...
+
+It starts the command when the sidecar orders it, and outlives it, so that the kubelet sees no exit
+to react to. It decides nothing. The two speak through files beside this one:
+
+    launcher.json   ours: who we are, the command as given, and what became of the last order
+    order.json      the sidecar's: start the command, with these changes
+    output-*        the server's output, in numbered pieces
+
+This file is copied into an image that is not ours. So it imports only the standard library, and
+runs on Python 3.8.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+FORMAT = 1
+FACTS, ORDER = "launcher.json", "order.json"
+PIECE = 2**20  # bytes of output in one file
+PIECES_KEPT = 8  # the latest; and the first, which has the start-up
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
+_OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+_PR_SET_CHILD_SUBREAPER = 36
+_CHUNK = 2**16
+_TICK = 0.1  # seconds
+_MOMENT = 0.5  # seconds for the last output to arrive, and for the sidecar to read our last word
+
+
+def write_whole(path: Path, content: bytes, mode: int) -> None:
+    """A reader sees the old file or the new one."""
+    draft = path.with_suffix(".draft")
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        os.fchmod(file.fileno(), mode)
+        file.write(content)
+    draft.replace(path)
+
+
+class Output:
+    """One run's, in files of bounded size. A full volume loses lines and stops nothing."""
+
+    def __init__(self, stem: Path) -> None:
+        self._stem, self._number, self._size = stem, 0, 0
+        self._lock = threading.Lock()
+
+    def copy(self, pipe: IO[bytes], descriptor: int) -> None:
+        """To the container's own stream as it comes, and to the files in whole lines."""
+        partial = b""
+        with pipe:
+            while chunk := os.read(pipe.fileno(), _CHUNK):
+                partial += chunk
+                end = max(partial.rfind(b"\n"), partial.rfind(b"\r")) + 1
+                self._append(partial[:end])
+                partial = partial[end:][:_CHUNK]
+                with suppress(OSError):
+                    while chunk:
+                        chunk = chunk[os.write(descriptor, chunk) :]
+        self._append(partial and partial + b"\n")
+
+    def _append(self, lines: bytes) -> None:
+        if not lines:
+            return
+        with self._lock, suppress(OSError):
+            if self._size >= PIECE:
+                self._number, self._size = self._number + 1, 0
+                if self._number > PIECES_KEPT:
+                    self._piece(self._number - PIECES_KEPT).unlink(missing_ok=True)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            with os.fdopen(os.open(self._piece(self._number), flags, 0o600), "ab") as file:
+                file.write(lines)
+            self._size += len(lines)
+
+    def _piece(self, number: int) -> Path:
+        return self._stem.with_suffix(f".{number}")
+
+
+class Launcher:
+    def __init__(self, folder: Path, argv: list[str]) -> None:
+        self._folder = folder
+        self._facts: dict[str, Any] = {
+            "format": FORMAT,
+            "id": os.urandom(8).hex(),
+            "process": _identity(os.getpid()),
+            "argv": argv,
+            "env": _environment(),
+            "stopping": False,
+            "run": None,
+        }
+        self._published = b""
+        self._server: subprocess.Popen[bytes] | None = None
+        self._copiers: list[threading.Thread] = []
+        self._signals: list[int] = []
+
+    def run(self) -> int:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        for number in (*_STOP_SIGNALS, *_OTHER_SIGNALS):
+            signal.signal(number, lambda number, _: self._signals.append(number))
+        _say("waiting for the supervisor's order to start")
+        while True:
+            self._pass_on_signals()
+            self._reap()
+            if not self._server and not self._facts["stopping"]:
+                self._obey()
+            self._publish()
+            if not self._server and self._is_finished():
+                time.sleep(_MOMENT)
+                return self._exit_code()
+            time.sleep(_TICK)
+
+    def _pass_on_signals(self) -> None:
+        while self._signals:
+            number = self._signals.pop(0)
+            self._facts["stopping"] |= number in _STOP_SIGNALS
+            self._publish()  # first, or the server's end would pass for a failure
+            if self._server:
+                os.kill(self._server.pid, number)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self._server and ended[0] == self._server.pid:
+                    killed = os.WIFSIGNALED(ended[1])
+                    code = -os.WTERMSIG(ended[1]) if killed else os.WEXITSTATUS(ended[1])
+                    self._server.returncode = self._facts["run"]["code"] = code
+                    self._server = None
+                    for copier in self._copiers:  # orphans may keep the pipes open
+                        copier.join(_MOMENT / 2)
+                    _say(
+                        f"the server has ended ({f'signal {-code}' if killed else f'code {code}'})"
+                    )
+
+    def _order(self) -> dict[str, Any]:
+        """One that names no launcher stands for them all: the supervisor only observes."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            order: dict[str, Any] = json.loads((self._folder / ORDER).read_bytes())
+            if order["format"] == FORMAT and order["launcher"] in (self._facts["id"], None):
+                return order
+        return {}
+
+    def _obey(self) -> None:
+        order, last = self._order(), self._facts["run"]
+        if not order or (last and (last["order"] == order or not order["launcher"])):
+            return
+        for old in self._folder.glob("output-*"):
+            old.unlink(missing_ok=True)
+        run = self._facts["run"] = {"order": order, "output": f"output-{os.urandom(4).hex()}"}
+        argv = order["argv"] or self._facts["argv"]
+        env = {**order["defaults"], **self._facts["env"], **order["env"]}
+        try:
+            self._server = server = subprocess.Popen(
+                argv,
+                env={name: value for name, value in env.items() if value is not None},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            run.update(code=127, error=f"{argv[0]}: {error.strerror}")
+            _say(run["error"])
+            return
+        run["process"] = _identity(server.pid)
+        output = Output(self._folder / run["output"])
+        self._copiers = [
+            threading.Thread(target=output.copy, args=stream, daemon=True)
+            for stream in ((server.stdout, 1), (server.stderr, 2))
+        ]
+        for copier in self._copiers:
+            copier.start()
+
+    def _publish(self) -> None:
+        """For our user alone, as the variables can hold secrets. Tried again at the next tick."""
+        content = json.dumps(self._facts).encode()
+        if content != self._published:
+            with suppress(OSError):
+                write_whole(self._folder / FACTS, content, 0o600)
+                self._published = content
+
+    def _is_finished(self) -> bool:
+        left_alone = self._facts["run"] and self._order().get("launcher", "") is None
+        return bool(self._facts["stopping"] or left_alone)
+
+    def _exit_code(self) -> int:
+        code: int = (self._facts["run"] or {}).get("code", 0)
+        return 128 - code if code < 0 else code
+
+
+def _identity(pid: int) -> tuple[int, int]:
+    """With its start time, which tells it from a later process of the same number."""
+    return pid, int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[19])
+
+
+def _environment() -> dict[str, str]:
+    """As the container gave it; Python may have added a locale to its own."""
+    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    pairs = (os.fsdecode(entry).partition("=") for entry in entries)
+    return {name: value for name, equals, value in pairs if name and equals}
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"vllm-supervisor launcher: {text}\n"))
+
+
+def main() -> int:
+    folder = Path(__file__).absolute().parent
+    if not sys.argv[1:]:
+        _say(f"give the command to run: python3 {sys.argv[0]} vllm serve MODEL")
+        return 2
+    try:
+        lock = os.open(folder / "launcher.lock", os.O_WRONLY | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        taken = isinstance(error, BlockingIOError)
+        _say(f"cannot use {folder}: {'another launcher has it' if taken else error.strerror}")
+        return 2
+    return Launcher(folder, sys.argv[1:]).run()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,138 @@
+"""Our side of the volume that we share with the launcher. launcher.py lists its files."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.runtimes.sidecar import launcher
+from vllm_supervisor.runtimes.sidecar.launcher import FACTS, FORMAT, ORDER, write_whole
+from vllm_supervisor.system import procfs
+from vllm_supervisor.vllm.lines import LineSplitter
+
+Identity = tuple[int, int]  # a pid and its start time
+
+
+@dataclass(frozen=True)
+class Order:
+    launcher: str | None  # None for any: run the command as given, and exit with it
+    argv: tuple[str, ...] = ()
+    env: Mapping[str, str | None] = field(default_factory=dict)  # None removes
+    defaults: Mapping[str, str] = field(default_factory=dict)
+    format: int = FORMAT
+
+    def applied_to(self, given: Launch) -> Launch:
+        env = {k: v for k, v in {**given.env, **self.env}.items() if v is not None}
+        return replace(given, argv=self.argv or given.argv, env=env)
+
+
+@dataclass(frozen=True)
+class Run:
+    order: Order
+    output: str  # the stem of its files, which no other run has
+    process: Identity | None = None
+    code: int | None = None  # once it has ended
+    error: str | None = None  # that kept it from starting
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the launcher says of itself."""
+
+    id: str
+    process: Identity
+    argv: tuple[str, ...] = field(repr=False)
+    env: Mapping[str, str] = field(repr=False)
+    stopping: bool
+    run: Run | None
+
+    @property
+    def is_alive(self) -> bool:
+        now = procfs.stat(self.process[0])
+        return now is not None and now.started == self.process[1]
+
+    @property
+    def is_idle(self) -> bool:
+        return self.run is None or self.run.code is not None
+
+    def path_of(self, path: str) -> Path:
+        """Where we find a file of its container."""
+        anchor = "root" if path.startswith("/") else "cwd"
+        return Path(f"/proc/{self.process[0]}/{anchor}/{path}")
+
+
+_FACTS = TypeAdapter(Facts)
+
+
+class Volume:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._last: tuple[bytes, Facts] | None = None
+
+    def place_launcher(self) -> Path:
+        path = self.folder / "launcher.py"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_whole(path, Path(launcher.__file__).read_bytes(), 0o644)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        return path
+
+    def facts(self) -> Facts | None:
+        """None before any launcher has run. Raises UsageError."""
+        path = self.folder / FACTS
+        try:
+            content = path.read_bytes()
+            if not self._last or self._last[0] != content:
+                document = json.loads(content)
+                if document["format"] != FORMAT:
+                    raise UsageError("the launcher is of another version; recreate the pod")
+                self._last = content, _FACTS.validate_python(document)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            hint = "; run both containers as one user" * isinstance(error, PermissionError)
+            raise UsageError(f"cannot read {path}: {error.strerror}{hint}") from None
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise UsageError(f"{path} is damaged; restart vLLM's container") from None
+        return self._last[1]
+
+    def give(self, order: Order) -> None:
+        """Raises OSError. It holds no secret that the pod's list of processes does not show."""
+        write_whole(self.folder / ORDER, json.dumps(asdict(order)).encode(), 0o644)
+
+    def withdraw_order(self) -> None:
+        with suppress(OSError):
+            (self.folder / ORDER).unlink()
+
+
+class Output:
+    """Follows one run's output from piece to piece. Those that are gone by then are passed over."""
+
+    def __init__(self, volume: Volume, run: Run) -> None:
+        self._folder, self._stem = volume.folder, run.output
+        self._number = self._offset = 0
+        self._splitter = LineSplitter()
+
+    def read(self) -> tuple[str, ...]:
+        """The lines that were added since the last call."""
+        endings = (path.suffix[1:] for path in self._folder.glob(f"{self._stem}.*"))
+        lines: list[str] = []
+        for number in sorted(int(ending) for ending in endings if ending.isdecimal()):
+            if number > self._number:
+                self._number, self._offset = number, 0
+            if number == self._number and (chunk := self._rest_of_piece()):
+                self._offset += len(chunk)
+                lines += self._splitter.feed(chunk)
+        return tuple(lines)
+
+    def _rest_of_piece(self) -> bytes:
+        with suppress(OSError), (self._folder / f"{self._stem}.{self._number}").open("rb") as file:
+            file.seek(self._offset)
+            return file.read()
+        return b""

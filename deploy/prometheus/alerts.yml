@@ -129,6 +129,17 @@ groups:
           description: One of its loops has stood still for a minute, so it may miss a hang.
           runbook_url: docs/runbook.md#vllmsupervisorstuck
 
+      # Long enough for a pod to be scheduled. A dead supervisor has its own, quicker alert.
+      - alert: VllmNodeOutOfContact
+        expr: vllm_supervisor_node_in_contact{node!="0"} == 0
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: >-
+            {{ $labels.target }} on {{ $labels.instance }} lacks its node {{ $labels.node }}
+          description: Until that node's supervisor has joined, the server cannot be relaunched.
+          runbook_url: docs/runbook.md#vllmnodeoutofcontact
+
       - alert: VllmSupervisorAbsent
         expr: absent(up{job="vllm-supervisor"})
         for: 5m

@@ -515,3 +515,24 @@ tests:
       - expr: count by (instance, target) (instance:vllm_supervisor:labels{target!=""})
         eval_time: 2m
         exp_samples: [{labels: '{instance="c", target="chat"}', value: 1}]
+
+  - name: a group that stays incomplete pages once, from its leader
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_node_in_contact{instance="a", target="chat", node="1"}
+        values: 1 0x11 1
+      - series: vllm_supervisor_node_in_contact{instance="a", target="chat", node="2"}
+        values: 1x13
+      - series: vllm_supervisor_node_in_contact{instance="b", target="chat", node="0"}
+        values: 1 0x11 1
+    alert_rule_test:
+      - {eval_time: 10m, alertname: VllmNodeOutOfContact}
+      - eval_time: 11m
+        alertname: VllmNodeOutOfContact
+        exp_alerts:
+          - exp_labels: {severity: page, instance: a, target: chat, node: "1"}
+            exp_annotations:
+              summary: chat on a lacks its node 1
+              description: Until that node's supervisor has joined, the server cannot be relaunched.
+              runbook_url: docs/runbook.md#vllmnodeoutofcontact
+      - {eval_time: 13m, alertname: VllmNodeOutOfContact}

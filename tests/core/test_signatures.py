@@ -47,7 +47,7 @@ def test_every_cause_can_be_reached():
     rules = {rule.cause or name for name, rule in policy().hangs.items()}
     shown = {signature.cause for signature in policy().signatures.values()}
     fates = {"server-killed", "launch-failed", "unkillable-process"}
-    fates |= {"recreate-failed", "docker-restarted"}
+    fates |= {"recreate-failed", "docker-restarted", "node-lost"}
     assert set(policy().causes) == rules | shown | fates
 
 

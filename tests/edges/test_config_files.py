@@ -48,7 +48,7 @@ targets:
         ("target: {a: {container: a}}", ":2: target: unknown key; did you mean 'targets'?"),
         ("targets: [a]", ":2: targets: expected keys and values"),
         ("targets:\n  a: {containr: a}", ":3: targets.a.containr: unknown key; did you mean 'container'?"),
-        ("targets:\n  a: {container: a, label: b}", ":3: targets.a: give one of command, container and label"),
+        ("targets:\n  a: {container: a, label: b}", ":3: targets.a: give one of command, container, label and sidecar"),
         ("targets:\n  a: {container: a, env: {X: 1}}", "env goes with command"),
         ("targets:\n  a: {label: a, url: 'http://h'}", "url cannot go with label"),
         ("targets:\n  a: {container: a/../b}", "is not a container's name"),

@@ -31,7 +31,9 @@ def vllm_command():
 
 
 class RealVllm(Daemon):
-    def __init__(self, folder, *flags, model=MODEL, faults=(), env=None, key=None, policy=None):
+    def __init__(
+        self, folder, *flags, model=MODEL, faults=(), env=None, key=None, policy=None, options=()
+    ):
         self.port, self._headers = free_port(), {"Authorization": f"Bearer {key}"} if key else {}
         command = [vllm_command(), "serve", model, "--host", "127.0.0.1", "--port", self.port]
         command += ["--max-model-len", "256" if model != MODEL else "512"]
@@ -40,7 +42,7 @@ class RealVllm(Daemon):
         command += ["--worker-cls", "planted_worker.PlantedWorker"] if faults else []
         env = ENV | encode(*faults) | (env or {})
         self._policy = ("--policy", folder / "policy.yaml") if policy else ()
-        super().__init__(folder, command, env=env, policy=policy, patience=600)
+        super().__init__(folder, command, env=env, policy=policy, options=options, patience=600)
 
     def call(self, path, body=None, headers=None, timeout=600):
         return request(self.port, path, body, self._headers | (headers or {}), timeout)

@@ -62,6 +62,11 @@ logs:
     pipeline: '^Initializing an? .* pipeline_parallel_size=(?P<pipeline_parallel_size>\d+)'
     eager: '^Initializing an? .* enforce_eager=(?P<enforce_eager>True)'
     all-reduce: '^Initializing an? .* disable_custom_all_reduce=(?P<disable_custom_all_reduce>True)'
+  # The first of these tells whether Ray's workers inherit the server's variables.
+  own_ray:
+    started: '-- Started a local Ray instance'
+  shared_ray:
+    connecting: '-- Connecting to existing Ray cluster'
   rank:
     init: '^world_size=\d+ rank=(?P<rank>\d+)'
     assigned: '^rank (?P<rank>\d+) in world size \d+ is assigned'
@@ -153,6 +158,10 @@ frames:
   idle:
     queue: ':dequeue$|shm_broadcast\.py:'
     engine: ':_process_input_queue$'
+    ray-channel: 'shared_memory_channel\.py:read$'
+  # A thread with one of these runs the model in place of the main thread.
+  stepping:
+    ray-graph: 'compiled_dag_node\.py:do_exec_tasks$'
 
 processes:
   # Matched against log prefixes and against what follows "::" in a process title.
@@ -183,6 +192,7 @@ processes:
     cuda: '^(\S*/)?(?P<name>nvcc|cicc|ptxas|cudafe\+\+|fatbinary|nvlink|hipcc)( |$)'
     c: '^(\S*/)?(\w+-linux-gnu-)?(?P<name>cc|c\+\+|gcc|g\+\+|cc1|cc1plus|clang|clang\+\+|ld|lld)(-\d+)?( |$)'
     inductor: 'torch[./]_inductor[./](?P<name>compile_worker)'
+  ray_worker: '^ray::'
   resource_tracker: 'from multiprocessing\.resource_tracker import main'
   # No tracker knows the last three kinds, and CPU builds leave theirs even at a clean stop.
   shm_files: '^(psm_|sem\.mp-|vllm_mm_|nccl-|vllm_(offload|ec)_.*\.mmap$|.*-cpushm_\d+$)'
@@ -265,5 +275,8 @@ command_line:
   config_false_since: 0.32 # `false` in a --config file means --no-FLAG
   # A change to one of these is a new launch, which starts without remedies.
   launch_variables: '^(VLLM|NCCL|CUDA|TORCH|PYTORCH|HIP|ROCR|GLOO|RAY|FLASHINFER|TRITON)_|^MAX_JOBS$'
+  # vLLM copies these to the workers of a Ray cluster that was started separately.
+  ray_copies: '^(VLLM|NCCL)_|^MAX_JOBS$'
+  ray_copies_since: 0.32 # the oldest that was checked
   # The values of flags, variables and JSON keys with such names are never written by us.
   secret_names: '(?i:(^|[-_.])(api[-_]?keys?|token|secret|passw(or)?d|credentials?|authorization|sig(nature)?|access_key_id)|[a-z][-_]key|_headers)$|[a-z](Token|Key|Secret|Password)$'

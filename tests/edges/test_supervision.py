@@ -4,10 +4,11 @@ import json
 import signal
 import socket
 
+import psutil
 import pytest
 import trustme
 
-from tests.edges.simulated import Simulated
+from tests.edges.simulated import Simulated, python, script
 from tests.harness import alive, cli, request, shm_files_of
 
 
@@ -97,3 +98,27 @@ def test_a_mistyped_flag_gets_one_launch_and_exit_3(tmp_path):
         0
     ]
     assert (status["state"], status["last_cause"]) == ("failed", "bad-arguments")
+
+
+def test_a_shared_ray_cluster_s_worker_is_read_and_never_signalled(tmp_path):
+    titled = "import setproctitle as s, time; s.setproctitle('ray::RayWorkerProc'); time.sleep(600)"
+    worker, stranger = psutil.Popen(python(titled)), psutil.Popen(["sleep", "600"])
+    lines = ["INFO worker.py:1 -- Connecting to existing Ray cluster at address: a:1"]
+    for rank, process in enumerate((stranger, worker)):
+        lines.append(f"(RayWorkerProc pid={process.pid}) world_size=2 rank={rank}")
+    server = python(f"import time; print(*{lines}, sep='\\n'); time.sleep(600)")
+    try:
+        with script(tmp_path, [*server, "serve", "m", "-tp", "2"]) as daemon:
+            daemon.wait_for(
+                lambda: [r["state"] for r in daemon.status().get("ranks", ())] == ["unseen", "ok"]
+            )
+            worker.suspend()
+            assert daemon.wait_for_incident(1)["ranks"] == [1]
+            daemon.wait_for(lambda: daemon.events("launch")[1:])
+            assert daemon.stop() == 0
+        assert worker.status() == psutil.STATUS_STOPPED  # a stop of ours begins with SIGCONT
+        assert alive([worker, stranger]) == [worker, stranger]
+    finally:
+        for process in (worker, stranger):
+            process.kill()
+            process.wait()

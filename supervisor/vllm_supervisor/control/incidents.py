@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_supervisor.control.target import Actions, Target
-from vllm_supervisor.detect.positions import position_of
+from vllm_supervisor.detect.positions import model_thread, position_of
 from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce, Notify, SaveIncident, SaveRecording
@@ -68,7 +68,7 @@ def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Acti
             lines += view.last_lines.get(None, ())
         live = view.is_live(member)
         threads = evidence.stacks.get(member.pid) if live else None
-        stack = threads[0][:MAX_FRAMES] if threads else ()
+        stack = model_thread(threads, view.policy.frames)[:MAX_FRAMES] if threads else ()
         return ProcessEvidence(
             view.shown_pid(member),
             member.role,

@@ -48,6 +48,8 @@ def receive(target: Target, view: View, finding: seen.Finding, now: float) -> Ac
         yield from _announce_companion(target, view, kept.log)
     if view.version and view.version != target.history.version:
         target.history = replace(target.history, version=view.version)
+    if view.shared_ray not in (None, target.history.shared_ray):
+        target.history = replace(target.history, shared_ray=bool(view.shared_ray))
     if view.phase and view.phase != phase:
         yield Announce("phase", f"start-up is at {view.phase}", details={"phase": view.phase})
     for probe, status in view.probes.items():
@@ -85,7 +87,10 @@ def _announce_companion(target: Target, view: View, log: str) -> Actions:
 def send_probes(target: Target, view: View, engines: Sequence[Facts], now: float) -> Actions:
     timing, schedule = target.policy.probes, target.schedule
     wanted: list[tuple[ProbeAction, float]] = [
-        (SampleProcesses(), timing.interval),
+        (
+            SampleProcesses(() if target.launch.container else view.outside_workers()),
+            timing.interval,
+        ),
         (SampleGpus(), timing.gpu_interval),
     ]
     if view.has_http:

@@ -29,6 +29,7 @@ from vllm_supervisor.probes.scrape import Scraper
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.runtimes.base import Runtime, SharedRuntime
+from vllm_supervisor.runtimes.outsiders import Outsiders
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address
@@ -68,6 +69,7 @@ class Driver:
         self._tasks: set[asyncio.Task[None]] = set()
         self._probes: set[asyncio.Task[None]] = set()
         self._followers = Followers(self.feed, self._log)
+        self._outsiders = Outsiders()
         self._client: Client | None = None
         self._gave_up: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._followers.follow(companions, target.policy.probes)
@@ -167,8 +169,8 @@ class Driver:
         """The work, and what to report should it raise: the core waits for an answer."""
         timeout = self.target.policy.probes.timeout
         match action:
-            case do.SampleProcesses():
-                return self._runtime.processes(), seen.ProcessesSampled((), _BROKEN)
+            case do.SampleProcesses(outsiders):
+                return self._sample_processes(outsiders), seen.ProcessesSampled((), _BROKEN)
             case do.SampleStacks(pids):
                 blind = seen.StacksSampled({}, dict.fromkeys(pids, _BROKEN))
                 return self._sample_stacks(pids, timeout), blind
@@ -208,6 +210,7 @@ class Driver:
         command = Command(order.launch, policy.command_line)
         endpoint, is_guess = endpoint_of(command), not states_its_address(command)
         await self._close_client()
+        self._outsiders = Outsiders()
         listener = partial(self.feed, generation=self.target.generation)
         started: seen.Event
         if self._shared and isinstance(order, do.AttachServer):
@@ -231,13 +234,17 @@ class Driver:
                 self._log.exception("internal-error", reason="while watching the server")
                 await asyncio.sleep(self.target.policy.probes.timeout)
 
+    async def _sample_processes(self, outsiders: Sequence[int]) -> seen.ProcessesSampled:
+        own = await self._runtime.processes()
+        return await self._outsiders.added_to(own, outsiders, self.target.policy)
+
     async def _sample_stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
         """The core knows a container's processes by their own pids, and py-spy by the host's."""
         if self._group:
             return await self._group.sight.stacks(pids, seconds)
         on_host = self.target.view.host_pids if self.target.view else {}
         inner = {on_host.get(pid, pid): pid for pid in pids}
-        sample = await self._stacks.sample(list(inner), seconds)
+        sample = await self._stacks.sample(list(inner), seconds, unpaused=self._outsiders.pids)
         return seen.StacksSampled(
             {inner[pid]: threads for pid, threads in sample.stacks.items()},
             {inner[pid]: problem for pid, problem in sample.problems.items()},
@@ -248,7 +255,7 @@ class Driver:
         stacks, gpus, tree, host, others = await asyncio.gather(
             self._sample_stacks(pids, seconds),
             self._gpus.sample(seconds),
-            self._runtime.processes(),
+            self._sample_processes(()),
             self._runtime.host(seconds),
             self._other_machines(seconds),
         )

@@ -21,7 +21,7 @@ STATISTICS_INTERVAL = 10.5  # seconds by which a line of statistics can trail th
 _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it waits
 _VARYING = re.compile(r"\w*\d\w*")
 # These do not make a line any less of a novelty.
-_PLAIN = {"setting", "private", "relay", "harmless"}
+_PLAIN = {"setting", "private", "relay", "harmless", "own_ray", "shared_ray"}
 # Any other line of an API server that takes requests may hold a client's text.
 _API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown"}
 _ONCE_UP = {"listening", "response", "statistics", "tokens"}
@@ -116,6 +116,8 @@ def _interpret(view: View, at: float, line: Line, meaning: Meaning) -> None:
             _note_settings(view, groups)
         case "version" if view.version is None and "version" in groups:
             view.version = view.clean(groups["version"][:64])
+        case "own_ray" | "shared_ray" if view.up_at is None and view.shared_ray is None:
+            view.shared_ray = kind == "shared_ray"
         case "rank" if line.source:
             _note_rank(view, line.source, groups)
         case "phase" if view.up_at is None:

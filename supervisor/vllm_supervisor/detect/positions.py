@@ -9,6 +9,8 @@ from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.model.observations import Stack, Threads
 from vllm_supervisor.policy.grammar import Frames
 
+_OUTERMOST = 8  # frames, which say what a thread is for
+
 
 class Activity(StrEnum):
     WORK = "work"
@@ -29,9 +31,18 @@ class Position:
         return self.activity not in (Activity.WORK, Activity.ELSEWHERE)
 
 
+def model_thread(threads: Threads, frames: Frames) -> Stack:
+    """The one that runs the model."""
+    for stack in threads[1:]:
+        names = (f"{frame.file}:{frame.function}" for frame in stack[-_OUTERMOST:])
+        if any(mark.matches(name) for name in names for mark in frames.stepping.values()):
+            return stack
+    return threads[0]
+
+
 def position_of(threads: Threads, frames: Frames) -> Position:
-    """The main thread's. But with asynchronous scheduling another thread waits for the GPU."""
-    main = _position(threads[0], frames)
+    """The model thread's. But with asynchronous scheduling another waits for the GPU."""
+    main = _position(model_thread(threads, frames), frames)
     others = (_position(stack, frames) for stack in threads[1:] if main.activity is Activity.IDLE)
     return next((other for other in others if other.activity is Activity.DEVICE_WAIT), main)
 

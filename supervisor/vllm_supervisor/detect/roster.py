@@ -65,6 +65,8 @@ class Member:
     def label(self) -> str:
         if self.rank is not None and self.role is not Role.ENGINE:
             return f"rank {self.rank}"
+        if self.role is Role.WORKER:
+            return "a worker"
         return "the API server" if self.engine is None else f"engine {self.engine}"
 
 
@@ -138,9 +140,9 @@ class _Tree:
         if local is None:
             return Member(source, role, engine, essential=named and role is Role.ENGINE)
         parent = next(iter(self._above(source)), None)
-        # On another node, the top process stands in for the engine.
-        own_child = parent and (self._roles[parent] is Role.ENGINE or node_of(parent.pid))
-        essential = named and bool(role is Role.ENGINE or own_child)
+        own_child = role is Role.ENGINE or (parent and self._roles[parent] is Role.ENGINE)
+        # Under Ray, or on another node, a rank has another parent.
+        essential = named and bool(own_child or not self._topology.all_local)
         rank, stage = engine * self._per_engine + local, local // self._per_stage
         return Member(source, role, engine, rank, stage, essential)
 

@@ -43,6 +43,7 @@ class View:
     listening_at: float | None = None  # by its own word
     settings: dict[str, float] = field(default_factory=dict)  # by flag
     switches: set[str] = field(default_factory=set)  # that are on
+    shared_ray: bool | None = None  # its workers are those of a cluster that it did not start
     line_count: int = 0
     shm_warning_count: int = 0
     companion_line_counts: Counter[str] = field(default_factory=Counter)
@@ -139,6 +140,13 @@ class View:
 
     def live_members(self) -> list[Member]:
         return [member for member in self.members.values() if self.is_live(member)]
+
+    def outside_workers(self) -> tuple[int, ...]:
+        """The pids that a shared Ray cluster has shown as workers on this machine."""
+        if not self.shared_ray or self.top not in self.processes:
+            return ()
+        workers = (m for m in self.members.values() if m.role is Role.WORKER and m not in self.gone)
+        return tuple(worker.pid for worker in workers if worker.source.host is None)
 
     def engines_of(self, member: Member | None) -> list[Engine]:
         """The engines that a process's lines and errors concern; all, if that is not known."""

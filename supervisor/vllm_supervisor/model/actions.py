@@ -45,6 +45,8 @@ class RestoreOriginal:
 class SampleProcesses:
     """Answered by ProcessesSampled."""
 
+    outsiders: tuple[int, ...] = ()  # Ray's workers: they are read too, but are not ours to touch
+
 
 @dataclass(frozen=True)
 class SampleStacks:

@@ -78,6 +78,7 @@ class History:
     cases: tuple[Case, ...] = ()
     cleared_stalls: Mapping[Stage, ClearedStall] = field(default_factory=dict)
     version: str | None = None  # of vLLM
+    shared_ray: bool = False  # its workers are those of a cluster that it did not start
     served: tuple[Served, ...] = ()  # the last two different launches, the older first
     hold: Hold | None = None
 

@@ -33,6 +33,8 @@ class Logs(Section):
     harmless: Patterns
     version: Patterns
     setting: Patterns
+    own_ray: Patterns
+    shared_ray: Patterns
     rank: Patterns
     listening: Patterns
     tokens: Patterns
@@ -63,12 +65,14 @@ class Frames(Section):
     collective: Patterns
     device_wait: Patterns
     idle: Patterns
+    stepping: Patterns
 
     @cached_property
     def meanings(self) -> PatternSet[tuple[str, str]]:
         return PatternSet(
             ((meaning, name), pattern)
             for meaning in type(self).model_fields
+            if meaning != "stepping"
             for name, pattern in getattr(self, meaning).items()
         )
 
@@ -84,6 +88,7 @@ class Processes(Section):
     unnamed_child: Regex
     frontend_files: Regex
     compilers: Patterns
+    ray_worker: Regex
     resource_tracker: Regex
     shm_files: Regex
 
@@ -133,4 +138,6 @@ class CommandLineGrammar(Section):
     negation_since: VllmVersion
     config_false_since: VllmVersion
     launch_variables: Regex
+    ray_copies: Regex
+    ray_copies_since: VllmVersion
     secret_names: Regex

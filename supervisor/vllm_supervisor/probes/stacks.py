@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from vllm_supervisor.model.observations import Frame, StacksSampled, Threads
 from vllm_supervisor.system import procfs
@@ -27,8 +27,10 @@ class StackReader:
         folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
         self._py_spy = shutil.which("py-spy", path=os.pathsep.join(folders)) or "py-spy"
 
-    async def sample(self, pids: Sequence[int], seconds: float) -> StacksSampled:
-        """Returns within `seconds`, with what it has."""
+    async def sample(
+        self, pids: Sequence[int], seconds: float, unpaused: Container[int] = ()
+    ) -> StacksSampled:
+        """Returns within `seconds`, with what it has. The `unpaused` are not ours to pause."""
         stacks: dict[int, Threads] = {}
         problems: dict[int, str] = {}
         slots = asyncio.Semaphore(_AT_ONCE)
@@ -36,7 +38,7 @@ class StackReader:
         async def read(pid: int) -> None:
             try:
                 async with asyncio.timeout(seconds), slots:
-                    stacks[pid] = await self._read(pid)
+                    stacks[pid] = await self._read(pid, self._may_pause and pid not in unpaused)
             except TimeoutError:
                 problems[pid] = "py-spy does not finish in time"
             except Unreadable as problem:
@@ -46,14 +48,14 @@ class StackReader:
         await asyncio.gather(*map(read, pids))
         return StacksSampled(stacks, problems)
 
-    async def _read(self, pid: int) -> Threads:
+    async def _read(self, pid: int, may_pause: bool) -> Threads:
         try:
             return await self._dump(pid, "--nonblocking")
         except Unreadable:
             # A stack that changes fast can tear. Pausing the process for a moment cures that,
             # but py-spy cannot pause one that is stopped already.
             process = procfs.stat(pid)
-            if not self._may_pause or not process or process.state not in "RS":
+            if not may_pause or not process or process.state not in "RS":
                 raise
         async with asyncio.timeout(_LONGEST_PAUSE):
             return await self._dump(pid)

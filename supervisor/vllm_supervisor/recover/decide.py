@@ -35,7 +35,9 @@ def decide(
     cause = policy.treatment(case.failure.cause, case.signature)
     plain_helps = cause.restart_helps(case.failure.stage)
     image = last_image(history, command.launch, policy, now)
-    step = climb(case, diagnosis.numbers, history.remedies, command, policy, image)
+    step = climb(
+        case, diagnosis.numbers, history.remedies, command, policy, image, history.shared_ray
+    )
     climbing = lesson.is_repeat or not plain_helps
     own_advice = policy.treatment(diagnosis.cause, diagnosis.signature).advice
     advice = (*step.advice, way_back(history, policy, now), own_advice, cause.advice)

@@ -48,6 +48,7 @@ def climb(
     command: Command,
     policy: Policy,
     last_image: str | None = None,
+    shared_ray: bool = False,
 ) -> Climb:
     """The first untried rung; after those, all of them together; after that, nothing.
 
@@ -62,6 +63,13 @@ def climb(
     def rung(name: str, change: Change | None, beside: Sequence[Applied]) -> Applied | None:
         change = change and _with_image(change, last_image)
         change = change and _usable(name, change, beside, command, policy, advice)
+        if change and shared_ray and (stranded := _short_of_ray_workers(change, command)):
+            advice.append(
+                f"{name}: {policy.remedies[name].summary} ({change_words(change)}) It was not "
+                f"applied: {stranded} would not reach the workers of a Ray cluster that was "
+                "started separately. Set it where Ray is started, on every node."
+            )
+            return None
         return Applied(name, change, case.failure, probation) if change else None
 
     for name in ladder:
@@ -128,6 +136,20 @@ def _usable(
         return change
     needs = f"`allow: [{name}]`" if policy.recovery.fallback else "`recovery.fallback`"
     advice.append(f"{offer} The policy needs {needs} to apply it.")
+    return None
+
+
+def _short_of_ray_workers(change: Change, command: Command) -> str | None:
+    """vLLM copies some variables and removes none, and a value of the cluster's own wins.
+
+    A cluster is likely to have what the server has, from the same image or shell.
+    """
+    grammar, settings = command.grammar, change.settings()
+    copies = within(command.version, grammar.ray_copies_since, None)
+    for name in (*change.env, *change.remove_env):
+        arrives = copies and grammar.ray_copies.matches(name) and name not in command.env
+        if not arrives and command.env.get(name) != settings[name]:
+            return name
     return None
 
 

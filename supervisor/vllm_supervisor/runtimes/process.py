@@ -32,8 +32,11 @@ from vllm_supervisor.vllm.config_file import parse_config, unreadable
 from vllm_supervisor.vllm.lines import LineSplitter
 
 MARKER = "SUPERVISED_LAUNCH"  # not VLLM_*: vLLM objects to such variables that it does not know
-# Output as it comes; and process titles that do not overwrite the marker in /proc.
-DEFAULTS = {"PYTHONUNBUFFERED": "1", "SPT_NOENV": "1"}
+DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    "SPT_NOENV": "1",  # or a process's title would overwrite the marker in /proc
+    "RAY_DEDUP_LOGS": "0",  # or Ray would hold back the lines that tell its workers' ranks
+}
 _LAST_WORDS = 0.5  # seconds for output to arrive after an exit; orphans may keep the pipes open
 _LAST_OUTPUT = 5  # seconds to read what an ended server left in the pipes
 

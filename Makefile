@@ -11,10 +11,12 @@ VLLM_VENV ?= $(CACHE)/vllm-cpu
 LAB ?= $(CACHE)/lab
 # Where `make test-monitoring` unpacks Prometheus and Alertmanager.
 MONITORING ?= $(CACHE)/monitoring
+# Where `make test-kubernetes` keeps kube-apiserver, etcd, kubectl and Helm.
+KUBE_TOOLS ?= $(CACHE)/kubernetes
 CASES ?= ../shared/cases
 
 .PHONY: demo test lint format docs test-cases test-scenarios test-install test-vllm lock
-.PHONY: lab test-docker test-systemd test-monitoring picture
+.PHONY: lab test-docker test-systemd test-monitoring kube-tools test-kubernetes picture
 
 demo: $(READY)
 	@$(BIN)/vllm-supervisor demo
@@ -76,6 +78,18 @@ test-monitoring: $(READY)
 	tests/monitoring/install "$(MONITORING)"
 	@$(BIN)/python -m compileall -q supervisor
 	MONITORING="$(abspath $(MONITORING))" $(BIN)/pytest -q tests/monitoring -n 4 --dist worksteal $(ARGS)
+
+# Needs micromamba.
+kube-tools:
+	tests/kubernetes/install "$(KUBE_TOOLS)"
+
+# By file, as each starts something costly: an API server, an engine or a real vLLM.
+test-kubernetes: lab kube-tools
+	PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)"
+	@$(BIN)/python -m compileall -q supervisor
+	LAB="$(abspath $(LAB))" KUBE_TOOLS="$(abspath $(KUBE_TOOLS))" \
+		VLLM="$(abspath $(VLLM_VENV))/bin/vllm" $(BIN)/pytest -q -rP tests/kubernetes \
+		-n 2 --dist loadfile $(ARGS)
 
 # Needs uv. The lock holds versions and hashes only, so it works with any index.
 lock:

@@ -1,0 +1,18 @@
+# One server on two nodes with eight GPUs each. Add the two images; see docs/kubernetes.md.
+#   kubectl create secret generic vllm-group --from-literal=secret="$(openssl rand -hex 32)"
+group:
+  nodes: 2
+  existingSecret: vllm-group
+
+vllm:
+  model: Qwen/Qwen3-235B-A22B
+  args: [--tensor-parallel-size=8, --pipeline-parallel-size=2]
+  volumeMounts:
+    - {name: cache, mountPath: /root/.cache}
+  resources:
+    requests: {cpu: 32, memory: 512Gi}
+    limits: {memory: 512Gi, nvidia.com/gpu: 8}
+
+pod:
+  volumes:
+    - {name: cache, emptyDir: {}}

@@ -16,7 +16,7 @@ KUBE_TOOLS ?= $(CACHE)/kubernetes
 CASES ?= ../shared/cases
 
 .PHONY: demo test lint format docs test-cases test-scenarios test-install test-vllm lock
-.PHONY: lab test-docker test-systemd test-monitoring kube-tools test-kubernetes picture
+.PHONY: lab test-docker test-systemd test-monitoring kube-tools test-kubernetes test-ray picture
 
 demo: $(READY)
 	@$(BIN)/vllm-supervisor demo
@@ -90,6 +90,13 @@ test-kubernetes: lab kube-tools
 	LAB="$(abspath $(LAB))" KUBE_TOOLS="$(abspath $(KUBE_TOOLS))" \
 		VLLM="$(abspath $(VLLM_VENV))/bin/vllm" $(BIN)/pytest -q -rP tests/kubernetes \
 		-n 2 --dist loadfile $(ARGS)
+
+# Needs root and `ip`. Ray listens on every address, so it gets a network of its own.
+test-ray: $(READY)
+	PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)"
+	tests/real_ray/install "$(VLLM_VENV)"
+	VLLM="$(abspath $(VLLM_VENV))/bin/vllm" unshare --net \
+		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest -q tests/real_ray $(ARGS)
 
 # Needs uv. The lock holds versions and hashes only, so it works with any index.
 lock:

@@ -155,7 +155,8 @@ def test_the_command_line_beats_the_config_file_which_beats_the_environment():
     [
         ("-tp 4 --pipeline_parallel_size=2", Topology(tensor=4, pipeline=2)),
         ("-dp 2", Topology(data=2, engines=(0, 1))),
-        ("-dp 4 -dpl 2", Topology(data=4, engines=(0, 1, 2, 3), all_local=False)),
+        ("-dp 4 -dpl 2", Topology(data=4, engines=(0, 1, 2, 3), nodes=2, all_local=False)),
+        ("-dp 2 -tp 4 -dpe -n 4", Topology(tensor=4, data=2, nodes=4, all_local=False)),
         ("-dp 4 -dpl 2 -dpr 2", Topology(data=4, engines=(2, 3))),
         ("-dp 4 --data-parallel-rank 3", Topology(data=4, engines=(3,))),
         ("-dp 2 -dpe -n 2 -r 1", Topology(data=2, engines=(1,), all_local=False)),

@@ -155,6 +155,35 @@ def test_a_node_that_is_taken_away_costs_no_remedy_its_place():
         assert world.run(5).serving().status.remedies == (remedy,)
 
 
+def test_a_remedy_that_a_node_cannot_apply_gives_way_to_the_next():
+    class Scripted(Group):
+        def _result(self, action, age):
+            if isinstance(action, do.StartServer) and "NCCL_P2P_DISABLE" in action.launch.env:
+                return seen.LaunchFailed("launch-failed", "it is inside a script", "no-p2p")
+            return super()._result(action, age)
+
+    def hang(server):
+        if "--no-async-scheduling" not in server.launch.argv:
+            server.stall()
+
+    world = Scripted(on_launch=hang).serving()
+    assert (world.status.remedies, len(world.launches)) == (("no-async-scheduling",), 3)
+
+
+def test_a_stall_that_an_unseen_node_may_explain_lengthens_no_deadline():
+    world = Group().serving().contact(False)
+    world.server.stall()
+    world.run(300).server.cure()
+    assert "serving" not in world.run(10).contact(True).run(10).target.history.cleared_stalls
+
+
+def test_a_member_s_end_is_no_failure_while_the_leader_is_being_stopped_too():
+    world = Group().serving()
+    world.feed(seen.Suspended("told to stop"))
+    world.feed(seen.NodeEnded(1, None))
+    assert (world.run(30).incidents, world.stops) == ([], [])
+
+
 def test_an_observer_of_one_node_does_not_take_the_wait_for_the_others_for_a_hang():
     def never_up(server):
         server.up_at = float("inf")
@@ -166,7 +195,7 @@ def test_an_observer_of_one_node_does_not_take_the_wait_for_the_others_for_a_han
 def test_one_node_of_many_is_left_untouched_by_a_supervisor_without_a_group():
     world = Attached(command(f"vllm serve model {FLAGS}").launch).run(3600)
     assert (world.status.state, world.launches) == ("failed", [])
-    assert "spans 2 nodes" in world.status.reason
+    assert "spans nodes" in world.status.reason
 
 
 class Sidecar(World):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.timeline import COLLECTIVE, ENGINE, KERNEL, WORKER, World, stack
+from tests.timeline import API, COLLECTIVE, ENGINE, KERNEL, WORKER, World, stack
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 
@@ -40,6 +40,14 @@ def asked_for(world):
 )
 def test_only_a_shared_cluster_s_workers_on_this_machine_are_looked_for(lines, host, outsiders):
     assert asked_for(World(FLAGS, on_launch=on_ray(*lines, host=host)).serving()) == outsiders
+
+
+@pytest.mark.parametrize(("host", "is_shared"), [("", False), (", ip=10.0.0.2", True)])
+def test_a_ray_that_the_launch_s_own_script_starts_is_shared_only_with_other_machines(
+    host, is_shared
+):
+    plant = on_ray(SHARED, host=host, fault=lambda server: server.add(RAYLET, API, "raylet"))
+    assert World(FLAGS, on_launch=plant).serving().target.history.shared_ray is is_shared
 
 
 def test_a_worker_that_ends_is_named():

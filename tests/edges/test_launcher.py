@@ -17,6 +17,7 @@ from tests.harness import alive
 from tests.timeline import policy
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
+from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.runtimes.holdings import Holdings
 from vllm_supervisor.runtimes.sidecar import launcher
@@ -26,23 +27,26 @@ from vllm_supervisor.system.waiting import wait_until
 
 
 class Pod:
-    def __init__(self, folder, script):
+    def __init__(self, folder, script, output=None):
         self.volume, self.log = Volume(folder / "volume"), folder / "log"
         argv = [sys.executable, "-I", "-S", self.volume.place_launcher(), "sh", "-c", script]
         with self.log.open("wb") as log:
             env = {"PATH": os.environ["PATH"], "KEPT": "1", "DROPPED": "1"}
-            self.process = subprocess.Popen(argv, stdout=log, stderr=log, env=env)
+            self.process = subprocess.Popen(
+                argv, stdout=output or log, stderr=output or log, env=env
+            )
         self.watching = None
 
-    def new_sidecar(self, observing=False):
+    async def new_sidecar(self, observing=False, rules="default"):
         def holdings():
             return Holdings(policy(), GpuReader(), lambda _: None)
 
         if self.watching:
             self.watching.cancel()
+            await asyncio.wait([self.watching])
         self.events, self.warnings = [], []
         self.runtime = SidecarRuntime(
-            self.volume, policy, holdings, self.warnings.append, observing=observing
+            self.volume, lambda: policy(rules), holdings, self.warnings.append, observing=observing
         )
         self.watching = asyncio.create_task(self.runtime.watch(self.events.append))
 
@@ -67,9 +71,9 @@ class Pod:
 
 
 @asynccontextmanager
-async def running(folder, script, **options):
-    pod = Pod(folder, script)
-    pod.new_sidecar(**options)
+async def running(folder, script, output=None, **options):
+    pod = Pod(folder, script, output)
+    await pod.new_sidecar(**options)
     try:
         yield pod
     finally:
@@ -115,7 +119,7 @@ async def test_a_new_sidecar_takes_the_server_up_and_can_end_all_of_it(tmp_path)
         remedied = {**given.env, "REMEDY": "1"}
         first = await pod.start(env=remedied)
         await pod.heard(seen.Printed)
-        pod.new_sidecar()
+        await pod.new_sidecar()
         assert await pod.heard(seen.Found) == seen.Found(given, replace(given, env=remedied))
         assert await pod.runtime.attach(pod.events.append) == first
         assert (await pod.heard(seen.Recalled)).lines == ("up",)
@@ -130,7 +134,7 @@ async def test_what_a_server_left_while_no_sidecar_ran_goes_before_the_next_star
         await pod.start()
         await pod.heard(seen.Exited)
         (orphan,) = psutil.Process(pod.process.pid).children()
-        pod.new_sidecar()
+        await pod.new_sidecar()
         assert isinstance(await pod.start(argv=("sleep", "600")), seen.Launched)
         assert alive([orphan]) == []
         assert pod.warnings == ["the last server ended before our time, with code 1"]
@@ -145,12 +149,50 @@ async def test_the_kubelet_s_stop_reaches_the_server_and_is_no_failure(tmp_path)
         assert (await pod.exit_code(), pod.all(seen.Exited)) == (5, [])
 
 
+async def test_a_server_that_ignores_a_stop_is_not_waited_for_for_ever(tmp_path):
+    rules = "stop: {operator_grace: 0.1s}"
+    async with running(tmp_path, "trap '' TERM; echo up; exec sleep 600", rules=rules) as pod:
+        await pod.start()
+        await pod.heard(seen.Printed)
+        pod.process.terminate()
+        assert await pod.exit_code() == 128 + signal.SIGKILL
+
+
+async def test_a_log_that_nobody_reads_stalls_neither_the_server_nor_the_launcher(tmp_path):
+    script = f"yes {'x' * 999} | head -n 12000 >&2; echo last >&2"
+    async with running(tmp_path, script, output=subprocess.PIPE) as pod:
+        await pod.start()
+        await pod.heard(seen.Exited)
+        assert pod.lines[-1] == "last"
+        assert isinstance(await pod.start(argv=("true",)), seen.Launched)
+
+
+async def test_a_second_supervisor_is_refused_even_if_it_only_observes(tmp_path):
+    async with running(tmp_path, "true") as pod:
+        with pytest.raises(UsageError, match="another supervisor has the launcher"):
+            SidecarRuntime(pod.volume, policy, lambda: None, print, observing=True)
+        assert not (pod.volume.folder / launcher.ORDER).exists()
+
+
+async def test_a_new_launcher_s_command_is_told_before_a_relaunch_is_allowed(tmp_path):
+    async with running(tmp_path, "echo old") as pod:
+        await pod.heard(seen.Found)
+        pod.process.kill()
+        gone = seen.Deferred(seen.Deferrer.RUNTIME, "the launcher has ended")
+        assert await wait_until(lambda: gone in pod.events, 30)
+        pod.events.clear()
+        pod.process.wait()
+        pod.process = Pod(tmp_path, "echo new").process
+        assert await pod.heard(seen.Deferred) == seen.Deferred(seen.Deferrer.RUNTIME, None)
+        assert pod.events[0].launch.argv[-1] == "echo new"
+
+
 async def test_a_killed_launcher_is_a_failure_and_then_an_obstacle(tmp_path):
     async with running(tmp_path, "exec sleep 600") as pod:
         await pod.start()
         pod.process.kill()
         assert (await pod.heard(seen.Exited)).code == -signal.SIGKILL
-        assert "the launcher has ended" in (await pod.heard(seen.Deferred)).reason
+        assert (await pod.heard(seen.Deferred)).reason == "the launcher has ended"
 
 
 async def test_under_an_observer_it_needs_no_sidecar_and_exits_with_the_server(tmp_path):

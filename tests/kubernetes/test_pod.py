@@ -218,8 +218,8 @@ def test_a_changed_configmap_is_reloaded_and_a_bad_one_survived(pods):
 
     pod.project("policy", {"policy.yaml": budget(5), "quick.yaml": QUICK})
     pod.wait_until("serving", restarts_left=5)
-    copy = pod.folder / "state/last-good-policy/policy.yaml"  # made just after the reload
-    pod.wait_for(lambda: text_of(copy) == budget(5))
+    copy = pod.folder / "state/last-good-policy.yaml"  # made just after the reload
+    pod.wait_for(lambda: "restarts: '5'" in (text_of(copy) or ""))
 
     pod.project("policy", {"policy.yaml": budget("many"), "quick.yaml": QUICK})
     assert "restarts" in pod.wait_for(lambda: pod.report()["reload_problem"])

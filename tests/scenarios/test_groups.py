@@ -49,7 +49,6 @@ def test_a_late_node_is_waited_for_and_its_frozen_rank_is_named(tmp_path):
         assert json.loads(replayed)["same"]
 
 
-@pytest.mark.xfail(strict=True, reason="a leader that waits has not entered any state yet")
 def test_the_wait_for_a_node_is_logged_and_timed(tmp_path):
     with Group(tmp_path) as group:
         leader = group.start(0)
@@ -74,7 +73,6 @@ def test_a_spinning_remote_rank_is_named_and_the_remedy_reaches_both_nodes(tmp_p
             assert psutil.Process(status["pid"]).environ()["NCCL_P2P_DISABLE"] == "1"
 
 
-@pytest.mark.xfail(strict=True, reason="a remote worker has no rank until it has printed one")
 def test_a_remote_rank_that_hangs_before_its_first_line_is_named(tmp_path):
     policy = QUICK.replace("hangs:", "hangs:\n  nccl-init-hang: {when: {unexplained_for: 3s}}")
     with Group(tmp_path, faults=[Fault("sleep", "init", 1)], policy=policy) as group:
@@ -299,10 +297,7 @@ def test_restarted_sidecars_adopt_their_nodes_and_still_find_a_hang(tmp_path):
         assert (group.answers(), alive(old), alive(launchers)) == (True, [], launchers)
 
 
-RACE = pytest.mark.xfail(reason="a member's launcher that is stopping is still told to start")
-
-
-@pytest.mark.parametrize("node", [0, pytest.param(1, marks=RACE)])
+@pytest.mark.parametrize("node", [0, 1])
 def test_a_container_that_is_stopped_and_comes_back_costs_one_launch(tmp_path, node):
     with Group(tmp_path) as group:
         launchers = [group.start_launcher(each) for each in (0, 1)]

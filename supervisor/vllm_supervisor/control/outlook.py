@@ -16,7 +16,7 @@ from vllm_supervisor.recover.memory import patience
 
 def next_step(target: Target) -> Next | None:
     hold, is_watching = target.history.hold, target.task is Task.WATCHING
-    if target.state is State.STOPPED or target.task is Task.DONE:
+    if target.state is State.STOPPED or target.task in (Task.NEW, Task.DONE):
         return None
     if is_watching and target.drain:
         return Next("restart once it is idle, at the latest", target.drain.until)

@@ -6,7 +6,7 @@ from vllm_supervisor.control.target import Actions, Target, Task
 from vllm_supervisor.model.actions import Announce, Finish
 from vllm_supervisor.model.incident import Outcome
 from vllm_supervisor.model.launch import Launch
-from vllm_supervisor.model.nodes import needs_a_group
+from vllm_supervisor.model.nodes import NEEDS_A_GROUP
 from vllm_supervisor.model.observations import Deferrer, Found
 from vllm_supervisor.model.states import State
 from vllm_supervisor.recover.memory import afresh, as_running
@@ -15,12 +15,11 @@ from vllm_supervisor.vllm.settings import topology_of
 
 
 def found(target: Target, event: Found, now: float) -> Actions:
-    if why := _why_not_alone(target, event.launch):
+    nodes = topology_of(Command(event.launch, target.policy.command_line)).nodes
+    if nodes > target.nodes and not target.observing:
         target.task = Task.NEW
-        yield from target.enter(State.FAILED, why, now)
+        yield from target.enter(State.FAILED, NEEDS_A_GROUP, now)
         return
-    if not event.running and target.task is Task.WAITING:
-        yield from _note_changed_launch(target, event.launch, now)
     hands_off = target.observing or (target.history.hold and not target.relaunch_asked)
     if hands_off and not event.running:
         if target.task is Task.NEW and not target.observing:
@@ -51,14 +50,10 @@ def found(target: Target, event: Found, now: float) -> Actions:
     yield from lifecycle.launch(target, now, running)
 
 
-def _why_not_alone(target: Target, launch: Launch) -> str | None:
-    nodes = topology_of(Command(launch, target.policy.command_line)).nodes
-    return None if target.observing or nodes in (1, target.nodes) else needs_a_group(nodes)
-
-
-def _note_changed_launch(target: Target, launch: Launch, now: float) -> Actions:
+def note_changed_launch(target: Target, launch: Launch, now: float) -> Actions:
     """A container that the kubelet has restarted may have other variables, such as a new key."""
-    if (launch.argv, launch.env) != (target.launch.argv, target.launch.env):
+    is_changed = (launch.argv, launch.env) != (target.launch.argv, target.launch.env)
+    if is_changed and target.task not in (Task.NEW, Task.LAUNCHING, Task.DONE):
         target.launch = launch
         yield from lifecycle.adopt_history(target, now)
 

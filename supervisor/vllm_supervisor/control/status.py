@@ -17,7 +17,7 @@ def status_of(target: Target, now: float) -> TargetStatus:
     status = TargetStatus(
         name=target.name,
         state=target.state,
-        reason="; ".join([target.reason, *target.deferrals.values()]),
+        reason="; ".join(dict.fromkeys([target.reason, *target.deferrals.values()])),
         restarts=history.restarts,
         remedies=history.remedy_names,
         last_cause=history.last_cause,

@@ -21,7 +21,7 @@ from vllm_supervisor.detect.naming import (
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Action, SaveHistory
 from vllm_supervisor.model.diagnosis import Diagnosis
-from vllm_supervisor.model.states import Stage
+from vllm_supervisor.model.states import Stage, State
 
 # A finding is kept once it has been read. The others hold secrets, or are no part of the evidence.
 _NOT_RECORDED = (
@@ -50,6 +50,8 @@ def step(target: Target, observation: seen.Observation) -> list[Action]:
 
 def _react(target: Target, event: seen.Event, now: float) -> Actions:
     view = target.view
+    if isinstance(event, seen.Found) and not event.running:
+        yield from sharing.note_changed_launch(target, event.launch, now)
     match target.task, event:
         case Task.DONE, _:
             return
@@ -85,8 +87,8 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             yield from sharing.left(target, reason, now)
         case Task.LAUNCHING, seen.Launched():
             yield from lifecycle.launched(target, event, now)
-        case Task.LAUNCHING, seen.LaunchFailed(cause, reason) if view:
-            diagnosis = Diagnosis(cause, view.clean(reason), Stage.STARTING)
+        case Task.LAUNCHING, seen.LaunchFailed(cause, reason, remedy) if view:
+            diagnosis = Diagnosis(cause, view.clean(reason), Stage.STARTING, refused=remedy)
             yield from failures.never_started(target, diagnosis, now)
         case Task.WATCHING, _ if target.postponed:
             return
@@ -98,6 +100,8 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             view.unseen_nodes = unseen
             view.note_oom_kills(now, oom_kills)
             yield from failures.ended(target, view, diagnose_exit(view, code, now), now)
+        case Task.WATCHING, seen.NodeEnded() if target.suspension:  # all its pods are being deleted
+            return
         case Task.WATCHING, seen.NodeEnded(node, None) if view:
             yield from failures.ended(target, view, diagnose_lost_node(view, node, now), now)
         case Task.WATCHING, seen.NodeEnded(node, int(code), oom_kills) if view:
@@ -122,9 +126,10 @@ def _tick(target: Target, now: float) -> Actions:
     yield from holding.resume_when_due(target, now)
     if target.attached and target.stop_signal:
         yield from sharing.let_go(target, now)
+    elif target.task is Task.NEW and target.obstacle and target.state is State.STARTING:
+        yield from target.enter(State.STARTING, target.obstacle, now)
     elif target.task is Task.NEW and not target.attached:
-        if not target.obstacle:
-            yield from lifecycle.begin(target, now)
+        yield from lifecycle.begin(target, now)
     elif target.task is Task.GATHERING:
         yield from failures.stop_unless_held(target)
     elif target.task not in (Task.WAITING, Task.WATCHING) or target.suspension:

@@ -38,7 +38,7 @@ def tick(target: Target, view: View, now: float) -> Actions:
 
     forget_idle_errors(view, now)
     engines = [facts_of(view, engine, now) for engine in view.engines.values()]
-    if target.history.hold:
+    if target.history.hold or view.unseen_nodes:
         _forget_stalls(view)
     else:
         yield from _remember_cleared_stalls(target, engines, now)
@@ -144,7 +144,7 @@ def _announce_explanation(view: View, engines: Sequence[Facts]) -> Actions:
 
 
 def _forget_stalls(view: View) -> None:
-    """Those in a hold may be the operator's doing, and must not lengthen later deadlines."""
+    """Those that an operator or an unseen node may explain must not lengthen later deadlines."""
     for engine in view.engines.values():
         engine.stall.longest_unexplained = 0
         engine.cleared.clear()

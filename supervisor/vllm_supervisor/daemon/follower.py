@@ -50,14 +50,15 @@ class Follower:
                 if self._line.news is None and part.standing.holds:
                     await part.sample()  # to know what is ours, should we have to stop it
                 await hear(self._bell, target.policy.probes.interval)
+            self._mirror(on_change)
+            if not target.attached:
+                part.retire()
+                grace = target.policy.stop.grace + shutdown_seconds(target.command)
+                stopping = group.create_task(part.stop(StopServer(target.stop_signal, grace)))
+                while not (await asyncio.wait([stopping], timeout=1))[0]:
+                    self.ticked_at = self._clock()
             for task in tasks:
                 task.cancel()
-        self._mirror(on_change)
-        if not target.attached:
-            grace = target.policy.stop.grace + shutdown_seconds(target.command)
-            stopping = asyncio.create_task(part.stop(StopServer(target.stop_signal, grace)))
-            while not (await asyncio.wait([stopping], timeout=1))[0]:
-                self.ticked_at = self._clock()
         return False
 
     def feed(self, event: seen.Event) -> None:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.nodes import MAX_NODES, Membership
+from vllm_supervisor.model.nodes import MAX_NODES, NEEDS_HEADLESS, Membership
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.settings import has_an_api_server
 
 DEFAULT_PORT = 9848
 SHORTEST_SECRET = 16
@@ -25,12 +26,14 @@ class GroupOptions:
         size = _agreed("--nnodes", self.size, command)
         if not 2 <= size <= MAX_NODES:
             raise UsageError(f"a group has from 2 to {MAX_NODES} nodes, not {size}")
-        first = 0 if command and command.editable and not command.switch("--headless") else None
-        node = _agreed("--node-rank", self.node, command, default=first)
+        serves = command is not None and has_an_api_server(command)
+        node = _agreed("--node-rank", self.node, command, default=0 if serves else None)
         if not 0 <= node < size:
             raise UsageError(f"--node-rank must be from 0 to {size - 1}, not {node}")
         if node == 0 and command and command.switch("--headless"):
             raise UsageError("node 0 leads, so it must be the one with the API server")
+        if node and serves:
+            raise UsageError(NEEDS_HEADLESS)
         leader = self.leader or (command and command.value("--master-addr"))
         if not leader:
             raise UsageError("a group needs --leader, as no --master-addr is in sight")

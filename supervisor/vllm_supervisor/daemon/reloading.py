@@ -26,31 +26,12 @@ class Reloader:
         self.results: Counter[str] = Counter()
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            if watched := self._fleet.settings.watched_policy:
-                tasks.create_task(self._watch(watched))
-            await self._reload_when_wanted()
-
-    async def _watch(self, policy: WatchedPolicy) -> None:
-        """A change counts once the files have been still for one look, so not half written."""
-        errand, adopted, last = Errand(), policy.first_stamp, None
-        while True:
-            with suppress(TimeoutError):
-                stamp = await errand.run(policy.stamp, _SECONDS)
-                if stamp == last and stamp != adopted:
-                    adopted = stamp
-                    self.wanted.set()
-                last = stamp
-            await asyncio.sleep(_LOOK)
-
-    async def _reload_when_wanted(self) -> None:
         errand = Errand()  # the files may be on a mount that hangs
         if self.problem:
             self._log.error("reload", reason=f"{self.problem}; going on with the last good policy")
         while True:
-            if (watched := self._fleet.settings.watched_policy) and not self.problem:
-                with suppress(TimeoutError):
-                    await errand.run(watched.keep, _SECONDS)
+            if watched := self._fleet.settings.watched_policy:
+                await self._watch(watched, errand)
             await self.wanted.wait()
             self.wanted.clear()
             try:
@@ -63,6 +44,19 @@ class Reloader:
                 self.problem = "see the supervisor's log"
                 self._log.exception("internal-error", reason="while reloading")
             self.results["failure" if self.problem else "success"] += 1
+
+    async def _watch(self, policy: WatchedPolicy, errand: Errand) -> None:
+        """Until a reload is wanted."""
+        try:
+            await errand.run(policy.take_stock, _SECONDS)
+        except OSError as error:
+            why = error.strerror or "the disk does not answer"
+            self._log.warning("reload", reason=f"cannot keep a copy of the policy: {why}")
+        while not self.wanted.is_set():
+            await asyncio.sleep(_LOOK)
+            with suppress(TimeoutError):
+                if await errand.run(policy.has_changed, _SECONDS):
+                    self.wanted.set()
 
     def _adopt(self, new: Settings) -> None:
         fleet = self._fleet

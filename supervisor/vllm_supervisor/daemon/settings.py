@@ -12,7 +12,7 @@ from vllm_supervisor.daemon.launches import read_launch
 from vllm_supervisor.daemon.watched_policy import WatchedPolicy
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint, Launch
-from vllm_supervisor.model.nodes import Membership, needs_a_group
+from vllm_supervisor.model.nodes import NEEDS_A_GROUP, Membership
 from vllm_supervisor.policy.config import Entry, docker_url, host_and_port, parse_config
 from vllm_supervisor.policy.document import Document, PolicyError, read_document
 from vllm_supervisor.policy.loading import load_policy
@@ -147,8 +147,8 @@ def clash(one: Endpoint | None, other: Endpoint | None) -> bool:
 
 
 def _refuse_one_of_many_nodes(spec: Spec) -> None:
-    if spec.command and (nodes := topology_of(spec.command).nodes) > 1:
-        raise UsageError(needs_a_group(nodes))
+    if spec.command and topology_of(spec.command).nodes > 1:
+        raise UsageError(NEEDS_A_GROUP)
 
 
 def _refuse_a_shared_address(spec: Spec, others: list[Spec], listen: str | None) -> None:

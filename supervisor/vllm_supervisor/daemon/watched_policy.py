@@ -1,46 +1,54 @@
-"""A policy file that changes under us, as a ConfigMap's does.
+"""A policy that changes under us, as a ConfigMap's does.
 
 A bad edit reaches every pod at once. So that it cannot keep a restarted sidecar down, and with it
-the pod unready, a copy of the last good files is kept.
+the pod unready, the last good policy is kept, merged into one file.
 """
 
-import shutil
+import json
 from contextlib import suppress
 from pathlib import Path
 
+import yaml
+
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.policy.loading import load_policy
+from vllm_supervisor.policy.loading import read_policy
+from vllm_supervisor.runtimes.sidecar.launcher import write_whole
+
+Stamps = dict[Path, tuple[int, int, int] | None]
 
 
 class WatchedPolicy:
-    def __init__(self, path: Path, copies: Path) -> None:
+    """Its methods may block."""
+
+    def __init__(self, path: Path, last_good: Path) -> None:
         """Make it before the policy is first read, so that no change goes unnoticed."""
-        self.path, self.copies, self.last_good = path, copies, copies / path.name
-        self.first_stamp = self.stamp()
+        self._path, self.last_good = path, last_good
+        self._adopted: Stamps = {path: _stamp(path)}
+        self._last_seen: Stamps = {}
 
-    def stamp(self) -> frozenset[tuple[object, ...]]:
-        """Changes when the file does, or one beside it that it may extend. May block."""
-        stamps = set()
-        for file in self._files():
-            with suppress(OSError):
-                found = file.stat()
-                stamps.add((file.name, found.st_ino, found.st_mtime_ns, found.st_size))
-        return frozenset(stamps)
+    def has_changed(self) -> bool:
+        """Once the files have been still since the last call, and so are not half written."""
+        before, self._last_seen = self._last_seen, {path: _stamp(path) for path in self._adopted}
+        if self._adopted == self._last_seen or before != self._last_seen:
+            return False
+        self._adopted = self._last_seen
+        return True
 
-    def keep(self) -> None:
-        """The copy is tried first: the files may have changed again. May block."""
-        draft = self.copies.with_suffix(".draft")
-        with suppress(OSError, UsageError):
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(mode=0o700)
-            for file in self._files():
-                shutil.copyfile(file, draft / file.name)
-            load_policy(str(draft / self.path.name))
-            shutil.rmtree(self.copies, ignore_errors=True)
-            draft.rename(self.copies)
+    def take_stock(self) -> None:
+        """Learn which files it is made of, and keep it if it is good. Raises OSError."""
+        files: set[Path] = set()
+        try:
+            with suppress(UsageError):
+                _, merged = read_policy(self._path, files)
+                plain = json.loads(json.dumps(merged))  # without our own kinds of text
+                text = yaml.safe_dump({"extends": [], **plain}, sort_keys=False)
+                write_whole(self.last_good, text.encode(), 0o600)  # hooks may hold secrets
+        finally:
+            self._adopted = {path: self._adopted.get(path, _stamp(path)) for path in files}
 
-    def _files(self) -> set[Path]:
-        with suppress(OSError):
-            beside = (f for f in self.path.parent.iterdir() if f.suffix in (".yaml", ".yml"))
-            return {file for file in (self.path, *beside) if file.is_file()}
-        return set()
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    with suppress(OSError):
+        found = path.stat()
+        return found.st_ino, found.st_mtime_ns, found.st_size
+    return None

@@ -116,8 +116,8 @@ def _interpret(view: View, at: float, line: Line, meaning: Meaning) -> None:
             _note_settings(view, groups)
         case "version" if view.version is None and "version" in groups:
             view.version = view.clean(groups["version"][:64])
-        case "own_ray" | "shared_ray" if view.up_at is None and view.shared_ray is None:
-            view.shared_ray = kind == "shared_ray"
+        case "own_ray" | "shared_ray" if view.up_at is None and view.joined_ray is None:
+            view.joined_ray = kind == "shared_ray"
         case "rank" if line.source:
             _note_rank(view, line.source, groups)
         case "phase" if view.up_at is None:

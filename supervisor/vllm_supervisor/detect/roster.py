@@ -105,7 +105,7 @@ class _Tree:
         grammar: Processes,
     ) -> None:
         self._top, self._processes, self._topology = top, processes, topology
-        by_age = sorted(processes.values(), key=lambda process: (process.started, process.pid))
+        by_age = sorted(processes.values(), key=lambda p: (node_of(p.pid), p.started, p.pid))
         named = [source for source, known in clues.items() if known.role]
         self.sources = list(dict.fromkeys([*(Source(p.pid) for p in by_age), *named]))
         self._clues = {source: clues.get(source, Clues()) for source in self.sources}
@@ -187,8 +187,9 @@ class _Tree:
             return (known.pp or 0) * self._per_stage + within_stage
         if known.rank is not None:  # global in some layouts, per engine in others
             return known.rank % self._per_engine if self._topology.data > 1 else known.rank
-        # vLLM starts its own workers in rank order.
-        in_order = self._topology.all_local and all(self._above(worker) for worker in workers)
+        # vLLM starts its own workers in rank order, and node by node.
+        are_its_own = self._topology.all_local or self._topology.nodes > 1
+        in_order = are_its_own and all(self._above(worker) for worker in workers)
         if in_order and len(workers) + engine_computes == self._per_engine:
             return workers.index(source) + engine_computes
         return None

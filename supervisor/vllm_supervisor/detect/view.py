@@ -43,7 +43,7 @@ class View:
     listening_at: float | None = None  # by its own word
     settings: dict[str, float] = field(default_factory=dict)  # by flag
     switches: set[str] = field(default_factory=set)  # that are on
-    shared_ray: bool | None = None  # its workers are those of a cluster that it did not start
+    joined_ray: bool | None = None  # False if it has started one
     line_count: int = 0
     shm_warning_count: int = 0
     companion_line_counts: Counter[str] = field(default_factory=Counter)
@@ -67,6 +67,7 @@ class View:
     members: dict[Source, Member] = field(default_factory=dict)
     processes: dict[int, ProcessSample] = field(default_factory=dict)
     processes_at: float | None = None
+    has_own_workers: bool = False  # one has been seen whose parent is of the launch too
     unseen_nodes: tuple[int, ...] = ()  # whose processes are as they were last seen
     host_pids: dict[int, int] = field(default_factory=dict)  # of a container's processes
     rank_work: dict[int, tuple[float, str]] = field(default_factory=dict)  # the last sign of it
@@ -141,6 +142,17 @@ class View:
     def live_members(self) -> list[Member]:
         return [member for member in self.members.values() if self.is_live(member)]
 
+    @property
+    def shared_ray(self) -> bool | None:
+        """Whether its workers are those of a cluster that outlives it.
+
+        A script may start Ray and then vLLM, and then the workers' parent is part of the launch.
+        """
+        if not self.joined_ray:
+            return self.joined_ray
+        workers = [m for m in self.members.values() if m.role is Role.WORKER]
+        return not self.has_own_workers or any(worker.source.host for worker in workers)
+
     def outside_workers(self) -> tuple[int, ...]:
         """The pids that a shared Ray cluster has shown as workers on this machine."""
         if not self.shared_ray or self.top not in self.processes:
@@ -182,6 +194,8 @@ class View:
     def refresh_roster(self) -> None:
         grammar = self.policy.processes
         self.members = identify(self.top, self.processes, self.clues, self.topology, grammar)
+        workers = (m for m in self.live_members() if m.role is Role.WORKER)
+        self.has_own_workers |= any(self.processes[m.pid].parent in self.processes for m in workers)
 
     def restart_clocks(self, at: float) -> None:
         self.responded_at = self.hold_confirmed_at = at

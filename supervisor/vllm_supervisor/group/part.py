@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from signal import SIGKILL
 
 from vllm_supervisor.group.messages import Answer, Call, Inspect, ReadStacks, Standing, Start
 from vllm_supervisor.model import observations as seen
@@ -13,13 +14,15 @@ from vllm_supervisor.model.actions import SampleProcesses, StopServer
 from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.nodes import NEEDS_HEADLESS
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.runtimes.base import Runtime, SharedRuntime
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.editing import CannotEdit, apply_change
-from vllm_supervisor.vllm.settings import endpoint_of
+from vllm_supervisor.vllm.secrets import Redactor
+from vllm_supervisor.vllm.settings import has_an_api_server
 
 MAX_UNSENT = 4000  # lines; the oldest go
 
@@ -43,7 +46,8 @@ class Part:
         self.pid: int | None = None
         self._standing = Standing()
         self._generation = 0
-        self._starting = asyncio.Lock()
+        self._turn = asyncio.Lock()  # one start or stop at a time
+        self._mask: Callable[[str], str] = str  # for secrets that the leader does not know
         self._attaching: asyncio.Task[None] | None = None
         self._own_pids: set[int] = set()
 
@@ -59,7 +63,7 @@ class Part:
     async def answer(self, call: Call) -> Answer:
         match call:
             case Start():
-                async with self._starting:
+                async with self._turn:
                     return await self._start(call)
             case StopServer():
                 return await self.stop(call)
@@ -76,56 +80,68 @@ class Part:
     async def sample(self) -> seen.ProcessesSampled:
         sample = await self.runtime.processes()
         self._own_pids = {process.pid for process in sample.processes}
-        return sample
+        masked = (replace(each, command=self._mask(each.command)) for each in sample.processes)
+        return replace(sample, processes=tuple(masked))
 
     async def stop(self, order: StopServer) -> seen.ServerStopped:
-        async with self._starting:
-            self._generation += 1
-        generation = self._generation
-        if self._standing.holds:
-            self._tell("stop", "this node's part is being stopped")
-        self.unsent.clear()
-        self._note(runs=False, code=None)
-        stopped = await self.runtime.stop(order)
-        if generation == self._generation:
-            self._note(holds=False)
+        if order.signal == SIGKILL:  # to cut short one that is under way
+            await self.runtime.stop(order)
+        async with self._turn:
+            if self._standing.holds:
+                self._tell("stop", "this node's part is being stopped")
+            self._let_go()
+            stopped = await self.runtime.stop(order)
             self.pid = None
-        return stopped
+            self._note(holds=False)
+            return stopped
+
+    def retire(self) -> None:
+        """So that the leader learns of a loss, and not just of silence."""
+        self._let_go()
+        self._note(obstacle="the supervisor is stopping")
 
     async def _start(self, order: Start) -> seen.Launched | seen.LaunchFailed:
-        try:
-            command = await self._remedied(order)
-        except CannotEdit as obstacle:
-            return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, str(obstacle))
+        if self._standing.obstacle or self.launch is None:
+            reason = self._standing.obstacle or "its command is not known yet"
+            return seen.LaunchFailed(CoreCause.NODE_LOST.value, reason)
+        command = await self._command(self.launch, order)
+        if has_an_api_server(command):
+            return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, NEEDS_HEADLESS)
+        for name, change in order.remedies:
+            try:
+                command = apply_change(command, change)
+            except CannotEdit as obstacle:
+                reason = f"{name} cannot be applied: {obstacle}"
+                return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, reason, name)
         self._generation += 1
         names = ", ".join(dict.fromkeys(name for name, _ in order.remedies))
         self._tell("launch", f"with {names}" if names else "as given")
-        listener = partial(self._hear, self._generation)
-        started = await self.runtime.start(command.launch, endpoint_of(command), listener)
+        started = await self.runtime.start(
+            command.launch, None, partial(self._hear, self._generation)
+        )
         if isinstance(started, seen.Left):
             return seen.LaunchFailed(CoreCause.NODE_LOST.value, started.reason)
         if isinstance(started, seen.Launched):
             self._begin(started)
         return started
 
-    async def _remedied(self, order: Start) -> Command:
-        """Raises CannotEdit."""
-        if self.launch is None:
-            raise CannotEdit("its command is not known yet")
+    async def _command(self, launch: Launch, order: Start) -> Command:
         grammar = self._policy().command_line
         with suppress(UsageError):  # vLLM will report it
-            config = await self.runtime.read_config(Command(self.launch, grammar))
-            self.launch = replace(self.launch, config=config)
-        assert self.launch
-        command = Command(self.launch, grammar, order.version)
-        for name, change in order.remedies:
-            try:
-                command = apply_change(command, change)
-            except CannotEdit as obstacle:
-                raise CannotEdit(f"{name} cannot be applied: {obstacle}") from None
-        return command
+            launch = replace(
+                launch, config=await self.runtime.read_config(Command(launch, grammar))
+            )
+        return Command(launch, grammar, order.version)
+
+    def _let_go(self) -> None:
+        """What it prints from here, and how it ends, is of no interest."""
+        self._generation += 1
+        self.unsent.clear()
+        self._note(runs=False, code=None)
 
     def _begin(self, launched: seen.Launched) -> None:
+        assert self.launch
+        self._mask = Redactor(Command(self.launch, self._policy().command_line)).known
         self.pid = launched.pid
         self._note(runs=True, holds=True, code=None)
 
@@ -133,7 +149,7 @@ class Part:
         if generation != self._generation:
             return
         if isinstance(event, seen.Printed):
-            self.unsent += event.lines
+            self.unsent += map(self._mask, event.lines)
             self.changed.set()
         elif isinstance(event, seen.Exited):
             self._tell("exit", f"this node's part has ended with code {event.code}")
@@ -148,9 +164,7 @@ class Part:
                 elif not self._attaching or self._attaching.done():
                     self._attaching = asyncio.create_task(self._attach(runtime))
             case seen.Suspended(str()) | seen.Left():  # so the leader knows before its ranks fail
-                self.unsent.clear()
-                self._generation += 1
-                self._note(runs=False, code=None)
+                self._let_go()
             case seen.Deferred(_, obstacle):
                 self._note(obstacle=obstacle)
                 if obstacle:

@@ -19,6 +19,7 @@ from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import Endpoint, Launch
 from vllm_supervisor.model.nodes import on_node
+from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.runtimes.base import Listener, Runtime, SharedRuntime, Started
 from vllm_supervisor.system.waiting import hear
@@ -38,7 +39,8 @@ class GroupRuntime:
         self._own, self.members, self.sight = own, members, sight
         self._policy, self._plan, self._news = policy, plan, news
         self._listener: Listener | None = None  # while the core is watching a launch
-        self._is_over = False  # no part of the server should be running
+        # Whether no part of the server should be running; None until our own has been looked for.
+        self._is_over: bool | None = None if isinstance(own, SharedRuntime) else True
         self._tidying: asyncio.Task[object] | None = None
         members.hear = lambda printed: self._listener(printed) if self._listener else None
 
@@ -46,6 +48,8 @@ class GroupRuntime:
         def hear_own(event: seen.Event) -> None:
             if isinstance(event, seen.Left):
                 self._listener, self._is_over = None, True
+            elif isinstance(event, seen.Found) and self._is_over is None:
+                self._is_over = not event.running
             report(event)
 
         await self.members.listen()
@@ -79,7 +83,10 @@ class GroupRuntime:
         """A member that is out of contact is stopped when it is back."""
         self._listener = None
         try:
-            own, theirs = await asyncio.gather(self._own.stop(order), self._stop_members(order))
+            if order.grace > self._clearing.grace:  # requests that may finish need every rank
+                own, theirs = await self._own.stop(order), await self._stop_members(self._clearing)
+            else:
+                own, theirs = await asyncio.gather(self._own.stop(order), self._stop_members(order))
         finally:
             self._is_over = True
         return seen.ServerStopped(own.survivors + theirs)
@@ -137,15 +144,15 @@ class GroupRuntime:
             news = replace(self._news(), listening=self._listener is not None)
             for member in list(self.members.present.values()):
                 member.link.send(news)
-                self._check_on(member)
+                self._check_on(member, is_held=news.state is State.HELD)
             await hear(self.members.changed, HEARTBEAT)
 
-    def _check_on(self, member: Member) -> None:
-        standing = member.standing
+    def _check_on(self, member: Member, *, is_held: bool) -> None:
+        standing, is_tidying = member.standing, self._tidying and not self._tidying.done()
         if self._listener and not standing.runs:
             kills = self.sight.oom_kills(member.node, standing.oom_kills)
             self._listener(seen.NodeEnded(member.node, standing.code, kills))
-        elif self._is_over and standing.holds and (not self._tidying or self._tidying.done()):
+        elif self._is_over and standing.holds and not (is_held or is_tidying):
             self._tidying = asyncio.create_task(self._stop_members(self._clearing))
 
     async def _start_members(self, stopped: Mapping[int, Member]) -> seen.LaunchFailed | None:
@@ -158,7 +165,9 @@ class GroupRuntime:
             if isinstance(answer, seen.LaunchFailed):
                 known = answer.cause in self._policy().causes
                 cause = answer.cause if known else CoreCause.LAUNCH_FAILED.value
-                return seen.LaunchFailed(cause, f"on node {member.node}, {answer.reason}")
+                return seen.LaunchFailed(
+                    cause, f"on node {member.node}, {answer.reason}", answer.remedy
+                )
             if answer is None:
                 reason = f"contact with node {member.node} was lost during the launch"
                 return seen.LaunchFailed(CoreCause.NODE_LOST.value, reason)

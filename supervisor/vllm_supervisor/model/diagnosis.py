@@ -46,4 +46,5 @@ class Diagnosis:
     rule: str | None = None  # the hang rule that fired; None when the server ended by itself
     certain: bool = True  # False if we ended the server on a stall and a message alone
     signature: str | None = None  # that named the cause
+    refused: str | None = None  # a remedy that one of the nodes cannot apply
     numbers: Mapping[str, float] = field(default_factory=dict)  # for remedies to compute with

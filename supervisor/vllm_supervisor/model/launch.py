@@ -67,7 +67,7 @@ class Topology:
     context: int = 1  # prefill context parallelism
     data: int = 1
     engines: tuple[int, ...] = (0,)  # the data-parallel ranks behind this endpoint
-    nodes: int = 1  # that start and stop together, each with a supervisor of its own
+    nodes: int = 1  # at least this many start and stop together
     all_local: bool = True  # every rank descends from the launched process
     sizes_known: bool = True  # False where nothing shows the flags
 

@@ -7,6 +7,11 @@ by one number that has the node in front. On the leader, node 0, that is the pla
 from dataclasses import dataclass, field
 
 MAX_NODES = 256
+NEEDS_A_GROUP = (
+    "the server spans nodes, and one of them must not be restarted alone; "
+    "see docs/groups.md, or use --observe"
+)
+NEEDS_HEADLESS = "only node 0's API server is watched, so the other nodes need --headless"
 _STRIDE = 10**7  # above the kernel's highest pid
 
 
@@ -24,13 +29,6 @@ def local_pid(pid: int) -> int:
 
 def name_pid(pid: int) -> str:
     return f"pid {local_pid(pid)}" + (f" on node {node_of(pid)}" if node_of(pid) else "")
-
-
-def needs_a_group(nodes: int) -> str:
-    return (
-        f"the server spans {nodes} nodes, and one of them must not be restarted alone; "
-        f"make a group of {nodes} (docs/groups.md), or use --observe"
-    )
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class LaunchFailed:
 
     cause: str
     reason: str
+    remedy: str | None = None  # that another node cannot apply
 
     @classmethod
     def beside(cls, survivors: tuple[int, ...]) -> "LaunchFailed":

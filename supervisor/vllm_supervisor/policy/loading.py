@@ -30,8 +30,13 @@ BUILT_IN = next(
 
 
 def load_policy(name_or_path: str = "default", folder: Path = Path()) -> Policy:
+    return read_policy(_locate(name_or_path, folder), set())[0]
+
+
+def read_policy(path: Path, files: set[Path]) -> tuple[Policy, dict[str, object]]:
+    """With its keys, merged. Adds each file that it reads to `files`, also if it then fails."""
     documents: dict[Path, Document] = {}
-    _collect(_locate(name_or_path, folder), documents, ())
+    _collect(path, documents, (), files)
     merged = Document()
     mistakes: list[Mistake] = []
     for document in documents.values():
@@ -45,7 +50,7 @@ def load_policy(name_or_path: str = "default", folder: Path = Path()) -> Policy:
         mistakes += [*reference_mistakes(policy, merged), *size_mistakes(policy, merged)]
     if mistakes:
         raise PolicyError(*sorted(mistakes, key=lambda mistake: mistake.place))
-    return policy
+    return policy, merged.data
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -63,8 +68,11 @@ def _locate(name: str, folder: Path) -> Path:
     return path
 
 
-def _collect(path: Path, documents: dict[Path, Document], chain: tuple[Path, ...]) -> None:
+def _collect(
+    path: Path, documents: dict[Path, Document], chain: tuple[Path, ...], files: set[Path]
+) -> None:
     """Add a file after those that it extends. Each counts once, so siblings can be mixed."""
+    files.add(path)
     document = read_document(path, built_in=BUILT_IN in path.parents)
     document.require_version()
     chain = (*chain, path.resolve())
@@ -79,7 +87,7 @@ def _collect(path: Path, documents: dict[Path, Document], chain: tuple[Path, ...
             if len(chain) + len(documents) >= MAX_FILES:
                 raise UsageError(f"a policy may be made of {MAX_FILES} files at most")
             if parent.resolve() not in documents:
-                _collect(parent, documents, chain)
+                _collect(parent, documents, chain, files)
         except PolicyError:
             raise
         except UsageError as error:

@@ -91,6 +91,8 @@ def _after_launch(applied: Applied, diagnosis: Diagnosis, history: History) -> A
 
 
 def _harmful(remedies: list[Applied], diagnosis: Diagnosis, policy: Policy) -> list[Applied]:
+    if diagnosis.refused:
+        return [applied for applied in remedies if applied.remedy == diagnosis.refused]
     if diagnosis.cause == CoreCause.RECREATE_FAILED:
         return [a for a in remedies if not a.ran_as_far] or remedies
     cause = policy.treatment(diagnosis.cause, diagnosis.signature)

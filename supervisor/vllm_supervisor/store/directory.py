@@ -31,7 +31,7 @@ class StateDirectory:
 
     @property
     def last_good_policy(self) -> Path:
-        return self.path / "last-good-policy"
+        return self.path / "last-good-policy.yaml"
 
     @contextmanager
     def socket_address(self) -> Iterator[str]:

@@ -33,8 +33,12 @@ class Redactor:
         ]
         self._known = re.compile("|".join([*patterns, _BY_SHAPE.pattern]))
 
+    def known(self, text: str) -> str:
+        """Without regard to names, which is quick enough for every line of a log."""
+        return self._known.sub(MASK, text)
+
     def __call__(self, text: str) -> str:
-        text = self._known.sub(MASK, text)
+        text = self.known(text)
         for name in reversed(list(_NAME.finditer(text))):
             in_prose = name[0] == f"{name[1]} " and not name[1].startswith("--")
             if in_prose or not self._secret_names.matches(name[1]):

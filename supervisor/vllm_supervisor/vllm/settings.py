@@ -25,6 +25,11 @@ def states_its_address(command: Command) -> bool:
     return command.editable or bool(command.number("--port") or command.value("--uds"))
 
 
+def has_an_api_server(command: Command) -> bool:
+    """As far as can be seen."""
+    return command.editable and not command.switch("--headless")
+
+
 def api_key_of(command: Command) -> str | None:
     return command.value("--api-key") or command.env.get("VLLM_API_KEY") or None
 
@@ -56,14 +61,18 @@ def topology_of(command: Command) -> Topology:
     on_ray = "ray" in backends or bool(command.switch("--worker-use-ray"))
     balancers = ("external-lb", "hybrid-lb", "multi-port-external-lb")
     has_own_door = any(command.switch(f"--data-parallel-{name}") for name in balancers)
-    stands_alone = (has_own_door or own_rank is not None) and not command.switch("--headless")
+    headless = command.switch("--headless")
+    stands_alone = (
+        (has_own_door or own_rank is not None) and not headless and size("--nnodes") <= data
+    )
+    has_engines_elsewhere = not on_ray and local < (data if headless else len(engines))
     return Topology(
         tensor=size("--tensor-parallel-size"),
         pipeline=size("--pipeline-parallel-size"),
         context=size("--prefill-context-parallel-size"),
         data=data,
         engines=tuple(engines),
-        nodes=1 if stands_alone else size("--nnodes"),
+        nodes=1 if stands_alone else max(size("--nnodes"), 1 + has_engines_elsewhere),
         all_local=not on_ray and size("--nnodes") == 1 and local >= len(engines),
         sizes_known=command.editable or command.in_shell_text,
     )

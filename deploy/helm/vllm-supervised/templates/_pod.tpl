@@ -71,11 +71,13 @@ spec:
         {{- if and $group (not $worker) }}
         - {name: group, containerPort: 9848}
         {{- end }}
+      {{- if not $supervisor.observe }}
       readinessProbe:
         httpGet: {path: /ready, port: 9847}
         periodSeconds: 1
         timeoutSeconds: 3
         failureThreshold: 2
+      {{- end }}
       {{- /* Patient enough for a start too: a startup probe would only delay readiness. */}}
       livenessProbe:
         httpGet: {path: /healthz, port: 9847}
@@ -96,7 +98,7 @@ spec:
         {{- end }}
         {{- with $supervisor.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   containers:
-    {{- /* No probes: the kubelet would restart what the supervisor is waiting for or mending. */}}
+    {{- /* No liveness probe: the kubelet would restart what the supervisor is waiting for or mending. */}}
     - name: vllm
       image: {{ $vllm.image | quote }}
       command: [python3, /vllm-supervisor/launcher.py, vllm, serve]
@@ -125,6 +127,11 @@ spec:
       {{- if not $worker }}
       ports:
         - {name: http, containerPort: {{ int $vllm.port }}}
+      {{- end }}
+      {{- if $supervisor.observe }}
+      {{- /* An observer's verdict must not steer traffic. */}}
+      readinessProbe:
+        httpGet: {path: /health, port: http}
       {{- end }}
       securityContext: {{- toYaml .Values.securityContext | nindent 8 }}
       volumeMounts:

@@ -31,10 +31,12 @@ FACTS, ORDER = "launcher.json", "order.json"
 PIECE = 2**20  # bytes of output in one file
 PIECES_KEPT = 8  # the latest; and the first, which has the start-up
 
+_NAME = "vllm-supervisor launcher"
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _PR_SET_CHILD_SUBREAPER = 36
 _CHUNK = 2**16
+_MOST_HELD = 2**23  # bytes for a reader that has stalled; the rest is dropped
 _TICK = 0.1  # seconds
 _MOMENT = 0.5  # seconds for the last output to arrive, and for the sidecar to read our last word
 
@@ -48,6 +50,41 @@ def write_whole(path: Path, content: bytes, mode: int) -> None:
     draft.replace(path)
 
 
+class Stream:
+    """One of the container's own. A log that nobody reads must stall neither us nor the server."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._held, self._is_stalled = descriptor, bytearray(), False
+        self._changed = threading.Condition()
+        threading.Thread(target=self._pour, daemon=True).start()
+
+    def write(self, chunk: bytes) -> None:
+        with self._changed:
+            if self.drain(down_to=_MOST_HELD):
+                self._held += chunk
+                self._changed.notify_all()
+
+    def drain(self, down_to: int = 0) -> bool:
+        """Waits for a reader that is only slow."""
+        with self._changed:
+            while len(self._held) > down_to and not self._is_stalled:
+                self._is_stalled = not self._changed.wait(2 * _MOMENT)
+            return len(self._held) <= down_to
+
+    def _pour(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._held)
+                chunk = self._held[:_CHUNK]
+            written = len(chunk)
+            with suppress(OSError):
+                written = os.write(self._descriptor, chunk)
+            with self._changed:
+                del self._held[:written]
+                self._is_stalled = False
+                self._changed.notify_all()
+
+
 class Output:
     """One run's, in files of bounded size. A full volume loses lines and stops nothing."""
 
@@ -55,7 +92,7 @@ class Output:
         self._stem, self._number, self._size = stem, 0, 0
         self._lock = threading.Lock()
 
-    def copy(self, pipe: IO[bytes], descriptor: int) -> None:
+    def copy(self, pipe: IO[bytes], stream: Stream) -> None:
         """To the container's own stream as it comes, and to the files in whole lines."""
         partial = b""
         with pipe:
@@ -64,9 +101,7 @@ class Output:
                 end = max(partial.rfind(b"\n"), partial.rfind(b"\r")) + 1
                 self._append(partial[:end])
                 partial = partial[end:][:_CHUNK]
-                with suppress(OSError):
-                    while chunk:
-                        chunk = chunk[os.write(descriptor, chunk) :]
+                stream.write(chunk)
         self._append(partial and partial + b"\n")
 
     def _append(self, lines: bytes) -> None:
@@ -99,6 +134,7 @@ class Launcher:
             "run": None,
         }
         self._published = b""
+        self._stdout, self._stderr = Stream(1), Stream(2)
         self._server: subprocess.Popen[bytes] | None = None
         self._copiers: list[threading.Thread] = []
         self._signals: list[int] = []
@@ -107,7 +143,7 @@ class Launcher:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         for number in (*_STOP_SIGNALS, *_OTHER_SIGNALS):
             signal.signal(number, lambda number, _: self._signals.append(number))
-        _say("waiting for the supervisor's order to start")
+        self._say("waiting for the supervisor's order to start")
         while True:
             self._pass_on_signals()
             self._reap()
@@ -116,6 +152,8 @@ class Launcher:
             self._publish()
             if not self._server and self._is_finished():
                 time.sleep(_MOMENT)
+                self._stdout.drain()
+                self._stderr.drain()
                 return self._exit_code()
             time.sleep(_TICK)
 
@@ -137,9 +175,7 @@ class Launcher:
                     self._server = None
                     for copier in self._copiers:  # orphans may keep the pipes open
                         copier.join(_MOMENT / 2)
-                    _say(
-                        f"the server has ended ({f'signal {-code}' if killed else f'code {code}'})"
-                    )
+                    self._say(f"the server has ended with code {code}")
 
     def _order(self) -> dict[str, Any]:
         """One that names no launcher stands for them all: the supervisor only observes."""
@@ -169,13 +205,13 @@ class Launcher:
             )
         except OSError as error:
             run.update(code=127, error=f"{argv[0]}: {error.strerror}")
-            _say(run["error"])
+            self._say(run["error"])
             return
         run["process"] = _identity(server.pid)
         output = Output(self._folder / run["output"])
         self._copiers = [
             threading.Thread(target=output.copy, args=stream, daemon=True)
-            for stream in ((server.stdout, 1), (server.stderr, 2))
+            for stream in ((server.stdout, self._stdout), (server.stderr, self._stderr))
         ]
         for copier in self._copiers:
             copier.start()
@@ -187,6 +223,9 @@ class Launcher:
             with suppress(OSError):
                 write_whole(self._folder / FACTS, content, 0o600)
                 self._published = content
+
+    def _say(self, text: str) -> None:
+        self._stderr.write(os.fsencode(f"{_NAME}: {text}\n"))
 
     def _is_finished(self) -> bool:
         left_alone = self._facts["run"] and self._order().get("launcher", "") is None
@@ -209,23 +248,22 @@ def _environment() -> dict[str, str]:
     return {name: value for name, equals, value in pairs if name and equals}
 
 
-def _say(text: str) -> None:
-    with suppress(OSError):
-        os.write(2, os.fsencode(f"vllm-supervisor launcher: {text}\n"))
+def _refuse(why: str) -> int:
+    print(f"{_NAME}: {why}", file=sys.stderr)
+    return 2
 
 
 def main() -> int:
     folder = Path(__file__).absolute().parent
     if not sys.argv[1:]:
-        _say(f"give the command to run: python3 {sys.argv[0]} vllm serve MODEL")
-        return 2
+        return _refuse(f"give the command to run: python3 {sys.argv[0]} vllm serve MODEL")
     try:
         lock = os.open(folder / "launcher.lock", os.O_WRONLY | os.O_CREAT, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         taken = isinstance(error, BlockingIOError)
-        _say(f"cannot use {folder}: {'another launcher has it' if taken else error.strerror}")
-        return 2
+        problem = "another launcher has it" if taken else error.strerror
+        return _refuse(f"cannot use {folder}: {problem}")
     return Launcher(folder, sys.argv[1:]).run()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,8 +26,7 @@ from vllm_supervisor.vllm.command import Command
 
 _LOOK = 0.2  # seconds; the launcher lingers for longer than this, so that its last word is read
 _STOPPING = "vLLM's container has been told to stop"
-_NO_LAUNCHER = "the launcher in vLLM's container has not started"
-_UNSEEN_LAUNCHER = "the launcher has ended, or the pod lacks `shareProcessNamespace: true`"
+_ENDED = "the launcher has ended"
 _HALF_BLIND = (
     "the server's reads and writes are hidden; give both containers the same user and rights"
 )
@@ -58,32 +58,26 @@ class SidecarRuntime:
         self._volume, self._policy, self._warn = volume, policy, warn
         self._new_holdings, self._holdings = new_holdings, new_holdings()
         self._held: Run | None = None  # whose holdings those are
-        self._launcher: Facts | None = None  # while one is alive
+        self._facts: Facts | None = None  # the last that were read
+        self._launcher: Facts | None = None  # the same, while it is alive
         self._given: tuple[str, Launch] | None = None  # by the launcher of this id
         self._offered: tuple[Facts, Run] | None = None
         self._followed: _Followed | None = None
         self._binds: Endpoint | None = None
         self._problem: str | None = None
         self._errand = Errand()
-        if not volume.folder.is_dir() or not os.access(volume.folder, os.W_OK):
-            raise UsageError(f"{volume.folder} is not a directory that we can write to")
+        self._observing, self._lock = observing, volume.claim()
         if observing:
             volume.give(Order(None, defaults=DEFAULTS))
         else:  # an earlier supervisor's, which we know nothing of
             volume.withdraw_order()
 
     async def watch(self, report: Listener) -> None:
-        told: str | None = None
-        while True:
-            launcher = self._look()
-            if self._followed:
-                self._follow_up(self._followed, report)
-            if launcher and not launcher.stopping and not self._followed:
-                await self._offer(launcher, report)
-            if self._problem != told:
-                told = self._problem
-                report(seen.Deferred(seen.Deferrer.RUNTIME, told))
-            await asyncio.sleep(_LOOK)
+        try:
+            await self._watch(report)
+        except asyncio.CancelledError:
+            self._lock.close()
+            raise
 
     async def attach(self, listener: Listener) -> seen.Launched:
         assert self._offered
@@ -140,7 +134,7 @@ class SidecarRuntime:
 
     async def read_config(self, command: Command) -> Mapping[str, object]:
         if not (launcher := self._launcher):
-            raise UsageError(_UNSEEN_LAUNCHER)
+            raise UsageError(_ENDED)
         try:
             seconds = self._policy().probes.timeout
             return await self._errand.run(lambda: read_config(command, launcher.path_of), seconds)
@@ -163,36 +157,74 @@ class SidecarRuntime:
     def forward(self, signal: int) -> None:
         """The launcher passes on those that its own container gets."""
 
+    async def _watch(self, report: Listener) -> None:
+        told, stopping_since = None, None
+        while True:
+            while (launcher := self._look()) and not self._knows(launcher):
+                await self._get_to_know(launcher)
+            if self._followed:
+                self._follow_up(self._followed, report)
+            if launcher and not launcher.stopping and not self._followed:
+                self._offer(launcher, report)
+            if self._problem != told:  # last, so that no relaunch has an earlier launcher's command
+                told = self._problem
+                report(seen.Deferred(seen.Deferrer.RUNTIME, told))
+            stopping = launcher and launcher.stopping and not self._observing
+            stopping_since = (stopping_since or time.monotonic()) if stopping else None
+            if (
+                stopping_since
+                and time.monotonic() - stopping_since > self._policy().stop.operator_grace
+            ):
+                # The signal was not the kubelet's, or SIGKILL would have followed by now.
+                self._warn("the server has long been told to stop, and is killed")
+                stopping_since = None
+                await self._release(SIGKILL, 0)
+            await asyncio.sleep(_LOOK)
+
     def _look(self) -> Facts | None:
         """The launcher, if one is alive. A file that cannot be read is no sign of its end."""
         try:
-            facts, self._problem = self._volume.facts(), None
+            self._facts, self._problem = self._volume.facts() or self._facts, None
         except UsageError as error:
-            facts, self._problem = None, str(error)
-        facts = facts or self._launcher
-        self._launcher = facts if facts and facts.is_alive else None
-        if not self._launcher and not self._problem:
-            self._problem = _UNSEEN_LAUNCHER if facts else _NO_LAUNCHER
+            self._problem = str(error)
+        self._launcher = self._facts if self._facts and self._facts.is_alive else None
+        self._problem = self._problem or self._why_no_launch()
         return self._launcher
 
-    async def _offer(self, launcher: Facts, report: Listener) -> None:
+    def _why_no_launch(self) -> str | None:
+        if self._launcher:
+            return "the launcher is about to exit" if self._launcher.stopping else None
+        if not self._facts:
+            return "the launcher in vLLM's container has not started"
+        return (
+            _ENDED if self._given else f"{_ENDED}, or the pod lacks `shareProcessNamespace: true`"
+        )
+
+    def _knows(self, launcher: Facts) -> bool:
+        return self._given is not None and self._given[0] == launcher.id
+
+    async def _get_to_know(self, launcher: Facts) -> None:
+        given = Launch(launcher.argv, launcher.env)
+        with suppress(UsageError):  # vLLM will report it
+            config = await self.read_config(Command(given, self._policy().command_line))
+            given = replace(given, config=config)
+        if launcher.run and launcher.is_idle and not self._given:
+            self._warn(f"the last server ended before our time, with code {launcher.run.code}")
+        self._given = launcher.id, given
+
+    def _offer(self, launcher: Facts, report: Listener) -> None:
         """A server that we do not know yet, or the chance to start one."""
-        if not self._given or self._given[0] != launcher.id:
-            given = Launch(launcher.argv, launcher.env)
-            with suppress(UsageError):  # vLLM will report it
-                config = await self.read_config(Command(given, self._policy().command_line))
-                given = replace(given, config=config)
-            if launcher.run and launcher.is_idle and not self._given:
-                self._warn(f"the last server ended before our time, with code {launcher.run.code}")
-            self._given = launcher.id, given
-            return  # to look afresh
+        assert self._given
         given, run = self._given[1], launcher.run
         if launcher.is_idle:
             report(seen.Found(given, None))
-        elif run and not (self._held and self._held.output == run.output):
+        elif run and not self._holds(run):
             self._offered = launcher, run
             changes = {name: value for name, value in run.order.env.items() if name != MARKER}
             report(seen.Found(given, replace(run.order, env=changes).applied_to(given)))
+
+    def _holds(self, run: Run) -> bool:
+        return self._held is not None and self._held.output == run.output
 
     async def _order(self, launch: Launch) -> Facts:
         """The launcher, once it has obeyed or is stopping. Raises OSError and UsageError."""
@@ -205,7 +237,7 @@ class SidecarRuntime:
         def has_answered() -> bool:
             now = self._look()
             if not now or now.id != first.id:
-                raise UsageError("the launcher has ended")
+                raise UsageError(_ENDED)
             return now.stopping or (now.run is not None and now.run.order == order)
 
         self._volume.give(order)
@@ -226,24 +258,24 @@ class SidecarRuntime:
         return seen.Launched(run.process[0])
 
     def _hold(self, launcher: Facts, run: Run) -> None:
-        if run.process and not (self._held and self._held.output == run.output):
+        if run.process and not self._holds(run):
             token = run.order.env.get(MARKER)
             self._held, self._holdings = run, self._new_holdings()
             self._holdings.adopt(run.process, f"{MARKER}={token}", reaper=launcher.process[0])
 
     async def _release(self, signal: int, grace: float) -> tuple[int, ...]:
         """Also what is left of a run that we never watched."""
-        if survivors := await self._holdings.release(signal, grace):
-            return survivors
-        if (launcher := self._look()) and launcher.run:
+        earlier = self._holdings
+        if (launcher := self._look()) and launcher.run:  # now: a later run is not meant
             self._hold(launcher, launcher.run)
-        return await self._holdings.release(signal, grace)
+        both = dict.fromkeys((earlier, self._holdings))
+        return tuple([pid for holdings in both for pid in await holdings.release(signal, grace)])
 
     def _follow_up(self, followed: _Followed, report: Listener) -> None:
-        launcher = self._launcher
-        if launcher and launcher.id != followed.launcher.id:
-            launcher = None
-        code = launcher.run.code if launcher and launcher.run else -SIGKILL
+        launcher = self._facts if self._facts and self._facts.id == followed.launcher.id else None
+        code = launcher.run.code if launcher and launcher.run else None
+        if code is None and not (launcher and self._launcher):
+            code = -SIGKILL
         lines = followed.output.read()  # after the facts, so that its last words are in
         if followed.is_past:
             followed.is_past = False

@@ -1,10 +1,12 @@
 """Our side of the volume that we share with the launcher. launcher.py lists its files."""
 
+import fcntl
 import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import IO
 
 from pydantic import TypeAdapter
 
@@ -82,6 +84,19 @@ class Volume:
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None
         return path
+
+    def claim(self) -> IO[str]:
+        """Until the file is closed: two supervisors would undo each other's orders."""
+        try:
+            lock = (self.folder / "supervisor.lock").open("w")
+        except OSError as error:
+            raise UsageError(f"cannot write to {self.folder}: {error.strerror}") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            lock.close()
+            raise UsageError(f"another supervisor has the launcher in {self.folder}") from None
+        return lock
 
     def facts(self) -> Facts | None:
         """None before any launcher has run. Raises UsageError."""

@@ -187,6 +187,13 @@ async def test_a_new_launcher_s_command_is_told_before_a_relaunch_is_allowed(tmp
         assert pod.events[0].launch.argv[-1] == "echo new"
 
 
+async def test_a_server_that_we_have_ordered_is_not_also_found(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_supervisor.runtimes.sidecar.runtime._LOOK", 0)  # first to see it
+    async with running(tmp_path, "exec sleep 600") as pod:
+        await pod.start()
+        assert [found for found in pod.all(seen.Found) if found.running] == []
+
+
 async def test_a_killed_launcher_is_a_failure_and_then_an_obstacle(tmp_path):
     async with running(tmp_path, "exec sleep 600") as pod:
         await pod.start()

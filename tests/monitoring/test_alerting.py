@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import Daemon, cli, free_port, request
 from tests.monitoring.stack import RULES, Alertmanager, Prometheus, Webhook, load, run
+from tests.scenarios.groups import Group
 from vllm_supervisor.simulator.faults import Fault, encode
 
 # Only the planted fault has a short deadline, so that a busy machine causes no verdict.
@@ -131,11 +132,15 @@ def test_the_metrics_are_well_formed_and_hold_all_that_the_rules_ask_for(tmp_pat
         daemon.wait_for_incident(1)
         in_outage = daemon.wait_for(lambda: 'verdict="hung"' in (t := daemon.exposition()) and t)
 
-    for text in (serving, in_outage):
+    with Group(tmp_path) as group:
+        nodes = [node for node in group.start_all() if node.wait_until("serving")]
+        texts = [serving, in_outage, *(request(node.listen, "/metrics")[1] for node in nodes)]
+
+    for text in texts:
         result = run("promtool", "check", "metrics", input=text)
         assert (result.returncode, result.stdout + result.stderr) == (0, "")
 
-    families = [*map(text_string_to_metric_families, (serving, in_outage))]
+    families = [*map(text_string_to_metric_families, texts)]
     samples = [sample for each in families for family in each for sample in family.samples]
     expressions = " ".join(rule["expr"] for g in load(RULES)["groups"] for rule in g["rules"])
     selectors = re.findall(r"(?<![\w:])(vllm_supervisor_\w+)(?:\{(.*?)\})?", expressions)

@@ -62,6 +62,7 @@ class SidecarRuntime:
         self._launcher: Facts | None = None  # the same, while it is alive
         self._given: tuple[str, Launch] | None = None  # by the launcher of this id
         self._offered: tuple[Facts, Run] | None = None
+        self._ordered: Order | None = None  # while we wait for its server
         self._followed: _Followed | None = None
         self._binds: Endpoint | None = None
         self._problem: str | None = None
@@ -158,7 +159,7 @@ class SidecarRuntime:
         """The launcher passes on those that its own container gets."""
 
     async def _watch(self, report: Listener) -> None:
-        told, stopping_since = None, None
+        told, running_at = None, time.monotonic()
         while True:
             while (launcher := self._look()) and not self._knows(launcher):
                 await self._get_to_know(launcher)
@@ -169,15 +170,12 @@ class SidecarRuntime:
             if self._problem != told:  # last, so that no relaunch has an earlier launcher's command
                 told = self._problem
                 report(seen.Deferred(seen.Deferrer.RUNTIME, told))
-            stopping = launcher and launcher.stopping and not self._observing
-            stopping_since = (stopping_since or time.monotonic()) if stopping else None
-            if (
-                stopping_since
-                and time.monotonic() - stopping_since > self._policy().stop.operator_grace
-            ):
+            if self._observing or not (launcher and launcher.stopping):
+                running_at = time.monotonic()
+            elif time.monotonic() - running_at > self._policy().stop.operator_grace:
                 # The signal was not the kubelet's, or SIGKILL would have followed by now.
                 self._warn("the server has long been told to stop, and is killed")
-                stopping_since = None
+                running_at = time.monotonic()
                 await self._release(SIGKILL, 0)
             await asyncio.sleep(_LOOK)
 
@@ -218,7 +216,7 @@ class SidecarRuntime:
         given, run = self._given[1], launcher.run
         if launcher.is_idle:
             report(seen.Found(given, None))
-        elif run and not self._holds(run):
+        elif run and run.order != self._ordered and not self._holds(run):
             self._offered = launcher, run
             changes = {name: value for name, value in run.order.env.items() if name != MARKER}
             report(seen.Found(given, replace(run.order, env=changes).applied_to(given)))
@@ -240,10 +238,12 @@ class SidecarRuntime:
                 raise UsageError(_ENDED)
             return now.stopping or (now.run is not None and now.run.order == order)
 
+        self._ordered = order
         self._volume.give(order)
         try:
             answered = await wait_until(has_answered, self._policy().stop.release_timeout)
         finally:
+            self._ordered = None
             self._volume.withdraw_order()
         if not answered or not self._launcher:
             raise UsageError("the launcher does not take the order to start")

@@ -9,6 +9,8 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
+from contextlib import ExitStack
 from multiprocessing.shared_memory import SharedMemory
 
 import psutil
@@ -17,7 +19,9 @@ import pytest
 from tests.edges.simulated import QUICK, Simulated, python, script
 from tests.harness import SUPERVISOR, alive, free_port, shm_files_of
 from vllm_supervisor.model.launch import Endpoint
+from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample
 from vllm_supervisor.policy.loading import load_policy
+from vllm_supervisor.runtimes.outsiders import Outsiders
 from vllm_supervisor.runtimes.ports import is_taken
 from vllm_supervisor.runtimes.shm import SHM, ShmFiles
 from vllm_supervisor.runtimes.tree import Tree
@@ -282,3 +286,16 @@ def test_closed_standard_descriptors_do_no_harm(tmp_path):
     wrapper = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
     with Simulated(tmp_path, wrapper=wrapper) as daemon:
         assert daemon.wait_until("serving")["restarts"] == 0
+
+
+async def test_a_ray_worker_is_found_also_if_it_speaks_up_after_its_peer():
+    titled = "import setproctitle as s; s.setproctitle('ray::RayWorkerProc'); print(); input()"
+    own, outsiders = ProcessesSampled((ProcessSample(1, 0, 0, "vllm"),)), Outsiders()
+    with ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        argv = [sys.executable, "-u", "-c", titled]
+        workers = [stack.enter_context(subprocess.Popen(argv, **pipes)) for _ in range(2)]
+        pids = [worker.pid for worker in workers if worker.stdout.readline()]
+        for known in (pids[:1], pids):
+            sample = await outsiders.added_to(own, known, load_policy())
+            assert {process.pid for process in sample.processes} == {1, *known}

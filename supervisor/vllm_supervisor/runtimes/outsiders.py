@@ -31,7 +31,9 @@ class Outsiders:
 
     def _read(self, pids: Sequence[int], policy: Policy) -> list[ProcessSample]:
         """The title must agree with the log, whose pid may be of another container."""
-        for stat in filter(None, map(procfs.stat, set(pids) - self._tree.known.keys())):
-            if policy.processes.ray_worker.matches(procfs.command(stat.pid)):
-                self._tree.known[stat.pid] = stat.started
-        return [procfs.sample(stat) for stat in self._tree.scan()]
+        stats = filter(None, map(procfs.stat, set(pids) - self._tree.known.keys()))
+        title = policy.processes.ray_worker
+        new = {stat.pid: stat.started for stat in stats if title.matches(procfs.command(stat.pid))}
+        self._tree.known |= new
+        # An earlier scan may have put a newcomer down as a stranger.
+        return [procfs.sample(stat) for stat in self._tree.scan(thorough=bool(new))]

@@ -288,7 +288,7 @@ def test_closed_standard_descriptors_do_no_harm(tmp_path):
         assert daemon.wait_until("serving")["restarts"] == 0
 
 
-async def test_a_ray_worker_is_found_also_if_it_speaks_up_after_its_peer():
+def test_a_ray_worker_is_found_also_if_it_speaks_up_after_its_peer():
     titled = "import setproctitle as s; s.setproctitle('ray::RayWorkerProc'); print(); input()"
     own, outsiders = ProcessesSampled((ProcessSample(1, 0, 0, "vllm"),)), Outsiders()
     with ExitStack() as stack:
@@ -297,5 +297,5 @@ async def test_a_ray_worker_is_found_also_if_it_speaks_up_after_its_peer():
         workers = [stack.enter_context(subprocess.Popen(argv, **pipes)) for _ in range(2)]
         pids = [worker.pid for worker in workers if worker.stdout.readline()]
         for known in (pids[:1], pids):
-            sample = await outsiders.added_to(own, known, load_policy())
+            sample = asyncio.run(outsiders.added_to(own, known, load_policy()))
             assert {process.pid for process in sample.processes} == {1, *known}

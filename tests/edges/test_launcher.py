@@ -194,6 +194,19 @@ async def test_a_server_that_we_have_ordered_is_not_also_found(tmp_path, monkeyp
         assert [found for found in pod.all(seen.Found) if found.running] == []
 
 
+async def test_no_process_seems_to_go_first_when_the_container_is_killed(tmp_path):
+    async with running(tmp_path, "sleep 600 & echo up; exec sleep 600") as pod:
+        await pod.start()
+        await pod.heard(seen.Printed)
+        pod.watching.cancel()  # as if the sample came before the next look
+        before = await pod.runtime.processes()
+        child = psutil.Process(max(before.processes, key=lambda p: p.parent != pod.process.pid).pid)
+        pod.process.kill()
+        child.kill()
+        assert await wait_until(lambda: pod.process.poll() and not alive([child]), 30)
+        assert await pod.runtime.processes() == before
+
+
 async def test_a_killed_launcher_is_a_failure_and_then_an_obstacle(tmp_path):
     async with running(tmp_path, "exec sleep 600") as pod:
         await pod.start()

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from signal import SIGKILL
 
 from vllm_supervisor.model import observations as seen
@@ -21,6 +21,7 @@ from vllm_supervisor.runtimes.base import Listener, Started
 from vllm_supervisor.runtimes.holdings import Holdings
 from vllm_supervisor.runtimes.process import DEFAULTS, MARKER, read_config
 from vllm_supervisor.runtimes.sidecar.volume import Facts, Order, Output, Run, Volume
+from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import Errand, wait_until
 from vllm_supervisor.vllm.command import Command
 
@@ -41,6 +42,7 @@ class _Followed:
     listener: Listener
     is_past: bool  # what it has printed so far was before our time
     is_stopping: bool = False
+    sample: seen.ProcessesSampled = field(default_factory=lambda: seen.ProcessesSampled(()))
     oom_kills: int | None = None
     machine_oom_kills: int | None = None
 
@@ -121,11 +123,12 @@ class SidecarRuntime:
         if not followed:
             return sample
         # Asked of the kernel, as /proc shows a process's files by the same right as its counters.
-        hidden = (
-            not os.access(followed.launcher.path_of("/"), os.R_OK) and followed.launcher.is_alive
-        )
-        problem = sample.problem or (_HALF_BLIND if hidden else None)
-        return replace(sample, oom_kills=_oom_kills(followed), problem=problem)
+        hidden = not os.access(followed.launcher.path_of("/"), os.R_OK)
+        # A container's processes are killed together, and none must seem to have gone first.
+        if procfs.command(followed.launcher.process[0]):
+            problem = sample.problem or (_HALF_BLIND if hidden else None)
+            followed.sample = replace(sample, oom_kills=_oom_kills(followed), problem=problem)
+        return followed.sample
 
     async def host(self, seconds: float) -> seen.Host:
         if self._launcher:

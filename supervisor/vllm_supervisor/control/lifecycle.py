@@ -28,7 +28,6 @@ from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
 from vllm_supervisor.vllm.settings import (
     endpoint_of,
-    shutdown_seconds,
     states_its_address,
     topology_of,
 )
@@ -168,7 +167,7 @@ def stop_requested(target: Target, signal: int, now: float) -> Actions:
 
 def stop_gracefully(target: Target, signal: int) -> Actions:
     target.task = Task.STOPPING
-    yield StopServer(signal, target.policy.stop.grace + shutdown_seconds(target.command))
+    yield StopServer(signal, target.grace)
 
 
 def after_stop(target: Target, now: float) -> Actions:

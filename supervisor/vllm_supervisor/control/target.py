@@ -19,6 +19,7 @@ from vllm_supervisor.model.tally import Tally
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.ladder import with_remedies
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.settings import shutdown_seconds
 from vllm_supervisor.vllm.showing import shell_words, without_secrets
 from vllm_supervisor.vllm.versions import parse_version
 
@@ -131,6 +132,11 @@ class Target:
     @property
     def command(self) -> Command:
         return Command(self.launch, self.policy.command_line, parse_version(self.history.version))
+
+    @property
+    def grace(self) -> float:
+        """The seconds that the server gets to end in good order."""
+        return self.policy.stop.grace + shutdown_seconds(self.command)
 
     @property
     def as_given(self) -> bool:

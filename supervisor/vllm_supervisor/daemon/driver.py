@@ -1,7 +1,7 @@
 """Drives one target: carries out the core's actions, and feeds it what comes of them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,6 +48,16 @@ class Tools:
     clock: Callable[[], float]
 
 
+async def persist(job: Callable[[], Awaitable[None]], doing: str, target: Target, log: Log) -> None:
+    """Until the job returns: a fault of ours must not end supervision."""
+    while True:
+        try:
+            return await job()
+        except Exception:
+            log.exception("internal-error", reason=f"while {doing}")
+            await asyncio.sleep(target.policy.probes.timeout)
+
+
 class Driver:
     def __init__(
         self,
@@ -79,7 +89,9 @@ class Driver:
         """Until the core is finished with the target. Returns whether it gave up."""
         self._on_change = on_change
         if self._shared:
-            self._tasks.add(asyncio.create_task(self._watch(self._shared)))
+            watch = partial(self._shared.watch, self.feed)
+            watching = persist(watch, "watching the server", self.target, self._log)
+            self._tasks.add(asyncio.create_task(watching))
         try:
             while not self._gave_up.done():
                 self.feed(seen.Tick())
@@ -225,14 +237,6 @@ class Driver:
             self._scraper = Scraper(self._client, policy)
             self._canary = CanarySender(self._client, policy)
         return started
-
-    async def _watch(self, runtime: SharedRuntime) -> None:
-        while True:
-            try:
-                await runtime.watch(self.feed)
-            except Exception:
-                self._log.exception("internal-error", reason="while watching the server")
-                await asyncio.sleep(self.target.policy.probes.timeout)
 
     async def _sample_processes(self, outsiders: Sequence[int]) -> seen.ProcessesSampled:
         own = await self._runtime.processes()

@@ -1,13 +1,13 @@
 """Drives the target on a member of a group. It decides nothing, and shows the leader's verdict."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from signal import SIGKILL
 
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.companions import Companion
-from vllm_supervisor.daemon.driver import Tools
+from vllm_supervisor.daemon.driver import Tools, persist
 from vllm_supervisor.group.leader_line import LeaderLine
 from vllm_supervisor.group.part import Part
 from vllm_supervisor.model import observations as seen
@@ -19,7 +19,6 @@ from vllm_supervisor.model.status import NodeStatus, TargetStatus
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.runtimes.base import Runtime
 from vllm_supervisor.system.waiting import hear
-from vllm_supervisor.vllm.settings import shutdown_seconds
 
 
 class Follower:
@@ -44,7 +43,10 @@ class Follower:
         """Until we are asked to stop: giving up is for the leader."""
         target, part = self.target, self._part
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._persist(job)) for job in (part.watch, self._line.keep)]
+            tasks = [
+                group.create_task(persist(job, "following the leader", target, self._log))
+                for job in (part.watch, self._line.keep)
+            ]
             while not target.stop_signal:
                 self._mirror(on_change)
                 if self._line.news is None and part.standing.holds:
@@ -53,8 +55,9 @@ class Follower:
             self._mirror(on_change)
             if not target.attached:
                 part.retire()
-                grace = target.policy.stop.grace + shutdown_seconds(target.command)
-                stopping = group.create_task(part.stop(StopServer(target.stop_signal, grace)))
+                stopping = group.create_task(
+                    part.stop(StopServer(target.stop_signal, target.grace))
+                )
                 while not (await asyncio.wait([stopping], timeout=1))[0]:
                     self.ticked_at = self._clock()
             for task in tasks:
@@ -106,14 +109,6 @@ class Follower:
             remedies=news.remedies,
             last_cause=news.last_cause,
         )
-
-    async def _persist(self, job: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            try:
-                return await job()
-            except Exception:  # a fault of ours must not take a healthy server down
-                self._log.exception("internal-error", reason="while following the leader")
-                await asyncio.sleep(self.target.policy.probes.timeout)
 
     def _state(self) -> tuple[State, str]:
         if self.target.stop_signal:

@@ -150,7 +150,7 @@ class View:
         """
         if not self.joined_ray:
             return self.joined_ray
-        workers = [m for m in self.members.values() if m.role is Role.WORKER]
+        workers = (m for m in self.members.values() if m.role is Role.WORKER)
         return not self.has_own_workers or any(worker.source.host for worker in workers)
 
     def outside_workers(self) -> tuple[int, ...]:

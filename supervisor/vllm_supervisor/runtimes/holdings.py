@@ -136,5 +136,4 @@ class Holdings:
 
 def _has_owner(footprint: Footprint) -> bool:
     """Then the state directory is a copy, and the server is not ours."""
-    owner = procfs.stat(footprint.owner[0]) if footprint.owner else None
-    return owner is not None and (owner.pid, owner.started) == footprint.owner
+    return footprint.owner is not None and procfs.is_alive(*footprint.owner)

@@ -29,8 +29,7 @@ class ListeningServer:
 
     @property
     def has_ended(self) -> bool:
-        now = procfs.stat(self.top.pid)
-        return now is None or now.started != self.top.started
+        return not procfs.is_alive(self.top.pid, self.top.started)
 
     def sample(self) -> ProcessesSampled:
         """The top process first. May block."""

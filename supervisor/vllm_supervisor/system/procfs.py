@@ -55,6 +55,12 @@ def stat(pid: int) -> Stat | None:
     )
 
 
+def is_alive(pid: int, started: int) -> bool:
+    """That very process, and not a later one with its pid."""
+    now = stat(pid)
+    return now is not None and now.started == started
+
+
 def sample(process: Stat) -> ProcessSample:
     pairs = (line.split(b": ") for line in _read(f"{process.pid}/io").splitlines())
     io = {name: int(value) for name, value in pairs}

@@ -55,8 +55,7 @@ class Facts:
 
     @property
     def is_alive(self) -> bool:
-        now = procfs.stat(self.process[0])
-        return now is not None and now.started == self.process[1]
+        return procfs.is_alive(*self.process)
 
     @property
     def is_idle(self) -> bool:

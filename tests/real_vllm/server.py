@@ -13,10 +13,11 @@ from vllm_supervisor.simulator.faults import encode
 
 MODEL = "distilbert/distilgpt2"
 PLANT = Path(__file__).with_name("plant")
+SMALL = ("--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "100M")
 ENV = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # even an eager server compiles its sampler, for a quarter of a start
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -37,7 +38,7 @@ class RealVllm(Daemon):
         self.port, self._headers = free_port(), {"Authorization": f"Bearer {key}"} if key else {}
         command = [vllm_command(), "serve", model, "--host", "127.0.0.1", "--port", self.port]
         command += ["--max-model-len", "256" if model != MODEL else "512"]
-        command += ["--enforce-eager", "--dtype", "float32", *flags]
+        command += [*SMALL, *flags]
         command += ["--api-key", key] if key else []
         command += ["--worker-cls", "planted_worker.PlantedWorker"] if faults else []
         env = ENV | encode(*faults) | (env or {})

@@ -10,6 +10,7 @@ from tests.harness import cli, in_background
 from tests.real_vllm.server import MODEL, RealVllm
 from vllm_supervisor.simulator.faults import Fault
 
+EARLY = pytest.mark.xdist_group("healthy")  # xdist starts with groups and ends with single tests
 KEY = "sk-real-7f3a9c1e"
 # Canaries go out between scrapes and give up soon, so that an overload makes them time out.
 POLICY = """
@@ -25,7 +26,7 @@ def server(tmp_path_factory):
     flags = ("-tp", "2", "--max-num-seqs", "2", "--max-num-batched-tokens", "2")
     flags += ("--block-size", "32")  # a prefill shows once a block, and the doubt comes after 5 s
     flags += ("--enable-log-requests",)
-    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    env = {"VLLM_SERVER_DEV_MODE": "1", "TORCHDYNAMO_DISABLE": "0"}  # this one really compiles
     folder = tmp_path_factory.mktemp("healthy")
     with RealVllm(folder, *flags, key=KEY, env=env, policy=POLICY) as running:
         running.wait_for_ranks(2)
@@ -50,7 +51,7 @@ def overload(server, requests):
     return time.monotonic() - began
 
 
-@pytest.mark.xdist_group("healthy")
+@EARLY
 class TestOneServer:
     def test_the_api_key_is_used_and_never_written(self, server):
         assert server.status()["probes"]["canary"]["working"]
@@ -105,6 +106,7 @@ class TestOneServer:
         assert left_alone(server)
 
 
+@EARLY
 def test_a_200_s_compile_in_the_first_request_then_an_overload_without_stats(tmp_path, report):
     fault = Fault("compile", "first-request", rank=1, seconds=200)
     flags = ("-tp", "2", "--max-num-seqs", "2", "--disable-log-stats")

@@ -16,7 +16,16 @@ from pathlib import Path
 from typing import Literal
 
 VARIABLE = "PLANTED_FAULTS"
-_NINJA = "import setproctitle\nsetproctitle.setproctitle('ninja')\nwhile True: pass"
+# Busy, but on a part of a core.
+_NINJA = """
+import setproctitle, time
+setproctitle.setproctitle("ninja")
+while True:
+    until = time.process_time() + 0.005
+    while time.process_time() < until:
+        pass
+    time.sleep(0.01)
+"""
 Moment = Literal["init", "load", "warm-up", "first-request", "step"]
 
 

@@ -1,6 +1,7 @@
 """Containers that go away: by --rm, or by the operator's hand just as we would start them."""
 
 import signal
+from functools import partial
 
 import pytest
 
@@ -45,20 +46,37 @@ def test_a_container_made_with_rm_is_cured_rebuilt_and_let_go(tmp_path, engine):
         assert (names(engine), causes(daemon)) == ([], ["silent-rank", "server-killed"])
 
 
-@pytest.mark.parametrize("lost", [False, True], ids=["as-it-comes", "lost"])
+@pytest.mark.parametrize("lost", ["as-it-comes", "before", "after"])
 def test_its_restart_is_one_incident_even_if_docker_removes_it_instead(tmp_path, engine, lost):
     server = Server(engine, "--rm")
 
-    def lose(request):
-        if lost and "/restart" in request:
+    def lose(when, request):
+        if when == lost and "/restart" in request:
             server.docker("rm", "--force")
 
-    with Relay(engine, lose) as relay, attached(tmp_path, engine, url=relay.url) as daemon:
+    relay = Relay(engine, partial(lose, "before"), partial(lose, "after"))
+    with relay, attached(tmp_path, engine, url=relay.url) as daemon:
         daemon.wait_for_ranks(2)[1].suspend()
         daemon.wait_for_incident(1, "recovered")
         assert (causes(daemon), names(engine)) == (["silent-rank"], ["vllm"])
         assert server.answers()
     assert "/restart" in next(each for each in relay.requests if not each.startswith("GET"))
+
+
+def test_a_restart_that_succeeds_with_the_removal_under_way_is_made_good(tmp_path, engine):
+    server = Server(engine, "--rm")
+    make_slow_to_remove(engine)
+
+    def lose(request):
+        if "/restart" in request:
+            in_background(server.docker, "rm", "--force")
+            wait_for(lambda: "for removal" in engine.logs("vllm") or not names(engine))
+
+    with Relay(engine, after=lose) as relay, attached(tmp_path, engine, url=relay.url) as daemon:
+        daemon.wait_for_ranks(2)[1].suspend()
+        daemon.wait_for_incident(1, "recovered")
+        assert (causes(daemon), names(engine)) == (["silent-rank"], ["vllm"])
+        assert server.answers()
 
 
 def test_the_next_supervisor_rebuilds_a_stand_in_that_crashed_and_went(tmp_path, engine):

@@ -106,6 +106,14 @@ class Engine:
         container = await self.inspect(name)
         return container if container and container.name == name else None
 
+    async def is_lost(self, container_id: str) -> bool:
+        """Gone, or marked for removal. While it runs, only a refusal of its log shows that."""
+        try:
+            await self.read(f"containers/{container_id}/logs", stdout=1, tail=0)
+        except Refused as error:
+            return error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+        return False
+
     async def remove(self, container_id: str) -> None:
         """Never one that runs, and never its volumes."""
         try:

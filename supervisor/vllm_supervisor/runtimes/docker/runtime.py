@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from http import HTTPStatus
 from typing import TypeVar
 
 from vllm_supervisor.model import observations as seen
@@ -304,6 +305,9 @@ class DockerRuntime:
             await self._custodian.note(stopping=container.run)
             path, grace = f"containers/{container.id}/restart", math.ceil(self._grace)
             await self._engine.read(path, "POST", seconds=grace + SLOW, t=grace)
+            if await self._engine.is_lost(container.id):
+                await self._swapper.wait_until_gone(container)
+                raise Refused(HTTPStatus.CONFLICT, "the container was removed as it restarted")
             return
         if container.is_running:
             await self._custodian.stop(container, self._grace)
@@ -313,7 +317,7 @@ class DockerRuntime:
         """Whether its removal made the start fail, rather than the reverse.
 
         Somebody may have removed it just then. And Docker 20.10, asked to restart a container that
-        was made with --rm, now and then removes it instead.
+        was made with --rm, now and then removes it instead, even after it has reported success.
         """
         after = await self._engine.inspect(container.id)
         gone = after is None or (after.is_going and not container.is_going)  # or it never will be

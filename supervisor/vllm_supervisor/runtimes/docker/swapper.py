@@ -49,7 +49,7 @@ class Swapper:
     async def lasting_holder(self) -> Container | None:
         """As `holder`, once any removal that is under way is over."""
         if (holder := await self.holder()) and holder.is_going:
-            await self._wait_until_gone(holder)
+            await self.wait_until_gone(holder)
             return await self.holder()
         return holder
 
@@ -177,7 +177,7 @@ class Swapper:
         """Compose would take a parked container for a second replica; its file is the original."""
         if not (container := await self._engine.inspect(container_id)):
             return
-        if container.is_going and await self._wait_until_gone(container):
+        if container.is_going and await self.wait_until_gone(container):
             return
         if (
             not self._is_the_user_s(container)
@@ -189,7 +189,7 @@ class Swapper:
             await self._set_restart_policy(container, {"Name": "no"})  # or it would wake up beside
             await self._engine.post(f"containers/{container.id}/rename", name=name)
 
-    async def _wait_until_gone(self, container: Container) -> bool:
+    async def wait_until_gone(self, container: Container) -> bool:
         async def is_gone() -> bool:
             return not await self._engine.inspect(container.id)
 

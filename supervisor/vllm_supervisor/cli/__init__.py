@@ -3,6 +3,7 @@
 Commands import the heavy packages only when they run, so that `status` starts quickly.
 """
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -67,6 +68,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # the default spends a good part of our start on finding no garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # logs hold more than ASCII
     try:
@@ -74,3 +76,5 @@ def main() -> None:
     except UsageError as error:
         print(f"vllm-supervisor: {printable(str(error))}", file=sys.stderr)
         sys.exit(EXIT_USAGE)
+    finally:
+        gc.freeze()  # likewise of our exit

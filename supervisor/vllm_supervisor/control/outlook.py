@@ -47,6 +47,8 @@ def look_ahead(target: Target, view: View, engines: Sequence[Facts], now: float)
         return
     if nearest := nearest_hang(policy, engines, patience(target.history, policy.patience, now)):
         target.coming_hang, seconds = nearest
+        if target.is_deferred:
+            return
         diagnosis = diagnose_hang(view, target.coming_hang, now)
         step = in_words(decide(diagnosis, target.history, target.command, policy, now), target)
         target.forecast = Next(f"would {step}" if target.observing else step, now + seconds)

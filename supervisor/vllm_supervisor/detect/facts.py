@@ -111,8 +111,10 @@ def _true_since(view: View, engine: Engine) -> dict[str, float | None]:
         "frontend_silent_for": view.responded_at if view.frontend_silent else None,
     }
     for name, role in (("rank", Role.WORKER), ("engine", Role.ENGINE), ("frontend", Role.FRONTEND)):
-        since[f"{name}_stopped_for"] = earliest(stopped_members(view, engine, role).values())
-        since[f"{name}_gone_for"] = earliest(gone_members(view, engine, role).values())
+        if view.stopped_since:
+            since[f"{name}_stopped_for"] = earliest(stopped_members(view, engine, role).values())
+        if view.gone:
+            since[f"{name}_gone_for"] = earliest(gone_members(view, engine, role).values())
     return since
 
 
@@ -129,6 +131,8 @@ def _explained_at(view: View, engine: Engine) -> list[float]:
 def _has_stacks(view: View, engine: Engine, now: float) -> bool:
     probes = view.policy.probes
     recent = now - 3 * probes.interval - probes.timeout
+    if max(view.stack_read_at.values(), default=recent) <= recent:
+        return False
     members = view.processes_of(engine)
     readable = [m for m in members if view.stack_read_at.get(m.pid, recent) > recent]
     unreadable = [m for m in members if m.role is not Role.FRONTEND and m not in readable]

@@ -28,6 +28,9 @@ class Judgement:
 
 
 def judge(policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, float]) -> Judgement:
+    engines = [facts for facts in engines if facts.seconds or facts.shm_warnings]  # with symptoms
+    if not engines:
+        return Judgement(None, None)
     hang = first_match(policy.hangs, engines, patience)
     # Patience delays a kill, not the doubt: clients should go elsewhere meanwhile.
     return Judgement(hang or first_match(policy.doubts, engines, {}), hang)

@@ -64,7 +64,8 @@ def observe(view: View, at: float, finding: Finding) -> Finding:
 
 
 def _note_probe(view: View, probe: Probe, problem: str | None) -> None:
-    view.probes[probe] = ProbeStatus(not problem, view.clean(problem) if problem else None)
+    if probe not in view.probes or view.probes[probe].problem != problem:
+        view.probes[probe] = ProbeStatus(not problem, view.clean(problem) if problem else None)
 
 
 def _note_processes(view: View, at: float, after: dict[int, ProcessSample]) -> None:

@@ -181,7 +181,10 @@ class View:
             member
             for member in self.live_members()
             if member.role is not Role.HELPER
-            and any(each is engine for each in self.engines_explained_by(member))
+            and (
+                member.engine == engine.index
+                or any(each is engine for each in self.engines_explained_by(member))
+            )
         ]
 
     def learn(self, source: Source, clues: Clues) -> bool:

@@ -127,7 +127,7 @@ class Daemon:
                     return result
             if ended:
                 break
-            time.sleep(0.05)
+            time.sleep(max(0.05, self.patience / 1000))  # asking costs the server its share of CPU
         raise AssertionError(f"the condition never came true\n{self._last_words()}")
 
     def targets(self):

@@ -55,7 +55,7 @@ def wait_for(condition, seconds=60, explain=lambda: ""):
         with suppress(ConnectionError):
             if result := condition():
                 return result
-        time.sleep(0.05)
+        time.sleep(seconds / 600)
     raise AssertionError(f"the condition never came true\n{explain()}")
 
 

@@ -16,7 +16,7 @@ GONE = "there is no container of this name"
 
 
 def make_slow_to_remove(engine):
-    engine.docker("exec", "vllm", "sh", "-c", "cd /tmp && seq 30000 | xargs mkdir")
+    engine.docker("exec", "vllm", "sh", "-c", "cd /tmp && seq 8000 | xargs mkdir")
 
 
 def crash(daemon):

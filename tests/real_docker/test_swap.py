@@ -36,7 +36,7 @@ STEPS = {
 CASES = [(kind, *step) for kind, steps in STEPS.items() for step in steps]
 
 
-@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("moment", [pytest.param("before", marks=pytest.mark.variant), "after"])
 @pytest.mark.parametrize(("kind", "word", "place"), CASES)
 def test_sigkill_at_each_step_loses_nothing(tmp_path, engine, kind, word, place, moment):
     engine.docker("network", "create", "second")

@@ -4,6 +4,8 @@ import json
 import time
 from datetime import datetime
 
+import pytest
+
 from tests.harness import alive, cli
 from tests.real_vllm.server import RealVllm
 from vllm_supervisor.simulator.faults import Fault
@@ -29,6 +31,7 @@ def test_the_default_policy_cures_a_first_request_that_hangs_at_every_start(tmp_
         report("verdict", incidents[0]["at"] - asked_at)
 
 
+@pytest.mark.variant
 def test_a_rank_hangs_during_start_up(tmp_path, report, request):
     token = tmp_path / "once"
     token.touch()
@@ -46,6 +49,7 @@ def test_a_rank_hangs_during_start_up(tmp_path, report, request):
         assert not alive(processes)
 
 
+@pytest.mark.variant
 def test_one_of_two_data_parallel_engines_hangs(tmp_path, report, request):
     token = tmp_path / "now"
     policy = "{version: 1, hangs: {engine-stall: {when: {unexplained_for: 25s}}}}"
@@ -66,6 +70,7 @@ def test_one_of_two_data_parallel_engines_hangs(tmp_path, report, request):
         assert server.complete(headers={"X-data-parallel-rank": "1"}) == 2
 
 
+@pytest.mark.variant
 def test_five_ranks_for_twelve_heads_end_as_four(tmp_path):
     with RealVllm(tmp_path, "-tp", "5") as server:
         assert len(server.wait_for_ranks(4)) == 4

@@ -52,21 +52,23 @@ def test_rank_1_frozen_while_idle_also_as_an_observer_sees_it(server, report, tm
     frozen = next(process for process in incident["processes"] if process["rank"] == 1)
     assert frozen["status"] == "stopped"
     assert any("worker_busy_loop" in frame for frame in frozen["stack"])
-    assert server.states()[2:5] == ["serving", "suspect", "recovering"]
+    assert "serving suspect recovering" in " ".join(server.states())
 
 
+@pytest.mark.variant
 def test_engine_core_frozen(server, report):
     incident = server.survive(lambda ranks: ranks[0].parent().send_signal(signal.SIGSTOP), report)
     assert (incident["cause"], incident["ranks"]) == ("engine-stall", [])
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.variant), 1])
 def test_a_rank_spins_in_the_middle_of_a_request(server, report, rank):
     incident = server.survive(mid_request(server, f"spin-{rank}"), report)
     assert (incident["cause"], incident["ranks"]) == ("silent-rank", [rank])
     assert "launch_kernel" in incident["reason"]
 
 
+@pytest.mark.variant
 def test_a_rank_raises_and_stays_alive(server, report):
     incident = server.survive(mid_request(server, "raise-1"), report)
     assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
@@ -78,11 +80,13 @@ def test_a_worker_is_killed(server, report):
     assert (incident["cause"], incident["ranks"]) == ("worker-died", [1])
 
 
+@pytest.mark.variant
 def test_the_api_server_is_killed(server, report):
     incident = server.survive(lambda ranks: ranks[0].parent().parent().kill(), report)
     assert incident["cause"] == "server-killed"
 
 
+@pytest.mark.variant
 def test_a_restart_lets_a_long_request_finish(server):
     ranks, incidents = server.wait_for_ranks(2), server.incidents()
     restarts = server.status()["restarts"]

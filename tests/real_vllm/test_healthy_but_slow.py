@@ -120,7 +120,11 @@ def test_a_200_s_compile_in_the_first_request_then_an_overload_without_stats(tmp
 
 
 @pytest.mark.parametrize(
-    "model", ["sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
+    "model",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        pytest.param("cross-encoder/ms-marco-MiniLM-L6-v2", marks=pytest.mark.variant),
+    ],
 )
 def test_the_canary_fits_a_pooling_model_behind_tls_or_a_unix_socket(tmp_path, model):
     pem = tmp_path / "server.pem"

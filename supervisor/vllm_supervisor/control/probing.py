@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vllm_supervisor.control.cutting import cut_when_due
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.facts import Facts
@@ -44,6 +45,8 @@ def receive(target: Target, view: View, finding: seen.Finding, now: float) -> Ac
         target.tally.shm_warnings += view.shm_warning_count - warnings
     if target.recorder:
         target.recorder.add(now, kept)
+        if target.recorder.needs_cut:  # a flood does not wait for a tick
+            cut_when_due(target, view, now)
     if isinstance(kept, seen.CompanionPrinted) and any(kept.lines):
         yield from _announce_companion(target, view, kept.log)
     if view.version and view.version != target.history.version:

@@ -10,7 +10,7 @@ from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.recording import Checkpoint, Entry, Unkept
 
 WINDOW = 600  # seconds that are kept before the trouble began
-BUDGET = 48 * 2**20  # about the bytes of memory
+BUDGET = 32 * 2**20  # about the bytes of memory
 _STRETCH = 60  # seconds between cuts
 
 
@@ -42,9 +42,14 @@ class Recorder:
         stretch.events.append((at, self._last[type(event)]))
         stretch.weight += 100
 
-    def wants_cut(self, now: float, *, calm: bool) -> bool:
-        last = self._stretches[-1]
-        return (calm and now - last.began_at >= _STRETCH) or last.weight >= BUDGET / 4
+    @property
+    def needs_cut(self) -> bool:
+        """Calm or not."""
+        return self._stretches[-1].weight >= BUDGET / 4
+
+    def wants_cut(self, now: float) -> bool:
+        """At the next calm moment."""
+        return now - self._stretches[-1].began_at >= _STRETCH
 
     def cut(self, now: float, checkpoint: Checkpoint) -> None:
         """Begin a new stretch, and drop old ones. The first, the start-up, always stays."""
@@ -75,7 +80,7 @@ class Recorder:
 def _weight(event: object) -> int:
     match event:
         case seen.Printed(lines) | seen.Recalled(lines) | seen.CompanionPrinted(_, lines):
-            return sum(len(line) + 60 if line else 8 for line in lines)
+            return sum(map(len, lines)) + 60 * len(lines) - 52 * lines.count("")
         case seen.ProcessesSampled(processes):
             return sum(len(process.command) + 300 for process in processes)
         case seen.StacksSampled(stacks):

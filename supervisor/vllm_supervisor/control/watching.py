@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from vllm_supervisor.control import failures, observing, restarting
+from vllm_supervisor.control.cutting import cut_when_due
 from vllm_supervisor.control.incidents import end_outage, notify_of_lapsed
 from vllm_supervisor.control.outlook import look_ahead
 from vllm_supervisor.control.probing import send_probes
 from vllm_supervisor.control.target import Actions, Target, Task
-from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.errors import forget_idle_errors
 from vllm_supervisor.detect.facts import Facts, facts_of
 from vllm_supervisor.detect.judge import Match, judge
@@ -15,7 +15,6 @@ from vllm_supervisor.detect.naming import describe_doubt, diagnose_hang
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce
 from vllm_supervisor.model.observations import Reply
-from vllm_supervisor.model.recording import Checkpoint
 from vllm_supervisor.model.states import Stage, State
 from vllm_supervisor.model.words import duration
 from vllm_supervisor.recover.memory import (
@@ -65,23 +64,11 @@ def tick(target: Target, view: View, now: float) -> Actions:
         yield from _serving(target, view, now)
     yield from _announce_explanation(view, engines)
     yield from send_probes(target, view, engines, now)
-    _cut_recording(target, view, now)
+    cut_when_due(target, view, now)
     if target.is_doubted or target.state is not State.SUSPECT:
         look_ahead(target, view, engines, now)
     else:
         target.forecast = None
-
-
-def _cut_recording(target: Target, view: View, now: float) -> None:
-    def at_ease(engine: Engine) -> bool:
-        quiet = now - engine.advanced_at <= view.policy.probes.canary_after
-        unasked = engine.asked_at is None and engine.canary_reply is Reply.UNAVAILABLE
-        settled = (quiet or view.held or unasked) and engine.canary_sent_at is None
-        return settled and not any(error.alarming for error in engine.errors)
-
-    calm = target.state in (State.SERVING, State.HELD) and all(map(at_ease, view.engines.values()))
-    if target.recorder and target.recorder.wants_cut(now, calm=calm):
-        target.recorder.cut(now, Checkpoint(target.history, view.line_count, view.held, calm))
 
 
 def _note_first_service(target: Target, view: View) -> None:

@@ -11,9 +11,10 @@ _NEW_TRACEBACK = re.compile(r"Traceback \(most recent call last\)|\[rank\d+\]:")
 _CHAINS = ("exception occurred:", "following exception:")
 
 
-@dataclass
+@dataclass(slots=True)
 class Aside:
-    opener: Line
+    opener: Line  # or any line with its head
+    text: str  # the opener's
     at: float
     is_error: bool
     _awaits_traceback: bool = True
@@ -28,4 +29,4 @@ class Aside:
             awaited, self._awaits_traceback = self._awaits_traceback, line.text.endswith(_CHAINS)
             return awaited or not _NEW_TRACEBACK.match(line.text)
         # vLLM escapes a prompt's line breaks, but what carries its log may undo that.
-        return len(opener.text.encode(errors="replace")) < _UNCUT and ends_in_quotes(opener.text)
+        return len(self.text.encode(errors="replace")) < _UNCUT and ends_in_quotes(self.text)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 
 from vllm_supervisor.detect.positions import Activity, Apart, Position, ranks_apart
 from vllm_supervisor.detect.roster import Member
@@ -42,7 +43,7 @@ class Error:
     phase_count: int = 0  # start-up phases entered before it
     node: int = 0
 
-    @property
+    @cached_property
     def kind(self) -> tuple[object, ...]:
         return self.signature, self.raised, self.final, self.credit
 
@@ -125,7 +126,7 @@ class Engine:
 
     def note_error(self, error: Error) -> None:
         # Plain exceptions are common, and must not crowd out the rarer kinds.
-        if sum(other.kind == error.kind for other in self.errors) < MAX_ERRORS:
+        if [other.kind for other in self.errors].count(error.kind) < MAX_ERRORS:
             self.errors.append(error)
 
     def note_metrics(self, at: float, metrics: EngineMetrics | None) -> None:

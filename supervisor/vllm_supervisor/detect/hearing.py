@@ -45,7 +45,7 @@ def _hear(view: View, at: float, line: Line) -> Heard:
     meanings = view.policy.line_meanings.search(line.text)
     kinds = {kind: name for (kind, name), _ in meanings}
     if "ignore" in kinds or "request_error" in kinds or "background_error" in kinds:
-        view.aside = Aside(line, at, is_error="ignore" not in kinds)
+        view.aside = Aside(line, line.text, at, is_error="ignore" not in kinds)
     elif view.aside and not view.aside.takes(line, at):
         view.aside = None
     if "private" in kinds and "ignore" not in kinds and (view.up_at is not None or not line.level):

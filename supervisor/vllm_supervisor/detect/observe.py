@@ -2,7 +2,8 @@
 
 from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.errors import note_companion_line
-from vllm_supervisor.detect.output import read_line, recall
+from vllm_supervisor.detect.intake import read_lines
+from vllm_supervisor.detect.output import recall
 from vllm_supervisor.detect.positions import position_of
 from vllm_supervisor.detect.roster import Clues
 from vllm_supervisor.detect.view import View
@@ -32,8 +33,7 @@ def observe(view: View, at: float, finding: Finding) -> Finding:
     """Returns the finding as it may be kept: lines that may hold a client's text are empty."""
     match finding:
         case Printed(lines, node):
-            fit = (line if read_line(view, at, line, node) else "" for line in lines)
-            return Printed(tuple(fit), node)
+            return Printed(read_lines(view, at, lines, node), node)
         case Recalled():
             return recall(view, at, finding)
         case CompanionPrinted(log, lines):

@@ -19,7 +19,7 @@ MAX_SHAPES = 4096
 MAX_WARNINGS = 100
 STATISTICS_INTERVAL = 10.5  # seconds by which a line of statistics can trail the tokens
 _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it waits
-_VARYING = re.compile(r"\w*\d\w*")
+_VARYING = re.compile(r"\b[^\W\d]*+\d\w*")
 # These do not make a line any less of a novelty.
 _PLAIN = {"setting", "private", "relay", "harmless", "own_ray", "shared_ray"}
 # Any other line of an API server that takes requests may hold a client's text.
@@ -40,7 +40,7 @@ def recall(view: View, at: float, past: Recalled) -> Recalled:
         if any(not _ONCE_UP.isdisjoint(each.kinds) for each in heard):
             came_up = True
             break
-        kept.append(raw if _take_line(view, at, heard) else "")
+        kept.append(raw if take_line(view, at, heard) else "")
     unread = len(past.lines) - len(kept)
     view.line_count += unread
     if came_up or view.up_at is not None:
@@ -51,12 +51,8 @@ def recall(view: View, at: float, past: Recalled) -> Recalled:
     return Recalled((*kept, *[""] * unread), came_up)
 
 
-def read_line(view: View, at: float, raw: str, node: int = 0) -> bool:
-    """Whether the line is fit to keep. An empty one stands for one that was not."""
-    return _take_line(view, at, hear(view, at, raw, node) if raw else [])
-
-
-def _take_line(view: View, at: float, record: list[Heard]) -> bool:
+def take_line(view: View, at: float, record: list[Heard]) -> bool:
+    """Whether the line is fit to keep."""
     view.line_count += 1
     fit = [take_in(view, at, heard) for heard in record]
     return all(fit)
@@ -74,7 +70,7 @@ def take_in(view: View, at: float, heard: Heard) -> bool:
     if _may_quote_a_client(view, heard):
         return False
     if view.up_at is None and heard.kinds.keys() <= _PLAIN:
-        _note_novelty(view, at, line)
+        note_novelty(view, at, line, line.text)
     for meaning in heard.meanings:
         _interpret(view, at, line, meaning)
     view.last_lines[line.source].append(line.text)
@@ -99,11 +95,11 @@ def note_name(view: View, line: Line) -> None:
             view.refresh_roster()
 
 
-def _note_novelty(view: View, at: float, line: Line) -> None:
+def note_novelty(view: View, at: float, line: Line, text: str) -> None:
     """During start-up a new kind of line shows work. A loop that repeats itself does not."""
     if line.level in ("ERROR", "CRITICAL") or len(view.line_shapes) >= MAX_SHAPES:
         return
-    shape = hash(words := _VARYING.sub("", line.text[:60]))
+    shape = hash(words := _VARYING.sub("", text[:60]))
     if shape not in view.line_shapes and any(map(str.isalpha, words)):
         view.line_shapes.add(shape)
         _explain(view, at, line, "the log is moving")
@@ -158,7 +154,7 @@ def _note_rank(view: View, source: Source, groups: Mapping[str, str]) -> None:
 def _enter_phase(view: View, at: float, line: Line, phase: str) -> None:
     if phase != view.phase:
         view.phase, view.phase_since = phase, at
-    _note_novelty(view, at, line)
+    note_novelty(view, at, line, line.text)
     number = list(view.policy.phases).index(phase) + 1
     if view.address_is_guess and number == len(view.policy.phases):
         view.listening_at = at  # uvicorn's own word may be turned off

@@ -222,7 +222,7 @@ class View:
 
     def role_behind(self, line: Line) -> Role | None:
         """Old versions give the API server no prefix, and run the engine inside it."""
-        if line.place and self.policy.processes.frontend_files.matches(line.place):
+        if line.place and self.policy.processes.is_frontend_file(line.place):
             return Role.FRONTEND
         author = self.author(line)
         return author.role if author else None

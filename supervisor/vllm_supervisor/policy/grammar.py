@@ -1,6 +1,7 @@
 """The sections of a policy that say what vLLM looks like from outside."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Json
@@ -91,6 +92,10 @@ class Processes(Section):
     ray_worker: Regex
     resource_tracker: Regex
     shm_files: Regex
+
+    @cached_property
+    def is_frontend_file(self) -> Callable[[str], bool]:
+        return lru_cache(256)(self.frontend_files.matches)
 
     @cached_property
     def named(self) -> PatternSet[ProcessName]:

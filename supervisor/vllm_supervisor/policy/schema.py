@@ -1,5 +1,6 @@
 """A whole policy. docs/policy.md explains every key; the default values live in policies/."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
@@ -202,6 +203,11 @@ class Policy(Section):
             for pattern in signature.match
         ]
         return PatternSet(entries)
+
+    @cached_property
+    def line_kinds(self) -> Callable[[str], frozenset[str]]:
+        """The meanings of a line, without their ids and groups."""
+        return self.line_meanings.summarizer(lambda labels: frozenset(kind for kind, _ in labels))
 
     def hooks_for(self, event: HookEvent, cause: str | None) -> tuple[str, ...]:
         hooks = ((name, hook) for name, hook in self.hooks.items() if event in hook.events)

@@ -1,8 +1,9 @@
 """The kinds of value in a policy file. Each is read from text, as the user typed it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, Generic, TypeVar
 
 import re2
@@ -12,6 +13,7 @@ from vllm_supervisor.model.launch import Version
 from vllm_supervisor.policy.commands import split_command
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -64,7 +66,7 @@ class Pattern:
         return {name: value.decode(errors="replace") for name, value in groups if value is not None}
 
     def matches(self, text: str) -> bool:
-        return self.search(text) is not None
+        return self._compiled.search(_encode(text)) is not None
 
     def before(self, text: str) -> str | None:
         """What precedes the first match, or None."""
@@ -85,6 +87,20 @@ class PatternSet(Generic[T]):
             self._set.Compile()
         except re2.error:
             raise ValueError("the patterns together are too large; use smaller repeats") from None
+
+    @property
+    def sources(self) -> list[str]:
+        return [pattern.source for _, pattern in self._entries]
+
+    def summarizer(self, summarize: Callable[[list[T]], U]) -> Callable[[str], U]:
+        """A quicker search, for what depends only on the labels that match."""
+        match = getattr(self._set, "_set", self._set).Match  # its wrapper would add a third
+
+        @lru_cache(1024)
+        def summary(*hits: int) -> U:
+            return summarize([self._entries[index][0] for index in hits])
+
+        return lambda text: summary(*match(text.encode("utf-8", "replace")) or ())
 
     def search(self, text: str) -> list[tuple[T, dict[str, str]]]:
         """The label and named groups of each pattern that matches, in the order given."""

@@ -2,16 +2,19 @@
 
 import json
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LEVEL = "(DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 _TIME = r"(?:\d{4}-)?\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)?"
-_PREFIX = re.compile(r"\((?:([^()]{1,80}?) )?pid=(\d{1,10})(?:, ip=([^()\s]{1,64}))?\) ?")
-_HEADER = re.compile(rf"{_LEVEL}(?: {_TIME} \[?([^\s\]]+)\] ?|: +)")  # vLLM's, or uvicorn's
+_PREFIX = re.compile(r"\((?:([^()]{1,80}?) )?pid=(\d{1,10})(?:, ip=([^()\s]{1,64}))?\) ?", re.A)
+_HEADER = re.compile(rf"{_LEVEL}(?: {_TIME} \[?([^\s\]]+)\] ?|: +)", re.A)  # vLLM's, or uvicorn's
 # Whatever else stands before a record: a line number, a tag of some log tool, a stray byte.
 _RECORD = rf"(?:{_PREFIX.pattern})*+{_LEVEL}(?: {_TIME} |:  )"
 _STRAY = re.compile(rf"""[^'"]{{0,60}}?(?={_RECORD})|\W{{1,60}}?(?={_PREFIX.pattern})""")
+_DAY_AND_HOUR = re.compile(r"-\d\d \d\d:")
 _FOLDED_BY_RAY = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _QUOTED = re.compile(r"""(?<![A-Za-z])(['"`])(?:\\.|(?!\1).)*+(\1)?""")
 
@@ -34,23 +37,49 @@ class Line(NamedTuple):
 
 def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:
     """One line, or several where a JSON record holds a traceback."""
-    text = _ESCAPE.sub("", raw) if "\x1b" in raw else raw
-    text = text.removeprefix(logging_prefix)
-    if not text.startswith(("(", "{")) and (stray := _STRAY.match(text)):
-        text = text[stray.end() :]
-    source = name = level = place = None
-    while prefix := _PREFIX.match(text):  # forks and Ray stack them; the last one printed it
+    head, text = head_splitter(logging_prefix)(raw)
+    level, source, name, place = _parse_head(head, logging_prefix)
+    if not level and text.startswith("{") and (lines := _parse_record(text, source, name)):
+        return lines
+    return [Line(text, level, source, name, place)]
+
+
+@lru_cache(256)
+def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
+    """Parts a line into its prefixes and header, which many lines share, and the text."""
+    own = f"(?:{re.escape(logging_prefix)})?+" if logging_prefix else ""
+    whole = f"(?:{_PREFIX.pattern})*+{own}(?:{_HEADER.pattern})?"
+    match_head = re.compile(whole, re.ASCII).match
+
+    def split(text: str) -> tuple[str, str]:
+        if "\x1b" in text:
+            text = _ESCAPE.sub("", text)
+        if logging_prefix:
+            text = text.removeprefix(logging_prefix)
+        if text[:1] not in "({":
+            may_hold_record = "pid=" in text or ":  " in text or _DAY_AND_HOUR.search(text)
+            if may_hold_record and (stray := _STRAY.match(text)):
+                text = text[stray.end() :]
+        if "[repeated " in text:
+            text = _FOLDED_BY_RAY.sub("", text)
+        head = found[0] if (found := match_head(text)) else ""
+        return head, text.removeprefix(head)
+
+    return split
+
+
+@lru_cache(256)
+def _parse_head(
+    head: str, logging_prefix: str
+) -> tuple[str | None, Source | None, str | None, str | None]:
+    source = name = None
+    end = 0
+    while prefix := _PREFIX.match(head, end):  # forks and Ray stack them; the last one printed it
         pid = int(prefix[2])
         host = prefix[3] or (source.host if source and source.pid == pid else None)
-        source, name, text = Source(pid, host), prefix[1], text[prefix.end() :]
-    text = text.removeprefix(logging_prefix)
-    if "[repeated " in text:
-        text = _FOLDED_BY_RAY.sub("", text)
-    if text.startswith("{") and (lines := _parse_record(text, source, name)):
-        return lines
-    if header := _HEADER.match(text):
-        level, place, text = header[1], header[2], text[header.end() :]
-    return [Line(text, level, source, name, place)]
+        source, name, end = Source(pid, host), prefix[1], prefix.end()
+    header = _HEADER.match(head[end:].removeprefix(logging_prefix))
+    return (header[1], source, name, header[2]) if header else (None, source, name, None)
 
 
 def _parse_record(text: str, source: Source | None, name: str | None) -> list[Line]:
@@ -85,5 +114,6 @@ class LineSplitter:
     def feed(self, chunk: bytes) -> tuple[str, ...]:
         """The lines that `chunk` completes. An empty chunk is the end of the stream."""
         *lines, rest = (self._partial + (chunk or b"\n")).replace(b"\r", b"\n").split(b"\n")
-        self._partial = rest[: self.LONGEST]
-        return tuple(line[: self.LONGEST].decode(errors="replace") for line in lines if line)
+        longest = self.LONGEST
+        self._partial = rest[:longest]
+        return tuple([line[:longest].decode("utf-8", "replace") for line in lines if line])

@@ -1,0 +1,31 @@
+"""What the supervisor costs. Exits with 1 if a target is missed."""
+
+import sys
+import tempfile
+from argparse import ArgumentParser
+from pathlib import Path
+
+from benchmarks import machine
+from benchmarks.cost import diagnosing, idle, intake, throughput
+from benchmarks.cost.figures import Setting, table
+
+PARTS = {"idle": idle, "intake": intake, "throughput": throughput, "diagnose": diagnosing}
+
+
+def main() -> None:
+    parser = ArgumentParser(prog="python -m benchmarks.cost", description=__doc__)
+    parser.add_argument("--real", action="store_true", help="real vLLM, and full lengths")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
+    figures = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.only:
+            for figure in PARTS[name].measure(Setting(Path(folder), arguments.real)):
+                print(f"{figure.what}: {figure.measured}", file=sys.stderr)
+                figures.append(figure)
+    print(f"## Cost\n\n{machine.describe()}\n\n{table(figures)}")
+    sys.exit(0 if all(figure.is_met for figure in figures) else 1)
+
+
+if __name__ == "__main__":
+    main()

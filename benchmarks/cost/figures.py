@@ -1,0 +1,37 @@
+"""A measured figure, and the target that it is held to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Setting:
+    folder: Path
+    real: bool  # real vLLM, and full lengths
+
+
+@dataclass(frozen=True)
+class Figure:
+    what: str
+    measured: str
+    target: str
+    is_met: bool
+
+
+def under(what: str, value: float, limit: float, unit: str) -> Figure:
+    digits = 0 if value >= 30 else 1 if value >= 1 else 2
+    return Figure(what, f"{value:.{digits}f}{unit}", f"under {limit:g}{unit}", value < limit)
+
+
+def table(figures: Iterable[Figure]) -> str:
+    rows = (
+        f"| {f.what} | {f.measured} | {f.target} | {'met' if f.is_met else 'MISSED'} |"
+        for f in figures
+    )
+    return "\n".join(["| What | Measured | Target | |", "|---|--:|---|---|", *rows])
+
+
+def peak_mib(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024

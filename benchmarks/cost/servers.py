@@ -1,0 +1,34 @@
+"""Two-rank servers under the real daemon, on the default policy."""
+
+import sys
+from pathlib import Path
+
+from benchmarks.cost.figures import Setting
+from tests.edges.simulated import Simulated
+from tests.harness import Daemon, free_port
+from tests.real_vllm.server import RealVllm
+
+
+def simulator_command(port: int) -> list[str]:
+    module = [sys.executable, "-m", "vllm_supervisor.simulator"]
+    return [*module, "serve", "model", "-tp", "2", "--port", str(port)]
+
+
+def new_folder(setting: Setting, name: str) -> Path:
+    (folder := setting.folder / name).mkdir()
+    return folder
+
+
+def one_server(setting: Setting, name: str) -> RealVllm | Simulated:
+    folder = new_folder(setting, name)
+    return RealVllm(folder, "-tp", "2") if setting.real else simulated(folder)
+
+
+def simulated(folder: Path) -> Simulated:
+    return Simulated(folder, "-tp", "2", policy=None, patience=300)
+
+
+def fleet(folder: Path, size: int) -> Daemon:
+    targets = (f"  t{n}: {{command: {simulator_command(free_port())}}}\n" for n in range(size))
+    (config := folder / "config.yaml").write_text(f"version: 1\ntargets:\n{''.join(targets)}")
+    return Daemon(folder, (), options=["--config", config], patience=900)

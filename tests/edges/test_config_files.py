@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import cli
+from tests.hostile_yaml import HOSTILE
 from vllm_supervisor.daemon.settings import from_file
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.policy.config import Config, Entry, parse_config
@@ -66,6 +67,8 @@ targets:
         ("targets: {a: {command: env, env: {HF_TOKEN=secret}}}", "targets.a.env: an entry has no value; write KEY: VALUE"),
         ("targets: {a: {command: env, env: {KEY: *secret}}}", "begins with * in quotes"),
         ("listen: 9847\ntargets: {a: {container: a}}", ":2: listen: takes HOST:PORT"),
+        pytest.param(f"listen: h:{'9' * 5000}\ntargets: {{}}", ":2: listen: takes HOST:PORT", id="huge port"),
+        pytest.param("targets:\n a: &a {label: a}" + "".join(f"\n t{n}: *a" for n in range(1000)), ":2: targets: give 1,000 at most", id="many"),
         ("listen: http://h:1\ntargets: {a: {container: a}}", ":2: listen: takes HOST:PORT"),
         ("observe: maybe\ntargets: {a: {container: a}}", ":2: observe: expected true or false"),
         ("targets:\n  a: {container: a, observe: true}", ":3: targets.a.observe: unknown key; it belongs at the top of the file"),
@@ -82,6 +85,26 @@ def test_a_mistake_is_named_with_its_line(load, text, message):
     with pytest.raises(UsageError, match=re.escape(message)) as error:
         load(f"version: 1\n{text}")
     assert "secret" not in str(error.value).partition("c.yaml")[2]
+
+
+IMPOSSIBLE = "a number, date or tagged value is impossible"
+VLLM_S_OWN = {
+    **{name: (text, f"line {line}: {said}") for name, (text, line, said) in HOSTILE.items()},
+    "a large file": ("#" * 2**20 + "\n", "larger than the limit of 1 MiB"),
+    "a huge number": ("port: 0x" + "f" * 5000, IMPOSSIBLE),
+    "no such day": ("revision: 2026-02-30", IMPOSSIBLE),
+    "a date as a key": ("additional-config: {2026-02-03: a}", IMPOSSIBLE),
+    "a wrong tag": ("a: !!bool secret", IMPOSSIBLE),
+    "another wrong tag": ("a: !!timestamp secret", IMPOSSIBLE),
+}
+
+
+@pytest.mark.parametrize("name", VLLM_S_OWN)
+def test_vllm_s_own_config_file_has_limits_too(load, tmp_path, name):
+    text, message = VLLM_S_OWN[name]
+    (tmp_path / "v.yaml").write_text(text)
+    with pytest.raises(UsageError, match=re.escape(f"--config file {tmp_path}/v.yaml: {message}")):
+        load(f"version: 1\ntargets:\n a:\n  command: true serve m --config {tmp_path}/v.yaml")
 
 
 @pytest.mark.parametrize("style", ["|", ">", ""])

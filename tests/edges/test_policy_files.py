@@ -1,5 +1,7 @@
 """Policy files as people write them, and the message for each mistake."""
 
+import json
+import os
 import re
 from pathlib import Path
 
@@ -7,8 +9,9 @@ import pytest
 from pydantic import BaseModel
 
 from tests.causes_page import page
+from tests.hostile_yaml import HOSTILE
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.policy import failures, grammar, schema
+from vllm_supervisor.policy import failures, files, grammar, loading, mistakes, schema
 from vllm_supervisor.policy.document import PolicyError
 from vllm_supervisor.policy.loading import load_policy
 
@@ -134,14 +137,6 @@ def test_files_saved_on_windows(load, encoding):
     assert load(text.encode(encoding)).recovery.fallback is False
 
 
-HUGE_PATTERNS = "signatures:" + "".join(
-    f"\n  s{n}: {{match: '\\pL{{300}}x{n}', cause: unknown}}" for n in range(3)
-)
-BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
-    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
-)
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -190,11 +185,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("extends: [p.yaml]", "p.yaml:2: extends[0]: a cycle: p.yaml -> p.yaml"),
         ('extends: ""', "p.yaml:2: extends: no file or built-in policy named ''"),
         pytest.param(f"extends: {'x' * 300}", "is not a usable path", id="long name"),
-        pytest.param(HUGE_PATTERNS, "p.yaml:2: signatures: the patterns together are too large", id="huge"),
         ("extends: [gone.yaml]", "p.yaml:2: extends[0]: cannot read gone.yaml"),
-        ("a: &a [*a]", "p.yaml:2: a: expands to more than"),
-        pytest.param(BOMB, "expands to more than 50,000 values", id="alias bomb"),
-        pytest.param("a: " + "[" * 5000, "p.yaml:2: nested more than 20 deep", id="deep"),
         (b"```yaml\nversion: 1\n```", "p.yaml:1: a Markdown fence"),
         (b"", "p.yaml:1: the file is empty"),
         (b"version: 2", "p.yaml:1: version: this supervisor reads `version: 1`"),
@@ -207,6 +198,77 @@ def test_a_mistake_names_its_file_line_and_key(load, text, message):
     with pytest.raises(UsageError) as refusal:
         load(text)
     assert message in str(refusal.value)
+
+
+def matching(*patterns):
+    return f"signatures:\n  s:\n    cause: unknown\n    match: {json.dumps(patterns)}"
+
+
+EXCESSES = {
+    **{name: (text, f"p.yaml:{line + 1}: {said}") for name, (text, line, said) in HOSTILE.items()},
+    "a large file": ("#" * 2**20, "p.yaml is larger than the limit of 1 MiB"),
+    "a long value": ("a: " + "x" * 32_001, "p.yaml:2: a key or value may have 32,000 characters"),
+    "a long quote": ("stop: {drain: " + "1" * 9000 + "}", "111' is not a duration"),
+    "a huge number": ("retention: {incidents: " + "9" * 5000 + "}", "this number is too large"),
+    "an endless file": ("extends: /dev/zero", "p.yaml:2: extends: /dev/zero is larger than"),
+    "a wide extends": (f"extends: {['patient'] * 40}", "extends[32]: a policy may be made of 32"),
+    "a backreference": (matching(r"(a)\1"), "match[0]: not a pattern in RE2 syntax"),
+    "a look-ahead": (matching("(?=a)b"), "match[0]: not a pattern in RE2 syntax"),
+    "nested repeats": (matching("(a{999}){999}"), "invalid repetition size"),
+    "many groups": (matching("(" * 9000 + "a" + ")" * 9000), "p.yaml:5: signatures.s.match[0]: a pattern may have 2,000 characters"),
+    "a long pattern elsewhere": ("remedies: {text-only: {only_models: " + "a" * 2001 + "}}", "remedies.text-only.only_models: a pattern may have"),
+    "many patterns": (matching(*"a" * 2001), "match[2000]: a policy may add 2,000 patterns"),
+    "large patterns": (matching(*[r"\pL{100}"] * 500), "match[1]: with this one the patterns are too large"),
+    "one huge pattern": (matching(r"\pL{999}"), "match[0]: with this one the patterns are too large"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", EXCESSES)
+def test_an_excess_is_refused_in_a_few_words(load, name):
+    text, message = EXCESSES[name]
+    with pytest.raises(UsageError, match=re.escape(message)) as refusal:
+        load(text)
+    assert len(str(refusal.value)) < 700
+
+
+def test_only_the_first_mistakes_are_listed(load):
+    with pytest.raises(PolicyError) as refusal:
+        load("".join(f"key{n}: {'null' if n % 2 else 1}\n" for n in range(80)))
+    assert len(refusal.value.mistakes) == mistakes.MAX_MISTAKES
+
+
+def test_links_hide_no_cycle(load):
+    Path("link.yaml").symlink_to("p.yaml")
+    Path("loop.yaml").symlink_to("loop.yaml")
+    with pytest.raises(UsageError, match=r"a cycle: p\.yaml -> link\.yaml"):
+        load("extends: link.yaml")
+    with pytest.raises(UsageError, match=r"loop\.yaml"):
+        load("extends: loop.yaml")
+
+
+def test_a_diamond_s_files_count_once_towards_the_limit(load, monkeypatch):
+    for name, parent in ("a", "c.yaml"), ("b", "c.yaml"), ("c", "default"):
+        Path(f"{name}.yaml").write_text(f"version: 1\nextends: {parent}")
+    Path("p.yaml").write_text("version: 1\nextends: [a.yaml, b.yaml]")
+    read = set()
+    loading.read_policy(Path("p.yaml"), read)
+    monkeypatch.setattr(loading, "MAX_FILES", len(read))
+    load_policy("p.yaml")
+    monkeypatch.setattr(loading, "MAX_FILES", len(read) - 1)
+    with pytest.raises(UsageError, match="files at most"):
+        load_policy("p.yaml")
+
+
+def test_a_pipe_is_read_but_not_waited_for_without_end(load, monkeypatch):
+    monkeypatch.setattr(files, "PATIENCE", 0)
+    os.mkfifo("nobody.yaml")
+    with pytest.raises(UsageError, match=r"cannot read nobody\.yaml: not a file, and it did not"):
+        load("extends: nobody.yaml")
+    reading, writing = os.pipe()
+    os.write(writing, b"version: 1\nallow: host-ipc")
+    os.close(writing)
+    assert load_policy(f"/dev/fd/{reading}").allow == ("host-ipc",)
+    os.close(reading)
 
 
 def test_a_mistake_in_an_extended_file_is_placed_there(load):

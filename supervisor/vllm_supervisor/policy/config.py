@@ -2,16 +2,18 @@
 
 from contextlib import suppress
 from difflib import get_close_matches
+from itertools import islice
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
 
 from vllm_supervisor.policy.document import Document, PolicyError
-from vllm_supervisor.policy.mistakes import schema_mistakes, valid_keys
+from vllm_supervisor.policy.mistakes import MAX_MISTAKES, schema_mistakes, valid_keys
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import Argument, Section, Variable, Words, one_or_more, shaped
 
+MAX_TARGETS = 1000
 TARGET_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 CONTAINER_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}"
 
@@ -41,7 +43,7 @@ def docker_url(address: str) -> str:
 
 def host_and_port(address: str) -> tuple[str, int]:
     host, colon, port = address.rpartition(":")
-    if not colon or "/" in host or not port.isdecimal() or int(port) > 65535:
+    if not colon or "/" in host or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
         raise ValueError(f"takes HOST:PORT, such as 127.0.0.1:9847, not {address!r}")
     return host.strip("[]"), int(port)
 
@@ -108,10 +110,13 @@ def parse_config(document: Document) -> Config:
     try:
         config = Config.model_validate(document.data)
     except ValidationError as error:
-        mistakes = schema_mistakes(error, document, Config, {"a policy": Policy})
+        found = schema_mistakes(error, document, Config, {"a policy": Policy})
+        mistakes = islice(found, MAX_MISTAKES)
         raise PolicyError(*sorted(mistakes, key=lambda mistake: mistake.place)) from None
     if not config.targets:
         raise PolicyError(document.mistake(("targets",), "give at least one target"))
+    if len(config.targets) > MAX_TARGETS:
+        raise PolicyError(document.mistake(("targets",), f"give {MAX_TARGETS:,} at most"))
     owners: dict[str, str] = {}
     for name, entry in config.targets.items():
         if entry.container and (first := owners.setdefault(entry.container, name)) != name:

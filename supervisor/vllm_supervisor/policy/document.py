@@ -11,11 +11,10 @@ from pathlib import Path
 import yaml
 
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.policy.syntax import MAX_DEPTH, parser_fault, structure_fault, typography_fault
+from vllm_supervisor.policy.bounds import MAX_BYTES, TOO_LARGE, Refused
+from vllm_supervisor.policy.files import read_bounded
+from vllm_supervisor.policy.syntax import StrictLoader, parser_fault, typography_fault
 from vllm_supervisor.policy.values import Quoted
-
-MAX_BYTES = 2**20
-MAX_VALUES = 50_000
 
 _WITH_SECRETS = ("hooks", "targets")  # in their commands and variables
 _NO_VALUE = "has no value; write KEY: VALUE, and quote a value with a comma; `null` removes a key"
@@ -40,7 +39,12 @@ class Mistake:
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
         key = re.sub("=.*", "=...", key, flags=re.DOTALL)  # NAME=SECRET, typed as for a shell
         where = f"{self.place.file}:{self.place.line}"
-        return f"{where}: {key[1:]}: {self.message}" if key else f"{where}: {self.message}"
+        return ": ".join(filter(None, [where, _shortened(key[1:]), _shortened(self.message)]))
+
+
+def _shortened(text: str) -> str:
+    """A message may quote a value, and has its advice at the end."""
+    return text if len(text) <= 600 else f"{text[:200]}...{text[-200:]}"
 
 
 def _may_hold_secrets(key: KeyPath) -> bool:
@@ -87,12 +91,14 @@ class Document:
 
 def read_document(path: Path, *, built_in: bool = False) -> Document:
     """libyaml is much faster on our own files; for a user's, its messages are poorer."""
-    loader = yaml.CSafeLoader if built_in and yaml.__with_libyaml__ else yaml.SafeLoader
+    loader = yaml.CSafeLoader if built_in and yaml.__with_libyaml__ else StrictLoader
     file = str(path)
     text = _read_text(path)
     try:
-        fault = None if built_in else typography_fault(text) or structure_fault(text)
+        fault = None if built_in else typography_fault(text)
         root = None if fault else yaml.compose(text, loader)
+    except Refused as error:
+        fault = error.line, error.problem
     except yaml.MarkedYAMLError as error:
         fault = parser_fault(error)
     except yaml.reader.ReaderError as error:
@@ -109,12 +115,11 @@ def read_document(path: Path, *, built_in: bool = False) -> Document:
 
 def _read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+        raw = read_bounded(path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than the limit of 1 MiB")
+        raise UsageError(f"{path} is {TOO_LARGE}")
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return re.sub("\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
@@ -130,10 +135,9 @@ def _is_blank(node: yaml.Node) -> bool:
 class _Reader:
     def __init__(self, file: str) -> None:
         self._file = file
-        self._values = 0
         self.places: dict[KeyPath, Place] = {(): Place(file, 1)}
 
-    def mapping(self, node: yaml.MappingNode, key: KeyPath, depth: int = 0) -> dict[str, object]:
+    def mapping(self, node: yaml.MappingNode, key: KeyPath) -> dict[str, object]:
         inherited: dict[str, object] = {}
         own: dict[str, object] = {}
         for name_node, value_node in node.value:
@@ -142,8 +146,7 @@ class _Reader:
             name = name_node.value
             if name == "<<":
                 for base in reversed(self._merged_maps(value_node, key)):
-                    self._count(base, key, depth)
-                    inherited |= self.mapping(base, key, depth + 1)
+                    inherited |= self.mapping(base, key)
                 continue
             if node.flow_style and _is_blank(value_node) and _may_hold_secrets(key):
                 raise self._error(name_node, key, f"an entry {_NO_VALUE}")  # it may be half a value
@@ -151,7 +154,7 @@ class _Reader:
                 first = self.places[(*key, name)].line
                 raise self._error(name_node, (*key, name), f"repeats the key on line {first}")
             self.places[(*key, name)] = self._place(name_node)
-            own[name] = self._value(value_node, (*key, name), depth + 1)
+            own[name] = self._value(value_node, (*key, name))
         return inherited | own
 
     def _merged_maps(self, node: yaml.Node, key: KeyPath) -> list[yaml.MappingNode]:
@@ -161,15 +164,14 @@ class _Reader:
             raise self._error(node, key, "<< takes a map or a list of maps")
         return maps
 
-    def _value(self, node: yaml.Node, key: KeyPath, depth: int) -> object:
-        self._count(node, key, depth)
+    def _value(self, node: yaml.Node, key: KeyPath) -> object:
         if isinstance(node, yaml.MappingNode):
-            return self.mapping(node, key, depth)
+            return self.mapping(node, key)
         if isinstance(node, yaml.SequenceNode):
             items = []
             for index, item in enumerate(node.value):
                 self.places[(*key, index)] = self._place(item)
-                items.append(self._value(item, (*key, index), depth + 1))
+                items.append(self._value(item, (*key, index)))
             return items
         if _is_blank(node):  # a bad indent must not silently remove a whole section
             raise PolicyError(Mistake(self.places[key], key, _NO_VALUE))
@@ -180,12 +182,6 @@ class _Reader:
         except UnicodeDecodeError:
             raise self._error(node, key, "a \\u escape is half a character") from None
         return Quoted(text) if getattr(node, "style", None) else text
-
-    def _count(self, node: yaml.Node, key: KeyPath, depth: int) -> None:
-        self._values += 1
-        if self._values > MAX_VALUES or depth > MAX_DEPTH:
-            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
-            raise self._error(node, key[:1], f"expands to more than {limits}")
 
     def _place(self, node: yaml.Node) -> Place:
         return Place(self._file, node.start_mark.line + 1)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,12 +11,14 @@ from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.policy.config import Config
 from vllm_supervisor.policy.document import Document, KeyPath, Mistake, PolicyError, read_document
 from vllm_supervisor.policy.mistakes import (
+    MAX_MISTAKES,
     reference_mistakes,
     schema_mistakes,
     size_mistakes,
     suggestion,
     valid_keys,
 )
+from vllm_supervisor.policy.pattern_bounds import refuse_costly_patterns
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import one_or_more
 
@@ -37,17 +40,23 @@ def read_policy(path: Path, files: set[Path]) -> tuple[Policy, dict[str, object]
     """With its keys, merged. Adds each file that it reads to `files`, also if it then fails."""
     documents: dict[Path, Document] = {}
     _collect(path, documents, (), files)
+    refuse_costly_patterns(each for file, each in documents.items() if BUILT_IN not in file.parents)
     merged = Document()
     mistakes: list[Mistake] = []
+
+    def note(found: Iterator[Mistake]) -> None:
+        mistakes.extend(islice(found, MAX_MISTAKES - len(mistakes)))
+
     for document in documents.values():
         merged.places |= document.places
-        mistakes += _merge(merged.data, document.data, (), document)
+        note(_merge(merged.data, document.data, (), document))
     try:
         policy = Policy.model_validate(merged.data)
     except ValidationError as error:
-        mistakes += schema_mistakes(error, merged, Policy, {"a config file": Config})
+        note(schema_mistakes(error, merged, Policy, {"a config file": Config}))
     else:
-        mistakes += [*reference_mistakes(policy, merged), *size_mistakes(policy, merged)]
+        note(reference_mistakes(policy, merged))
+        note(size_mistakes(policy, merged))
     if mistakes:
         raise PolicyError(*sorted(mistakes, key=lambda mistake: mistake.place))
     return policy, merged.data
@@ -84,9 +93,10 @@ def _collect(
             parent = _locate(name, path.parent)
             if parent.resolve() in chain:
                 raise UsageError("a cycle: " + " -> ".join(p.name for p in (*chain, parent)))
-            if len(chain) + len(documents) >= MAX_FILES:
+            is_new = parent.resolve() not in documents
+            if index >= MAX_FILES or (is_new and len(chain) + len(documents) >= MAX_FILES):
                 raise UsageError(f"a policy may be made of {MAX_FILES} files at most")
-            if parent.resolve() not in documents:
+            if is_new:
                 _collect(parent, documents, chain, files)
         except PolicyError:
             raise

@@ -12,6 +12,8 @@ from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.policy.document import Document, KeyPath, Mistake
 from vllm_supervisor.policy.schema import Policy
 
+MAX_MISTAKES = 50  # that are listed; each suggestion takes a search
+_MOST_CHOICES = 500
 _A_MAP = "expected keys and values, each as KEY: VALUE"
 _PLAIN_WORDS = {
     "missing": "this key is required",
@@ -22,6 +24,7 @@ _PLAIN_WORDS = {
     "bool_parsing": "expected true or false",
     "bool_type": "expected true or false",
     "int_parsing": "expected a whole number",
+    "int_parsing_size": "this number is too large",
     "int_type": "expected a whole number",
     "float_parsing": "expected a number",
     "float_type": "expected a number",
@@ -32,6 +35,7 @@ Schemas = Mapping[str, type[BaseModel]]
 
 
 def suggestion(word: object, choices: Collection[str]) -> str:
+    choices = list(choices)[-_MOST_CHOICES:]  # the user's own come last
     if nearest := get_close_matches(str(word).lower(), choices, n=1, cutoff=0.55):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {', '.join(choices)}" if choices else "there is none to choose from"

@@ -4,7 +4,9 @@ import re
 
 import yaml
 
-MAX_DEPTH = 20
+from vllm_supervisor.policy.bounds import BoundedLoader, Refused
+
+LONGEST_VALUE = 32_000  # characters
 
 Fault = tuple[int, str]
 
@@ -42,18 +44,16 @@ def typography_fault(text: str) -> Fault | None:
     return None
 
 
-def structure_fault(text: str) -> Fault | None:
-    """The composer recurses, and drops a tag from its value in silence, so look before it does."""
-    depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        line = event.start_mark.line + 1 if event.start_mark else 1
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            return line, f"nested more than {MAX_DEPTH} deep"
+class StrictLoader(BoundedLoader):
+    """Our reader would drop a tag from its value in silence."""
+
+    def get_event(self) -> yaml.Event:
+        event = super().get_event()
         if (tag := getattr(event, "tag", None)) and tag not in _TAGS:
-            return line, _A_TAG
-    return None
+            raise Refused(event, _A_TAG)
+        if isinstance(event, yaml.ScalarEvent) and len(event.value) > LONGEST_VALUE:
+            raise Refused(event, f"a key or value may have {LONGEST_VALUE:,} characters at most")
+        return event
 
 
 def parser_fault(error: yaml.MarkedYAMLError) -> Fault:

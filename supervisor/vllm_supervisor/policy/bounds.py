@@ -1,0 +1,68 @@
+"""How much YAML is read. A small file can stand for a huge one, by aliases of aliases."""
+
+from dataclasses import dataclass
+
+import yaml
+
+MAX_BYTES = 2**20
+MAX_VALUES = 20_000  # keys among them
+MAX_DEPTH = 20
+TOO_LARGE = "larger than the limit of 1 MiB"
+
+
+class Refused(Exception):
+    """Valid YAML, which we do not read."""
+
+    def __init__(self, event: yaml.Event, problem: str) -> None:
+        self.line = event.start_mark.line + 1 if event.start_mark else 1
+        self.problem = problem
+
+
+@dataclass
+class _Size:
+    values: int = 1
+    characters: int = 0
+    levels: int = 0
+
+
+class BoundedLoader(yaml.SafeLoader):
+    """Adds up what each alias stands for as it reads, and stops at the first limit."""
+
+    def __init__(self, stream: str | bytes) -> None:
+        super().__init__(stream)
+        self._total = _Size(values=0)
+        self._open: list[tuple[str | None, _Size]] = []  # lists and maps, with their anchors
+        self._anchored: dict[str | None, _Size] = {}
+
+    def get_event(self) -> yaml.Event:
+        event: yaml.Event = super().get_event()  # type: ignore[no-untyped-call]
+        if isinstance(event, yaml.CollectionEndEvent):
+            self._finish(*self._open.pop())
+        elif isinstance(event, yaml.CollectionStartEvent):
+            self._open.append((event.anchor, self._count(event, _Size(levels=1))))
+        elif isinstance(event, yaml.ScalarEvent):
+            self._finish(event.anchor, self._count(event, _Size(characters=len(event.value))))
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in self._open):
+                raise Refused(event, "an alias stands inside its own anchor")
+            self._finish(None, self._count(event, self._anchored.get(event.anchor, _Size())))
+        return event
+
+    def _count(self, event: yaml.Event, size: _Size) -> _Size:
+        self._total.values += size.values
+        self._total.characters += size.characters
+        expanded = ", with the aliases expanded" if isinstance(event, yaml.AliasEvent) else ""
+        if len(self._open) + size.levels > MAX_DEPTH:
+            raise Refused(event, f"nested more than {MAX_DEPTH} deep{expanded}")
+        if self._total.values > MAX_VALUES:
+            raise Refused(event, f"more than {MAX_VALUES:,} keys and values{expanded}")
+        if self._total.characters > MAX_BYTES:
+            raise Refused(event, f"{TOO_LARGE}{expanded}")
+        return size
+
+    def _finish(self, anchor: str | None, size: _Size) -> None:
+        self._anchored[anchor] = size
+        for _, outer in self._open[-1:]:
+            outer.values += size.values
+            outer.characters += size.characters
+            outer.levels = max(outer.levels, size.levels + 1)

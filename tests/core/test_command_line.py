@@ -12,9 +12,17 @@ from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Change, Topology
 from vllm_supervisor.model.states import Stage
 from vllm_supervisor.recover.decide import decide
+from vllm_supervisor.vllm.arguments import flags_in
 from vllm_supervisor.vllm.editing import CannotEdit, apply_change
 from vllm_supervisor.vllm.secrets import Redactor
-from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address, topology_of
+from vllm_supervisor.vllm.settings import (
+    api_key_of,
+    endpoint_of,
+    shutdown_seconds,
+    states_its_address,
+    topology_of,
+)
+from vllm_supervisor.vllm.showing import shell_words, without_secrets
 from vllm_supervisor.vllm.versions import parse_version
 
 GRAPHS = {"--compilation-config.cudagraph_mode": "NONE"}
@@ -117,12 +125,51 @@ def test_an_edit_takes_effect_is_idempotent_and_leaves_the_rest_as_typed(groups)
     assert rest == " ".join(group for group in groups if group in OTHERS).split()
 
 
-@given(st.lists(st.text('-=._{}"O1cdpt ', max_size=8) | st.sampled_from(["-cc", "-dp", "--port"])))
-def test_any_command_line_can_be_read(words):
-    typed = command(shlex.join(["vllm", "serve", *words]), version=(0, 10))
-    assert topology_of(typed).engines
-    assert endpoint_of(typed).url.startswith("http")
-    assert apply_change(typed, Change(GRAPHS)).has("--compilation-config.cudagraph_mode", "NONE")
+@pytest.mark.parametrize(
+    ("typed", "change", "expected"),
+    [
+        ("vllm serve --served-model-name a -sc {} m", Change(remove_flags=("--speculative-config",)), "vllm serve m --served-model-name a"),
+        ("vllm serve --hf-token --enforce-eager m --enforce-eager", Change({"--enforce-eager": "false"}), "vllm serve m --hf-token --no-enforce-eager"),
+        ("vllm serve --seed 1 -- m", Change({"--dtype": "half"}), "vllm serve --seed 1 --dtype half -- m"),
+        ("vllm serve sh -cc {}", Change({"--dtype": "half"}), "vllm serve sh -cc {} --dtype half"),
+        ("env A=1 B=1 A=2 vllm serve m", Change(remove_env=("A",)), "env B=1 vllm serve m"),
+    ],
+)  # fmt: skip
+def test_an_edit_gives_no_other_word_a_new_meaning(typed, change, expected):
+    assert " ".join(apply_change(command(typed), change).launch.argv) == expected
+
+
+@pytest.mark.parametrize(
+    "flags", ["-cc" + ".a" * 2000 + "=1", "-cc '" + '{"a":[' * 450 + "]}" * 450 + "'"], ids=len
+)
+def test_deep_json_overflows_nothing(flags):
+    edited = apply_change(command(f"vllm serve m {flags}"), Change(GRAPHS))
+    assert edited.setting("--compilation-config.a.a") != ""
+    assert "cudagraph_mode" in shell_words(without_secrets(edited))
+
+
+@pytest.mark.parametrize("number", ["-1", "9" * 400], ids=len)
+def test_an_impossible_number_is_left_to_vllm(number):
+    typed = command(f"vllm serve m --port {number} --shutdown-timeout {number}")
+    assert (endpoint_of(typed).port, shutdown_seconds(typed)) == (8000, 0)
+
+
+def test_a_logged_number_of_thousands_of_digits_spoils_no_other_argument():
+    pairs = f"'a': 0x{'f' * 5000}, 'b': {'9' * 400}+1j, 'seed': 1}}"
+    assert flags_in(pairs)["--seed"] == ("1",)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """sh -c 'exec vllm serve m "$@"' - --api-key first SECRET""",
+        """sh -c 'exec "$@"' - vllm serve m --hf-tok=SECRET""",
+        shlex.join(["sh", "-c", shlex.join(["vllm", "serve", "--hf-token", "it's SECRET"])]),
+        """vllm serve m --lora-modules '[{"token": "a\\"SECRET"}]'""",
+    ],
+)
+def test_a_secret_is_found_behind_a_shell_and_in_a_list(text):
+    assert "SECRET" not in shell_words(without_secrets(command(text)))
 
 
 @pytest.mark.parametrize(

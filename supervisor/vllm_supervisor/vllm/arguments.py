@@ -49,6 +49,8 @@ def _split(pairs: str) -> Iterator[str]:
 
 def _literal(text: str) -> object:
     try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        value = ast.literal_eval(text)
+        str(value)  # which refuses a number of thousands of digits
+    except (ValueError, SyntaxError, TypeError, OverflowError, MemoryError, RecursionError):
         return _UNREADABLE
+    return value

@@ -14,6 +14,7 @@ from vllm_supervisor.model.launch import Launch, Version
 from vllm_supervisor.policy.grammar import Alias, CommandLineGrammar, Meaning
 from vllm_supervisor.vllm.versions import within
 
+_DEEPEST = 32  # levels of JSON, or dots in a key; far more would overflow the stack
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash"}
 _OPTION = re.compile(r"-(?![\d.]|$)[^\s=]+(=|$)")  # not "-1", nor a value with a space in it
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -37,9 +38,11 @@ class Command:
     ) -> None:
         self.launch, self.grammar, self.version = launch, grammar, version
         self._aliases = {name: _meaning(alias, version) for name, alias in grammar.aliases.items()}
-        self.in_shell_text = (script := _shell_text(launch.argv)) is not None
+        self._script_at = _shell_text_index(launch.argv)
+        self.in_shell_text = self._script_at is not None
         self.words = launch.argv
-        if script is not None:
+        if self._script_at is not None:
+            script = _shell_words(launch.argv[self._script_at])
             self.words = tuple(Template(word).safe_substitute(launch.env) for word in script)
         start = _first_vllm_argument(self.words)
         self.editable = start is not None and not self.in_shell_text
@@ -48,6 +51,13 @@ class Command:
             *self._parse(self._config_words(), first=0, in_argv=False),
             *self._parse(self.words, self.start, in_argv=True),
         ]
+
+    @property
+    def passed_on(self) -> "Command | None":
+        """The words after `sh -c TEXT`, which the text may or may not give to vLLM."""
+        if self._script_at is None or not (rest := self.launch.argv[self._script_at + 1 :]):
+            return None
+        return Command(Launch(("vllm", "serve", *rest)), self.grammar, self.version)
 
     @property
     def assignments(self) -> dict[str, int]:
@@ -104,7 +114,8 @@ class Command:
 
     def number(self, flag: str) -> int | None:
         with suppress(ValueError):
-            return int(self.value(flag) or "")
+            if abs(number := int(self.value(flag) or "")) < 2**63:
+                return number
         return None
 
     def dotted_spelling(self, flag: str) -> str | None:
@@ -150,10 +161,10 @@ class Command:
         return name == flag or (shortened and name.startswith("--") and len(name) > 2)
 
     def _parse(self, words: Sequence[str], first: int, in_argv: bool) -> Iterator[Option]:
-        starts = [index for index in range(first, len(words)) if _OPTION.match(words[index])]
+        starts = [index for index in range(first, len(words)) if is_option(words[index])]
         for index, end in zip(starts, [*starts[1:], len(words)], strict=False):
             typed, attached, value = self._spell_out(words[index]).partition("=")
-            spelling, *key = typed.split(".")
+            spelling, *key = typed.split(".", _DEEPEST)
             spelling = spelling.replace("_", "-")
             alias = self._aliases.get(spelling)
             yield Option(
@@ -190,15 +201,29 @@ class Command:
         return words
 
 
+def is_option(word: str) -> bool:
+    return bool(_OPTION.match(word))
+
+
 def as_switch(value: str) -> bool | None:
     return {"true": True, "false": False}.get(value.lower())
 
 
 def json_or_text(text: str) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError):
         return text
+    level = [value]
+    for _ in range(_DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in _nested(level))
+        if not (level := [item for items in inner for item in items]):
+            return value
+    return text
+
+
+def _nested(values: list[Any]) -> Iterator[Any]:
+    return (value for value in values if isinstance(value, dict | list))
 
 
 def put(tree: dict[str, Any], key: Sequence[str], value: object) -> None:
@@ -214,25 +239,30 @@ def _meaning(alias: Alias, version: Version | None) -> Meaning:
     return former if former and within(version, None, former.before) else alias
 
 
-def _shell_text(argv: Sequence[str]) -> tuple[str, ...] | None:
-    """The words of `sh -c TEXT`. They can be read, but not safely rewritten."""
-    shell = next((i for i, word in enumerate(argv) if PurePath(word).name in _SHELLS), len(argv))
+def _shell_text_index(argv: Sequence[str]) -> int | None:
+    """Of the TEXT in `sh -c TEXT`. Its words can be read, but not safely rewritten."""
+    wrapper = argv[: _first_vllm_argument(argv)]
+    shell = next((i for i, word in enumerate(wrapper) if PurePath(word).name in _SHELLS), len(argv))
     for index in range(shell + 1, len(argv) - 1):
         if re.fullmatch(r"-[a-z]*c", argv[index]):
-            with suppress(ValueError):
-                return tuple(shlex.split(argv[index + 1].replace("\\\n", " ")))
-            return ()
+            return index + 1
         if not argv[index].startswith("-") and argv[index - 1] != "-o":
             break
     return None
 
 
+def _shell_words(text: str) -> list[str]:
+    with suppress(ValueError):
+        return shlex.split(text.replace("\\\n", " "))
+    return []
+
+
 def _first_vllm_argument(words: Sequence[str]) -> int | None:
     """What comes before it is a wrapper's: `uv run`, `numactl`, `python -m`."""
+    last = max((i for i, word in enumerate(words) if not _ASSIGNMENT.fullmatch(word)), default=0)
     for index, word in enumerate(words):
         if re.search(r"(^vllm\.entrypoints\..*api_server|api_server\.py)$", word):
             return index + 1
-        has_arguments = any(not _ASSIGNMENT.fullmatch(later) for later in words[index + 1 :])
-        if word == "serve" and (has_arguments or "vllm" in PurePath(words[index - 1]).name):
+        if word == "serve" and (index < last or "vllm" in PurePath(words[index - 1]).name):
             return index + 1  # but not that of `make serve`
     return None

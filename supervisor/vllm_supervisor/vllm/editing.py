@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from vllm_supervisor.model.launch import SHM_SIZE, Change, Launch
-from vllm_supervisor.vllm.command import Command, Option, as_switch, json_or_text, put
+from vllm_supervisor.vllm.command import Command, Option, as_switch, is_option, json_or_text, put
 from vllm_supervisor.vllm.versions import within
 
 
@@ -89,19 +89,29 @@ def _replace(command: Command, uses: Sequence[Option], words: list[str], arity: 
     if not command.editable:
         raise CannotEdit("the flags are inside a script")
     argv = list(command.launch.argv)
+    strays: list[str] = []
     for use in reversed(uses):
         if use.index is not None:
-            width = 1 if use.attached else 1 + min(arity, len(use.values))
-            argv[use.index : use.index + width], words = words, []
-    return replace(command.launch, argv=(*argv, *words))
+            end = use.index + (1 if use.attached else 1 + min(arity, len(use.values)))
+            # The flag before would take what follows, which is the model, for a value of its own.
+            while not words and end < len(argv) and not is_option(argv[end]):
+                strays.append(argv.pop(end))
+            argv[use.index : end], words = words, []
+    end = argv.index("--", command.start) if "--" in argv[command.start :] else len(argv)
+    argv[end:end] = words
+    first = command.start + command.model_comes_first
+    argv[first:first] = strays
+    return replace(command.launch, argv=tuple(argv))
 
 
 def _set_variable(command: Command, name: str, value: str | None) -> Launch:
     argv, env = list(command.launch.argv), dict(command.launch.env)
-    if (index := command.assignments.get(name)) is not None:
+    if name in command.assignments:
         if command.in_shell_text:
             raise CannotEdit(f"{name} is set inside a script")
-        argv[index : index + 1] = [] if value is None else [f"{name}={value}"]
+        for index in reversed(range(command.start)):
+            if argv[index].startswith(f"{name}="):
+                argv[index : index + 1] = [] if value is None else [f"{name}={value}"]
     if value is None:
         env.pop(name, None)
     else:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shlex
 from collections.abc import Iterator
 
 from vllm_supervisor.policy.values import Pattern
@@ -25,8 +26,11 @@ class Redactor:
 
     def __init__(self, command: Command) -> None:
         self._secret_names = command.grammar.secret_names
-        values = {value for value in _secrets_of(command) if value and value not in _NO_VALUE}
-        spellings = {form for v in values for form in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
+        found = (
+            value for each in (command, command.passed_on) if each for value in _secrets_of(each)
+        )
+        values = {value for value in found if value and value not in _NO_VALUE}
+        spellings = {form for value in values for form in _spellings(value)}
         patterns = [
             re.escape(text) if len(text) >= _SHORTEST_GUESS else rf"(?<!\w){re.escape(text)}(?!\w)"
             for text in sorted(spellings, key=len, reverse=True)
@@ -41,11 +45,12 @@ class Redactor:
         text = self.known(text)
         for name in reversed(list(_NAME.finditer(text))):
             in_prose = name[0] == f"{name[1]} " and not name[1].startswith("--")
-            if in_prose or not self._secret_names.matches(name[1]):
+            is_switch = text.startswith("--", name.end())
+            if in_prose or is_switch or not self._secret_names.matches(name[1]):
                 continue
             several = name[0].replace("_", "-") == "--api-key "
             value = (several and _WORDS.match(text, name.end())) or _VALUE.match(text, name.end())
-            if value and value[0] not in _NO_VALUE and not value[0].startswith("--"):
+            if value and value[0] not in _NO_VALUE:
                 text = text[: value.start()] + MASK + text[value.end() :]
         return text
 
@@ -64,6 +69,13 @@ def launch_id(command: Command) -> str:
     return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
 
 
+def _spellings(secret: str) -> Iterator[str]:
+    """As it is, and within the quotes of Python, JSON and a shell."""
+    yield from (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1])
+    if "'" in secret:
+        yield from (shlex.quote(secret)[1:-1], secret.replace("'", r"'\''"))
+
+
 def _secrets_of(command: Command) -> Iterator[str | None]:
     names = command.grammar.secret_names
     yield api_key_of(command)
@@ -75,13 +87,15 @@ def _secrets_of(command: Command) -> Iterator[str | None]:
     yield from _under_secret_names(dict(command.env), names)
 
 
-def _under_secret_names(tree: object, names: Pattern) -> Iterator[str]:
-    for name, value in tree.items() if isinstance(tree, dict) else ():
-        if isinstance(value, list):
-            yield from (s for each in value for s in _under_secret_names({name: each}, names))
-        elif not isinstance(value, str):
-            yield from _under_secret_names(value, names)
-        elif value.startswith("{"):
-            yield from _under_secret_names(json_or_text(value), names)
-        elif len(value) >= _SHORTEST_GUESS and names.matches(name):
+def _under_secret_names(tree: dict[str, str], names: Pattern) -> Iterator[str]:
+    pending: list[tuple[str, object]] = list(tree.items())
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, str) and value.startswith(("{", "[")):
+            value = json_or_text(value)
+        if isinstance(value, dict):
+            pending += value.items()
+        elif isinstance(value, list):
+            pending += ((name, each) for each in value)
+        elif isinstance(value, str) and len(value) >= _SHORTEST_GUESS and names.matches(name):
             yield value

@@ -11,9 +11,10 @@ def endpoint_of(command: Command) -> Endpoint | None:
     """None for a server without HTTP."""
     if command.switch("--headless") or command.switch("--grpc"):
         return None
+    port = command.number("--port") or 0
     return Endpoint(
         host=command.value("--host") or "0.0.0.0",
-        port=command.number("--port") or DEFAULT_PORT,
+        port=port if 0 < port < 2**16 else DEFAULT_PORT,  # vLLM itself will say what is wrong
         unix_socket=command.value("--uds"),
         certificate=command.value("--ssl-certfile"),
         certificate_key=command.value("--ssl-keyfile"),

@@ -1,6 +1,7 @@
 """`diagnose`: verdicts from a log alone."""
 
 import json
+import tracemalloc
 from dataclasses import asdict
 
 import pytest
@@ -8,9 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.saved_logs import UP, answered, api_says, diagnose, rank_says, read_log, says, statistics
-from tests.timeline import SHM_WARNING
+from tests.timeline import SHM_WARNING, policy
 from vllm_supervisor.report.diagnosis_text import diagnosis_text
 from vllm_supervisor.review import log as log_module
+from vllm_supervisor.review import start as start_module
+from vllm_supervisor.saved.entries import Entry
 
 BANNER = api_says("vLLM API server version 0.14.0")
 LOADING = says("Starting to load model m...")
@@ -176,6 +179,47 @@ def test_only_the_latest_starts_are_kept(monkeypatch):
     monkeypatch.setattr(log_module, "MAX_STARTS", 2)
     log = read_log(*FAILED_START * 6)
     assert ([start.first_line for start in log.starts], log.unlisted) == ([13, 17, 21], 3)
+
+
+ENGINE_START = "Initializing a V1 LLM engine (v0.14.0)"
+ENDLESS = {  # the origin and text of the nth line
+    "programs": lambda n: (f"{n:01000}", "hello"),
+    "processes": lambda n: (None, says("x" * 4000, who=f"p pid={n // 15}")),
+    "servers with errors": lambda n: (str(n // 20), says("ValueError: " + "x" * 4000, "ERROR")),
+    "engines": lambda n: (None, json.dumps({"message": ENGINE_START, "processName": f"{n:01000}"})),
+}
+
+
+@pytest.mark.parametrize("name", ENDLESS)
+def test_memory_does_not_grow_with_the_log(name, monkeypatch):
+    for limit, value in ("MAX_STARTS", 1), ("MAX_ORIGINS", 30), ("MAX_WEIGHT", 40_000):
+        monkeypatch.setattr(log_module, limit, value)
+    monkeypatch.setattr(start_module, "MAX_ENGINES", 8)
+    reader, held = log_module.LogReader(policy()), []
+    reader.read(Entry(1, BANNER, None, None))
+    tracemalloc.start()
+    try:
+        for number in range(2, 400):
+            origin, text = ENDLESS[name](number)
+            reader.read(Entry(number, text, None, origin))
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert max(held[250:]) - max(held[:150]) < 60_000
+
+
+def test_a_companion_s_lines_do_not_revive_the_error_of_a_refused_request():
+    refused = [api_says(f"ValueError: {OOM}", "ERROR"), answered(400)]
+    before, after = ([f"llm-1 | {line}" for line in part] for part in (SERVED, [*refused, DEAD]))
+    assert diagnose(*before, *after).cause == "unknown"
+    assert diagnose(*before, "db-1 | all is well here", *after).cause == "unknown"
+
+
+def test_a_crowd_of_other_programs_does_not_split_a_server_s_start(monkeypatch):
+    monkeypatch.setattr(log_module, "MAX_ORIGINS", 3)
+    first, *rest = (f"[pod/llm/vllm] {line}" for line in FAILED_START)
+    log = read_log(first, *(f"[pod/p{n}/c] hello" for n in range(5)), *rest)
+    assert [(start.first_line, start.cause) for start in log.starts] == [(1, "gpu-oom")]
 
 
 @given(

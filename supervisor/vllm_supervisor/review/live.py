@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from vllm_supervisor.detect.hearing import hear
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.review.log import begins_anew
-from vllm_supervisor.review.start import Start
+from vllm_supervisor.review.start import Start, blank_views
 
 
 class LiveLog:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy  # for the next start
-        self.start = Start(policy, None, 1)
+        self.start = Start(blank_views(policy)(), None, 1)
 
     def read(self, at: float, lines: Sequence[str]) -> Iterator[tuple[Start, list[str]]]:
         """The lines, by the start that they belong to."""
@@ -22,7 +22,7 @@ class LiveLog:
                 if begins_anew(self.start, heard):
                     if own:
                         yield self.start, own
-                    self.start, own = Start(self.policy, None, 1), []
+                    self.start, own = Start(blank_views(self.policy)(), None, 1), []
                     self.start.timeline.move_to(at)
                 self.start.read(self.start.last_line + 1, heard)
             own.append(line)

@@ -1,6 +1,7 @@
 """Tell apart the programs in a saved log, and the starts of each."""
 
 from collections import deque
+from operator import attrgetter
 
 from vllm_supervisor.detect.errors import note_companion_line
 from vllm_supervisor.detect.hearing import Heard, Voice, hear
@@ -8,11 +9,13 @@ from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.report import LogReport, StartReport, Verdict
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.review.conclusion import conclude
-from vllm_supervisor.review.start import Start
+from vllm_supervisor.review.start import Start, blank_views
+from vllm_supervisor.review.weight import OVERHEAD, weight_of
 from vllm_supervisor.saved.entries import Entry
 
 MAX_STARTS = 200  # the latest are listed
 MAX_ORIGINS = 256
+MAX_WEIGHT = 32 << 20  # bytes, of all open starts
 _ABOUT_OTHERS = {"systemd", "kernel"}  # their lines are about whichever server is running
 _LONGEST_STOP = 120  # seconds, after which a line is no longer part of it
 _BEGINNINGS = {"start", "engine_start", "listening"}
@@ -21,14 +24,18 @@ _GRAVITY = [Verdict.INCONCLUSIVE, Verdict.HEALTHY, Verdict.HUNG, Verdict.FAILED]
 
 class LogReader:
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._blank_view = blank_views(policy)
         self._open: dict[str | None, Start] = {}  # by origin
         self._origin: str | None = None
         self._server: Start | None = None  # that spoke last
         self._closed: deque[StartReport] = deque(maxlen=MAX_STARTS)
         self._closed_count = 0
+        self._unweighed = 0  # bytes that the latest lines may have added
 
     def read(self, entry: Entry) -> None:
+        self._unweighed += OVERHEAD + entry.text.__sizeof__()
+        if self._unweighed > MAX_WEIGHT // 2:
+            self._lighten()
         if entry.origin in _ABOUT_OTHERS and self._server:
             self._read_about(self._server, entry)
             return
@@ -44,9 +51,7 @@ class LogReader:
         if start.is_server:
             self._server = start
         elif self._server and start.origin and not self._server.asked_to_stop:
-            view = self._server.view
-            view.companion_line_counts[start.origin] = entry.number - 1
-            note_companion_line(view, self._server.timeline.now, start.origin, entry.text)
+            _note_companion(self._server, start.origin, entry)
 
     def report(self) -> LogReport | None:
         """None if nothing in the log comes from vLLM."""
@@ -66,17 +71,42 @@ class LogReader:
             for heard in hear(server.view, server.timeline.now, entry.text):
                 server.read(entry.number, heard)
 
+    def _lighten(self) -> None:
+        """The quietest programs first lose their latest lines, and then end where they are."""
+        self._unweighed = 0
+        starts = sorted(self._open.values(), key=lambda start: start.last_line)
+        excess = sum(weight_of(start.view) for start in starts) - MAX_WEIGHT
+        for start in starts:
+            if excess > 0:
+                excess -= weight_of(start.view)
+                for lines in start.view.last_lines.values():
+                    lines.clear()
+                excess += weight_of(start.view)
+        for start in starts[:-1]:
+            if excess > 0:
+                excess -= weight_of(start.view)
+                self._close(start.origin)
+
     def _begin(self, entry: Entry) -> Start:
         self._close(self._origin)
         if len(self._open) >= MAX_ORIGINS:
-            self._close(min(self._open, key=lambda origin: self._open[origin].last_line))
-        start = self._open[self._origin] = Start(self._policy, self._origin, entry.number)
+            # A crowd of other programs must not push out the server.
+            self._close(min(self._open.values(), key=attrgetter("is_server", "last_line")).origin)
+        start = self._open[self._origin] = Start(self._blank_view(), self._origin, entry.number)
         return start
 
     def _close(self, origin: str | None) -> None:
         if (start := self._open.pop(origin, None)) and start.is_server:
             self._closed.append(conclude(start))
             self._closed_count += 1
+
+
+def _note_companion(server: Start, origin: str, entry: Entry) -> None:
+    """The view adds up the lines of its logs to order errors. Here all are lines of one file."""
+    view = server.view
+    view.line_count, view.companion_line_counts[origin] = 0, entry.number - 1
+    note_companion_line(view, server.timeline.now, origin, entry.text)
+    view.companion_line_counts.clear()
 
 
 def _gravity(report: StartReport) -> tuple[bool, int, bool, int]:

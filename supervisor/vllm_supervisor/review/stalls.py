@@ -58,10 +58,8 @@ class Stalls:
         before its first token. `before` and `resumed` are the lines of the two before this one.
         """
         for engine in self._view.engines.values():
-            warned = [
-                quote.line for each in engine.stall.shm_warnings.values() for _, quote in each
-            ]
-            if warned and resumed > max(warned) and before < min(warned):
+            runs = engine.stall.shm_warnings.values()
+            if runs and all(before < run[0][1].line and run[-1][1].line < resumed for run in runs):
                 engine.advance(now, now - STATISTICS_INTERVAL, token=True)
                 self.note_tokens(engine, now)
 

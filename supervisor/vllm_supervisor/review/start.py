@@ -1,8 +1,9 @@
 """One start of a server in a saved log. Its own lines stand in for the probes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.errors import as_if_serving
@@ -42,11 +43,16 @@ class Latest:
     successes: tuple[int, int] = (0, 0)
 
 
+def blank_views(policy: Policy) -> Callable[[], View]:
+    """Of a launch of which nothing is known yet."""
+    unknown = Command(Launch(("vllm",)), policy.command_line)
+    return partial(View, policy, topology_of(unknown), Redactor(unknown), launched_at=0)
+
+
 class Start:
-    def __init__(self, policy: Policy, origin: str | None, first_line: int) -> None:
-        self.origin, self.first_line, self.last_line = origin, first_line, first_line
-        unknown = Command(Launch(("vllm",)), policy.command_line)
-        self.view = View(policy, topology_of(unknown), Redactor(unknown), launched_at=0)
+    def __init__(self, view: View, origin: str | None, first_line: int) -> None:
+        self.view, self.origin = view, origin
+        self.first_line = self.last_line = first_line
         self.timeline, self.stalls, self.latest = PhaseClock(), Stalls(self.view), Latest()
         self.is_server = False  # it prints what only vLLM prints
         self.is_vllm = False  # that, or it may be a piece of vLLM's log
@@ -54,6 +60,7 @@ class Start:
         self.openings: set[str] = set()  # the kinds of first line seen
         self.phase_line: Quote | None = None  # the last that showed where start-up is
         self._flags: Flags = {}
+        self._sized_by: tuple[object, ...] = ()  # what the topology was last worked out from
 
     @property
     def command(self) -> Command:
@@ -133,7 +140,7 @@ class Start:
         own_words = heard.voice is Voice.SERVER or view.up_at is None
         for (kind, name), groups in heard.meanings if own_words else ():
             self._interpret(kind, name, groups, Quote(number, line.text))
-        if own_words and "engine_start" in kinds:
+        if own_words and "engine_start" in kinds and len(self.engines_started) <= MAX_ENGINES:
             self.engines_started.add(line.name)
         members = view.members
         note_name(view, line)  # first, so that an error finds its engine
@@ -196,9 +203,12 @@ class Start:
 
     def _learn_topology(self) -> None:
         view = self.view
-        topology = replace(topology_of(self.command), all_local=False)
-        if topology != view.topology:
-            view.topology = topology
-            view.refresh_roster()
+        known = self._flags, len(view.settings), len(view.switches), view.version
+        if known != self._sized_by:
+            self._sized_by = known
+            topology = replace(topology_of(self.command), all_local=False)
+            if topology != view.topology:
+                view.topology = topology
+                view.refresh_roster()
         for member in view.members.values():
             self._engine(member.engine)

@@ -3,10 +3,12 @@
 Commands import the heavy packages only when they run, so that `status` starts quickly.
 """
 
+import errno
 import gc
 import io
+import os
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -27,6 +29,7 @@ from vllm_supervisor.cli import (
 from vllm_supervisor.cli.common import EXIT_USAGE
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.report.text import printable
+from vllm_supervisor.store.directory import DISK_TROUBLE
 
 app = typer.Typer(
     help="Keeps vLLM servers answering: finds hangs, names the rank, restarts or falls back.",
@@ -72,9 +75,23 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # logs hold more than ASCII
     try:
-        app(prog_name="vllm-supervisor")
+        try:
+            app(prog_name="vllm-supervisor")
+        finally:
+            gc.freeze()  # likewise of our exit
+            if sys.stdout:
+                sys.stdout.flush()
     except UsageError as error:
-        print(f"vllm-supervisor: {printable(str(error))}", file=sys.stderr)
-        sys.exit(EXIT_USAGE)
-    finally:
-        gc.freeze()  # likewise of our exit
+        _fail(str(error))
+    except OSError as error:
+        if error.filename or error.errno not in (*DISK_TROUBLE, errno.EPIPE):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        if error.errno == errno.EPIPE:  # the reader has seen enough
+            sys.exit(1)
+        _fail(f"cannot write the output: {error.strerror}")
+
+
+def _fail(reason: str) -> NoReturn:
+    print(f"vllm-supervisor: {printable(reason)}", file=sys.stderr)
+    sys.exit(EXIT_USAGE)

@@ -7,9 +7,6 @@ import typer
 
 from vllm_supervisor.cli.common import AsJson, StateDir
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.report.incident_markdown import incident_markdown
-from vllm_supervisor.report.incident_record import completed
-from vllm_supervisor.report.incident_text import control_table, incident_table, incident_text
 from vllm_supervisor.store.database import read_controls, read_incident, read_incidents
 from vllm_supervisor.store.directory import StateDirectory
 
@@ -28,6 +25,10 @@ def incidents(
     ] = False,
 ) -> None:
     """List past failures, oldest first, with what was done about each."""
+    from vllm_supervisor.report.incident_markdown import incident_markdown
+    from vllm_supervisor.report.incident_record import completed
+    from vllm_supervisor.report.incident_text import control_table, incident_table, incident_text
+
     if markdown and as_json:
         raise UsageError("give either --markdown or --json, not both")
     if markdown and number is None:

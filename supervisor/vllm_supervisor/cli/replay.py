@@ -7,8 +7,6 @@ import typer
 
 from vllm_supervisor.cli.common import AsJson, PolicyName, StateDir
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.report.incident_record import completed
-from vllm_supervisor.report.replay_text import comparison, replay_text
 from vllm_supervisor.store.database import read_incident, read_recording
 from vllm_supervisor.store.directory import StateDirectory
 
@@ -21,6 +19,8 @@ def replay(
 ) -> None:
     """Run an incident's recording through a policy, and compare the decisions. Changes nothing."""
     from vllm_supervisor.policy.loading import load_policy
+    from vllm_supervisor.report.incident_record import completed
+    from vllm_supervisor.report.replay_text import comparison, replay_text
     from vllm_supervisor.review.replay import replay as judge_again
     from vllm_supervisor.store.recordings import decode
 

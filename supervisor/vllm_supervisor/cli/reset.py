@@ -14,6 +14,7 @@ from vllm_supervisor.cli.control import (
     operator,
 )
 from vllm_supervisor.model.controls import Control, ControlRecord
+from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.database import read_histories
 from vllm_supervisor.store.directory import StateDirectory
@@ -56,4 +57,6 @@ def _reset_unsupervised(target: str | None, note: str | None, directory: StateDi
             store.save_control(
                 ControlRecord(name, time.time(), Control.RESET, _DONE, operator(), note)
             )
+        if store.is_behind:
+            raise UsageError(f"{name} is not reset, as {directory.database} cannot be written")
     say(_DONE)

@@ -35,6 +35,8 @@ from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address
 
 Work = Coroutine[None, None, seen.Event]
+_TICK = seen.Tick()
+_SLACK = 1e-4  # seconds; a timer may fire a hair early, which must not repeat its tick
 _BROKEN = "the probe itself failed; see the supervisor's log"
 
 
@@ -93,16 +95,20 @@ class Driver:
             watching = persist(watch, "watching the server", self.target, self._log)
             self._tasks.add(asyncio.create_task(watching))
         try:
-            while not self._gave_up.done():
-                self.feed(seen.Tick())
-                tick = min(0.5, self.target.policy.probes.interval / 2)
-                await asyncio.wait([self._gave_up], timeout=tick)
+            self._tick()
+            return await self._gave_up
         finally:
+            self._next_tick.cancel()
             self._followers.follow((), self.target.policy.probes)
             for task in self._tasks:
                 task.cancel()
             await self._close_client()
-        return self._gave_up.result()
+
+    def _tick(self) -> None:
+        """On a grid that all targets share, as waking up costs more than a tick."""
+        loop, period = asyncio.get_running_loop(), min(0.5, self.target.policy.probes.interval / 2)
+        self._next_tick = loop.call_at((loop.time() // period + 1) * period + _SLACK, self._tick)
+        self.feed(_TICK)
 
     def reconfigure(
         self,
@@ -222,6 +228,7 @@ class Driver:
         command = Command(order.launch, policy.command_line)
         endpoint, is_guess = endpoint_of(command), not states_its_address(command)
         await self._close_client()
+        await self._store.settle()  # or our death could take back a remedy, or the budget's count
         self._outsiders = Outsiders()
         listener = partial(self.feed, generation=self.target.generation)
         started: seen.Event

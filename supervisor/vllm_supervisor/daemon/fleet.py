@@ -5,6 +5,7 @@ import signal
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.control.breaker import Breaker
+from vllm_supervisor.daemon.claims import Claims
 from vllm_supervisor.daemon.driver import Driver
 from vllm_supervisor.daemon.follower import Follower
 from vllm_supervisor.daemon.selection import Selection
@@ -47,6 +48,7 @@ class Fleet:
         self._kept_out: dict[str, TargetStatus] = {}
         self._selection = Selection(services, self._warn_once)
         self._breaker, self._breaker_announced = Breaker(), False
+        self._claims = Claims()
         self._problems: set[str] = set()
         self.changed = asyncio.Event()  # a target's state has, so `tend` is due
         self.is_stopping = self.gave_up = False
@@ -107,6 +109,7 @@ class Fleet:
             self._kept_out = {}
             for name in (name for name in wanted if name not in self._members):
                 self._admit(wanted[name], set(wanted) - {name})
+        self._claims.keep({claim for m in self._members.values() if (claim := self._claim(m.spec))})
         self._take_turns()
         self._tended_at = self._clock()
 
@@ -119,6 +122,8 @@ class Fleet:
 
     def _update(self, member: _Member, spec: Spec | None) -> None:
         before, driver = member.spec, member.driver
+        if spec is before:
+            return
         if spec and spec.identity == before.identity:
             if spec != before:
                 member.spec, companions = spec, self._services.companions_of(spec)
@@ -136,6 +141,8 @@ class Fleet:
             self._kept_out[spec.name] = TargetStatus(spec.name, State.STOPPED, wait, 0, (), None)
             return
         try:
+            if claim := self._claim(spec):
+                self._claims.take(claim)
             driver = self._services.driver_for(spec, others)
         except UsageError as error:
             if not self.settings.from_file:
@@ -149,6 +156,14 @@ class Fleet:
         task = asyncio.create_task(driver.run(self.changed.set))
         task.add_done_callback(lambda _: self.changed.set())
         self._members[spec.name] = _Member(spec, driver, task)
+
+    def _claim(self, spec: Spec) -> str | None:
+        """A launcher has a lock of its own."""
+        if self.settings.observe:
+            return None
+        if spec.container:
+            return f"the container {spec.container} on {self._services.docker_host}"
+        return spec.address
 
     def _in_the_way(self, spec: Spec) -> str | None:
         """After a reload another target may still have its container, its port or its GPUs."""

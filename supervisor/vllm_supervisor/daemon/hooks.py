@@ -7,7 +7,6 @@ import shutil
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Coroutine
-from contextlib import suppress
 from dataclasses import asdict
 from typing import IO
 
@@ -26,7 +25,6 @@ from vllm_supervisor.system.children import Children, open_reader
 from vllm_supervisor.vllm.secrets import MASK
 
 MAX_WAITING = 16  # notifications for one hook and target
-_NUMBER_SECONDS = 2  # for the disk to give an incident its id
 _LAST_WORDS = 0.2  # seconds; what a hook leaves running may keep its output open
 _TAIL = 4096  # bytes
 _SHORTEST_SECRET = 8
@@ -101,18 +99,12 @@ class Hooks:
             "cause": None,
         }
         if incident:
-            document |= {"id": await self._number_of(incident), **asdict(incident)}
+            document |= {"id": await self._store.number_of(incident), **asdict(incident)}
         try:
             result, reason = await self._execute(hook, f"{json.dumps(document)}\n".encode())
         except OSError as error:
             result, reason = HookResult.FAILED, f"cannot run its command: {error.strerror}"
         self._note(target, name, event, result, reason)
-
-    async def _number_of(self, incident: Incident) -> int | None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_NUMBER_SECONDS):
-                return await asyncio.wrap_future(self._store.number_of(incident))
-        return None
 
     async def _execute(self, hook: Hook, given: bytes) -> tuple[HookResult, str]:
         env = {**without_systemd(os.environ), **hook.env}

@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import os
 import socket
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from aiohttp import web
@@ -12,7 +12,7 @@ from aiohttp import web
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.nodes import Membership
 from vllm_supervisor.policy.config import host_and_port
-from vllm_supervisor.store.directory import StateDirectory
+from vllm_supervisor.store.directory import DISK_TROUBLE, StateDirectory
 
 DEFAULT_LISTEN = "127.0.0.1:9847"
 
@@ -59,7 +59,7 @@ def address_of(listener: socket.socket) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen_in(directory: StateDirectory) -> socket.socket:
+def listen_in(directory: StateDirectory, warn: Callable[[str], None]) -> socket.socket | None:
     """For the owner alone. Call while holding the directory's lock."""
     listener = socket.socket(socket.AF_UNIX)
     try:
@@ -70,7 +70,11 @@ def listen_in(directory: StateDirectory) -> socket.socket:
             listener.bind(address)
     except OSError as error:
         listener.close()
-        raise UsageError(f"cannot make a socket in {directory.path}: {error.strerror}") from None
+        problem = f"cannot make a socket in {directory.path}: {error.strerror}"
+        if error.errno not in (*DISK_TROUBLE, errno.ENOENT):  # or it could not even be made
+            raise UsageError(problem) from None
+        warn(f"{problem}; `status` and the controls cannot reach us, but /api/v1/status works")
+        return None
     listener.listen()
     return listener
 

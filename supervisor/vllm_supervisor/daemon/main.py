@@ -55,17 +55,16 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> bool:
     capture_library_logs(log)
     state = StateDirectory.at(settings.state_dir)
 
+    def warn(reason: str) -> None:
+        log.warning("store", reason=reason)
+
     async with AsyncExitStack() as stack:
         public = stack.enter_context(listen_on_tcp(settings.listen))
         _refuse_a_server_s_port(settings, public)
         stack.enter_context(state.claimed())
-        store = Store(
-            state.database,
-            settings.policy.retention,
-            lambda reason: log.warning("store", reason=reason),
-        )
-        stack.enter_context(closing(store))
-        private = stack.enter_context(listen_in(state))
+        store = stack.enter_context(closing(Store(state.database, settings.policy.retention, warn)))
+        if private := listen_in(state, warn):
+            stack.enter_context(private)
         children = stack.enter_context(Children())
         custody = (NoCustody if settings.observe else CustodyFiles)(state.containers)
         services = Services(settings, store, custody, children, outlets, log)
@@ -92,11 +91,13 @@ class _Daemon:
         handle(signal.SIGHUP, self._reloader.wanted.set)
 
     def applications(
-        self, public: socket.socket, private: socket.socket
+        self, public: socket.socket, private: socket.socket | None
     ) -> dict[socket.socket, web.Application]:
         registry = Metrics(self.fleet.readings, self._vitals).registry
-        apps = {listener: application(self._status, registry) for listener in (public, private)}
-        add_controls(apps[private], self.fleet, self._tools)
+        apps = {public: application(self._status, registry)}
+        if private:
+            apps[private] = application(self._status, registry)
+            add_controls(apps[private], self.fleet, self._tools)
         return apps
 
     async def run(self, clearing: asyncio.Task[None]) -> None:
@@ -128,7 +129,8 @@ class _Daemon:
 
     def _vitals(self) -> Vitals:
         reloader = self._reloader
-        return Vitals(self.fleet.heartbeat_age, not reloader.problem, reloader.results)
+        is_saved = not self._tools.store.is_behind
+        return Vitals(self.fleet.heartbeat_age, not reloader.problem, reloader.results, is_saved)
 
     def _notify(self) -> None:
         """A unit that wraps one server has started once that serves, so others can follow it."""

@@ -62,13 +62,17 @@ class Services:
             name: Holdings(
                 settings.policy, self.tools.gpus, partial(store.save_footprint, name), it
             )
-            for name, it in store.footprints.items()
+            for name, it in list(store.footprints.items())
             if not settings.observe
         }
 
     @cached_property
+    def docker_host(self) -> str:
+        return docker_of(self._settings.docker_host)
+
+    @cached_property
     def docker(self) -> tuple[Engine, Bells]:
-        engine = Engine(docker_of(self._settings.docker_host), read_only=self._settings.observe)
+        engine = Engine(self.docker_host, read_only=self._settings.observe)
         return engine, Bells(engine)
 
     async def clear_leftovers(self) -> None:
@@ -127,6 +131,7 @@ class Services:
             [Labelled(o, target.name) if self._settings.from_file else o for o in self._outlets],
             new_holdings,
             [holdings for name, holdings in self._leftovers.items() if name not in others],
+            self.tools.store.settle,
         )
 
     def _sidecar(self, target: Target, volume: Volume) -> Runtime:

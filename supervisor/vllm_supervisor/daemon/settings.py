@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -62,6 +62,18 @@ class Spec:
         """On our own network, where that is known."""
         command = self.command
         return endpoint_of(command) if command and states_its_address(command) else None
+
+    @cached_property
+    def address(self) -> str | None:
+        """Of a server of our own, in the same words for any supervisor. Never a guess."""
+        if self.binds and (path := self.binds.unix_socket):
+            with suppress(OSError):  # another container may have a folder of the same name
+                folder = Path(path).parent.stat()
+                return f"the socket {Path(path).name} in folder {folder.st_dev}:{folder.st_ino}"
+            return None
+        if self.binds:
+            return f"the server at {self.binds.url}" if self.binds.port else None
+        return f"the server at {self.probed}" if self.launch and self.url else None
 
     @cached_property
     def probed(self) -> str | None:

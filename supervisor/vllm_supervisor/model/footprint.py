@@ -12,3 +12,4 @@ class Footprint:
     marker: str = ""  # NAME=VALUE in the environment of this launch alone
     processes: Mapping[int, int] = field(default_factory=dict)  # pid -> start time in ticks
     shm_files: Mapping[str, int] = field(default_factory=dict)  # name -> inode
+    older_shm_files: tuple[int, ...] | None = None  # the inodes of those that predate the launch

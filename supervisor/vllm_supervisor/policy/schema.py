@@ -19,6 +19,7 @@ from vllm_supervisor.policy.grammar import (
 )
 from vllm_supervisor.policy.hooks import Hook
 from vllm_supervisor.policy.values import (
+    MOST,
     Count,
     Duration,
     Id,
@@ -117,7 +118,7 @@ class Patience(Section):
 
 
 class Budget(Section):
-    restarts: Annotated[int, Field(ge=0)]
+    restarts: Annotated[int, Field(ge=0, le=MOST)]
     window: Interval
     failed_starts: Count
 
@@ -140,7 +141,7 @@ class Recovery(Section):
 
 
 class Breaker(Section):
-    targets: Annotated[int, Field(ge=2)]
+    targets: Annotated[int, Field(ge=2, le=MOST)]
     share: Fraction
     window: Interval
     turn: Interval

@@ -167,6 +167,12 @@ def _above_zero(value: float) -> float:
     return value
 
 
+def _measurable(seconds: float) -> float:
+    if seconds < _SECONDS["ms"]:
+        raise ValueError("must be at least 1ms")
+    return seconds
+
+
 @dataclass(frozen=True)
 class Shape:
     pattern: str
@@ -188,10 +194,11 @@ def one_or_more(value: object) -> Sequence[object]:
 
 
 Duration = Annotated[float, PlainValidator(parse_duration)]
-Interval = Annotated[Duration, AfterValidator(_above_zero)]
+Interval = Annotated[Duration, AfterValidator(_above_zero), AfterValidator(_measurable)]
 Rate = Annotated[float, PlainValidator(_rate), AfterValidator(_above_zero)]
 Size = Annotated[float, PlainValidator(_size), AfterValidator(_above_zero)]
-Count = Annotated[int, Field(ge=1)]
+MOST = 10**6
+Count = Annotated[int, Field(ge=1, le=MOST)]
 VllmVersion = Annotated[Version, PlainValidator(_version)]
 Regex = Annotated[Pattern, PlainValidator(_pattern)]
 Id = Annotated[str, shaped(r"[A-Za-z0-9][\w.-]{0,63}", "an id: use letters, digits, - and _")]

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from vllm_supervisor.model.observations import Host, KernelMessage
@@ -26,11 +27,20 @@ _OOM_KILL = re.compile(r"Killed process \d+")
 
 def oom_kills(root: Path = ROOT) -> int | None:
     """The kernel's running count for our control group, or else for the machine. Cannot block."""
+    counter = _own_oom_counter() if root is ROOT else _oom_counter(root)
+    return _number(counter, "oom_kill") if counter else None
+
+
+@cache
+def _own_oom_counter() -> Path | None:
+    return _oom_counter(ROOT)
+
+
+def _oom_counter(root: Path) -> Path | None:
     names = ("memory.events", "memory.oom_control")
     counters = [*(group / name for group in _groups(root) for name in names), root / "proc/vmstat"]
     # No second choice after a failed read: another counter's value would look like a kill.
-    counter = next((path for path in counters if os.access(path, os.R_OK)), None)
-    return _number(counter, "oom_kill") if counter else None
+    return next((path for path in counters if os.access(path, os.R_OK)), None)
 
 
 def machine_oom_kills() -> int | None:

@@ -12,6 +12,7 @@ import aiohttp
 from vllm_supervisor.model.launch import Endpoint
 
 MAX_BODY = 16 * 2**20
+MAX_JSON = 2**20  # parsed, it can take 25 times the room
 
 
 class NoResponse(Exception):
@@ -25,7 +26,7 @@ class Response:
 
     def field(self, name: str) -> Any:
         with suppress(ValueError, RecursionError, AttributeError):
-            return json.loads(self.body).get(name)
+            return json.loads(self.body[:MAX_JSON]).get(name)
         return None
 
 
@@ -43,7 +44,7 @@ class Client:
         connect_seconds: float | None = None,
     ) -> None:
         self.url = url or (endpoint.url if endpoint else "")
-        self._headers = {"User-Agent": "vllm-supervisor"}
+        self._headers = {"User-Agent": "vllm-supervisor", "Accept-Encoding": "identity"}
         if api_key and api_key.isprintable():
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._tls = _tls(endpoint, self.url)
@@ -54,7 +55,12 @@ class Client:
         else:
             connector = aiohttp.TCPConnector(force_close=True, limit=0)
         limits = aiohttp.ClientTimeout(connect=connect_seconds)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=limits)
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            timeout=limits,
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
 
     async def close(self) -> None:
         await self._session.close()
@@ -79,7 +85,7 @@ class Client:
                         return Response(response.status, b"")
                 return Response(response.status, bytes(content))
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise NoResponse(str(error) or type(error).__name__) from None
+            raise NoResponse(str(error)[:200] or type(error).__name__) from None
 
 
 def _tls(endpoint: Endpoint | None, url: str) -> ssl.SSLContext | None:

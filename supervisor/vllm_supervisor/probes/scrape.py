@@ -1,6 +1,7 @@
 """Read /metrics, which also shows whether the API server responds at all."""
 
 import asyncio
+from contextlib import suppress
 from http import HTTPStatus
 
 from vllm_supervisor.model.observations import Reach, Scraped
@@ -8,12 +9,14 @@ from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.http import Client, NoResponse
 from vllm_supervisor.vllm.metrics import parse_metrics
 
+_VERSION_TRIES = 3  # beside a /metrics that answers
+
 
 class Scraper:
     def __init__(self, client: Client, policy: Policy) -> None:
         self._client, self.policy = client, policy
         self._path = "/metrics"
-        self._asked_version = False
+        self._version_tries = _VERSION_TRIES
 
     async def scrape(self) -> Scraped:
         try:
@@ -27,6 +30,7 @@ class Scraper:
             return Scraped(Reach.SILENT, problem="/metrics does not answer in time")
         except NoResponse as error:
             return Scraped(Reach.REFUSED, problem=str(error))
+        self._version_tries = 0 if version else self._version_tries - 1
         if response.status != HTTPStatus.OK:
             return Scraped(Reach.ANSWERED, {}, f"/metrics answers {response.status}", version)
         engines = parse_metrics(response.body.decode(errors="replace"), self.policy.metrics)
@@ -34,8 +38,10 @@ class Scraper:
         return Scraped(Reach.ANSWERED, engines, problem, version)
 
     async def _version(self) -> str | None:
-        if self._asked_version:
-            return None
-        version = (await self._client.request("/version")).field("version")
-        self._asked_version = True
-        return version if isinstance(version, str) else None
+        """Its failure must not keep us from the metrics."""
+        with suppress(TimeoutError, NoResponse):
+            if self._version_tries > 0:
+                async with asyncio.timeout(self.policy.probes.timeout / 2):
+                    version = (await self._client.request("/version")).field("version")
+                return version[:64] if isinstance(version, str) else None
+        return None

@@ -50,6 +50,7 @@ class Vitals:
     heartbeat_age: float
     last_reload_successful: bool
     reloads: Mapping[str, int]
+    state_saved: bool
 
 
 Series = tuple[Any, ...]  # the values of the labels, then the value
@@ -259,6 +260,11 @@ def _own_metrics(vitals: Vitals) -> Iterator[Metric]:
         f"{NAMESPACE}_last_reload_successful",
         "0 from a reload that failed until one succeeds.",
         vitals.last_reload_successful,
+    )
+    yield GaugeMetricFamily(
+        f"{NAMESPACE}_state_saved",
+        "0 while the state directory refuses writes.",
+        vitals.state_saved,
     )
     reloads = CounterMetricFamily(f"{NAMESPACE}_reloads_total", "Reloads.", labels=["result"])
     for result in ("success", "failure"):

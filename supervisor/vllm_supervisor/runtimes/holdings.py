@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from signal import SIGCONT, SIGKILL, SIGTERM
 
 from vllm_supervisor.model.footprint import Footprint
@@ -36,13 +37,20 @@ class Holdings:
         if leftovers is None or leftovers.boot_id != self._boot_id or _has_owner(leftovers):
             leftovers = Footprint()
         self.tree = Tree(leftovers.session, leftovers.processes, leftovers.marker)
-        self._shm = ShmFiles(policy.processes.shm_files, leftovers.shm_files)
+        self._shm = ShmFiles(
+            policy.processes.shm_files, leftovers.shm_files, leftovers.older_shm_files
+        )
         self._trackers: set[int] = set()
         self._errand = Errand()
 
-    def own(self, pid: int, marker: str) -> None:
+    def expect(self, marker: str) -> None:
+        """Before the launch, so that the server can be found even if we die as it starts."""
+        self.tree = Tree(None, {}, marker)
+        self._save(is_expected=True)
+
+    def own(self, pid: int) -> None:
         root = procfs.stat(pid)
-        self.tree = Tree(pid, {root.pid: root.started} if root else {}, marker)
+        self.tree = Tree(pid, {root.pid: root.started} if root else {}, self.tree.marker)
         self._save()
 
     def adopt(self, top: tuple[int, int], marker: str, reaper: int) -> None:
@@ -57,7 +65,8 @@ class Holdings:
         return sorted(stat.pid for stat in self.tree.scan(thorough=True))
 
     async def sample(self) -> ProcessesSampled:
-        stats = self.tree.scan()
+        moment = time.monotonic() // (self._policy.probes.interval / 4)
+        stats = self.tree.scan(among=_recent_pids(moment))
 
         def read() -> ProcessesSampled:
             self._shm.claim(stat.pid for stat in stats)
@@ -121,17 +130,23 @@ class Holdings:
             await wait_until(lambda: kill(everyone()), _TRACKER_GRACE)
         return tuple(sorted(self._all_but_trackers() or self.tree.known))
 
-    def _save(self) -> None:
+    def _save(self, *, is_expected: bool = False) -> None:
         tree, files = self.tree, self._shm.owned
         footprint = Footprint()
-        if tree.known or files:
+        if tree.known or files or is_expected:
             known = dict(tree.known)
             footprint = Footprint(
-                self._boot_id, self._owner, tree.session, tree.marker, known, files
+                self._boot_id, self._owner, tree.session, tree.marker, known, files, self._shm.older
             )
         if footprint != self._remembered:
             self._remembered = footprint
             self._remember(footprint)
+
+
+@lru_cache(1)
+def _recent_pids(_moment: float) -> set[int]:
+    """One listing serves all targets: it is only for finding new processes."""
+    return procfs.all_pids()
 
 
 def _has_owner(footprint: Footprint) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from signal import SIGKILL
 from typing import IO
@@ -19,6 +19,7 @@ from vllm_supervisor.model.observations import (
     ProcessesSampled,
     ServerStopped,
 )
+from vllm_supervisor.policy.files import read_bounded
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.probes.host import HostReader, oom_kills
 from vllm_supervisor.runtimes import ports
@@ -49,7 +50,10 @@ class ProcessRuntime:
         outlets: Sequence[Sink],
         new_holdings: Callable[[], Holdings],
         leftovers: list[Holdings],
+        settle: Callable[[], Awaitable[None]],
     ) -> None:
+        """`settle` waits until the holdings are on the disk."""
+        self._settle = settle
         self._timing, self._children, self._outlets = timing, children, outlets
         self._new_holdings, self._holdings = new_holdings, new_holdings()
         self._leftovers = leftovers  # an earlier supervisor's, which may have survived SIGKILL
@@ -69,13 +73,16 @@ class ProcessRuntime:
 
         self._endpoint, self._holdings = binds, self._new_holdings()
         token = secrets.token_hex(8)
+        self._holdings.expect(f"{MARKER}={token}")
+        await self._settle()
+        await self._children.wait_for_turn()
         try:
             child = self._children.spawn(launch.argv, {**DEFAULTS, **launch.env, MARKER: token})
         except OSError as error:
             return LaunchFailed(
                 CoreCause.LAUNCH_FAILED.value, f"{launch.argv[0]}: {error.strerror}"
             )
-        self._holdings.own(child.pid, f"{MARKER}={token}")
+        self._holdings.own(child.pid)
         streams = zip((child.stdout, child.stderr), self._outlets, strict=True)
         self._pumps = [asyncio.create_task(_pump(*stream, listener)) for stream in streams]
         self._waiter = asyncio.create_task(_report_exit(child, self._pumps, listener))
@@ -110,7 +117,7 @@ def read_config(command: Command, locate: Callable[[str], Path] = Path) -> Mappi
     if command.config_file is None:
         return {}
     try:
-        return parse_config(command, locate(command.config_file).read_bytes())
+        return parse_config(command, read_bounded(locate(command.config_file)))
     except OSError as error:
         return unreadable(command, error.strerror)
 

@@ -22,13 +22,14 @@ class Tree:
         self.session = session
         self.known = dict(known)
         self.marker, self._reaper = marker, reaper or os.getpid()
-        self._strangers: set[int] = set()
+        self._seen: set[int] = set()
 
-    def scan(self, *, thorough: bool = False) -> list[Stat]:
+    def scan(self, *, thorough: bool = False, among: set[int] | None = None) -> list[Stat]:
         """The live members. Strangers stay strangers, so only a thorough scan rereads them."""
-        pids = procfs.all_pids()
-        self._strangers = set() if thorough else self._strangers & pids
-        stats = [stat for pid in pids - self._strangers if (stat := procfs.stat(pid))]
+        pids = among or procfs.all_pids()
+        unseen = pids if thorough else pids - self._seen
+        self._seen = pids
+        stats = [stat for pid in unseen | self.known.keys() if (stat := procfs.stat(pid))]
         members = {s.pid: s for s in stats if self.known.get(s.pid) == s.started}
         others = [stat for stat in stats if stat.pid not in members]
         members |= {stat.pid: stat for stat in others if self._is_our_orphan(stat)}
@@ -44,7 +45,6 @@ class Tree:
             if not joining:
                 break
             members |= {stat.pid: stat for stat in joining}
-        self._strangers |= {stat.pid for stat in others if stat.pid not in members}
         self.known = {pid: stat.started for pid, stat in members.items()}
         return list(members.values())
 

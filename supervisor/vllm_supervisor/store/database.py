@@ -1,13 +1,16 @@
 """The SQLite file. Each row holds one JSON document; docs/operations.md describes the format."""
 
 import json
+import os
 import sqlite3
+import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.store.directory import DISK_TROUBLE
 
 # Entry N takes the schema from version N to N + 1. Released entries never change.
 MIGRATIONS = (
@@ -27,19 +30,58 @@ MIGRATIONS = (
     "CREATE TABLE controls (id INTEGER PRIMARY KEY AUTOINCREMENT, document TEXT NOT NULL);",
 )
 SCHEMA_VERSION = len(MIGRATIONS)
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)  # or no such table
 
 Document = dict[str, Any]
 
 
+def open_for_loading(path: Path) -> sqlite3.Connection:
+    """Also on a disk that is full or read-only. Raises OSError and sqlite3.Error."""
+    try:
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o644))  # SQLite would not say why not
+    except OSError as error:
+        if error.errno not in DISK_TROUBLE or not path.exists():
+            raise
+    connection = sqlite3.connect(path)
+    try:
+        _version(connection, path)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def check(connection: sqlite3.Connection) -> None:
+    """Raises ValueError."""
+    if connection.execute("PRAGMA quick_check").fetchone() != ("ok",):
+        raise ValueError("it fails its integrity check")
+    if connection.execute("SELECT 1 FROM incidents WHERE NOT json_valid(document)").fetchone():
+        raise ValueError("an incident is not JSON")
+
+
+def is_damage(error: Exception) -> bool:
+    """Rather than trouble with the disk, which passes."""
+    code = getattr(error, "sqlite_errorcode", 0) & 255
+    return isinstance(error, ValueError | RecursionError) or code in _DAMAGE
+
+
+def set_aside(path: Path) -> Path:
+    """With its journal, which would otherwise be played into the next file."""
+    aside = path.with_name(f"{path.name}.corrupt-{time.time_ns()}")
+    for suffix in ("-journal", ""):
+        with suppress(FileNotFoundError):
+            Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
+    return aside
+
+
 def open_for_writing(path: Path) -> sqlite3.Connection:
-    """Create or migrate. Raises sqlite3.Error."""
+    """Create or migrate. Raises OSError and sqlite3.Error."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # the disk may have been full
     connection = sqlite3.connect(path, check_same_thread=False)
     try:
         for version in range(_version(connection, path), SCHEMA_VERSION):
             script = f"BEGIN; {MIGRATIONS[version]} PRAGMA user_version = {version + 1}; COMMIT;"
             connection.executescript(script)
-        if connection.execute("PRAGMA quick_check").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError("it fails its integrity check")
         connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")  # fails now if read-only
     except BaseException:
         connection.close()
@@ -97,7 +139,7 @@ def _reading(path: Path) -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as connection:
             _version(connection, path)
             yield connection
-    except (OSError, sqlite3.Error, ValueError) as error:
+    except (OSError, sqlite3.Error, ValueError, RecursionError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 
 

@@ -1,13 +1,17 @@
 """The state directory: where it is, what it holds, and who may use it."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_supervisor.model.errors import UsageError
+
+# These can pass, and are no reason to leave a server down.
+DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
 @dataclass(frozen=True)
@@ -45,21 +49,29 @@ class StateDirectory:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Create it if need be, and keep any other supervisor out."""
-        try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = (self.path / "lock").open("w")
-        except OSError as error:
-            problem = "not a directory" if isinstance(error, FileExistsError) else error.strerror
-            raise UsageError(
-                f"cannot write to the state directory {self.path}: {problem}"
-            ) from None
-        with lock:
+        with ExitStack() as stack:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                busy = isinstance(error, BlockingIOError)
-                problem = "another supervisor is using it" if busy else error.strerror
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                # The directory's own lock needs no write, and only a file's holds over NFS.
+                self._lock(stack, self.path, os.O_RDONLY)
+                self._lock(stack, self.path / "lock", os.O_WRONLY | os.O_CREAT)
+            except BlockingIOError:
                 raise UsageError(
-                    f"cannot lock the state directory {self.path}: {problem}; see --state-dir"
+                    f"cannot lock the state directory {self.path}: "
+                    "another supervisor is using it; see --state-dir"
                 ) from None
+            except OSError as error:
+                problem = (
+                    "not a directory" if isinstance(error, FileExistsError) else error.strerror
+                )
+                if error.errno not in DISK_TROUBLE:
+                    raise UsageError(
+                        f"cannot write to the state directory {self.path}: {problem}"
+                    ) from None
             yield
+
+    @staticmethod
+    def _lock(stack: ExitStack, path: Path, flags: int) -> None:
+        descriptor = os.open(path, flags, 0o644)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,14 +1,13 @@
 """The daemon's use of the database. A slow or full disk must not hold up supervision."""
 
+import asyncio
 import json
-import queue
 import sqlite3
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,10 +20,17 @@ from vllm_supervisor.model.history import History
 from vllm_supervisor.model.incident import Incident, Outcome
 from vllm_supervisor.model.recording import Recording
 from vllm_supervisor.policy.schema import Retention
-from vllm_supervisor.store.database import open_for_writing
+from vllm_supervisor.store.database import (
+    check,
+    is_damage,
+    open_for_loading,
+    open_for_writing,
+    set_aside,
+)
 from vllm_supervisor.store.recordings import Scrub, encode
+from vllm_supervisor.store.writer import Writer
 
-_FLUSH_SECONDS = 30
+_PATIENCE = 5  # seconds for which anything waits for the disk
 _THIS_INCIDENT = "target = ? AND at = ? AND cause = ?"
 _PRUNE_INCIDENTS = """
     DELETE FROM incidents WHERE id IN (
@@ -43,6 +49,11 @@ _PRUNE_RECORDINGS = """
         ) WHERE bytes > ? - (SELECT total(length(document)) FROM incidents)
     )
 """
+# Whoever was to settle these is gone.
+_INTERRUPT = """
+    UPDATE incidents SET document = json_set(document, '$.outcome', ?)
+    WHERE json_extract(document, '$.outcome') = ?
+"""
 _PRUNE_CONTROLS = "DELETE FROM controls WHERE id <= (SELECT max(id) FROM controls) - ?"
 
 T = TypeVar("T")
@@ -50,113 +61,143 @@ Statement = tuple[str, tuple[object, ...]]
 
 
 class Store:
-    """Reads everything at the start; writes later, in order, from a thread."""
+    """Reads everything at the start, and writes later. Raises UsageError."""
 
     def __init__(self, path: Path, retention: Retention, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
-        self._kept, self._size = min(retention.incidents, 2**62), retention.bytes
-        try:
-            self._open()
-        except sqlite3.OperationalError as error:
-            raise UsageError(f"cannot write to {path}: {error}") from None
-        except (sqlite3.DatabaseError, ValueError) as error:
-            self._set_aside(str(error).partition("\n")[0])
-        self._writes: queue.SimpleQueue[Iterable[Statement] | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write_all, daemon=True)
+        self._kept, self._size = retention.incidents, retention.bytes
+        self.histories: dict[str, History] = {}
+        self.footprints: dict[str, Footprint] = {}
+        self._damage: str | None = None  # of a file that is still to be set aside
+        self._is_new = False
+        self._read()
+        self._writer = Writer(self._connect, self._report)
+        self._put("incidents", None, (_INTERRUPT, (Outcome.INTERRUPTED, Outcome.PENDING)))
         self._writer.start()
+
+    @property
+    def is_behind(self) -> bool:
+        """The disk refuses our writes."""
+        return self._writer.problem is not None
 
     def save_history(self, target: str, history: History) -> None:
         self.histories[target] = history  # a container may go and come back
-        row = target, json.dumps(asdict(history))
-        self._writes.put([("REPLACE INTO histories VALUES (?, ?)", row)])
+        self._replace("histories", target)
 
     def save_footprint(self, target: str, footprint: Footprint) -> None:
-        row = target, json.dumps(asdict(footprint))
-        self._writes.put([("REPLACE INTO footprints VALUES (?, ?)", row)])
+        self.footprints[target] = footprint
+        self._replace("footprints", target)
 
     def save_incident(self, incident: Incident) -> None:
-        row = json.dumps(asdict(incident)), incident.target, incident.at, incident.cause
+        row = json.dumps(asdict(incident)), *_key(incident)
         # Not an upsert, which would use up an id each time.
         statements = [(f"UPDATE incidents SET document = ? WHERE {_THIS_INCIDENT}", row)]
-        if incident.outage_seconds is None:  # or else it is old, and may have made way
+        if is_open := incident.outage_seconds is None:  # or else it is old, and may have made way
             insert = "INSERT INTO incidents (document, target, at, cause) SELECT ?, ?, ?, ?"
             statements.append((f"{insert} WHERE changes() = 0", row))
-        self._writes.put([*statements, *self._pruning()])
+        self._put("incidents", (_key(incident), is_open), *statements, *self._pruning())
 
     def save_recording(self, incident: Incident, recording: Recording, scrub: Scrub) -> None:
-        def statements() -> Iterator[Statement]:  # lazy, so that the writer does the encoding
-            row = encode(recording, scrub), incident.target, incident.at, incident.cause
-            yield f"REPLACE INTO recordings SELECT id, ? FROM incidents WHERE {_THIS_INCIDENT}", row
-            yield from self._pruning()
+        def write(connection: sqlite3.Connection) -> None:
+            replace = f"REPLACE INTO recordings SELECT id, ? FROM incidents WHERE {_THIS_INCIDENT}"
+            row = encode(recording, scrub), *_key(incident)
+            _execute([(replace, row), *self._pruning()], connection)
 
-        self._writes.put(statements())
+        # They are large: one at most waits for each target, and none waits for room.
+        self._writer.put("recordings", incident.target, write, is_retried=False)
 
     def save_control(self, record: ControlRecord) -> None:
         insert = "INSERT INTO controls (document) VALUES (?)", (json.dumps(asdict(record)),)
-        self._writes.put([insert, (_PRUNE_CONTROLS, (self._kept,))])
+        self._put("controls", object(), insert, (_PRUNE_CONTROLS, (self._kept,)))
 
-    def number_of(self, incident: Incident) -> Future[int | None]:
-        """Its id, once the writes before this call are done."""
-        number: Future[int | None] = Future()
+    async def number_of(self, incident: Incident) -> int | None:
+        query = f"SELECT max(id) FROM incidents WHERE {_THIS_INCIDENT}"
+        return await self._after_writes(lambda c: c.execute(query, _key(incident)).fetchone()[0])
 
-        def look_up() -> Iterator[Statement]:  # lazy, so that the writer does it
-            if number.set_running_or_notify_cancel():
-                query = f"SELECT max(id) FROM incidents WHERE {_THIS_INCIDENT}"
-                key = incident.target, incident.at, incident.cause
-                number.set_result(self._connection.execute(query, key).fetchone()[0])
-            yield from ()
-
-        self._writes.put(look_up())
-        return number
+    async def settle(self) -> None:
+        """Wait until what was saved is on the disk, but not for long."""
+        await self._after_writes(lambda _: None)
 
     def close(self) -> None:
-        self._writes.put(None)
-        self._writer.join(_FLUSH_SECONDS)
+        self._writer.close()
+
+    async def _after_writes(self, ask: Callable[[sqlite3.Connection], T]) -> T | None:
+        answer: Future[T | None] = Future()
+        answer.set_running_or_notify_cancel()
+        self._writer.then(
+            lambda connection: answer.set_result(ask(connection) if connection else None)
+        )
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(asyncio.wrap_future(answer), _PATIENCE)
+        return None
+
+    def _put(self, table: str, key: Hashable, *statements: Statement) -> None:
+        self._writer.put(table, key, partial(_execute, statements))
+
+    def _replace(self, table: str, target: str) -> None:
+        def write(connection: sqlite3.Connection) -> None:
+            row = target, json.dumps(asdict(self._tables[table][target]))
+            connection.execute(f"REPLACE INTO {table} VALUES (?, ?)", row)
+
+        self._writer.put(table, target, write)
+
+    @property
+    def _tables(self) -> dict[str, Mapping[str, History | Footprint]]:
+        return {"histories": self.histories, "footprints": self.footprints}
 
     def _pruning(self) -> list[Statement]:
         count, size = self._kept, self._size
         return [(_PRUNE_INCIDENTS, (count, size)), (_PRUNE_RECORDINGS, (size,))]
 
-    def _open(self) -> None:
-        self._connection = open_for_writing(self._path)
+    def _read(self) -> None:
+        """As much as can be read, even of a damaged file."""
         try:
-            self.histories = self._load("histories", History)
-            self.footprints = self._load("footprints", Footprint)
-            with self._connection:  # whoever was to settle these is gone
-                self._connection.execute(
-                    "UPDATE incidents SET document = json_set(document, '$.outcome', ?)"
-                    " WHERE json_extract(document, '$.outcome') = ?",
-                    (Outcome.INTERRUPTED.value, Outcome.PENDING.value),
-                )
-        except BaseException:
-            self._connection.close()
-            raise
+            with closing(open_for_loading(self._path)) as connection:
+                if connection.execute("PRAGMA user_version").fetchone()[0]:  # else it is new
+                    self.footprints = _load(connection, "footprints", Footprint)
+                    self.histories = _load(connection, "histories", History)
+                    check(connection)
+        except (sqlite3.Error, OSError, ValueError, RecursionError) as error:
+            if isinstance(error, PermissionError | IsADirectoryError):
+                raise UsageError(f"cannot write to {self._path}: {error.strerror}") from None
+            if is_damage(error):
+                self._damage = str(error)
+            elif self._path.exists():
+                self._warn(f"cannot read {self._path}: {error}; starting afresh")
 
-    def _load(self, table: str, kind: type[T]) -> dict[str, T]:
-        adapter = TypeAdapter(kind)
-        rows = self._connection.execute(f"SELECT target, document FROM {table}")
-        return {target: adapter.validate_python(json.loads(text)) for target, text in rows}
+    def _connect(self, last_problem: Exception | None) -> sqlite3.Connection:
+        if last_problem and is_damage(last_problem):
+            self._damage = str(last_problem)
+        if self._damage is not None:
+            aside = set_aside(self._path)
+            problem, self._damage = self._damage.partition("\n")[0], None
+            self._warn(f"{self._path} is corrupt ({problem}); kept as {aside.name}")
+        self._is_new |= not self._path.exists()
+        connection = open_for_writing(self._path)
+        if self._is_new:  # it gets all that we still know
+            self._is_new = False
+            for table, documents in self._tables.items():
+                for target in list(documents):
+                    self._replace(table, target)
+        return connection
 
-    def _set_aside(self, problem: str) -> None:
-        aside = self._path.with_name(f"{self._path.name}.corrupt-{time.time_ns()}")
-        try:
-            self._path.rename(aside)
-            self._open()
-        except (OSError, sqlite3.Error) as error:
-            raise UsageError(f"{self._path} is corrupt and cannot be replaced: {error}") from None
-        self._warn(f"{self._path} is corrupt ({problem}); kept as {aside.name}, starting afresh")
+    def _report(self, problem: str | None) -> None:
+        if problem:
+            self._warn(f"cannot write to {self._path}: {problem}; supervision goes on")
+        else:
+            self._warn(f"{self._path} can be written again, and is up to date")
 
-    def _write_all(self) -> None:
-        failing = False
-        while statements := self._writes.get():
-            try:
-                with self._connection:
-                    for statement in statements:
-                        self._connection.execute(*statement)
-                failing = False
-            except Exception as error:  # the writer must outlive any one write
-                if not failing:
-                    self._warn(f"cannot write to {self._path}: {error}; supervision goes on")
-                failing = True
-        with suppress(sqlite3.Error):
-            self._connection.close()
+
+def _key(incident: Incident) -> tuple[str, float, str]:
+    return incident.target, incident.at, incident.cause
+
+
+def _execute(statements: Iterable[Statement], connection: sqlite3.Connection) -> None:
+    for statement in statements:
+        connection.execute(*statement)
+
+
+def _load(connection: sqlite3.Connection, table: str, kind: type[T]) -> dict[str, T]:
+    rows = connection.execute(f"SELECT target, document FROM {table}").fetchall()
+    adapter = TypeAdapter(kind)
+    return {target: adapter.validate_python(json.loads(text)) for target, text in rows}

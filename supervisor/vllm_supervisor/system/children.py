@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Self
 
 _PR_SET_CHILD_SUBREAPER = 36
+_MOST_OUTPUT = 4 * 2**20  # bytes of a short command's stream; then it is killed
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Children:
 
     def __init__(self) -> None:
         self._running: dict[int, tuple[subprocess.Popen[bytes], asyncio.Future[int]]] = {}
+        self._turn = asyncio.Lock()
+
+    async def wait_for_turn(self) -> None:
+        """Before one of many spawns. Each holds up the loop, for long on a busy machine."""
+        async with self._turn:
+            await asyncio.sleep(0)
 
     def __enter__(self) -> Self:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -81,13 +88,19 @@ class Children:
         return Child(process.pid, process.stdout, process.stderr, exit_code)
 
     async def run(self, argv: Sequence[str]) -> tuple[int, bytes, bytes]:
-        """The exit code and output of a short command, which is killed if we stop waiting."""
+        """The exit code and output of a short command, which may not outlast our wait."""
+        await self.wait_for_turn()
         child = self.spawn(argv)
 
         async def read(pipe: IO[bytes]) -> bytes:
             reader, transport = await open_reader(pipe)
             try:
-                return await reader.read()
+                try:
+                    output = await reader.readexactly(_MOST_OUTPUT)
+                except asyncio.IncompleteReadError as end:
+                    return end.partial
+                self.kill(child)
+                return output
             finally:
                 transport.close()
 

@@ -6,7 +6,6 @@ runs of the supervisor and steps of the clock.
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -128,7 +127,18 @@ def mapped_inodes(pid: int, folder: Path) -> set[int]:
     return {int(line.split()[4]) for line in _read(f"{pid}/maps").splitlines() if marker in line}
 
 
-def _read(name: str, limit: int = -1) -> bytes:
-    with suppress(OSError), open(f"/proc/{name}", "rb") as file:  # noqa: PTH123 - faster
-        return file.read(limit)
-    return b""
+def _read(name: str, limit: int = 2**26) -> bytes:
+    """Without a file object, which would cost more than the read."""
+    try:
+        descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        content = bytearray()
+        while piece := os.read(descriptor, min(limit - len(content), 2**14)):
+            content += piece
+        return bytes(content)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)

@@ -1,7 +1,9 @@
 """Each engine's progress, read from vLLM's /metrics."""
 
-import math
+import re
 from collections import defaultdict
+from functools import lru_cache
+from itertools import islice
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -10,14 +12,16 @@ from vllm_supervisor.model.observations import EngineMetrics
 from vllm_supervisor.policy.grammar import Metrics
 
 MAX_ENGINES = 1024
+_MOST_SERIES = 10 * MAX_ENGINES
+_LARGEST = 1e30  # so that no sum overflows
 
 
 def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
     """Engines that report tokens. Lines that make no sense are passed over."""
-    wanted = (*names.tokens, *names.cache_usage, *names.requests, names.sleep_state)
+    wanted = _lines_of(*names.tokens, *names.cache_usage, *names.requests, names.sleep_state)
     values: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for line in text.splitlines():
-        if not line.startswith(wanted) or not (sample := _sample(line)):
+    for line in islice(wanted.finditer(f"\n{text}"), _MOST_SERIES):
+        if not (sample := _sample(line[1])):
             continue
         engine = sample.labels.get("engine", "0")  # V0 has one engine and no label
         if not engine.isdecimal() or len(engine) > 4 or int(engine) >= MAX_ENGINES:
@@ -36,9 +40,15 @@ def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
     }
 
 
+@lru_cache(16)
+def _lines_of(*names: str) -> re.Pattern[str]:
+    either = "|".join(map(re.escape, names))
+    return re.compile(rf"\n((?:{either})[{{ ][^\r\n]{{1,1000}}+)(?![^\r\n])")
+
+
 def _sample(line: str) -> Sample | None:
     try:
         sample = next(iter(text_string_to_metric_families(line))).samples[0]
-        return sample if math.isfinite(sample.value) else None
+        return sample if abs(sample.value) < _LARGEST else None
     except (ValueError, IndexError, StopIteration, OverflowError):
         return None

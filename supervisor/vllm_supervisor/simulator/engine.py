@@ -1,5 +1,6 @@
 """A simulated engine core. With one rank it runs the model itself, as vLLM's does."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -34,6 +35,10 @@ class WorkerFailed(Exception):
     """Rank 0 has lost a rank of another node."""
 
 
+class StepTimedOut(Exception):
+    """vLLM's own limit on a step. It is on the wait for workers, so one rank alone has none."""
+
+
 class Executor:
     def __init__(self, first_rank: int, size: int, nodes: Nodes) -> None:
         self._peers = SPAWN.Barrier(size)
@@ -62,13 +67,15 @@ class Executor:
             self._own.execute_model()
         for worker in self._workers:
             worker.send(True)
-        self.dequeue()
+        self.dequeue(int(os.environ.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "300")))
 
-    def dequeue(self) -> None:
+    def dequeue(self, timeout: float = math.inf) -> None:
         interval = int(os.environ.get("VLLM_RINGBUFFER_WARNING_INTERVAL", "60"))
-        pending = list(self._workers)
+        pending, deadline = list(self._workers), time.monotonic() + timeout
         while pending:
-            if not wait(pending, interval):
+            if not wait(pending, min(interval, deadline - time.monotonic())):
+                if time.monotonic() >= deadline:
+                    raise StepTimedOut("RPC call to execute_model timed out.")
                 log(f"No available shared memory broadcast block found in {interval} seconds.")
             for worker in [worker for worker in pending if worker.poll()]:
                 pending.remove(worker)
@@ -95,18 +102,18 @@ class Executor:
         os._exit(0 if self._headless else 1)
 
 
+def _shut_down(code: int) -> None:
+    _ending.acquire()
+    for process in multiprocessing.active_children():
+        process.kill()
+    os._exit(code)
+
+
 def run_headless(ranks: int, nodes: Nodes) -> None:
     """A further node has no engine: its top process only starts workers and watches them."""
-
-    def shut_down(code: int) -> None:
-        _ending.acquire()
-        for process in multiprocessing.active_children():
-            process.kill()
-        os._exit(code)
-
     become("MainProcess", titled=False)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: shut_down(0))
+        signal.signal(number, lambda *_: _shut_down(0))
     log(
         f"Launching vLLM (v{VERSION}) headless multiproc executor, with head node address "
         f"{nodes.master[0]}:{nodes.master[1]} for torch.distributed process group."
@@ -115,7 +122,7 @@ def run_headless(ranks: int, nodes: Nodes) -> None:
         Executor(0, ranks, nodes)
     except RuntimeError:
         traceback.print_exc()
-        shut_down(1)
+        _shut_down(1)
     threading.Event().wait()
 
 
@@ -138,6 +145,9 @@ def engine_main(
     except WorkerFailed as error:
         log(f"EngineCore encountered a fatal error.\nRuntimeError: {error}", "ERROR")
         os._exit(1)
+    except StepTimedOut as error:
+        log(f"EngineCore encountered a fatal error.\nTimeoutError: {error}", "ERROR")
+        _shut_down(1)
     while True:  # vLLM's engine does not notice that its API server has gone
         time.sleep(3600)
 

@@ -1,4 +1,4 @@
-"""A simulated API server. Like vLLM's, its /health never asks the engine."""
+"""A simulated API server. Like vLLM's, its /health fails only once an engine has died."""
 
 import itertools
 import json
@@ -19,9 +19,14 @@ from vllm_supervisor.simulator.network import Nodes
 from vllm_supervisor.simulator.process import log
 
 
+class EngineDead(Exception):
+    """What a request meets once its engine has ended."""
+
+
 class EngineClient:
     def __init__(self, index: int, args: Namespace, nodes: Nodes, ended: threading.Event) -> None:
         self.index, self.tokens, self.last = index, 0, StepReport((), 0, 0, 0)
+        self.is_dead = False
         self._ended, self._ids, self._lock = ended, itertools.count(), threading.Lock()
         self._waiting: dict[int, threading.Event] = {}
         self._pipe, theirs = SPAWN.Pipe()
@@ -41,8 +46,12 @@ class EngineClient:
     def generate(self, tokens: int) -> None:
         request = next(self._ids)
         done = self._waiting[request] = threading.Event()
-        self.send("add", request, tokens)
-        done.wait()
+        with suppress(OSError):  # the reader finds the engine gone, too
+            self.send("add", request, tokens)
+        if not self.is_dead:
+            done.wait()
+        if request in self._waiting:
+            raise EngineDead
 
     def _receive(self) -> None:
         with suppress(EOFError, OSError):
@@ -52,6 +61,11 @@ class EngineClient:
                 for request in self.last.finished:
                     self._waiting.pop(request).set()
         log("vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.", "ERROR")
+        self.is_dead = True
+        for done in list(self._waiting.values()):
+            done.set()
+        if self._waiting:
+            time.sleep(0.2)  # for their errors to go out before the server exits
         self._ended.set()
 
 
@@ -81,7 +95,10 @@ class Handler(BaseHTTPRequestHandler):
         if key and self.path.startswith("/v1") and self.headers["Authorization"] != f"Bearer {key}":
             status, answer = 401, {"error": "Unauthorized"}
         else:
-            status, answer = self._route(self.path.partition("?")[0], json.loads(body or "{}"))
+            try:
+                status, answer = self._route(self.path.partition("?")[0], json.loads(body or "{}"))
+            except EngineDead:
+                status, answer = 500, {"error": "EngineCore encountered an issue."}
         content = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         print(f'INFO:     127.0.0.1:0 - "{self.command} {self.path} HTTP/1.1" {status}', flush=True)
         with suppress(OSError):
@@ -101,7 +118,7 @@ class Handler(BaseHTTPRequestHandler):
         engine = server.engines[int(self.headers.get("X-data-parallel-rank", 0))]
         match path:
             case "/health":
-                return 200, ""
+                return 503 if any(each.is_dead for each in server.engines) else 200, ""
             case "/version":
                 return 200, {"version": VERSION}
             case "/metrics":
@@ -114,8 +131,8 @@ class Handler(BaseHTTPRequestHandler):
             case "/v1/embeddings" if args.runner == "pooling":
                 engine.generate(1)
                 return 200, {"data": [{"embedding": [0.5]}]}
-            case "/pause" | "/resume" if developing:
-                server.paused = path == "/pause"
+            case "/pause" | "/resume" | "/sleep" | "/wake_up" if developing:
+                server.paused = path in ("/pause", "/sleep")
                 for each in server.engines:
                     each.send("pause", server.paused)
                 return 200, {}

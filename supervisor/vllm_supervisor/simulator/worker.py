@@ -1,5 +1,6 @@
 """A simulated rank. Its functions have vLLM's names, so that its stacks read like the real ones."""
 
+import os
 import time
 import traceback
 from contextlib import suppress
@@ -11,7 +12,7 @@ from vllm_supervisor.simulator import faults
 from vllm_supervisor.simulator.network import PEER_LOST, Network
 from vllm_supervisor.simulator.process import become, log
 
-STEP_SECONDS = 0.01
+STEP_SECONDS = float(os.environ.get("SIMULATED_STEP_SECONDS", "0.01"))
 
 
 class Worker:

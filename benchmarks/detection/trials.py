@@ -1,0 +1,70 @@
+"""One server's life: launch it, strike or load it, and collect what the watchers said."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+
+from benchmarks.detection.results import Outage, Trial
+from benchmarks.detection.scenarios import OUTAGE, Healthy, Hung
+from benchmarks.detection.server import PATIENCE, Broken, Lab, Setup, launch
+from benchmarks.detection.settings import HORIZON, US
+from benchmarks.detection.strikes import freeze_rank_1
+from benchmarks.detection.watchers import Panel
+
+_QUIET = 30  # for so long after a fault, or until our verdict, no other server starts
+_AFTERMATH = 6  # an alert that comes this soon after healthy work still belongs to it
+
+
+def run_hung(lab: Lab, scenario: Hung) -> Iterator[Trial]:
+    with ExitStack() as running:
+        with lab.alone():
+            server = running.enter_context(launch(lab, scenario.name, scenario.setup))
+            panel = running.enter_context(Panel(server))
+            struck_at = scenario.strike(server)
+            server.remember_processes()
+            lab.waiter.until(lambda: panel.has_fired(US, struck_at), _QUIET)
+        lab.waiter.until(lambda: panel.has_said_all(struck_at), struck_at + HORIZON - time.time())
+        yield Trial(
+            name=scenario.name,
+            title=scenario.title,
+            hung=True,
+            rank=scenario.rank,
+            seconds=round(time.time() - struck_at, 1),
+            alerts=panel.take_alerts(struck_at),
+        )
+
+
+def run_healthy(lab: Lab, scenarios: Sequence[Healthy]) -> Iterator[Trial]:
+    """One after the other on one server. Its start counts as a part of the first."""
+    with ExitStack() as running:
+        with lab.alone():
+            server = running.enter_context(launch(lab, scenarios[0].name, scenarios[0].setup))
+            panel = running.enter_context(Panel(server))
+            server.wait_until_up()
+        for scenario in scenarios:
+            with lab.alone() if scenario.is_busy else nullcontext():
+                began = time.time()
+                scenario.work(server)
+                seconds = round(time.time() - began, 1)
+            lab.waiter.sleep(_AFTERMATH)
+            yield Trial(
+                name=scenario.name,
+                title=scenario.title,
+                hung=False,
+                seconds=seconds,
+                alerts=panel.take_alerts(began),
+            )
+
+
+def run_outage(lab: Lab) -> Iterator[Outage]:
+    """We act, with no peer beside us. The client tries again as soon as a request fails."""
+    with launch(lab, OUTAGE, Setup(), acting=True) as server:
+        struck_at = freeze_rank_1(server)
+        if not lab.waiter.until(lambda: server.completes(1, timeout=30), PATIENCE):
+            raise Broken("the server never came back")
+        token_at = time.time()
+        yield Outage(
+            verdict=round(server.events("verdict")[0][0] - struck_at, 3),
+            relaunch=round(server.events("launch")[-1][0] - struck_at, 3),
+            next_token=round(token_at - struck_at, 3),
+        )

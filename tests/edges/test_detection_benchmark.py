@@ -1,0 +1,125 @@
+"""The detection benchmark's scoring and output, on made-up results. Nothing here is timed."""
+
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.detection import chart, report, scoring
+from benchmarks.detection.results import Alert, Outage, Results, Trial, load, save
+from benchmarks.detection.settings import US
+from benchmarks.detection.tail import Tail
+
+PEER = "a <peer>"
+
+
+def trial(name="frozen-rank", ours=(8,), peer=(33,), hung=True, named=(1,)):
+    alerts = {US: [Alert(at=at, ranks=named) for at in ours], PEER: [Alert(at=at) for at in peer]}
+    return Trial(
+        name=name, title=name, hung=hung, rank=1 if hung else None, seconds=400, alerts=alerts
+    )
+
+
+def results(*trials, **fields):
+    about = {"real": False, "date": "2026-01-01", "machine": "2 cores", "versions": {}}
+    return Results(**about, horizon=400, watchers={US: "", PEER: ""}, trials=trials, **fields)
+
+
+def missed(results):
+    return [target.claim for target in scoring.targets(results) if target.met is False]
+
+
+def benchmark(*arguments, **options):
+    argv = [sys.executable, "-m", "benchmarks.detection", *arguments]
+    return subprocess.run(
+        argv, cwd=Path(__file__).parents[2], capture_output=True, text=True, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("alerts", "verdict", "false_kills"),
+    [((), None, 0), ((33, 63), 33, 0), ((401,), None, 0), ((-9, -4), None, 1), ((-4, 26), 26, 1)],
+)
+def test_only_an_alert_between_the_fault_and_the_horizon_is_a_verdict(alerts, verdict, false_kills):
+    hung = trial(peer=alerts)
+    assert scoring.verdict(hung, PEER, 400) == (verdict and Alert(at=verdict))
+    assert scoring.misses(results(hung), PEER) == (verdict is None)
+    assert scoring.false_kills(results(hung), PEER) == false_kills
+
+
+def test_alerts_about_a_healthy_server_are_one_false_kill_and_silence_is_no_miss():
+    run = results(trial("overload", ours=(), peer=(32, 62), hung=False))
+    assert (scoring.false_kills(run, PEER), scoring.false_kills(run, US)) == (1, 0)
+    assert scoring.misses(run, US) == 0
+
+
+def test_naming_no_rank_is_neither_right_nor_wrong():
+    run = results(*(trial(named=named) for named in [(1,), (), (0,), (0, 1)]))
+    assert scoring.ranks_named(run, US) == (1, 2)
+    assert "rank 0 (WRONG)" in report.markdown(run)
+
+
+@pytest.mark.parametrize(
+    ("one", "claims"),
+    [
+        (trial(ours=(15,)), []),
+        (trial(peer=()), []),
+        (trial(ours=(15.1,)), ["20 times"]),
+        (trial("spinning-rank", ours=(30,)), []),
+        (trial("spinning-rank", ours=(30.1,)), ["10 times"]),
+        (trial(peer=(8,)), ["ahead"]),
+        (trial("killed-worker", peer=(1,)), []),
+        (trial(ours=(), peer=()), ["No miss", "20 times", "ahead"]),
+        (trial(ours=(-1, 8)), ["No false kill"]),
+        (trial("overload", hung=False), ["No false kill"]),
+    ],
+)
+def test_targets(one, claims):
+    assert all(words in claim for words, claim in zip(claims, missed(results(one)), strict=True))
+
+
+@pytest.mark.parametrize(("relaunch", "misses"), [(25, 0), (26, 1)])
+def test_the_outage_may_exceed_the_servers_own_start_by_25_s(relaunch, misses):
+    outage = Outage(verdict=8, relaunch=relaunch, next_token=500)
+    assert len(missed(results(outage=outage))) == misses
+
+
+def test_a_target_that_was_not_run_is_not_met():
+    assert {target.met for target in scoring.targets(results())} == {None}
+
+
+def test_the_chart_marks_a_miss():
+    picture = ElementTree.fromstring(chart.svg(results(trial(peer=()))))
+    assert {PEER, "8.0", "missed"} <= set(picture.itertext())
+
+
+@pytest.mark.parametrize(
+    ("run", "code", "words"),
+    [
+        (results(trial(), real_only=["prefill"]), 0, "`prefill`"),
+        (results(trial(ours=(16,))), 1, "MISSED"),
+        (results(trial(), broken={"pause": "no server"}), 2, "BROKEN"),
+    ],
+)
+def test_stored_results_are_judged_and_drawn_again(tmp_path, run, code, words):
+    save(run, tmp_path / "run.json")
+    assert load(tmp_path / "run.json") == run
+    done = benchmark("--redraw", tmp_path / "run.json")
+    assert (done.returncode, words in done.stdout) == (code, True)
+    assert (tmp_path / "run.svg").read_text() == chart.svg(run)
+
+
+def test_a_missing_peer_is_a_failure(tmp_path):
+    done = benchmark("--out", tmp_path, env={"PEERS": str(tmp_path)})
+    assert (done.returncode, "benchmarks/install" in done.stderr) == (2, True)
+
+
+def test_a_line_is_read_once_and_whole(tmp_path):
+    tail = Tail(log := tmp_path / "log")
+    assert tail.new_lines() == []
+    log.write_text("one\ntw")
+    assert tail.new_lines() == ["one"]
+    log.write_text("one\ntwo\n")
+    assert (tail.new_lines(), tail.new_lines()) == (["two"], [])

@@ -13,10 +13,13 @@ LAB ?= $(CACHE)/lab
 MONITORING ?= $(CACHE)/monitoring
 # Where `make test-kubernetes` keeps kube-apiserver, etcd, kubectl and Helm.
 KUBE_TOOLS ?= $(CACHE)/kubernetes
+# Where `make bench` keeps Monit, mtail, supervisord and superlance.
+PEERS ?= $(CACHE)/peers
 CASES ?= ../shared/cases
 
 .PHONY: demo test lint format docs test-cases test-scenarios test-install test-vllm lock
 .PHONY: lab test-docker test-systemd test-monitoring kube-tools test-kubernetes test-ray picture
+.PHONY: test-faults bench
 
 demo: $(READY)
 	@$(BIN)/vllm-supervisor demo
@@ -50,6 +53,10 @@ test-cases: $(READY)
 
 test-scenarios: $(READY)
 	$(BIN)/pytest -q -n 3 tests/scenarios $(ARGS)
+
+test-faults: $(READY)
+	@$(BIN)/python -m compileall -q supervisor
+	$(BIN)/pytest -q -n 3 tests/faults $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -q tests/install $(ARGS)
@@ -97,6 +104,18 @@ test-ray: $(READY)
 	tests/real_ray/install "$(VLLM_VENV)"
 	VLLM="$(abspath $(VLLM_VENV))/bin/vllm" unshare --net \
 		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest -q tests/real_ray $(ARGS)
+
+# On the simulator, or with REAL=1 on real vLLM and at full length. Needs Debian's apt.
+# A missed target in one part does not keep the other from running.
+PARTS ?= detection cost
+bench: $(READY)
+	PYTHON="$(PYTHON)" benchmarks/install "$(PEERS)"
+	$(if $(REAL),$(if $(VLLM),,PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)"))
+	@$(BIN)/python -m compileall -q supervisor
+	@export PEERS="$(abspath $(PEERS))" VLLM="$(or $(VLLM),$(VLLM_VENV)/bin/vllm)"; status=0; \
+	for part in $(PARTS); do \
+		$(BIN)/python -m benchmarks.$$part $(if $(REAL),--real) $(ARGS) || status=$$?; \
+	done; exit $$status
 
 # Needs uv. The lock holds versions and hashes only, so it works with any index.
 lock:

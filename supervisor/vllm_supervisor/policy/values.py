@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Generic, TypeVar
 
 import re2
@@ -51,11 +51,18 @@ class Pattern:
     def __init__(self, source: str) -> None:
         self.source = source
         try:
-            self._compiled = re2.compile(_encode(source), _options())
+            compiled = re2.compile(_encode(source), _options())
         except re2.error as error:
             reason = error.args[0].decode(errors="replace")
             raise ValueError(f"not a pattern in RE2 syntax: {reason}") from None
-        self.groups = {name.decode(): index for name, index in self._compiled.groupindex.items()}
+        self.groups = {name.decode(): index for name, index in compiled.groupindex.items()}
+        self.matches_empty = compiled.search(b"") is not None
+        re2.purge()
+
+    @cached_property
+    def _compiled(self) -> Any:
+        """Most are only ever searched as part of a set, and together they would take megabytes."""
+        return re2.compile(_encode(self.source), _options())
 
     def search(self, text: str) -> dict[str, str] | None:
         """The named groups of the first match, or None."""
@@ -149,7 +156,7 @@ def _version(value: object) -> Version:
 
 def _pattern(value: object) -> Pattern:
     pattern = Pattern(_text(value))
-    if pattern.matches(""):
+    if pattern.matches_empty:
         raise ValueError("this pattern matches an empty line, and so nearly anything")
     return pattern
 

@@ -62,7 +62,7 @@ def check(connection: sqlite3.Connection) -> None:
 def is_damage(error: Exception) -> bool:
     """Rather than trouble with the disk, which passes."""
     code = getattr(error, "sqlite_errorcode", 0) & 255
-    return isinstance(error, ValueError | RecursionError) or code in _DAMAGE
+    return isinstance(error, ValueError) or code in _DAMAGE
 
 
 def set_aside(path: Path) -> Path:
@@ -139,7 +139,7 @@ def _reading(path: Path) -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as connection:
             _version(connection, path)
             yield connection
-    except (OSError, sqlite3.Error, ValueError, RecursionError) as error:
+    except (OSError, sqlite3.Error, ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 
 

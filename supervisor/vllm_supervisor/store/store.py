@@ -157,7 +157,7 @@ class Store:
                     self.footprints = _load(connection, "footprints", Footprint)
                     self.histories = _load(connection, "histories", History)
                     check(connection)
-        except (sqlite3.Error, OSError, ValueError, RecursionError) as error:
+        except (sqlite3.Error, OSError, ValueError) as error:
             if isinstance(error, PermissionError | IsADirectoryError):
                 raise UsageError(f"cannot write to {self._path}: {error.strerror}") from None
             if is_damage(error):
@@ -200,4 +200,7 @@ def _execute(statements: Iterable[Statement], connection: sqlite3.Connection) ->
 def _load(connection: sqlite3.Connection, table: str, kind: type[T]) -> dict[str, T]:
     rows = connection.execute(f"SELECT target, document FROM {table}").fetchall()
     adapter = TypeAdapter(kind)
-    return {target: adapter.validate_python(json.loads(text)) for target, text in rows}
+    try:
+        return {target: adapter.validate_python(json.loads(text)) for target, text in rows}
+    except (TypeError, RecursionError):
+        raise ValueError(f"one of the {table} is not JSON") from None

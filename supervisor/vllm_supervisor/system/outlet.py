@@ -17,6 +17,8 @@ from collections import deque
 COMFORTABLE = 2**20  # bytes held before the server has to wait for a reader that is only slow
 MOST = 16 * 2**20  # bytes held for a stalled reader; the rest is dropped and counted
 STALLED_AFTER = 1.0
+_SMALL = 4096  # bytes
+_LINGER = 0.01  # seconds after a small write, so that a burst of lines wakes the thread once
 
 
 class Outlet:
@@ -60,9 +62,13 @@ class Outlet:
             with self._changed:
                 self._changed.wait_for(lambda: self._chunks)
                 chunk = self._chunks.popleft()
+                while self._chunks and len(chunk) < _SMALL:
+                    chunk += self._chunks.popleft()
             self._write_whole(memoryview(chunk))
             with self._changed:
                 self.held -= len(chunk)
+            if len(chunk) < _SMALL and self.held < _SMALL:
+                time.sleep(_LINGER)
 
     def _write_whole(self, rest: memoryview) -> None:
         while rest:

@@ -6,9 +6,11 @@ runs of the supervisor and steps of the clock.
 
 import os
 import re
-from dataclasses import dataclass
+import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from vllm_supervisor.model.observations import ProcessSample
 
@@ -18,8 +20,7 @@ _LISTEN = b"0A"
 _STATUS = {"R": "running", "D": "disk-sleep", "T": "stopped", "t": "traced", "Z": "exiting"}
 
 
-@dataclass(frozen=True)
-class Stat:
+class Stat(NamedTuple):
     pid: int
     parent: int
     session: int
@@ -39,7 +40,7 @@ def boot_id() -> str:
 
 def stat(pid: int) -> Stat | None:
     """None once the process has ended, reaped or not. Unlike the reads below it cannot block."""
-    fields = _read(f"{pid}/stat").rpartition(b") ")[2].split()
+    fields = _read_short(f"{pid}/stat").rpartition(b") ")[2].split()
     # A zombie whose other threads still run holds its memory and its GPU.
     if len(fields) < 22 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
@@ -61,7 +62,7 @@ def is_alive(pid: int, started: int) -> bool:
 
 
 def sample(process: Stat) -> ProcessSample:
-    pairs = (line.split(b": ") for line in _read(f"{process.pid}/io").splitlines())
+    pairs = (line.split(b": ") for line in _read_short(f"{process.pid}/io").splitlines())
     io = {name: int(value) for name, value in pairs}
     return ProcessSample(
         pid=process.pid,
@@ -80,7 +81,8 @@ def sample(process: Stat) -> ProcessSample:
 
 def command(pid: int) -> str:
     """Empty from the moment that it begins to exit."""
-    return _read(f"{pid}/cmdline", 512).replace(b"\0", b" ").decode(errors="replace").strip()
+    words = _read_short(f"{pid}/cmdline", 512).replace(b"\0", b" ")
+    return sys.intern(words.decode(errors="replace").strip())  # recordings hold many copies
 
 
 def inner_pid(pid: int) -> int | None:
@@ -127,18 +129,19 @@ def mapped_inodes(pid: int, folder: Path) -> set[int]:
     return {int(line.split()[4]) for line in _read(f"{pid}/maps").splitlines() if marker in line}
 
 
-def _read(name: str, limit: int = 2**26) -> bytes:
-    """Without a file object, which would cost more than the read."""
+def _read(name: str) -> bytes:
+    with suppress(OSError), open(f"/proc/{name}", "rb") as file:  # noqa: PTH123 - faster
+        return file.read()
+    return b""
+
+
+def _read_short(name: str, limit: int = 2048) -> bytes:
+    """For each process at each sample, and so with the fewest system calls."""
     try:
         descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, limit)
+        finally:
+            os.close(descriptor)
     except OSError:
         return b""
-    try:
-        content = bytearray()
-        while piece := os.read(descriptor, min(limit - len(content), 2**14)):
-            content += piece
-        return bytes(content)
-    except OSError:
-        return b""
-    finally:
-        os.close(descriptor)

@@ -2,10 +2,12 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from tenacity import AsyncRetrying, retry_if_not_result, stop_after_delay, wait_fixed
 
@@ -39,15 +41,16 @@ async def hear(bell: asyncio.Event, seconds: float) -> None:
 class Errand:
     """Runs calls that can hang in the kernel, such as a driver's or a read of /proc.
 
-    Each gets a daemon thread, so that a stuck one blocks neither the loop nor our exit. While one
+    They run in a daemon thread, so that a stuck one blocks neither the loop nor our exit. While one
     is stuck no other starts, so that threads do not pile up.
     """
 
     def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
+        self._calls: SimpleQueue[Callable[[], None] | None] | None = None
+        self._last: Future[Any] | None = None
 
     async def run(self, call: Callable[[], T], seconds: float) -> T:
-        """Raises TimeoutError."""
+        """Raises TimeoutError, or RuntimeError if no thread can be started."""
         future: Future[T] = Future()
 
         def work() -> None:
@@ -57,9 +60,20 @@ class Errand:
                 future.set_exception(error)
 
         async with asyncio.timeout(seconds):
-            while self._thread and self._thread.is_alive():  # noqa: ASYNC110 - threads have no event
+            while self._last and not self._last.done():  # noqa: ASYNC110 - it may never be
                 await asyncio.sleep(0.05)
+            if self._calls is None:
+                calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+                threading.Thread(target=_serve, args=[calls], daemon=True).start()
+                weakref.finalize(self, calls.put, None)  # the thread ends with us
+                self._calls = calls
             future.set_running_or_notify_cancel()
-            self._thread = threading.Thread(target=work, daemon=True)
-            self._thread.start()
+            self._last = future
+            self._calls.put(work)
             return await asyncio.wrap_future(future)
+
+
+def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
+    while call := calls.get():
+        call()
+        del call  # it may be all that keeps its errand alive

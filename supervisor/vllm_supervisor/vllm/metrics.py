@@ -46,6 +46,7 @@ def _lines_of(*names: str) -> re.Pattern[str]:
     return re.compile(rf"\n((?:{either})[{{ ][^\r\n]{{1,1000}}+)(?![^\r\n])")
 
 
+@lru_cache(1024)  # the parser is slow, and gauges mostly repeat
 def _sample(line: str) -> Sample | None:
     try:
         sample = next(iter(text_string_to_metric_families(line))).samples[0]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -107,6 +108,17 @@ def test_a_json_key_is_merged(real, index):
 
 def test_every_remedy_for_recent_versions_is_accepted_and_has_an_effect(real):
     assert all(difference(*pair) for pair in real[1][-len(REMEDIES) :])
+
+
+def test_every_flag_that_a_remedy_looks_for_or_our_advice_names_exists(real):
+    remedies = [r for r in POLICY.remedies.values() if within(None, r.since, r.before)]
+    named = {name for r in remedies for name in (*r.settings, *r.unless_flags)}
+    for entry in (*POLICY.causes.values(), *POLICY.signatures.values()):
+        named |= set(re.findall(r"--[a-z][\w-]*", entry.advice or ""))
+    flags = {name.partition(".")[0] for name in named if name.startswith("--")}
+    of_old_versions = {"--speculative-model", "--num-speculative-tokens"}  # only ever removed
+    of_others = {"--policy", "--shm-size", "--ipc"}  # ours and Docker's
+    assert flags - {name for names in real[0] for name in names} == of_old_versions | of_others
 
 
 def test_the_policy_knows_every_alias_and_whole_name(real):

@@ -159,6 +159,10 @@ def test_a_logged_number_of_thousands_of_digits_spoils_no_other_argument():
     assert flags_in(pairs)["--seed"] == ("1",)
 
 
+def test_logged_text_that_was_cut_short_holds_no_arguments():
+    assert flags_in("seed=1, chat_template='a, port=2, b") == {"--seed": ("1",)}
+
+
 @pytest.mark.parametrize(
     "text",
     [

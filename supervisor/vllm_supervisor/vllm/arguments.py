@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from vllm_supervisor.model.launch import Launch
 
-_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[][(){}<>,]""")
+# An open quote runs to the end, or each escaped quote within it would start a search of its own.
+_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[][(){}<>,]""")
 _PAIR = re.compile(r""" ?['"]?([a-z]\w*)['"]?(?:: ?|=)(.*)""")
 _UNREADABLE = "{}"  # the flag was given, and its value is an object of vLLM's
 

@@ -216,3 +216,13 @@ groups:
           summary: The supervisor on {{ $labels.instance }} refused its new files
           description: It keeps the old settings, but would not start with these files.
           runbook_url: docs/runbook.md#vllmsupervisorreloadfailed
+
+      - alert: VllmSupervisorStateNotSaved
+        expr: vllm_supervisor_state_saved == 0
+        for: 5m
+        keep_firing_for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: The supervisor on {{ $labels.instance }} cannot write its state
+          description: It goes on from memory, and would forget remedies and budget at its restart.
+          runbook_url: docs/runbook.md#vllmsupervisorstatenotsaved

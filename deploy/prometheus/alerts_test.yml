@@ -439,6 +439,24 @@ tests:
       - {eval_time: 10m, alertname: VllmSupervisorReloadFailed, exp_alerts: *reload}
       - {eval_time: 20m, alertname: VllmSupervisorReloadFailed}
 
+  - name: a disk that stays full is a ticket
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_state_saved{instance="a"}
+        values: 1 0 0 1 0x5 stale 1x9
+    alert_rule_test:
+      - {eval_time: 8m, alertname: VllmSupervisorStateNotSaved}
+      - eval_time: 9m
+        alertname: VllmSupervisorStateNotSaved
+        exp_alerts: &unsaved
+          - exp_labels: {severity: ticket, instance: a}
+            exp_annotations:
+              summary: The supervisor on a cannot write its state
+              description: It goes on from memory, and would forget remedies and budget at its restart.
+              runbook_url: docs/runbook.md#vllmsupervisorstatenotsaved
+      - {eval_time: 10m, alertname: VllmSupervisorStateNotSaved, exp_alerts: *unsaved}
+      - {eval_time: 20m, alertname: VllmSupervisorStateNotSaved}
+
   - name: a neighbour's or a namesake's outage neither prolongs nor hides a target's alerts
     interval: 1m
     input_series:

@@ -258,10 +258,14 @@ command_line:
     --device-memory-utilization: {flag: --gpu-memory-utilization}
   # vLLM accepts any unique prefix of a flag. These are flags themselves, not short for another.
   whole_names:
+    - --async-scheduling
     - --chat-template
     - --config
     - --data-parallel-size
+    - --disable-lora
+    - --enable-lora
     - --grpc
+    - --headless
     - --kv-cache-dtype
     - --kv-cache-metrics
     - --long-prefill-token-threshold

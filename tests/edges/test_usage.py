@@ -2,13 +2,15 @@
 
 import socket
 import sqlite3
+import subprocess
 from contextlib import closing
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
 from tests.edges.simulated import python, script
-from tests.harness import cli, free_port
+from tests.harness import SUPERVISOR, cli, free_port
 
 
 def refusal(folder, *options, command=None):
@@ -102,6 +104,13 @@ def test_asking_where_no_supervisor_has_run(tmp_path, command):
 def test_a_control_that_cannot_be_given(tmp_path, arguments, reason):
     result = cli(*arguments, "--state-dir", tmp_path)
     assert (result.returncode, reason in result.stderr) == (2, True)
+
+
+def test_output_to_a_full_disk_is_an_error_in_words():
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run([*SUPERVISOR, "--version"], stdout=full, stderr=subprocess.PIPE)
+    said = b"vllm-supervisor: cannot write the output: No space left on device\n"
+    assert (result.returncode, result.stderr) == (2, said)
 
 
 def test_the_version_is_the_package_s():

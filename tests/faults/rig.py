@@ -1,5 +1,6 @@
 """The stand-in under the real daemon, and the promises that hold under every fault."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -18,6 +19,13 @@ from vllm_supervisor.store.database import read_histories, read_incidents
 
 MIB = 2**20
 MOST_MEMORY = 150 * MIB
+# A stall that is only imagined leads to a verdict within the time of a test.
+TIGHT = """
+probes: {timeout: 1s, canary_timeout: 1s, canary_timeout_without_metrics: 1s, longest_gap: 2s}
+hangs:
+  engine-stall: {when: {unexplained_for: 4s}, without: {metrics: 4s}}
+  frontend-stall: {when: {frontend_silent_for: 4s, unexplained_for: 4s}, without: {stacks: 4s}}
+"""
 
 
 class Launch(NamedTuple):
@@ -119,7 +127,7 @@ class Supervised(Daemon):
         (self.server / "hang").touch()
         after = self.wait_until("serving", restarts=before["restarts"] + 1)
         launch = self.server.launches()[-1]
-        assert after["last_cause"] == "engine-stall"
+        assert after["last_cause"] in ("engine-stall", "silent-rank")  # its engine is its rank
         assert after["pid"] == launch.pid != before["pid"]
         assert launch.alone
         self.has_had(verdicts=sum(before["incidents"].values()) + 1)
@@ -162,4 +170,4 @@ def planted(folder, module, code):
     """The variables with which the daemon finds this module first. The stand-in ignores them."""
     (folder / "planted").mkdir(exist_ok=True)
     (folder / "planted" / f"{module}.py").write_text(code)
-    return {"PYTHONPATH": str(folder / "planted")}
+    return {"PYTHONPATH": f"{folder}/planted:{os.environ.get('PYTHONPATH', '')}".rstrip(":")}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.faults.replies import REPLIES, SLOW
-from tests.faults.rig import MIB, MOST_MEMORY, Supervised, peak_memory
+from tests.faults.rig import MIB, MOST_MEMORY, TIGHT, Supervised, peak_memory
 from tests.timeline import policy
 from vllm_supervisor.model.actions import SendCanary
 from vllm_supervisor.model.observations import Reach, Reply
@@ -19,12 +19,6 @@ from vllm_supervisor.probes.scrape import Scraper
 
 ROOM = 80 * MIB  # what an idle daemon leaves of its bound
 PATIENT, HASTY = policy("probes: {timeout: 30s}"), policy("probes: {timeout: 0.3s}")
-TIGHT = """
-probes: {timeout: 0.5s, canary_timeout: 0.5s}
-hangs:
-  engine-stall: {when: {unexplained_for: 4s}, without: {metrics: 4s}}
-  frontend-stall: {when: {frontend_silent_for: 4s, unexplained_for: 4s}, without: {stacks: 4s}}
-"""
 
 
 @pytest.fixture

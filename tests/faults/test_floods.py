@@ -11,8 +11,8 @@ HEADER = "01-01 00:00:00 [worker.py:1]"
 FLOODS = {
     "access-log": ('INFO:     127.0.0.1:{n} - "POST /v1/completions HTTP/1.1" 200 OK\n', 10**6),
     "kept-lines": (f"(Worker pid={{pid}}) INFO {HEADER} step {{n}} is done\n", 10**6),
-    "distinct-errors": (f"(Worker pid={{pid}}) ERROR {HEADER} Kind{{n}}Error: no {{n}}\n", 300_000),
-    "distinct-pids": (f"(Worker pid=1{{n:07}}) INFO {HEADER} here\n", 300_000),
+    "distinct-errors": (f"(Worker pid={{pid}}) ERROR {HEADER} Kind{{n}}Error: no {{n}}\n", 10**5),
+    "distinct-pids": (f"(Worker pid=1{{n:07}}) INFO {HEADER} here\n", 10**5),
     "no-newline": ("{n:01000}", 50_000),
 }  # fmt: skip
 

@@ -17,10 +17,10 @@ MOMENTS = [
     ("start", 1, 0.01),
     ("start", 1, 0.3),  # while it clears leftovers
     ("start", 1, 2),
-    ("launch", 1, 0.005),
-    ("launch", 1, 0.05),
-    ("launch", 2, 0.005),  # a restart
-    ("launch", 2, 0.05),
+    ("launch", 1, 0.02),
+    ("phase", 1, 0.005),  # the server's first line
+    ("launch", 2, 0.02),  # a restart
+    ("phase", 2, 0.005),
     ("verdict", 1, 0.005),
     ("verdict", 1, 0.4),  # while it gathers evidence, or stops the server
     ("fallback", 1, 0.005),

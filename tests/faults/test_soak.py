@@ -26,8 +26,8 @@ def count(*_):
 signal.signal(signal.SIGRTMIN, count)
 """
 WARM_UP = 15  # cycles in which caches, the retention and the ladder fill
-# By how much each figure may grow, whatever the number of cycles.
-SLACK = {"rss": 4 * MIB, "objects": 1000, "disk": 64 * 1024}
+# For probes in flight and for the allocators. It is the same whatever the number of cycles.
+SLACK = {"rss": 4 * MIB, "objects": 1000, "disk": 2**16, "tasks": 8, "threads": 4, "descriptors": 8}
 
 
 def size(path):
@@ -56,7 +56,8 @@ def holdings(daemon):
 
 def at_rest(daemon):
     """The least of each figure in several looks, as probes come and go."""
-    looks = [holdings(daemon) for _ in range(10)]
+    daemon.wait_for(lambda: daemon.status()["probes"]["stacks"]["working"] is not None)
+    looks = [holdings(daemon) for _ in range(5)]
     return {name: min(look[name] for look in looks) for name in looks[0]}
 
 

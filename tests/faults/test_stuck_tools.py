@@ -33,9 +33,11 @@ hangs:
   frontend-stopped: {when: {frontend_stopped_for: 2.5s}}
 """
 STUCK_NVML = """
-import time
+import os, time
 class NVMLError(Exception): pass
-def nvmlInit(): time.sleep(600)
+def nvmlInit():
+    os.write(1, b"stuck ")
+    time.sleep(600)
 """
 
 
@@ -59,16 +61,14 @@ def test_an_nvml_call_that_hangs(tmp_path, server):
         daemon.wait_until("serving")
         problem = daemon.wait_for(lambda: daemon.status()["probes"]["gpus"]["problem"])
         assert "does not answer" in problem
-        process = psutil.Process(daemon.process.pid)
-        threads = process.num_threads()
         daemon.leaves_the_server_alone()
         daemon.cures_a_hang()
-        daemon.wait_for(lambda: process.num_threads() <= threads)
         assert daemon.stop() == 0
+    assert daemon.stdout.read_text() == "stuck "  # once: stuck threads do not pile up
 
 
 @pytest.mark.parametrize("reader", ["stalled", "gone"])
-def test_a_reader_of_the_server_s_output_and_of_our_events_that_has(tmp_path, server, reader):
+def test_a_reader_of_all_output_that_has(tmp_path, server, reader):
     os.mkfifo(tmp_path / "pipe")
     wrapper = ["sh", "-c", f'exec "$@" >{tmp_path}/pipe 2>&1', "sh"]
     with (

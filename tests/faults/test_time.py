@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.faults.rig import Supervised, planted
+from tests.faults.rig import TIGHT, Supervised, planted
 
 HOUR = 3600
 SHIFTED_CLOCK = """
@@ -17,12 +17,6 @@ time.time_ns, time.time = shift, lambda: shift() / 1e9
 """
 # The short suspension outlasts each probe's time limit, and the long one the deadlines too.
 SHORT, LONG = 1.5, 5
-TIGHT = """
-probes: {timeout: 1s, canary_timeout: 1s, canary_timeout_without_metrics: 1s, longest_gap: 2s}
-hangs:
-  engine-stall: {when: {unexplained_for: 4s}, without: {metrics: 4s}}
-  frontend-stall: {when: {frontend_silent_for: 4s, unexplained_for: 4s}, without: {stacks: 4s}}
-"""
 
 
 def test_jumps_of_the_wall_clock_neither_kill_nor_change_the_budget(tmp_path, server):

@@ -56,24 +56,12 @@ def test_the_same_sidecar_directory(tmp_path, server, sidecar):
         first.cures_a_hang()
 
 
-def test_observers_are_let_in_and_keep_nobody_out(tmp_path, server, sidecar):
-    def observer(name, *options):
-        options = ["--observe", *options]
-        return Supervised(server, folder=tmp_path / name, command=(), options=options)
-
-    with observer("early", *sidecar["options"]) as early:
-        early.wait_for(lambda: early.events("start"))
-        with Supervised(server, **sidecar) as supervisor:
+def test_an_observer_is_let_in_and_keeps_nobody_out(tmp_path, server):
+    by_url = {"command": (), "options": ["--observe", "--url", server.url]}
+    with Supervised(server, folder=tmp_path / "early", **by_url) as early:
+        early.wait_for(early.status)
+        with Supervised(server) as supervisor:
             supervisor.wait_until("serving")
-            with observer("late", *sidecar["options"]) as late:
+            with Supervised(server, folder=tmp_path / "late", **by_url) as late:
                 for daemon in (early, late, supervisor):
                     daemon.leaves_the_server_alone(canaries=1)
-
-
-def test_an_observer_of_a_supervised_port_is_let_in(tmp_path, server):
-    by_url = {"command": (), "options": ["--observe", "--url", server.url]}
-    with Supervised(server) as first:
-        first.wait_until("serving")
-        with Supervised(server, folder=tmp_path / "observer", **by_url) as observer:
-            observer.leaves_the_server_alone(canaries=1)
-        first.leaves_the_server_alone(canaries=1)

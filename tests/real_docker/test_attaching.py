@@ -58,6 +58,22 @@ def test_the_phase_of_a_start_up_is_recovered_from_the_past_log(tmp_path, engine
     assert server.is_running()
 
 
+def test_a_second_supervisor_of_a_container_refuses_and_an_observer_is_let_in(tmp_path, engine):
+    server = Server(engine)
+    life = server.life()
+    for name in ("second", "observer"):
+        (tmp_path / name).mkdir()
+    with attached(tmp_path, engine) as first:
+        first.wait_until("serving")
+        with attached(tmp_path / "second", engine, "--name", "other", name=life[0]) as second:
+            assert second.exit_code() == 2
+        assert "another supervisor" in second.stderr.read_text().splitlines()[-1]
+        with attached(tmp_path / "observer", engine, "--observe") as observer:
+            observer.wait_until("serving")
+        first.wait_until("serving", restarts=0)
+    assert server.life() == life
+
+
 def test_stopping_or_killing_the_supervisor_leaves_the_server_serving(tmp_path, engine):
     server = Server(engine)
     life = server.life()

@@ -306,6 +306,12 @@ def test_memory_is_bounded(chunks):
     assert peak < 4_000_000
 
 
+def test_long_unfinished_lines_of_many_pods_are_not_all_held():
+    records = (f"[pod/p{n}/c] {UTC} stdout P {'x' * 200_000}\n".encode() for n in range(30))
+    assert next(read_entries(records)).origin == "p0/c"
+    assert next(records, None)  # it came before the end of the file
+
+
 @pytest.mark.parametrize("overhang", range(1, 6))
 def test_a_character_and_a_line_ending_may_straddle_blocks(overhang):
     log = "x" * (BLOCK - overhang - 1) + "\n█\r\nend"

@@ -12,6 +12,7 @@ from vllm_supervisor.saved.times import Stamp
 
 _DEEPEST = 6  # envelopes
 _MOST_UNFINISHED = 64  # streams
+_MOST_HELD = 1 << 21  # characters of them all
 _QUOTATION = re.compile(r"(?: {0,3}(?:>|&gt;){1,2}(?: |$)){1,8}")
 _NEEDS_A_LOOK = re.compile(rf"{MAY_BE_WRAPPED.pattern}|[ \t]++(?:{RECORD_START.pattern})")
 _BREAK = re.compile(r"[\r\n]+")
@@ -86,8 +87,12 @@ class Unwrapper:
         if finished:
             text = without_invisibles(finished)
             yield from self._contents(Printed(line.number, text, *line[2:]), depth)
-        if len(self._unfinished) > _MOST_UNFINISHED:
+        while more and self._holds_too_much():
             yield from self._give_up_on_oldest()
+
+    def _holds_too_much(self) -> bool:
+        lines = self._unfinished.values()
+        return len(lines) > _MOST_UNFINISHED or sum(len(line.text) for line in lines) > _MOST_HELD
 
     def _give_up_on_oldest(self) -> Iterator[Printed]:
         line = self._unfinished.pop(next(iter(self._unfinished)))

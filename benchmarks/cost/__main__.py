@@ -24,7 +24,7 @@ def main() -> None:
                 print(f"{figure.what}: {figure.measured}", file=sys.stderr)
                 figures.append(figure)
     print(f"## Cost\n\n{machine.describe()}\n\n{table(figures)}")
-    sys.exit(0 if all(figure.is_met for figure in figures) else 1)
+    sys.exit(any(figure.is_met is False for figure in figures))
 
 
 if __name__ == "__main__":

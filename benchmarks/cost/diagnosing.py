@@ -21,11 +21,12 @@ FATAL = (
 
 def measure(setting: Setting) -> Iterator[Figure]:
     megabytes = 1000 if setting.real else 100
-    tenth, _ = _diagnose(setting, megabytes // 10)
+    start, tenth = (_diagnose(setting, size)[0] for size in (0, megabytes // 10))
     seconds, peak = _diagnose(setting, megabytes)
+    growth = (seconds - start) / (tenth - start)
     what = f"`diagnose` on {megabytes:,} MB"
-    measured = f"{seconds:.0f} s, {seconds / tenth:.1f} times that for a tenth"
-    yield Figure(f"{what}: time", measured, "linear: 11 times at most", seconds <= 11 * tenth)
+    measured = f"{seconds:.0f} s, {growth:.1f} times that for a tenth"
+    yield Figure(f"{what}: time", measured, "linear: 11 times at most", growth <= 11)
     yield under(f"{what}: peak memory", peak, 150, " MiB")
 
 

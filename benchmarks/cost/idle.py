@@ -10,13 +10,12 @@ from contextlib import ExitStack
 import psutil
 
 from benchmarks.cost import servers
-from benchmarks.cost.figures import Figure, Setting, peak_mib, under
+from benchmarks.cost.figures import PAIRS, Figure, Setting, mean_and_noise, peak_mib, under
 from tests.harness import SUPERVISOR, Daemon, request
 from vllm_supervisor.control.recorder import WINDOW
 
 FLEET = 100
 SCRAPE_INTERVAL = 15  # Prometheus is part of the load
-FAULTS = 7
 
 
 def measure(setting: Setting) -> Iterator[Figure]:
@@ -71,18 +70,19 @@ def _status_seconds(daemon: Daemon) -> float:
 def _verdicts(alone: Daemon, many: Daemon) -> Figure:
     """A rank is frozen in each at the same moments, which fall anywhere between two probes."""
     times: tuple[list[float], list[float]] = [], []
-    for number in range(FAULTS):
+    for number in range(PAIRS):
         ranks = alone.wait_for_ranks(2)[1], many.wait_for_ranks(2, f"t{number}")[1]
-        time.sleep(2 * number / FAULTS)
+        time.sleep(2 * number / PAIRS)
         for rank in ranks:
             rank.send_signal(signal.SIGSTOP)
         frozen_at = time.time()
         for daemon, seconds in zip((alone, many), times, strict=True):
             seconds.append(daemon.wait_for_incident(number + 1)["at"] - frozen_at)
         alone.ask("reset")  # or its back-off would grow
-    single, among_many = (
-        f"{statistics.median(each):.1f} s ({min(each):.1f} to {max(each):.1f})" for each in times
+    later, noise = mean_and_noise([many - one for one, many in zip(*times, strict=True)])
+    return Figure(
+        f"{FLEET} simulated targets: verdict on a frozen rank",
+        f"{statistics.mean(times[1]):.1f} s, {later:+.1f} s ± {noise:.1f} s against one target",
+        "no later, within the noise",
+        later <= noise,
     )
-    is_met = statistics.median(times[1]) <= max(times[0])
-    what = f"{FLEET} simulated targets: verdict on a frozen rank"
-    return Figure(what, among_many, f"as with one: {single}", is_met)

@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tests.harness import Daemon, free_port, request
 from vllm_supervisor.policy.loading import load_policy
 
 LINES = 1_000_000
-MTAIL_LINES = 50_000
+MTAIL_LINES = 10_000
 LONG_LINE = 50 * 10**6
 LAST_LINE = "No available shared memory broadcast block found in 60 seconds.\n"  # it is counted
 
@@ -26,23 +27,29 @@ LAST_LINE = "No available shared memory broadcast block found in 60 seconds.\n" 
 def measure(setting: Setting) -> Iterator[Figure]:
     floods = []
     for name, mix in logs.MIXES.items():
-
-        def text(pids: logs.Pids, mix: Callable[..., Iterator[logs.Line]] = mix) -> Iterator[str]:
-            return (f"{header}{message}\n" for header, message in islice(mix(pids), LINES))
-
-        floods.append(_pour(servers.new_folder(setting, name), text))
+        floods.append(_pour(servers.new_folder(setting, name), partial(_lines, mix, LINES)))
         ours = LINES / floods[-1][0]
         yield Figure(f"Log intake, {name}", f"{ours:,.0f} lines/s", "200,000", ours >= 200_000)
-        messages = (line.message for line in islice(mix(logs.Pids()), MTAIL_LINES))
-        theirs = MTAIL_LINES / _mtail_seconds(
-            servers.new_folder(setting, f"mtail-{name}"), messages
-        )
-        measured = f"{theirs:,.0f} lines/s; ours is {ours / theirs:.0f} times that"
-        yield Figure(f"mtail, {name}", measured, "no faster than ours", ours >= theirs)
+        yield _beside_mtail(setting, name, mix, ours)
+    worst = partial(_lines, logs.only_errors, LINES // 10)
+    ours = LINES // 10 / _pour(servers.new_folder(setting, "errors"), worst)[0]
+    yield Figure("Log intake, only errors", f"{ours:,.0f} lines/s", "none: the worst case", None)
+    yield _beside_mtail(setting, "only errors", logs.only_errors, ours)
     long_line = _pour(servers.new_folder(setting, "line"), lambda _: ["x" * LONG_LINE, "\n"])
     for what, runs in (("A million lines", floods), ("One line of 50 MB", [long_line])):
         yield under(f"{what}: passed on in", max(seconds for seconds, _ in runs), 10, " s")
         yield under(f"{what}: peak memory", max(peak for _, peak in runs), 150, " MiB")
+
+
+def _lines(mix: logs.Mix, count: int, pids: logs.Pids) -> Iterator[str]:
+    return (f"{header}{message}\n" for header, message in islice(mix(pids), count))
+
+
+def _beside_mtail(setting: Setting, name: str, mix: logs.Mix, ours: float) -> Figure:
+    messages = (line.message for line in islice(mix(logs.Pids()), MTAIL_LINES))
+    theirs = MTAIL_LINES / _mtail_seconds(servers.new_folder(setting, f"mtail {name}"), messages)
+    measured = f"{theirs:,.0f} lines/s; ours is {ours / theirs:.0f} times that"
+    return Figure(f"mtail, {name}", measured, "no faster than ours", ours >= theirs)
 
 
 def _pour(folder: Path, text: Callable[[logs.Pids], Iterable[str]]) -> tuple[float, float]:

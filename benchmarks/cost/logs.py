@@ -1,4 +1,4 @@
-"""The output of a busy server, in vLLM's formats. No two lines are alike."""
+"""The output of a busy server, in vLLM's formats."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
@@ -17,6 +17,9 @@ class Pids(NamedTuple):
 class Line(NamedTuple):
     header: str
     message: str
+
+
+Mix = Callable[[Pids], Iterator[Line]]
 
 
 def _logged(name: str, pid: int, level: str, place: str, number: int, message: str) -> Line:
@@ -58,4 +61,26 @@ def debugging(pids: Pids) -> Iterator[Line]:
             yield Line("", f"node1:{pid}:{pid} [{rank}] NCCL INFO {collective}")
 
 
-MIXES: dict[str, Callable[[Pids], Iterator[Line]]] = {"requests": requests, "debugging": debugging}
+def tracebacks(pids: Pids) -> Iterator[Line]:
+    """Every request fails, by turns in the API server and in a worker that goes on."""
+    for n in count():
+        if n % 2:
+            who, opener = ("APIServer", pids.frontend), "Error in preprocessing prompt inputs"
+        else:
+            who, opener = ("Worker_TP0", pids.workers[0]), f"Could not load adapter {n}"
+        messages = [opener, "Traceback (most recent call last):"]
+        for depth in range(12):
+            messages.append(f'  File "/venv/vllm/module_{depth}.py", line {n % 997}, in call')
+            messages += [f"    return self.inner_{depth}(request)", f"           {'^' * 21}"]
+        messages.append(f"ValueError: item {n} is not valid")
+        yield from (_logged(*who, "ERROR", "handler.py:252", 40 * n, text) for text in messages)
+
+
+def only_errors(pids: Pids) -> Iterator[Line]:
+    """The worst case: no line can take the shortcut."""
+    for n in count():
+        message = f"RuntimeError: CUDA error: an illegal memory access was encountered ({n})"
+        yield _logged("Worker_TP0", pids.workers[0], "ERROR", "worker.py:9", n, message)
+
+
+MIXES: dict[str, Mix] = {"requests": requests, "debugging": debugging, "tracebacks": tracebacks}

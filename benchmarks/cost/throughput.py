@@ -4,21 +4,18 @@ Two launches of vLLM differ by more than the effect, so one server runs througho
 is suspended in every other window. What it catches up on afterwards counts against it.
 """
 
-import math
 import signal
-import statistics
 import threading
 import time
 from collections.abc import Iterator
 
 from benchmarks.cost import servers
-from benchmarks.cost.figures import Figure, Setting
+from benchmarks.cost.figures import PAIRS, Figure, Setting, mean_and_noise
 from tests.harness import Daemon, in_background, request
 from tests.real_vllm.server import MODEL
 
 CLIENTS = 8
-PAIRS = 12
-_STUDENT = 2.201  # for 95% and that many pairs
+_PIPE = 2**16  # bytes
 
 
 def measure(setting: Setting) -> Iterator[Figure]:
@@ -33,12 +30,13 @@ def measure(setting: Setting) -> Iterator[Figure]:
             rate = {each: _tokens_a_second(server, window, watched=each) for each in order}
             changes.append(100 * (rate[True] / rate[False] - 1))
         done.set()
+        printed = server.stdout.stat().st_size + server.stderr.stat().st_size
         for client in clients:
             client.result()
-    change, noise = (
-        statistics.mean(changes),
-        _STUDENT * statistics.stdev(changes) / math.sqrt(PAIRS),
-    )
+    # A server that had filled its pipe would have waited, and made us look good.
+    if printed / (2 * PAIRS) > _PIPE / 2:
+        raise RuntimeError("the server prints too much for this method")
+    change, noise = mean_and_noise(changes)
     yield Figure(
         "Tokens a second, with us against without",
         f"{change:+.1f}% ± {noise:.1f}%",

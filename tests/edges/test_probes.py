@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import sys
 import threading
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from aiohttp import web
 from tests.harness import free_port
 from tests.timeline import policy
 from vllm_supervisor.model.actions import SendCanary
+from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import Gpu, Reach, Reply
 from vllm_supervisor.probes.canary import CanarySender
 from vllm_supervisor.probes.gpus import GpuReader
@@ -139,6 +141,23 @@ async def test_a_scrape_tells_silence_from_refusal_and_from_missing_series(serve
     ).reach is Reach.SILENT
     server.client.url = f"http://127.0.0.1:{free_port()}"
     assert (await Scraper(server.client, POLICY).scrape()).reach is Reach.REFUSED
+
+
+async def test_an_address_that_drops_our_packets_is_not_a_silent_server():
+    rules = policy("probes: {timeout: 1s}")
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as deaf:
+        address = deaf.getsockname()
+        with socket.create_connection(address):  # fills its queue
+            client = Client(Endpoint(*address), None, None, connect_seconds=0.5)
+            assert (await Scraper(client, rules).scrape()).reach is Reach.REFUSED
+            await client.close()
+
+
+async def test_those_who_ask_for_the_gpus_together_share_a_reading(nvml):
+    reader = GpuReader()
+    first, second = await asyncio.gather(reader.sample(30), reader.sample(30))
+    assert first.gpus
+    assert first is second
 
 
 async def test_an_old_server_redirects_its_metrics(server):

@@ -3,13 +3,18 @@
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+import pytest
 
 from tests.timeline import World
 from vllm_supervisor.model.controls import ControlRecord
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.history import History
 from vllm_supervisor.policy.schema import Retention
 from vllm_supervisor.report.incident_text import incident_text
-from vllm_supervisor.store.database import read_controls, read_incidents
+from vllm_supervisor.store.database import read_controls, read_histories, read_incidents
 from vllm_supervisor.store.store import Store
 
 FORMAT_1 = Path(__file__).with_name("state-format-1.sql")
@@ -63,6 +68,41 @@ def test_a_corrupt_file_is_set_aside(tmp_path):
     (aside,) = tmp_path.glob("state.db.corrupt-*")
     assert aside.read_bytes() == b"not a database" * 100
     assert aside.name in warnings[0]
+
+
+def test_one_bad_row_costs_no_other(tmp_path):
+    path = tmp_path / "state.db"
+    with opened(path) as store:
+        for target in ("bad", "good"):
+            store.save_history(target, History(restarts=7))
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE histories SET document = '{' WHERE target = 'bad'")
+    with opened(path) as store:
+        assert store.histories == {"good": History(restarts=7)}
+    assert read_histories(path)["good"]["restarts"] == 7
+    assert list(tmp_path.glob("state.db.corrupt-*"))
+
+
+async def test_a_file_that_is_emptied_in_use_is_made_again(tmp_path):
+    path = tmp_path / "state.db"
+    with opened(path) as store:
+        store.save_history("earlier", History(restarts=1))
+        await store.settle()
+        path.write_bytes(b"")
+        store.save_history("later", History(restarts=2))
+        for _ in ("fails", "sets it aside", "writes all"):
+            await store.settle()
+        assert not store.is_behind
+    assert read_histories(path).keys() == {"earlier", "later"}
+
+
+def test_a_locked_file_is_not_taken_for_an_empty_one(tmp_path, monkeypatch):
+    path = tmp_path / "state.db"
+    with opened(path), closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, timeout=0))
+        with pytest.raises(UsageError, match="locked"):
+            opened(path)
 
 
 def test_format_1_opens_whole(tmp_path):

@@ -22,17 +22,15 @@ class Claims:
         if server in self._held:
             return
         digest = hashlib.sha256(server.encode(errors="replace")).hexdigest()[:32]
-        claim = socket.socket(socket.AF_UNIX)
         try:
-            claim.bind(f"\0vllm-supervisor-{digest}")
-        except OSError as error:
-            claim.close()
+            with socket.socket(socket.AF_UNIX) as claim:
+                claim.bind(f"\0vllm-supervisor-{digest}")
+                self._held[server] = claim.dup()
+        except OSError as error:  # any other is no reason to leave the server down
             if error.errno == errno.EADDRINUSE:
                 raise UsageError(
                     f"another supervisor is in charge of {server}; stop it, or add --observe"
                 ) from None
-        else:
-            self._held[server] = claim
 
     def keep(self, servers: Collection[str]) -> None:
         """These and no others, as far as they are free."""

@@ -12,7 +12,6 @@ from vllm_supervisor.daemon.selection import Selection
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, Spec, clash
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import Deferred, Deferrer, StopRequested
 from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import TargetStatus
@@ -30,12 +29,10 @@ class _Member:
     is_dropped: bool = False  # from the selection, and on its way out
 
     @property
-    def binds(self) -> Endpoint | None:
-        """At present: a changed command waits for the server's next restart."""
+    def at_present(self) -> Spec:
+        """A changed command waits for the server's next restart."""
         launch = self.driver.target.launch
-        return (
-            self.spec if launch == self.spec.launch else replace(self.spec, launch=launch)
-        ).binds
+        return self.spec if launch == self.spec.launch else replace(self.spec, launch=launch)
 
 
 class Fleet:
@@ -109,7 +106,8 @@ class Fleet:
             self._kept_out = {}
             for name in (name for name in wanted if name not in self._members):
                 self._admit(wanted[name], set(wanted) - {name})
-        self._claims.keep({claim for m in self._members.values() if (claim := self._claim(m.spec))})
+        specs = (spec for m in self._members.values() for spec in (m.spec, m.at_present))
+        self._claims.keep({claim for spec in specs if (claim := self._claim(spec))})
         self._take_turns()
         self._tended_at = self._clock()
 
@@ -162,7 +160,7 @@ class Fleet:
         if self.settings.observe:
             return None
         if spec.container:
-            return f"the container {spec.container} on {self._services.docker_host}"
+            return f"the container {spec.container} on {self._services.docker_address}"
         return spec.address
 
     def _in_the_way(self, spec: Spec) -> str | None:
@@ -175,7 +173,7 @@ class Fleet:
             if spec.launch and member.spec.launch:
                 if member.is_dropped:
                     return f"waiting for the target {name} to stop"
-                if clash(spec.binds, member.binds):
+                if clash(spec.binds, member.at_present.binds):
                     return f"the target {name} has this address until its next restart; see `reset`"
         return None
 

@@ -19,6 +19,7 @@ from vllm_supervisor.group.members import Members
 from vllm_supervisor.group.messages import News, Start
 from vllm_supervisor.group.runtime import GroupRuntime
 from vllm_supervisor.group.sight import Sight
+from vllm_supervisor.model.footprint import Footprint
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.nodes import Membership
@@ -63,16 +64,18 @@ class Services:
                 settings.policy, self.tools.gpus, partial(store.save_footprint, name), it
             )
             for name, it in list(store.footprints.items())
-            if not settings.observe
+            if it != Footprint() and not settings.observe
         }
 
     @cached_property
-    def docker_host(self) -> str:
-        return docker_of(self._settings.docker_host)
+    def docker_address(self) -> str:
+        """In the same words for any supervisor: /var/run is a link to /run."""
+        url = docker_of(self._settings.docker_host)
+        return os.path.realpath(url.removeprefix("unix://")) if url.startswith("unix://") else url
 
     @cached_property
     def docker(self) -> tuple[Engine, Bells]:
-        engine = Engine(self.docker_host, read_only=self._settings.observe)
+        engine = Engine(docker_of(self._settings.docker_host), read_only=self._settings.observe)
         return engine, Bells(engine)
 
     async def clear_leftovers(self) -> None:
@@ -83,6 +86,7 @@ class Services:
             await holdings.release(signal.SIGTERM, self._settings.policy.stop.failed_grace)
 
         await asyncio.gather(*map(clear, self._leftovers.values()))
+        self._leftovers = {name: it for name, it in self._leftovers.items() if it.tree.known}
 
     def driver_for(self, spec: Spec, others: Collection[str]) -> Driver | Follower:
         """`others` are the names of the other targets. Raises UsageError."""

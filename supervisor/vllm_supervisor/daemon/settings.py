@@ -66,14 +66,15 @@ class Spec:
     @cached_property
     def address(self) -> str | None:
         """Of a server of our own, in the same words for any supervisor. Never a guess."""
-        if self.binds and (path := self.binds.unix_socket):
+        binds = self.binds
+        if self.launch and self.probed and (self.url or (binds and binds.port)):
+            return f"the server at {self.probed.partition('//')[2]}"
+        if binds and binds.unix_socket:
             with suppress(OSError):  # another container may have a folder of the same name
-                folder = Path(path).parent.stat()
-                return f"the socket {Path(path).name} in folder {folder.st_dev}:{folder.st_ino}"
-            return None
-        if self.binds:
-            return f"the server at {self.binds.url}" if self.binds.port else None
-        return f"the server at {self.probed}" if self.launch and self.url else None
+                path = Path(binds.unix_socket)
+                folder = path.parent.stat()
+                return f"the socket {path.name} in folder {folder.st_dev}:{folder.st_ino}"
+        return None
 
     @cached_property
     def probed(self) -> str | None:

@@ -19,14 +19,15 @@ class Aside:
     is_error: bool
     _awaits_traceback: bool = True
 
-    def takes(self, line: Line, at: float) -> bool:
+    def takes(self, line: Line, text: str, at: float) -> bool:
+        """Of `line`, only the head counts."""
         opener = self.opener
         if at - self.at > _LONGEST_RECORD or line.source not in (None, opener.source):
             return False
         if line.level is not None:
             return bool(line.place) and (line.place, line.source) == (opener.place, opener.source)
         if self.is_error and opener.place is None:  # no header is repeated
-            awaited, self._awaits_traceback = self._awaits_traceback, line.text.endswith(_CHAINS)
-            return awaited or not _NEW_TRACEBACK.match(line.text)
+            awaited, self._awaits_traceback = self._awaits_traceback, text.endswith(_CHAINS)
+            return awaited or not _NEW_TRACEBACK.match(text)
         # vLLM escapes a prompt's line breaks, but what carries its log may undo that.
         return len(self.text.encode(errors="replace")) < _UNCUT and ends_in_quotes(self.text)

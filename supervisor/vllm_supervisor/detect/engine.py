@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
 
 from vllm_supervisor.detect.positions import Activity, Apart, Position, ranks_apart
 from vllm_supervisor.detect.roster import Member
@@ -26,7 +25,7 @@ class Credit(IntEnum):
     TRUSTED = 2  # no client can have written it, so it may also hasten a verdict
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Error:
     """A line that would explain a failure, should one follow."""
 
@@ -42,10 +41,10 @@ class Error:
     about: Mapping[str, str] = field(default_factory=dict)  # the pattern's named groups
     phase_count: int = 0  # start-up phases entered before it
     node: int = 0
+    kind: int = field(init=False)  # stored, as a flood of errors compares it all the time
 
-    @cached_property
-    def kind(self) -> tuple[object, ...]:
-        return self.signature, self.raised, self.final, self.credit
+    def __post_init__(self) -> None:
+        self.kind = hash((self.signature, self.raised, self.final, self.credit))
 
     @property
     def alarming(self) -> bool:

@@ -10,7 +10,7 @@ from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.policy.failures import Signature
-from vllm_supervisor.vllm.lines import Line, Source, ends_in_quotes, parse_line
+from vllm_supervisor.vllm.lines import Line, Source, ends_in_quotes, may_quote, parse_line
 
 KINDS = frozenset({"signature", "raised", "failed", "exception"})
 _HARMLESS = {"DEBUG", "INFO", "WARNING"}
@@ -129,7 +129,7 @@ def _credit(view: View, heard: Heard, kind: str, signature: Signature | None) ->
         uncaught = "exception" in heard.kinds and (heard.line.level is None or bool(signature))
         fatal = uncaught or kind == "raised" or "failed" in heard.kinds
         return Credit.TRUSTED if computes or fatal else Credit.PLAUSIBLE
-    if signature and _is_quoted(signature, heard):
+    if signature and may_quote(heard.line.text) and _is_quoted(signature, heard):
         return Credit.HEARSAY
     if role is Role.FRONTEND:  # what it logs is about a request; what it leaves uncaught is its own
         its_own = kind == "failed" or (kind == "exception" and heard.line.level is None)

@@ -46,7 +46,7 @@ def _hear(view: View, at: float, line: Line) -> Heard:
     kinds = {kind: name for (kind, name), _ in meanings}
     if "ignore" in kinds or "request_error" in kinds or "background_error" in kinds:
         view.aside = Aside(line, line.text, at, is_error="ignore" not in kinds)
-    elif view.aside and not view.aside.takes(line, at):
+    elif view.aside and not view.aside.takes(line, line.text, at):
         view.aside = None
     if "private" in kinds and "ignore" not in kinds and (view.up_at is not None or not line.level):
         line = line._replace(text=view.without_prompt(line.text))

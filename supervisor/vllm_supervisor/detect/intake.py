@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from vllm_supervisor.detect.aside import Aside
 from vllm_supervisor.detect.hearing import Heard, Voice, hear
-from vllm_supervisor.detect.output import note_novelty, take_line
+from vllm_supervisor.detect.output import may_quote_a_client, note_novelty, take_line
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.vllm.lines import Line, Source, head_splitter
 
@@ -21,7 +21,7 @@ def read_lines(view: View, at: float, lines: Sequence[str], node: int = 0) -> tu
     split, kinds_in = head_splitter(view.logging_prefix), view.policy.line_kinds
     precedents = _Precedents(view, at, node)
     clients, meaningless = precedents.clients, precedents.meaningless
-    kept = []
+    is_up, kept = view.up_at is not None, []
     for raw in lines:
         head, text = split(raw)
         # A JSON record has its head inside.
@@ -32,23 +32,26 @@ def read_lines(view: View, at: float, lines: Sequence[str], node: int = 0) -> tu
                 view.aside = Aside(clients[head], text, at, False)
                 kept.append("")
                 continue
-            if kinds <= _MEANINGLESS and head in meaningless:
-                (like, last_lines), aside = meaningless[head], view.aside
-                if aside is None or not (aside.is_error or aside.takes(like, at)):
-                    view.line_count += 1
+            if kinds <= _MEANINGLESS and head in meaningless and (is_up or not view.aside):
+                like, last_lines = meaningless[head]
+                view.line_count += 1
+                if view.aside and not view.aside.takes(like, text, at):
                     view.aside = None
-                    if view.up_at is None:
-                        note_novelty(view, at, like, text)
-                    if last_lines is not None:
-                        last_lines.append(text)
-                    kept.append("" if last_lines is None else raw)
+                if view.aside or last_lines is None:
+                    kept.append("")
                     continue
+                if not is_up:
+                    note_novelty(view, at, like, text)
+                last_lines.append(text)
+                view.printed_at[like.source] = at
+                kept.append(raw)
+                continue
         kept.append(raw if precedents.read_in_full(raw, head, text) else "")
     return tuple(kept)
 
 
 class _Precedents:
-    """By head: an earlier line of this batch, and for a meaningless one where it was kept."""
+    """By head: an earlier line of this batch, and for a meaningless one where such are kept."""
 
     def __init__(self, view: View, at: float, node: int) -> None:
         self._view, self._at, self._node = view, at, node
@@ -66,15 +69,16 @@ class _Precedents:
             self.clients.clear()
             self.meaningless.clear()
         elif line.text == text and not text.startswith("{"):
-            self._learn(head, first, is_fit=is_fit)
+            self._learn(head, first)
         return is_fit
 
-    def _learn(self, head: str, heard: Heard, *, is_fit: bool) -> None:
-        line = heard.line
+    def _learn(self, head: str, heard: Heard) -> None:
+        view, line = self._view, heard.line
         if "ignore" in heard.kinds:
             self.clients[head] = line
-        elif heard.voice is Voice.SERVER and heard.kinds.keys() <= _MEANINGLESS:
-            self.meaningless[head] = line, self._view.last_lines[line.source] if is_fit else None
+        elif heard.voice is not Voice.CLIENT and heard.kinds.keys() <= _MEANINGLESS:
+            is_fit = not may_quote_a_client(view, heard)
+            self.meaningless[head] = line, view.last_lines[line.source] if is_fit else None
 
     def _who_is_who(self, source: Source | None) -> object:
         view = self._view

@@ -67,7 +67,7 @@ def take_in(view: View, at: float, heard: Heard) -> bool:
     errors.note_errors(view, at, heard)
     if heard.voice is Voice.SIDE_ERROR and view.up_at is not None:
         return False
-    if _may_quote_a_client(view, heard):
+    if may_quote_a_client(view, heard):
         return False
     if view.up_at is None and heard.kinds.keys() <= _PLAIN:
         note_novelty(view, at, line, line.text)
@@ -78,7 +78,7 @@ def take_in(view: View, at: float, heard: Heard) -> bool:
     return True
 
 
-def _may_quote_a_client(view: View, heard: Heard) -> bool:
+def may_quote_a_client(view: View, heard: Heard) -> bool:
     if view.up_at is None or view.role_behind(heard.line) is not Role.FRONTEND:
         return False
     uncaught = heard.line.level is None and "exception" in heard.kinds

@@ -1,5 +1,6 @@
 """NVIDIA GPUs, through NVML. Their use is evidence for people; it never explains a stall."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +9,26 @@ import pynvml
 from vllm_supervisor.model.observations import Gpu, GpusSampled
 from vllm_supervisor.system.waiting import Errand
 
+_STUCK = GpusSampled((), "NVML does not answer; the driver may be stuck")
+
 
 class GpuReader:
     def __init__(self) -> None:
         self._errand = Errand()  # a wedged driver hangs its callers
+        self._latest: asyncio.Task[GpusSampled] | None = None
 
     async def sample(self, seconds: float) -> GpusSampled:
+        """Those who ask together share one reading."""
+        if self._latest is None or self._latest.done():
+            self._latest = asyncio.create_task(self._sample(seconds))
+        done, _ = await asyncio.wait([self._latest], timeout=seconds)
+        return done.pop().result() if done else _STUCK
+
+    async def _sample(self, seconds: float) -> GpusSampled:
         try:
             return GpusSampled(await self._errand.run(_read_all, seconds))
         except TimeoutError:
-            return GpusSampled((), "NVML does not answer; the driver may be stuck")
+            return _STUCK
         except pynvml.NVMLError as error:
             return GpusSampled((), f"{error} (NVML comes with the NVIDIA driver)")
 

@@ -9,7 +9,7 @@ from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.http import Client, NoResponse
 from vllm_supervisor.vllm.metrics import parse_metrics
 
-_VERSION_TRIES = 3  # beside a /metrics that answers
+_VERSION_TRIES = 3
 
 
 class Scraper:
@@ -21,7 +21,6 @@ class Scraper:
     async def scrape(self) -> Scraped:
         try:
             async with asyncio.timeout(self.policy.probes.timeout):
-                version = await self._version()
                 response = await self._client.request(self._path)
                 if response.status == HTTPStatus.TEMPORARY_REDIRECT:  # old versions
                     self._path = "/metrics/"
@@ -30,7 +29,7 @@ class Scraper:
             return Scraped(Reach.SILENT, problem="/metrics does not answer in time")
         except NoResponse as error:
             return Scraped(Reach.REFUSED, problem=str(error))
-        self._version_tries = 0 if version else self._version_tries - 1
+        version = await self._version() if self._version_tries else None
         if response.status != HTTPStatus.OK:
             return Scraped(Reach.ANSWERED, {}, f"/metrics answers {response.status}", version)
         engines = parse_metrics(response.body.decode(errors="replace"), self.policy.metrics)
@@ -38,10 +37,11 @@ class Scraper:
         return Scraped(Reach.ANSWERED, engines, problem, version)
 
     async def _version(self) -> str | None:
-        """Its failure must not keep us from the metrics."""
+        """Its failure says nothing of the server."""
+        self._version_tries -= 1
         with suppress(TimeoutError, NoResponse):
-            if self._version_tries > 0:
-                async with asyncio.timeout(self.policy.probes.timeout / 2):
-                    version = (await self._client.request("/version")).field("version")
-                return version[:64] if isinstance(version, str) else None
+            async with asyncio.timeout(self.policy.probes.timeout / 2):
+                version = (await self._client.request("/version")).field("version")
+            self._version_tries = 0
+            return version[:64] if isinstance(version, str) else None
         return None

@@ -4,7 +4,7 @@ import asyncio
 import json
 import sqlite3
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
@@ -71,14 +71,16 @@ class Store:
         self._damage: str | None = None  # of a file that is still to be set aside
         self._is_new = False
         self._read()
+        self._encoder = ThreadPoolExecutor(1)  # it can take seconds, and no relaunch waits for it
+        self._encodings: dict[str, Future[None]] = {}
         self._writer = Writer(self._connect, self._report)
         self._put("incidents", None, (_INTERRUPT, (Outcome.INTERRUPTED, Outcome.PENDING)))
         self._writer.start()
 
     @property
     def is_behind(self) -> bool:
-        """The disk refuses our writes."""
-        return self._writer.problem is not None
+        """The disk refuses our writes, or hangs."""
+        return self._writer.problem is not None or self._writer.busy_for > 2 * _PATIENCE
 
     def save_history(self, target: str, history: History) -> None:
         self.histories[target] = history  # a container may go and come back
@@ -98,13 +100,20 @@ class Store:
         self._put("incidents", (_key(incident), is_open), *statements, *self._pruning())
 
     def save_recording(self, incident: Incident, recording: Recording, scrub: Scrub) -> None:
-        def write(connection: sqlite3.Connection) -> None:
-            replace = f"REPLACE INTO recordings SELECT id, ? FROM incidents WHERE {_THIS_INCIDENT}"
-            row = encode(recording, scrub), *_key(incident)
-            _execute([(replace, row), *self._pruning()], connection)
+        """They are large: one at most waits for each target, and none waits for room."""
 
-        # They are large: one at most waits for each target, and none waits for room.
-        self._writer.put("recordings", incident.target, write, is_retried=False)
+        def save() -> None:
+            replace = f"REPLACE INTO recordings SELECT id, ? FROM incidents WHERE {_THIS_INCIDENT}"
+            try:
+                statements = [(replace, (encode(recording, scrub), *_key(incident)))]
+            except Exception as error:
+                return self._warn(f"a recording is lost: {error}")
+            write = partial(_execute, [*statements, *self._pruning()])
+            self._writer.put("recordings", incident.target, write, is_retried=False)
+
+        if earlier := self._encodings.get(incident.target):
+            earlier.cancel()
+        self._encodings[incident.target] = self._encoder.submit(save)
 
     def save_control(self, record: ControlRecord) -> None:
         insert = "INSERT INTO controls (document) VALUES (?)", (json.dumps(asdict(record)),)
@@ -119,6 +128,7 @@ class Store:
         await self._after_writes(lambda _: None)
 
     def close(self) -> None:
+        self._encoder.shutdown()
         self._writer.close()
 
     async def _after_writes(self, ask: Callable[[sqlite3.Connection], T]) -> T | None:
@@ -154,16 +164,27 @@ class Store:
         try:
             with closing(open_for_loading(self._path)) as connection:
                 if connection.execute("PRAGMA user_version").fetchone()[0]:  # else it is new
-                    self.footprints = _load(connection, "footprints", Footprint)
-                    self.histories = _load(connection, "histories", History)
+                    self.footprints = self._load(connection, "footprints", Footprint)
+                    self.histories = self._load(connection, "histories", History)
                     check(connection)
         except (sqlite3.Error, OSError, ValueError) as error:
             if isinstance(error, PermissionError | IsADirectoryError):
                 raise UsageError(f"cannot write to {self._path}: {error.strerror}") from None
+            if getattr(error, "sqlite_errorcode", 0) & 255 == sqlite3.SQLITE_BUSY:
+                raise UsageError(f"another program keeps {self._path} locked") from None
             if is_damage(error):
                 self._damage = str(error)
             elif self._path.exists():
                 self._warn(f"cannot read {self._path}: {error}; starting afresh")
+
+    def _load(self, connection: sqlite3.Connection, table: str, kind: type[T]) -> dict[str, T]:
+        adapter, loaded = TypeAdapter(kind), {}
+        for target, text in connection.execute(f"SELECT target, document FROM {table}"):
+            try:
+                loaded[target] = adapter.validate_python(json.loads(text))
+            except (ValueError, TypeError, RecursionError):
+                self._damage = f"one of the {table} cannot be read"
+        return loaded
 
     def _connect(self, last_problem: Exception | None) -> sqlite3.Connection:
         if last_problem and is_damage(last_problem):
@@ -195,12 +216,3 @@ def _key(incident: Incident) -> tuple[str, float, str]:
 def _execute(statements: Iterable[Statement], connection: sqlite3.Connection) -> None:
     for statement in statements:
         connection.execute(*statement)
-
-
-def _load(connection: sqlite3.Connection, table: str, kind: type[T]) -> dict[str, T]:
-    rows = connection.execute(f"SELECT target, document FROM {table}").fetchall()
-    adapter = TypeAdapter(kind)
-    try:
-        return {target: adapter.validate_python(json.loads(text)) for target, text in rows}
-    except (TypeError, RecursionError):
-        raise ValueError(f"one of the {table} is not JSON") from None

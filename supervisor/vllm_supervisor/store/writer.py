@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -36,8 +37,14 @@ class Writer:
         self._sequels: list[Sequel] = []
         self._lock, self._bell = threading.Lock(), threading.Event()
         self._is_closing = False
+        self._round_began: float | None = None
         self.problem: Exception | None = None  # of the last round
         self._thread = threading.Thread(target=self._run, daemon=True)
+
+    @property
+    def busy_for(self) -> float:
+        """The seconds that the present round has taken."""
+        return 0 if (began := self._round_began) is None else time.monotonic() - began
 
     def start(self) -> None:
         """What is waiting has been tried when this returns."""
@@ -69,8 +76,9 @@ class Writer:
         while not is_last:
             self._bell.wait(_RETRY if self.problem else None)
             self._bell.clear()
-            is_last = self._is_closing
+            is_last, self._round_began = self._is_closing, time.monotonic()
             self._round()
+            self._round_began = None
         self._disconnect()
 
     def _round(self) -> None:
@@ -101,8 +109,7 @@ class Writer:
                 with connection:
                     job.write(connection)
             except Exception as error:  # the writer must outlive any one write
-                code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 255
-                if job.is_retried and code not in _OUR_MISTAKES:
+                if job.is_retried and not _is_our_mistake(error):
                     return error
                 self._warn(f"{error}, and one of the {table} is lost")
             with self._lock:
@@ -115,3 +122,9 @@ class Writer:
         if connection:
             with suppress(sqlite3.Error):
                 connection.close()
+
+
+def _is_our_mistake(error: Exception) -> bool:
+    """So that another try would fail too. A missing table means that the file was emptied."""
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 255
+    return code in _OUR_MISTAKES and not str(error).startswith("no such table")

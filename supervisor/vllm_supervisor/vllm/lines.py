@@ -10,7 +10,8 @@ _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LEVEL = "(DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 _TIME = r"(?:\d{4}-)?\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)?"
 _PREFIX = re.compile(r"\((?:([^()]{1,80}?) )?pid=(\d{1,10})(?:, ip=([^()\s]{1,64}))?\) ?", re.A)
-_HEADER = re.compile(rf"{_LEVEL}(?: {_TIME} \[?([^\s\]]+)\] ?|: +)", re.A)  # vLLM's, or uvicorn's
+# vLLM's, or uvicorn's.
+_HEADER = re.compile(rf"{_LEVEL}(?: {_TIME} \[?(?P<place>[^\s\]]+)\] ?|: +)", re.A)
 # Whatever else stands before a record: a line number, a tag of some log tool, a stray byte.
 _RECORD = rf"(?:{_PREFIX.pattern})*+{_LEVEL}(?: {_TIME} |:  )"
 _STRAY = re.compile(rf"""[^'"]{{0,60}}?(?={_RECORD})|\W{{1,60}}?(?={_PREFIX.pattern})""")
@@ -51,6 +52,11 @@ def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
     whole = f"(?:{_PREFIX.pattern})*+{own}(?:{_HEADER.pattern})?"
     match_head = re.compile(whole, re.ASCII).match
 
+    @lru_cache(256)
+    def is_whole_head(text: str) -> bool:
+        found = match_head(text)
+        return bool(found and found[0] == text and found["place"])
+
     def split(text: str) -> tuple[str, str]:
         if "\x1b" in text:
             text = _ESCAPE.sub("", text)
@@ -62,7 +68,8 @@ def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
                 text = text[stray.end() :]
         if "[repeated " in text:
             text = _FOLDED_BY_RAY.sub("", text)
-        head = found[0] if (found := match_head(text)) else ""
+        if not is_whole_head(head := text[: text.find("] ") + 2]):  # a guess, which is quicker
+            head = found[0] if (found := match_head(text)) else ""
         return head, text.removeprefix(head)
 
     return split
@@ -97,6 +104,10 @@ def _parse_record(text: str, source: Source | None, name: str | None) -> list[Li
     whole = f"{record['message']}\n{record.get('exc_info') or ''}"
     place = f"record {hash(text)}"
     return [Line(part, level, source, name, place) for part in whole.rstrip("\n").split("\n")]
+
+
+def may_quote(text: str) -> bool:
+    return "'" in text or '"' in text or "`" in text
 
 
 def ends_in_quotes(text: str) -> bool:

@@ -15,7 +15,8 @@ INTRODUCTION = """\
 Every cause that the default policy names, what shows it, and what is tried. The patterns of each
 signature are in [policies/parts/signatures/](../policies/parts/signatures), and the limits of each
 hang rule in [default.yaml](../policies/default.yaml). [Recovery](recovery.md) says how a ladder is
-climbed."""
+climbed; a remedy that is on none is there for ladders of your own. "Lately" is within the window of
+the restart budget."""
 RESTARTS = {
     Restart.FIRST: "tried first",
     Restart.ONCE: "tried once",

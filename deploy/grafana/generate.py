@@ -138,6 +138,7 @@ def supervisors_in_trouble() -> list[str]:
         "supervisor down": either(f"({unseen_for}) and {up} == 0", f"({up} == 0) * {NO_DURATION}"),
         "supervisor stuck": f"{of_supervisor('heartbeat_age_seconds')} > 60",  # as its alert
         "reload failed": f"({of_supervisor('last_reload_successful')} == 0) * {NO_DURATION}",
+        "state not saved": f"({of_supervisor('state_saved')} == 0) * {NO_DURATION}",
         # Or else an empty Prometheus would look like a healthy fleet.
         "no supervisor scraped": f"absent({up}) * {NO_DURATION}",
     }

@@ -1,4 +1,4 @@
-"""Fallback in a container: a stand-in takes the original's place, and `reset` brings it back."""
+"""Fallback in a container: a replacement takes the original's place, and `reset` brings it back."""
 
 import json
 
@@ -114,7 +114,7 @@ def test_a_reset_that_cannot_succeed_leaves_the_stand_in_serving(tmp_path, engin
         engine.docker("container", "prune", "--force")
         engine.docker("rmi", "bad:1")
         reset(daemon)
-        daemon.wait_for(lambda: "its stand-in stays" in daemon.events("recreate")[-1]["reason"])
+        daemon.wait_for(lambda: "its replacement stays" in daemon.events("recreate")[-1]["reason"])
         daemon.wait_until("serving")
     engine.docker("rename", "vllm", "mine")
     refused = cli("reset", "--state-dir", daemon.state_dir)

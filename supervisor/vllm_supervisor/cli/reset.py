@@ -59,4 +59,4 @@ def _reset_unsupervised(target: str | None, note: str | None, directory: StateDi
             )
         if store.is_behind:
             raise UsageError(f"{name} is not reset, as {directory.database} cannot be written")
-    say(_DONE)
+    say(f"{_DONE}; no supervisor is running, so start one")

@@ -107,7 +107,8 @@ class Store:
             try:
                 statements = [(replace, (encode(recording, scrub), *_key(incident)))]
             except Exception as error:
-                return self._warn(f"a recording is lost: {error}")
+                self._warn(f"a recording is lost: {error}")
+                return
             write = partial(_execute, [*statements, *self._pruning()])
             self._writer.put("recordings", incident.target, write, is_retried=False)
 

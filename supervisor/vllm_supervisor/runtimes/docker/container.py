@@ -29,7 +29,7 @@ def as_query(time: int) -> str:
 
 
 def is_set_aside(name: str) -> bool:
-    """Whether it is a parked original, or a stand-in that has not taken its place yet."""
+    """Whether it is a parked original, or a replacement that has not taken its place yet."""
     return _SET_ASIDE.fullmatch(name) is not None
 
 

@@ -287,7 +287,7 @@ class DockerRuntime:
 
     async def _keep_stand_in(self, holder: Container, error: SwapFailed) -> Started:
         """There is no remedy to take back, and it is better than no server. A look finds it."""
-        reason = f"cannot bring the original back, so its stand-in stays: {error}"
+        reason = f"cannot bring the original back, so its replacement stays: {error}"
         self._tell("recreate", reason)
         with suppress(Refused):
             await self._engine.post(f"containers/{holder.id}/start")

@@ -1,4 +1,4 @@
-"""A container's flags cannot change, so a remedy needs a stand-in.
+"""A container's flags cannot change, so a remedy needs a replacement.
 
 It takes the original's place in a swap whose every step can be repeated:
 
@@ -70,7 +70,7 @@ class Swapper:
             await self.custodian.stop(holder, grace)
 
     async def restore(self) -> None:
-        """Put the original back, running if its stand-in was."""
+        """Put the original back, running if its replacement was."""
         holder, custodian = await self.holder(), self.custodian
         if not (custodian.original and custodian.custody.made_for) or custodian.is_new(holder):
             return
@@ -153,7 +153,7 @@ class Swapper:
             stopping=incoming.run if incoming.started_at and not incoming.is_running else "",
             swap=None,
         )
-        what = "a stand-in with the remedies" if swap.made_for else "the original"
+        what = "a replacement with the remedies" if swap.made_for else "the original"
         custodian.tell("recreate", f"{what} now bears the name, as {incoming.id[:12]}")
         return incoming
 

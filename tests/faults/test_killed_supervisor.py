@@ -59,7 +59,7 @@ def assert_nothing_is_left_over(daemon):
 
 @pytest.mark.parametrize("kills", [12, pytest.param(200, marks=pytest.mark.variant)])
 def test_kills_at_random_moments(tmp_path, server, kills):
-    random, policy = Random(kills), HASTY + ladder(5 * kills)
+    random, policy = Random(kills), HASTY + ladder(kills + 40)
     moments = list(islice(cycle(MOMENTS), kills))
     random.shuffle(moments)
     histories = [{}]  # as each run found it

@@ -20,18 +20,22 @@ for request in (0x4206, 0x4207):  # PTRACE_SEIZE, PTRACE_INTERRUPT
     ctypes.CDLL(None).ptrace(request, int(sys.argv[sys.argv.index("--pid") + 1]), None, None)
 time.sleep(600)
 """
-PY_SPIES = {
-    "hangs": "sleep 600",
-    "prints-without-end": "yes",
-    "complains-without-end": "yes >&2",
-    "hangs-with-the-server-paused": f"{sys.executable} -c '{SEIZE_AND_HANG}' \"$@\"",
-}
 # A pause of up to a second is py-spy's right.
 OUTLASTS_A_PAUSE = """
 hangs:
   engine-stopped: {when: {engine_stopped_for: 2.5s}}
   frontend-stopped: {when: {frontend_stopped_for: 2.5s}}
 """
+# Each one's script and policy. Half a gigabyte is endless enough, and harms no machine.
+PY_SPIES = {
+    "hangs": ("exec sleep 600", IMPATIENT),
+    "prints-without-end": ("yes | head -c 512M; exec sleep 600", ""),
+    "complains-without-end": ("yes | head -c 512M >&2; exec sleep 600", ""),
+    "hangs-with-the-server-paused": (
+        f"exec {sys.executable} -c '{SEIZE_AND_HANG}' \"$@\"",
+        IMPATIENT + OUTLASTS_A_PAUSE,
+    ),
+}
 STUCK_NVML = """
 import os, time
 class NVMLError(Exception): pass
@@ -41,11 +45,10 @@ def nvmlInit():
 """
 
 
-@pytest.mark.parametrize("name", PY_SPIES)
-def test_a_py_spy_that(tmp_path, server, name):
-    (tmp_path / "py-spy").write_text(f"#!/bin/sh\necho $$ >>{tmp_path}/pids\nexec {PY_SPIES[name]}")
+@pytest.mark.parametrize(("script", "policy"), PY_SPIES.values(), ids=PY_SPIES)
+def test_a_py_spy_that(tmp_path, server, script, policy):
+    (tmp_path / "py-spy").write_text(f"#!/bin/sh\necho $$ >>{tmp_path}/pids\n{script}")
     (tmp_path / "py-spy").chmod(0o755)
-    policy = IMPATIENT + (OUTLASTS_A_PAUSE if "paused" in name else "")
     with Supervised(server, policy, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}) as daemon:
         daemon.wait_until("serving")
         daemon.wait_for(lambda: daemon.status()["probes"]["stacks"]["problem"])

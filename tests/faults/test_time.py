@@ -57,18 +57,23 @@ def suspended(processes):
 def test_a_suspended_supervisor_blames_nobody(server, case):
     if case == "chatty-server":  # the canary's step blocks on the pipe until we are back
         (server / "chatty").touch()
-    with Supervised(server, TIGHT) as daemon:
+    together = case == "with-its-server"
+    with Supervised(server, TIGHT + "patience: {shortest: 4s}") as daemon:
         daemon.wait_until("serving")
         sleepers = [psutil.Process(daemon.process.pid)]
-        sleepers += server.processes() if case == "with-its-server" else []
+        sleepers += server.processes() if together else []
         for seconds in (SHORT, LONG):
             if case != "idle":
                 (server / "waiting").unlink(missing_ok=True)
                 (server / "gate").touch()
                 daemon.wait_for((server / "waiting").exists)
             with suspended(sleepers):
-                (server / "gate").unlink(missing_ok=True)
+                if not together:
+                    (server / "gate").unlink(missing_ok=True)
                 time.sleep(seconds)
+            if together:  # the canary's step was paused too, and has yet to finish
+                time.sleep(0.7)
+                (server / "gate").unlink()
             daemon.leaves_the_server_alone(canaries=2)
         assert daemon.events("gap")
         assert not daemon.events("patience")  # our own absence was no stall of the server's

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.detection.waiting import Waiter
+from benchmarks.detection.waiting import GLANCE, Waiter
 from tests.edges.simulated import Simulated
 from tests.harness import alive, in_background, request
 from tests.real_vllm.server import MODEL, RealVllm
@@ -128,11 +128,11 @@ class Server:
         return not alive([self.top])
 
     def wait_for(self, condition: Callable[[], object], what: str) -> None:
-        def is_settled() -> object:
-            return condition() or self.daemon.process.poll() is not None
-
-        if not self.lab.waiter.until(is_settled, PATIENCE) or not condition():
-            raise Broken(f"waited in vain for {what}")
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            if self.daemon.process.poll() is not None or time.monotonic() > deadline:
+                raise Broken(f"waited in vain for {what}")
+            self.lab.waiter.sleep(GLANCE)
 
     def wait_for_answers(self, *answers: Future[bool]) -> None:
         self.wait_for(lambda: all(answer.done() for answer in answers), "an answer")

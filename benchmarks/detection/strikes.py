@@ -52,6 +52,8 @@ def when_planted_fault_strikes(server: Server) -> float:
 def _signal_while_idle(server: Server, title: str | None, number: signal.Signals) -> float:
     _settle(server)
     victim = server.titled(title) if title else server.top
+    # In the middle of somebody's canary the server would not be idle, and its gauges would show it.
+    server.wait_for(lambda: not any(server.series("num_requests_running").values()), "idleness")
     struck_at = time.time()
     victim.send_signal(number)
     server.submit(16)

@@ -131,6 +131,7 @@ def test_an_edit_takes_effect_is_idempotent_and_leaves_the_rest_as_typed(groups)
         ("vllm serve --served-model-name a -sc {} m", Change(remove_flags=("--speculative-config",)), "vllm serve m --served-model-name a"),
         ("vllm serve --hf-token --enforce-eager m --enforce-eager", Change({"--enforce-eager": "false"}), "vllm serve m --hf-token --no-enforce-eager"),
         ("vllm serve --seed 1 -- m", Change({"--dtype": "half"}), "vllm serve --seed 1 --dtype half -- m"),
+        ("vllm serve m -- -cc.a=1 --compilation-c.b=1", Change(GRAPHS), "vllm serve m -- -cc.a=1 --compilation-c.b=1 --compilation-c.cudagraph_mode=NONE"),
         ("vllm serve sh -cc {}", Change({"--dtype": "half"}), "vllm serve sh -cc {} --dtype half"),
         ("env A=1 B=1 A=2 vllm serve m", Change(remove_env=("A",)), "env B=1 vllm serve m"),
     ],

@@ -97,7 +97,8 @@ def _replace(command: Command, uses: Sequence[Option], words: list[str], arity: 
             while not words and end < len(argv) and not is_option(argv[end]):
                 strays.append(argv.pop(end))
             argv[use.index : end], words = words, []
-    end = argv.index("--", command.start) if "--" in argv[command.start :] else len(argv)
+    flags = [index for index in range(command.start, len(argv)) if is_option(argv[index])]
+    end = flags[-1] if flags and argv[flags[-1]] == "--" else len(argv)  # only the model follows it
     argv[end:end] = words
     first = command.start + command.model_comes_first
     argv[first:first] = strays

@@ -56,7 +56,7 @@ test-scenarios: $(READY)
 
 test-faults: $(READY)
 	@$(BIN)/python -m compileall -q supervisor
-	$(BIN)/pytest -q -n 3 tests/faults $(ARGS)
+	$(BIN)/pytest -q -rP -n 3 --dist worksteal tests/faults $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -q tests/install $(ARGS)

@@ -1,5 +1,6 @@
 """What the supervisor costs. Exits with 1 if a target is missed."""
 
+import signal
 import sys
 import tempfile
 from argparse import ArgumentParser
@@ -17,6 +18,7 @@ def main() -> None:
     parser.add_argument("--real", action="store_true", help="real vLLM, and full lengths")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     figures = []
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.only:

@@ -25,8 +25,7 @@ def measure(setting: Setting) -> Iterator[Figure]:
         one = stack.enter_context(servers.one_server(setting, "one"))
         one.wait_for_ranks(2)
         many = stack.enter_context(servers.fleet(servers.new_folder(setting, "many"), FLEET))
-        for number in range(FLEET):
-            many.wait_for_ranks(2, f"t{number}")
+        many.wait_for(lambda: _has_settled(many))
 
         shares = _shares_of_a_core([one, many], seconds)
         if one.incidents() or many.incidents():
@@ -42,6 +41,12 @@ def measure(setting: Setting) -> Iterator[Figure]:
 
         alone = stack.enter_context(servers.simulated(servers.new_folder(setting, "alone")))
         yield _verdicts(alone, many)
+
+
+def _has_settled(many: Daemon) -> bool:
+    """In the crowd of the start py-spy may time out, and is then tried again."""
+    targets = many.targets().values()
+    return sum(t["ready"] and t["probes"]["stacks"]["working"] is True for t in targets) == FLEET
 
 
 def _shares_of_a_core(daemons: Sequence[Daemon], seconds: int) -> list[float]:

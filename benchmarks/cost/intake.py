@@ -19,7 +19,7 @@ from tests.harness import Daemon, free_port, request
 from vllm_supervisor.policy.loading import load_policy
 
 LINES = 1_000_000
-MTAIL_LINES = 10_000
+MTAIL_LINES = 20_000
 LONG_LINE = 50 * 10**6
 LAST_LINE = "No available shared memory broadcast block found in 60 seconds.\n"  # it is counted
 
@@ -47,7 +47,9 @@ def _lines(mix: logs.Mix, count: int, pids: logs.Pids) -> Iterator[str]:
 
 def _beside_mtail(setting: Setting, name: str, mix: logs.Mix, ours: float) -> Figure:
     messages = (line.message for line in islice(mix(logs.Pids()), MTAIL_LINES))
-    theirs = MTAIL_LINES / _mtail_seconds(servers.new_folder(setting, f"mtail {name}"), messages)
+    theirs = MTAIL_LINES / _mtail_seconds(
+        servers.new_folder(setting, f"mtail-{mix.__name__}"), messages
+    )
     measured = f"{theirs:,.0f} lines/s; ours is {ours / theirs:.0f} times that"
     return Figure(f"mtail, {name}", measured, "no faster than ours", ours >= theirs)
 
@@ -92,30 +94,32 @@ def mtail_program() -> str:
 def _mtail_seconds(folder: Path, messages: Iterable[str]) -> float:
     """mtail is spared our first step: it gets each message without its prefix and header."""
     (program := folder / "vllm.mtail").write_text(mtail_program())
-    (log := folder / "vllm.log").touch()
-    port = free_port()
+    log, port = folder / "vllm.log", free_port()
+    log.touch()
     command = [Path(os.environ["PEERS"], "bin/mtail"), "--progs", program, "--logs", log]
     command += ["--address", "127.0.0.1", "--port", str(port), "--log_dir", folder]
     command += ["--poll_interval", "10ms", "--max_regexp_length", "100000"]
 
-    def wait_for(series: str, least: int) -> None:
-        while mtail.poll() is None:
-            with suppress(ConnectionError):
-                found = re.search(rf"^{series}\S* (\S+)", request(port, "/metrics")[1], re.M)
-                if found and float(found[1]) >= least:
-                    return
-            time.sleep(0.1)
-        raise RuntimeError(f"mtail has ended; see {folder}")
+    def has_read(lines: int) -> bool:
+        with suppress(ConnectionError):
+            found = re.search(r"^seen\S* (\S+)", request(port, "/metrics")[1], re.M)
+            return bool(found and float(found[1]) >= lines)
+        return False
 
-    subprocess.run([*command, "--compile_only"], check=True)
+    def wait_until(condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + 120
+        while not condition():
+            if mtail.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError("mtail does not read its log")
+            time.sleep(0.05)
+
     text = "".join(f"{message}\n" for message in messages)
-    with subprocess.Popen(command) as mtail:
+    with subprocess.Popen(command) as mtail, log.open("ab", buffering=0) as file:
         try:
-            wait_for("mtail_log_count", 1)
+            wait_until(lambda: file.write(b"is it following yet?\n") and has_read(1))
             began = time.monotonic()
-            with log.open("a") as file:
-                file.write(text)
-            wait_for("seen", text.count("\n"))
+            file.write(text.encode())
+            wait_until(lambda: has_read(text.count("\n")))
             return time.monotonic() - began
         finally:
             mtail.kill()

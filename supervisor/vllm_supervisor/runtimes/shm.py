@@ -1,9 +1,9 @@
 """Shared-memory files that a server leaves behind when its resource tracker dies with it."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from vllm_supervisor.policy.values import Pattern
@@ -58,8 +58,13 @@ class ShmFiles:
 
     def _listing(self) -> dict[str, int]:
         with suppress(OSError), os.scandir(SHM) as entries:
-            return {sys.intern(e.name): e.inode() for e in entries if self._names.matches(e.name)}
+            return {e.name: e.inode() for e in entries if _is_known(self._names, e.name)}
         return {}
+
+
+@lru_cache(4096)  # each target looks at all targets' files
+def _is_known(names: Pattern, name: str) -> bool:
+    return names.matches(name)
 
 
 def _stamp() -> Stamp:
@@ -71,4 +76,5 @@ def _stamp() -> Stamp:
 
 
 def _mapped_by(pids: Iterable[int]) -> set[int]:
-    return {inode for pid in pids for inode in procfs.mapped_inodes(pid, SHM.resolve())}
+    folder = SHM.resolve()
+    return {inode for pid in pids for inode in procfs.mapped_inodes(pid, folder)}

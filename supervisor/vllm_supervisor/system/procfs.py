@@ -6,9 +6,8 @@ runs of the supervisor and steps of the clock.
 
 import os
 import re
-import sys
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,8 +80,12 @@ def sample(process: Stat) -> ProcessSample:
 
 def command(pid: int) -> str:
     """Empty from the moment that it begins to exit."""
-    words = _read_short(f"{pid}/cmdline", 512).replace(b"\0", b" ")
-    return sys.intern(words.decode(errors="replace").strip())  # recordings hold many copies
+    return _words(_read_short(f"{pid}/cmdline", 512))
+
+
+@lru_cache(1024)  # so that the samples in a recording share one copy
+def _words(cmdline: bytes) -> str:
+    return cmdline.replace(b"\0", b" ").decode(errors="replace").strip()
 
 
 def inner_pid(pid: int) -> int | None:

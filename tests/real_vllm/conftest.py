@@ -3,12 +3,6 @@
 import pytest
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--default-timings", action="store_true", help="shorten no deadline, to measure them all"
-    )
-
-
 @pytest.fixture
 def report(record_property):
     """Takes what was timed, and the seconds."""

@@ -28,7 +28,7 @@ def headline(world):
 def exposition(world):
     reading = Reading(world.status, world.target.tally, world.target.policy, world.now)
     return generate_latest(
-        Metrics(lambda: [reading], lambda: Vitals(0, True, {})).registry
+        Metrics(lambda: [reading], lambda: Vitals(0, True, {}, True)).registry
     ).decode()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -31,6 +32,7 @@ from vllm_supervisor.store.recordings import Scrub, encode
 from vllm_supervisor.store.writer import Writer
 
 _PATIENCE = 5  # seconds for which anything waits for the disk
+_WAITING_RECORDINGS = 4
 _THIS_INCIDENT = "target = ? AND at = ? AND cause = ?"
 _PRUNE_INCIDENTS = """
     DELETE FROM incidents WHERE id IN (
@@ -72,7 +74,8 @@ class Store:
         self._is_new = False
         self._read()
         self._encoder = ThreadPoolExecutor(1)  # it can take seconds, and no relaunch waits for it
-        self._encodings: dict[str, Future[None]] = {}
+        self._encodings: dict[tuple[str, int], Future[None]] = {}
+        self._recorded: Counter[str] = Counter()
         self._writer = Writer(self._connect, self._report)
         self._put("incidents", None, (_INTERRUPT, (Outcome.INTERRUPTED, Outcome.PENDING)))
         self._writer.start()
@@ -100,7 +103,9 @@ class Store:
         self._put("incidents", (_key(incident), is_open), *statements, *self._pruning())
 
     def save_recording(self, incident: Incident, recording: Recording, scrub: Scrub) -> None:
-        """They are large: one at most waits for each target, and none waits for room."""
+        """They are large: only the last few of a target wait, and none waits for room."""
+        self._recorded[incident.target] += 1
+        slot = incident.target, self._recorded[incident.target] % _WAITING_RECORDINGS
 
         def save() -> None:
             replace = f"REPLACE INTO recordings SELECT id, ? FROM incidents WHERE {_THIS_INCIDENT}"
@@ -110,11 +115,11 @@ class Store:
                 self._warn(f"a recording is lost: {error}")
                 return
             write = partial(_execute, [*statements, *self._pruning()])
-            self._writer.put("recordings", incident.target, write, is_retried=False)
+            self._writer.put("recordings", slot, write, is_retried=False)
 
-        if earlier := self._encodings.get(incident.target):
+        if earlier := self._encodings.get(slot):
             earlier.cancel()
-        self._encodings[incident.target] = self._encoder.submit(save)
+        self._encodings[slot] = self._encoder.submit(save)
 
     def save_control(self, record: ControlRecord) -> None:
         insert = "INSERT INTO controls (document) VALUES (?)", (json.dumps(asdict(record)),)

@@ -88,7 +88,8 @@ def servers(*daemons):
     found = []
     for process in (process for daemon in daemons for process in daemon.tree()):
         with suppress(psutil.NoSuchProcess):
-            if "vllm_supervisor.simulator" in process.cmdline() or "VLLM::" in process.name():
+            # Until its exec, py-spy has the daemon's words, and the server's among them.
+            if "vllm_supervisor.simulator" in process.cmdline()[:3] or "VLLM::" in process.name():
                 found.append(process)
     return found
 

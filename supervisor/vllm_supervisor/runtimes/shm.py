@@ -58,13 +58,14 @@ class ShmFiles:
 
     def _listing(self) -> dict[str, int]:
         with suppress(OSError), os.scandir(SHM) as entries:
-            return {e.name: e.inode() for e in entries if _is_known(self._names, e.name)}
+            inodes = {entry.name: entry.inode() for entry in entries}
+            return {name: inodes[name] for name in _known(self._names, tuple(inodes))}
         return {}
 
 
-@lru_cache(4096)  # each target looks at all targets' files
-def _is_known(names: Pattern, name: str) -> bool:
-    return names.matches(name)
+@lru_cache(8)  # all targets look at the same files; a cache by name would keep those long gone
+def _known(names: Pattern, files: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(names.matches, files))
 
 
 def _stamp() -> Stamp:

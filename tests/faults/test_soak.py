@@ -25,7 +25,6 @@ def count(*_):
         print(len(asyncio.all_tasks()), len(gc.get_objects()), file=file)
 signal.signal(signal.SIGRTMIN, count)
 """
-WARM_UP = 15  # cycles in which caches, the retention and the ladder fill
 # For probes in flight and for the allocators. It is the same whatever the number of cycles.
 SLACK = {"rss": 4 * MIB, "objects": 1000, "disk": 2**16, "tasks": 8, "threads": 4, "descriptors": 8}
 
@@ -66,17 +65,21 @@ def hang_and_recover(daemon, cycles):
         daemon.cures_a_hang()
 
 
-@pytest.mark.parametrize("cycles", [40, pytest.param(1000, marks=pytest.mark.variant)])
-def test_nothing_grows(tmp_path, server, cycles):
+# The retention and the ladder are full after 15 cycles; the caches of line prefixes, which hold
+# each new pid, after 256.
+@pytest.mark.parametrize(
+    ("warm_up", "cycles"), [(15, 40), pytest.param(300, 1300, marks=pytest.mark.variant)]
+)
+def test_nothing_grows(tmp_path, server, warm_up, cycles):
     env = planted(tmp_path, "sitecustomize", CENSUS) | {"CENSUS": tmp_path / "census"}
     with Supervised(server, HASTY, env=env) as daemon:
         began = time.monotonic()
-        hang_and_recover(daemon, WARM_UP)
+        hang_and_recover(daemon, warm_up)
         early = at_rest(daemon)
-        hang_and_recover(daemon, cycles - WARM_UP)
+        hang_and_recover(daemon, cycles - warm_up)
         late = at_rest(daemon)
         print(f"{cycles} cycles in {time.monotonic() - began:.0f} s")
-        print(f"{'after':12}{WARM_UP:12}{cycles:12}")
+        print(f"{'after':12}{warm_up:12}{cycles:12}")
         for name in early:
             print(f"{name:12}{early[name]:12}{late[name]:12}")
         assert [name for name in early if late[name] > early[name] + SLACK.get(name, 0)] == []

@@ -1,6 +1,7 @@
 """`diagnose` on a large log, and on a tenth of it."""
 
 import json
+import statistics
 import subprocess
 import time
 from collections.abc import Iterator
@@ -21,7 +22,11 @@ FATAL = (
 
 def measure(setting: Setting) -> Iterator[Figure]:
     megabytes = 1000 if setting.real else 100
-    start, tenth = (_diagnose(setting, size)[0] for size in (0, megabytes // 10))
+    # The short runs are repeated, as the ratio multiplies their noise by ten.
+    start, tenth = (
+        statistics.median(_diagnose(setting, size)[0] for _ in range(5))
+        for size in (0, megabytes // 10)
+    )
     seconds, peak = _diagnose(setting, megabytes)
     growth = (seconds - start) / (tenth - start)
     what = f"`diagnose` on {megabytes:,} MB"

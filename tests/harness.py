@@ -179,6 +179,10 @@ class Daemon:
     def events(self, name=None):
         return events_in(self.stderr.read_text(errors="replace").split("\n")[:-1], name)
 
+    def logged(self, name, count=1):
+        """The events, once there are that many: the log is written a moment after the status."""
+        return self.wait_for(lambda: len(found := self.events(name)) >= count and found)
+
     def states(self):
         return [event["state"] for event in self.events("state")]
 

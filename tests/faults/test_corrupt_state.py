@@ -72,7 +72,7 @@ def test_at_the_start(tmp_path, server, damage):
         daemon.cures_a_hang()
         daemon.wait_for_incident(1, "recovered")
     (aside,) = path.parent.glob("state.db.corrupt-*[0-9]")
-    assert aside.name in daemon.events("store")[0]["reason"]
+    assert aside.name in daemon.logged("store")[0]["reason"]
     # SQLite plays a journal back before anyone can know that it is the wrong one.
     assert aside.read_bytes()[HEADER:] == damaged[HEADER:] or damage is stale_journal
 

@@ -78,7 +78,7 @@ def test_from_the_very_first_start(server, disk, fault):
             daemon.leaves_the_server_alone()
             daemon.cures_a_hang()
             assert daemon.cures_a_hang()["remedies"] == ["rung-1"]
-            assert daemon.events("store")
+            assert daemon.logged("store")
             trouble.close()
             daemon.wait_for(lambda: disk.holds(restarts=2, remedy="rung-1"))
 
@@ -98,6 +98,6 @@ def test_later_on_and_then_at_the_next_start(server, disk, fault):
         second.wait_until("serving", remedies=["rung-1"], restarts_left=left)
         assert server.launches()[-1].alone
         assert second.cures_a_hang()["remedies"] == ["rung-2"]
-        assert second.events("store")
+        assert second.logged("store")
         assert second.stop() == 0
     assert not list(disk.from_outside.glob("*corrupt*"))

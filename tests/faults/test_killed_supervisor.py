@@ -108,6 +108,6 @@ def test_a_server_whose_first_act_is_to_kill_its_supervisor(tmp_path, server, ru
     (server / "sick").unlink()
     with Supervised(server, **options) as second:
         assert_nothing_is_left_over(second)
-        assert second.events("leftovers")
+        assert second.logged("leftovers")
         assert second.status()["restarts_left"] == 100_000 - restarts
         assert [launch.rung for launch in server.launches()[restarts:]] == [rung, rung]

@@ -83,4 +83,4 @@ def test_nothing_grows(tmp_path, server, warm_up, cycles):
         for name in early:
             print(f"{name:12}{early[name]:12}{late[name]:12}")
         assert [name for name in early if late[name] > early[name] + SLACK.get(name, 0)] == []
-        assert len(daemon.events("recovered")) == cycles
+        assert len(daemon.logged("recovered", cycles)) == cycles

@@ -75,6 +75,6 @@ def test_a_suspended_supervisor_blames_nobody(server, case):
                 time.sleep(0.7)
                 (server / "gate").unlink()
             daemon.leaves_the_server_alone(canaries=2)
-        assert daemon.events("gap")
+        assert daemon.logged("gap")
         assert not daemon.events("patience")  # our own absence was no stall of the server's
         daemon.cures_a_hang()

@@ -124,7 +124,7 @@ def test_a_stuck_start_is_found_without_a_log(tmp_path, engine):
     policy = "hangs: {startup-stall: {when: {unexplained_for: 3s}, without: null}}"
     with attached(tmp_path, engine, policy=policy) as daemon:
         assert daemon.wait_for_incident(1)["cause"] == "startup-stall"
-        assert "cannot read the container's log" in daemon.events("docker")[0]["reason"]
+        assert "cannot read the container's log" in daemon.logged("docker")[0]["reason"]
 
 
 def test_a_server_that_died_under_its_wrapper_before_we_attached_is_restarted(tmp_path, engine):

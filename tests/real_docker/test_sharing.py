@@ -128,7 +128,7 @@ def test_a_new_container_is_a_new_launch(tmp_path, engine):
         daemon.wait_until("serving", remedies=[], restarts_left=8)
         assert server.life() == life
         assert len(names(engine)) == 2  # the user's first is still parked
-        assert "stays parked" in daemon.events("recreate")[-1]["reason"]
+        assert "stays parked" in daemon.logged("recreate")[-1]["reason"]
 
 
 @pytest.mark.parametrize(

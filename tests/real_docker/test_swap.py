@@ -47,6 +47,7 @@ def test_sigkill_at_each_step_loses_nothing(tmp_path, engine, kind, word, place,
 
     def kill(request):
         if is_due := word in request.partition("?")[0] and next(count) == place:
+            first.logged("fallback")
             first.process.kill()
             first.process.wait()
         return is_due

@@ -52,7 +52,7 @@ def test_rank_1_frozen_while_idle_also_as_an_observer_sees_it(server, report, tm
     frozen = next(process for process in incident["processes"] if process["rank"] == 1)
     assert frozen["status"] == "stopped"
     assert any("worker_busy_loop" in frame for frame in frozen["stack"])
-    assert "serving suspect recovering" in " ".join(server.states())
+    server.wait_for(lambda: "serving suspect recovering" in " ".join(server.states()))
 
 
 @pytest.mark.variant
@@ -101,5 +101,5 @@ def test_a_restart_lets_a_long_request_finish(server):
     assert not server.ready()
     assert answer.result() == 300
     server.wait_until("serving", restarts=restarts + 1)
-    assert server.events("drained")[0]["reason"] == "no request is left"
+    assert server.logged("drained")[0]["reason"] == "no request is left"
     assert (alive(ranks), server.incidents()) == ([], incidents)

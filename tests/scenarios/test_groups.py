@@ -54,7 +54,7 @@ def test_the_wait_for_a_node_is_logged_and_timed(tmp_path):
         leader = group.start(0)
         leader.wait_for(lambda: "waiting for node 1" in leader.status().get("reason", ""))
         assert leader.metric("state_duration_seconds") > 0
-        assert [event for event in leader.events() if "waiting for node 1" in event["reason"]]
+        leader.wait_for(lambda: any("waiting for node 1" in e["reason"] for e in leader.events()))
 
 
 def test_a_spinning_remote_rank_is_named_and_the_remedy_reaches_both_nodes(tmp_path):

@@ -67,7 +67,7 @@ def test_hooks_get_the_incident_and_no_failing_one_keeps_the_server_from_recover
         )
         assert daemon.metric("hook_runs_total", hook="slow", result="timed-out") == 1
         assert daemon.metric("hook_runs_total", hook="missing", result="failed") == 3
-        assert daemon.events("hook")[0]["hook"] == "missing"  # at the start
+        assert daemon.logged("hook")[0]["hook"] == "missing"  # at the start
         sleepers = [each for each in alive(daemon.tree()) if each.name() == "sleep"]
         assert [each.cmdline() for each in sleepers] == [["sleep", "3600"]]
         assert daemon.stop() == 0

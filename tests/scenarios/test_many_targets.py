@@ -89,7 +89,7 @@ def test_servers_that_hang_together_are_restarted_in_turns(tmp_path):
         )
         first, *later = daemon.incidents()
         assert all(each["at"] >= first["ended_at"] for each in later)
-        assert daemon.events("breaker")[0]["waiting"]
+        assert daemon.logged("breaker")[0]["waiting"]
 
 
 def test_reset_takes_remedies_back_and_only_over_the_private_socket(tmp_path):

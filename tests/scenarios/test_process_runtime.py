@@ -89,14 +89,14 @@ def test_signals_are_forwarded_and_a_requested_stop_is_no_failure(tmp_path):
 
 def test_a_stop_in_the_middle_of_a_reload_is_clean(tmp_path):
     """The patterns keep the reload inside RE2, where Python's own exit would abort."""
-    slow = {f"s{n}": {"cause": "unknown", "match": rf"{n}\pL{{15}}"} for n in range(10)}
+    slow = {f"s{n}": {"cause": "unknown", "match": rf"{n}\pL{{15}}"} for n in range(5)}
     with script(tmp_path, python(ECHO_SIGNALS)) as daemon:
         printed(daemon, "ready")
         (tmp_path / "policy.yaml").write_text(json.dumps({"version": 1, "signatures": slow}))
         process = psutil.Process(daemon.process.pid)
         before = process.cpu_times().user
         daemon.process.send_signal(signal.SIGHUP)
-        daemon.wait_for(lambda: daemon.events("reload") or process.cpu_times().user > before + 0.1)
+        daemon.wait_for(lambda: daemon.events("reload") or process.cpu_times().user > before + 0.03)
         assert daemon.stop(signal.SIGINT) == 0
         assert "error" not in [event["level"] for event in daemon.events("reload")]
 
@@ -245,7 +245,7 @@ def test_what_a_server_started_after_its_supervisor_died_is_cleared_too(tmp_path
     with script(tmp_path, python(f"print('up'); {IDLE}")) as second:
         printed(second, "up")
         assert not alive([orphan])
-        assert second.events("leftovers")[0]["pids"] == [orphan.pid]
+        assert second.logged("leftovers")[0]["pids"] == [orphan.pid]
 
 
 def test_a_copy_of_a_live_supervisor_s_state_gives_no_claim_to_its_server(tmp_path):

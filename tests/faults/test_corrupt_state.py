@@ -83,6 +83,6 @@ def test_under_a_running_supervisor(server):
         garbage(daemon.state_dir / "state.db")
         daemon.leaves_the_server_alone()
         daemon.cures_a_hang()
-        daemon.wait_for(lambda: daemon.events("store"))
+        daemon.logged("store")
         assert daemon.stop() == 0
     assert any(NOISE[-PAGE:] in path.read_bytes() for path in daemon.state_dir.glob("state.db*"))

@@ -90,7 +90,7 @@ def test_later_on_and_then_at_the_next_start(server, disk, fault):
             first.leaves_the_server_alone()
             first.cures_a_hang()
             left = first.cures_a_hang()["restarts_left"]
-            first.wait_for(lambda: first.events("store"))
+            first.logged("store")
         first.wait_for(lambda: disk.holds(restarts=2, remedy="rung-1"))
         first.stop(signal.SIGKILL)
 

@@ -114,7 +114,7 @@ def test_a_server_out_of_reach_is_not_taken_for_a_hung_one(tmp_path, engine, dri
     server = Server(engine, f"--log-driver={driver}", command=SERVE[:3])  # on its own loopback
     life = server.life()
     with attached(tmp_path, engine) as daemon:
-        daemon.wait_for(lambda: daemon.events("endpoint"))
+        daemon.logged("endpoint")
         assert "no HTTP endpoint is in reach" in daemon.status()["reason"]
     assert server.life() == life
 

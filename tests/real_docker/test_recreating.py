@@ -72,7 +72,7 @@ def test_a_stand_in_differs_only_in_the_remedy_and_reset_brings_the_original_bac
         daemon.wait_until("serving", remedies=["no-p2p"])
         assert server.inspect()["State"]["StartedAt"] == after["State"]["StartedAt"]
         reset(daemon)
-        daemon.wait_for(lambda: daemon.events("launch"))
+        daemon.logged("launch")
     assert names(engine) == ["vllm"]
     assert server.inspect()["Id"] == before["Id"]
     assert not differences(before, server.inspect())

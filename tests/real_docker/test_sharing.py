@@ -157,7 +157,7 @@ def test_with_live_restore_the_server_stays_ready_and_a_hang_waits_for_the_engin
     with attached(tmp_path, engine) as daemon:
         ranks = daemon.wait_for_ranks(2)
         engine.stop()
-        daemon.wait_for(lambda: daemon.events("docker"))
+        daemon.logged("docker")
         assert daemon.ready()
         engine.start(live_restore=True)
         daemon.wait_until("serving", reason="it answers")

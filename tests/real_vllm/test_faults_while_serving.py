@@ -93,7 +93,7 @@ def test_a_restart_lets_a_long_request_finish(server):
     hurried = POLICY.replace("version: 1,", "version: 1, stop: {unready_for: 0s, grace: 0s},")
     (server.folder / "policy.yaml").write_text(hurried)  # so that only the drain can save it
     server.process.send_signal(signal.SIGHUP)
-    server.wait_for(lambda: server.events("reload"))
+    server.logged("reload")
 
     before, answer = server.gauge("generation_tokens_total"), in_background(server.complete, 300)
     server.wait_for(lambda: server.gauge("generation_tokens_total") > before + 10)

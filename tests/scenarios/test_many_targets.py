@@ -30,8 +30,7 @@ def fleet(folder, **targets):
 def reload(daemon):
     count = len(daemon.events("reload"))
     daemon.process.send_signal(signal.SIGHUP)
-    daemon.wait_for(lambda: daemon.events("reload")[count:])
-    return daemon.events("reload")[count]
+    return daemon.logged("reload", count + 1)[count]
 
 
 def test_a_reload_touches_only_what_has_changed(tmp_path):

@@ -59,7 +59,7 @@ def test_a_stalled_reader_of_our_output_stalls_neither_us_nor_the_server(tmp_pat
     with script(tmp_path, python(flood), wrapper=wrapper) as daemon:
         daemon.wait_for(done.exists)
         assert daemon.status()["state"] == "starting"
-        daemon.wait_for(lambda: daemon.events("output"))
+        daemon.logged("output")
         assert daemon.stop() == 0
     os.close(unread)
 

@@ -79,7 +79,7 @@ def test_secrets_are_used_and_appear_in_nothing_that_we_write(tmp_path):
         with socket.create_connection(("127.0.0.1", daemon.listen)) as careless:
             careless.sendall(f"GET / HTTP/1.1\r\nAuthorization: Bearer {key}\r\r\n\r\n".encode())
             careless.recv(100)
-        daemon.wait_for(lambda: daemon.events("library"))
+        daemon.logged("library")
         ours = [
             daemon.stderr.read_text(),
             str(daemon.status()),
@@ -114,7 +114,7 @@ def test_a_shared_ray_cluster_s_worker_is_read_and_never_signalled(tmp_path):
             )
             worker.suspend()
             assert daemon.wait_for_incident(1)["ranks"] == [1]
-            daemon.wait_for(lambda: daemon.events("launch")[1:])
+            daemon.logged("launch", 2)
             assert daemon.stop() == 0
         assert worker.status() == psutil.STATUS_STOPPED  # a stop of ours begins with SIGCONT
         assert alive([worker, stranger]) == [worker, stranger]

@@ -5,6 +5,8 @@ import signal
 import socket
 import sys
 
+import psutil
+
 from tests.edges.simulated import QUICK, Simulated
 from tests.harness import Daemon, cli, free_port, request
 from vllm_supervisor.simulator.faults import Fault, encode
@@ -53,6 +55,24 @@ def test_a_reload_touches_only_what_has_changed(tmp_path):
         daemon.wait_until("serving", "good", restarts=1)
         assert daemon.wait_for_ranks(1, "good")[0].environ()["NCCL_DEBUG"] == "INFO"
         assert daemon.stop() == 0
+
+
+def test_a_stop_in_the_middle_of_a_reload_is_clean(tmp_path):
+    """The patterns keep the reload inside RE2, where Python's own exit would abort."""
+    slow = {f"s{n}": {"cause": "unknown", "match": rf"{n}\pL{{15}}"} for n in range(5)}
+    names = [f"t{n}" for n in range(200)]  # one policy, within its limits, is read too quickly
+    for name in names:
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"version": 1, "signatures": slow}))
+    with fleet(tmp_path, first=simulator()) as daemon:
+        daemon.wait_for_ranks(1)
+        targets = {name: {"container": name, "policy": f"{name}.yaml"} for name in names}
+        configure(tmp_path, **targets)
+        process = psutil.Process(daemon.process.pid)
+        before = process.cpu_times().user
+        daemon.process.send_signal(signal.SIGHUP)
+        daemon.wait_for(lambda: daemon.events("reload") or process.cpu_times().user > before + 0.1)
+        assert daemon.stop(signal.SIGINT) == 0
+        assert not daemon.events("reload")  # it was neither refused nor finished
 
 
 def test_a_renamed_target_waits_until_its_old_self_has_stopped(tmp_path):

@@ -1,7 +1,6 @@
 """Owning a process tree: output, signals, orphans and leftovers."""
 
 import asyncio
-import json
 import mmap
 import os
 import shlex
@@ -85,20 +84,6 @@ def test_signals_are_forwarded_and_a_requested_stop_is_no_failure(tmp_path):
         assert daemon.stop(signal.SIGINT) == 0
     assert daemon.stdout.read_text().split() == ["ready", "SIGUSR1", "SIGINT"]
     assert not daemon.incidents()
-
-
-def test_a_stop_in_the_middle_of_a_reload_is_clean(tmp_path):
-    """The patterns keep the reload inside RE2, where Python's own exit would abort."""
-    slow = {f"s{n}": {"cause": "unknown", "match": rf"{n}\pL{{15}}"} for n in range(5)}
-    with script(tmp_path, python(ECHO_SIGNALS)) as daemon:
-        printed(daemon, "ready")
-        (tmp_path / "policy.yaml").write_text(json.dumps({"version": 1, "signatures": slow}))
-        process = psutil.Process(daemon.process.pid)
-        before = process.cpu_times().user
-        daemon.process.send_signal(signal.SIGHUP)
-        daemon.wait_for(lambda: daemon.events("reload") or process.cpu_times().user > before + 0.03)
-        assert daemon.stop(signal.SIGINT) == 0
-        assert "error" not in [event["level"] for event in daemon.events("reload")]
 
 
 def test_a_second_request_to_stop_ends_the_grace(tmp_path):

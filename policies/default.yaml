@@ -144,7 +144,9 @@ recovery:
   backoff: {first: 1s, factor: 2, longest: 2m, jitter: 0.2}
   recurrence: 24h
   probation: 10m
-  retry_after: 30m
+  retry_after: 5m
+  # The pause leaves vLLM time for its imports, so that there is a try in every minute.
+  outside: {retry_after: 20s, remedy_after: 2m}
   last_resort: [roll-back-image] # the end of every ladder
 
 # When this many targets, and this share of all, fail within the window, they take turns.

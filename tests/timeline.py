@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.step import step
-from vllm_supervisor.control.target import Target
+from vllm_supervisor.control.target import Target, Task
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.history import History
@@ -23,6 +23,7 @@ from vllm_supervisor.vllm.settings import topology_of
 
 TICK = 0.5
 HOOK_SECONDS = 20
+_AT_REST = (Task.WAITING, Task.DONE)
 API, ENGINE, WORKER = 100, 200, 300  # pids; an engine's index or a rank is added
 SHM_WARNING = "No available shared memory broadcast block found in 60 seconds."
 
@@ -71,7 +72,8 @@ class Server:
         self.stats = "--disable-log-stats" not in launch.argv
         self.ptrace, self.reach, self.paused, self.turns_away = True, Reach.ANSWERED, False, None
         self.stacks, self.each_second = {}, []
-        self.other_threads = {}
+        self.fails_with = None  # the status of a canary's answer, which comes after its tokens
+        self.other_threads, self.hidden = {}, False
         self.processes = {API: ProcessSample(API, 1, 0, "vllm serve")}
         for index in self.engines:
             self.add(ENGINE + index, API, f"VLLM::EngineCore_DP{index}")
@@ -137,7 +139,8 @@ class Server:
             old = engine.metrics
             tokens = old.tokens + bool(engine.requests and not engine.prefilling)
             usage = old.cache_usage + 1e-4 if engine.prefilling else 0
-            engine.metrics = seen.EngineMetrics(tokens, usage, engine.requests)
+            running = engine.requests
+            engine.metrics = seen.EngineMetrics(tokens, usage, engine.requests, running=running)
 
     def threads(self, pids):
         return {pid: (self.stacks.get(pid, IDLE), *self.other_threads.get(pid, ())) for pid in pids}
@@ -145,6 +148,8 @@ class Server:
     def answer(self, action, age):
         """What a probe returns `age` seconds after it was sent; None while it waits."""
         match action:
+            case do.SampleProcesses() if self.hidden:
+                return seen.ProcessesSampled((), "they are in another pid namespace")
             case do.SampleProcesses():
                 return seen.ProcessesSampled(tuple(self.processes.values()))
             case do.SampleStacks(pids) if self.ptrace:
@@ -180,7 +185,11 @@ class Server:
             timed_out = seen.CanaryReturned(order.engine, Reply.UNANSWERED)
             return timed_out if age >= order.timeout else None
         engine.metrics = replace(engine.metrics, tokens=engine.metrics.tokens + 3)
-        return seen.CanaryReturned(order.engine, Reply.ANSWERED)
+        if self.fails_with:
+            reply = Reply.FAILED if order.answered else Reply.UNAVAILABLE
+            detail = f"/v1/completions answers {self.fails_with}"
+            return seen.CanaryReturned(order.engine, reply, detail, self.fails_with)
+        return seen.CanaryReturned(order.engine, Reply.ANSWERED, canary="digest")
 
 
 class World:
@@ -230,6 +239,11 @@ class World:
         self.until(lambda: self.status.ready)
         return self
 
+    def given_up(self):
+        """Until it has called for help and stopped the server."""
+        self.until(lambda: self.status.state == "failed" and self.target.task in _AT_REST)
+        return self
+
     def verdict(self):
         """The next incident, and the seconds until it."""
         count = len(self.incidents)
@@ -249,8 +263,8 @@ class World:
                 self.announced.append(action)
             case do.SaveIncident(incident):
                 self._incidents[incident.at, incident.cause] = incident
-            case do.Finish(gave_up):
-                self.finished = "gave up" if gave_up else "stopped"
+            case do.Finish(ending):
+                self.finished = {0: "stopped", 1: "ended", 3: "gave up"}[ending]
             case do.SaveRecording():
                 self.recordings.append(action)
             case do.SaveHistory() | do.Notify():

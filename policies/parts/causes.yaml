@@ -2,6 +2,7 @@
 version: 1
 extends: []
 
+# `restart: if-it-served` can end supervision, so it is only for faults in the launch itself.
 causes:
   # Hangs
 
@@ -54,6 +55,7 @@ causes:
 
   ray-placement-stuck:
     summary: The Ray cluster does not have the GPUs that vLLM asks for.
+    outside: true
     last_resort: false
     restart: last # nodes may yet join
     advice: Compare `ray status` with the parallel sizes, and check VLLM_HOST_IP on each node.
@@ -74,13 +76,14 @@ causes:
 
   gloo-connect-failed:
     summary: The ranks cannot reach each other over TCP.
+    restart: last
+    outside: true
     second_hand: true
-    restart: if-it-served
     advice: Check GLOO_SOCKET_IFNAME, VLLM_HOST_IP, name resolution and firewalls on every node.
 
   custom-all-reduce-failure:
     summary: vLLM's own all-reduce kernel failed.
-    restart: if-it-served
+    restart: last
     ladder: [no-expandable-segments, no-custom-all-reduce, enforce-eager]
 
   rpc-timeout:
@@ -104,7 +107,7 @@ causes:
 
   shm-too-small:
     summary: /dev/shm is too small.
-    restart: if-it-served
+    restart: last
     ladder: [larger-shm, host-ipc, no-nccl-shm]
     advice: Recreate the container with a larger --shm-size, or with --ipc=host.
 
@@ -124,6 +127,7 @@ causes:
 
   gpu-memory-busy:
     summary: Another process holds memory on the GPU.
+    outside: true
     last_resort: false
     ladder: [lower-utilization]
     advice: Stop the other process; an incident lists its pid, as does nvidia-smi.
@@ -134,28 +138,29 @@ causes:
 
   disk-full:
     summary: A disk is full.
+    restart: last
+    outside: true
     last_resort: false
-    restart: if-it-served
     advice: Free space where models, caches and temporary files are written.
 
   # Kernels
 
   jit-build-killed:
     summary: A kernel build was killed, most likely for lack of host memory.
-    restart: if-it-served
+    restart: last
     ladder: [fewer-build-jobs]
     advice: Give the host more memory or install prebuilt kernels. Keep the cache, so the build resumes.
 
   jit-build-failed:
     summary: A kernel failed to compile.
-    restart: if-it-served
+    restart: last
     ladder: [no-flashinfer-sampler, triton-attention, enforce-eager]
     after_oom_kill: jit-build-killed
     advice: Check that CUDA_HOME holds a toolkit that matches torch, and that a C compiler is there.
 
   compile-cache-corrupt:
     summary: A file in the compile cache is damaged or does not fit this build.
-    restart: if-it-served
+    restart: last
     ladder: [no-compile-cache, enforce-eager]
     advice: Move the cache aside, and do not share one between servers. The supervisor never deletes it.
 
@@ -173,7 +178,7 @@ causes:
 
   cudagraph-failure:
     summary: A CUDA graph could not be captured or replayed.
-    restart: if-it-served
+    restart: last
     ladder: [piecewise-graphs, enforce-eager]
     advice: If this began with a new image or version, go back to the last that worked.
 
@@ -188,12 +193,12 @@ causes:
 
   cuda-device-mismatch:
     summary: A rank asked for a GPU that it cannot see.
-    restart: if-it-served
+    restart: last
     advice: Compare CUDA_VISIBLE_DEVICES with the parallel sizes. On Ray, also restart the cluster.
 
   cuda-driver-mismatch:
     summary: The GPU driver does not fit this build of CUDA.
-    restart: if-it-served
+    restart: last
     advice: Use a build for this driver, or upgrade it. After an upgrade the host needs a reboot.
 
   unsupported-gpu:
@@ -203,23 +208,23 @@ causes:
 
   torch-ipc-mismatch:
     summary: vLLM and a program that shares its GPU memory run different versions of torch.
-    restart: if-it-served
+    restart: last
     advice: Install one torch version in vLLM and LMCache. Equal image tags do not promise that.
 
   gpu-hardware-fault:
     summary: The GPU or its links have a fault.
     last_resort: false
-    restart: once
     advice: Take the node out of service, and look up the Xid error in the kernel log.
 
   port-in-use:
     summary: Another process holds an address that the server needs.
+    outside: true
     last_resort: false
     advice: Stop that process, or give vLLM another --port.
 
   model-access:
     summary: The model cannot be found or read.
-    restart: if-it-served
+    restart: last
     advice: Check the model's name or path, and HF_TOKEN for a gated or private one.
 
   bad-arguments:
@@ -238,6 +243,7 @@ causes:
 
   launch-failed:
     summary: The command could not be started.
+    outside: true
 
   recreate-failed:
     summary: Docker could not make or start the container that was to carry a remedy.
@@ -250,11 +256,13 @@ causes:
 
   node-lost:
     summary: Another node's part of the server has gone.
+    outside: true
     last_resort: false
     advice: See whether that node's pod was evicted, or its machine or its supervisor restarted.
 
   unkillable-process:
     summary: A process of the server survived SIGKILL.
+    outside: true
     last_resort: false
     advice: It is stuck in the kernel, often in the GPU driver or on a mount. The host may need a reboot.
 

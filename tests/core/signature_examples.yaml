@@ -520,6 +520,7 @@ bad-arguments:
   - "ValueError: The supplied chat template string (/templates/chat.jinja) appears path-like, but doesn't exist!"
   - 'ValueError: Invalid data-parallel launch options: `--nnodes 3` must evenly divide the total world size (8).'
   - 'ValueError: With `vllm serve`, you should provide the model as a positional argument or in a config file instead of via the `--model` option.'
+  - 'ERROR 01-01 00:00:00 [argparse_utils.py:1] Unable to read the config file at /m/vllm.yaml. Check path correctness'
   - 'ValueError: Config file must be of a yaml/yml type. json supplied'
   - 'ValueError: VLLM_USE_V2_MODEL_RUNNER=0 is no longer supported: Model Runner V1 has been removed. Unset this variable.'
   - "ValueError: VLLM_PORT 'tcp://192.0.2.4:8000' appears to be a URI. This may be caused by a Kubernetes service discovery issue"

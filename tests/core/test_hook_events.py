@@ -33,7 +33,7 @@ def test_notifications_take_no_time_and_the_verdict_comes_with_its_evidence():
 def test_giving_up_follows_its_verdict():
     world = World(rules=f"hooks: {{{CHAT}}}\nrecovery: {{budget: {{restarts: 0}}}}").serving()
     world.server.exit(1)
-    assert world.run(10).finished == "gave up"
+    assert world.run(10).status.state == "failed"
     assert notices(world) == [("verdict", "gave-up"), ("give-up", "gave-up")]
 
 

@@ -73,7 +73,7 @@ def test_when_its_own_child_ends_the_observer_ends_too_even_in_a_hold():
     world = World(observing=True).serving()
     world.feed(seen.HoldRequested(600))
     world.server.exit(1)
-    assert (world.run(5).finished, len(world.incidents), acts(world)) == ("gave up", 1, 0)
+    assert (world.run(5).finished, len(world.incidents), acts(world)) == ("ended", 1, 0)
 
 
 def test_a_start_that_hangs_and_then_goes_on_is_cleared():

@@ -63,12 +63,11 @@ def play(timeline):
 
 @given(timelines)
 @settings(max_examples=60)
-def test_never_two_servers_never_over_budget_and_a_stop_always_ends_it(timeline):
+def test_never_two_servers_no_quick_restart_over_budget_and_a_stop_always_ends_it(timeline):
     world = play(timeline)  # which itself refuses a launch beside a running server
-    restarts = world.launched_at[1:]
-    assert all(
-        later - earlier >= 299 for earlier, later in zip(restarts, restarts[3:], strict=False)
-    )
+    quick = [incident.at for incident in world.incidents if incident.action != "give-up"]
+    quick = [at for at in quick if any(0 < launch - at < 20 for launch in world.launched_at)]
+    assert all(later - earlier >= 280 for earlier, later in zip(quick, quick[3:], strict=False))
     launches = len(world.launches)
     world.feed(StopRequested(signal.SIGTERM))
     world.until(lambda: world.finished, limit=30)

@@ -70,10 +70,10 @@ def test_a_first_request_hang_is_cured_by_the_second_relaunch():
 
 def test_each_rung_is_taken_back_then_all_are_combined_then_it_gives_up():
     world = World(on_launch=hangs_at_first_request())
-    world.until(lambda: world.finished)
+    world.given_up()
     ladder = ["no-p2p", "no-async-scheduling", "enforce-eager"]
     assert remedies_tried(world) == [[], *([rung] for rung in ladder), ladder, []]
-    assert (world.finished, world.status.state, world.server) == ("gave up", "failed", None)
+    assert (world.finished, world.status.state, world.server) == (None, "failed", None)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_a_remedy_that_breaks_the_launch_is_taken_back_for_good():
             server.hang(1)
 
     world = World(on_launch=plant)
-    world.until(lambda: world.finished)
+    world.given_up()
     assert remedies_tried(world)[2:5] == [
         ["no-async-scheduling"],
         ["enforce-eager"],
@@ -171,7 +171,7 @@ def test_a_rung_that_this_version_lacks_is_skipped():
         server.exit(1)
 
     world = World(on_launch=plant)
-    world.until(lambda: world.finished)
+    world.given_up()
     assert remedies_tried(world)[1:3] == [["enforce-eager"], ["no-async-output"]]
 
 
@@ -181,7 +181,7 @@ def test_a_remedy_that_clients_would_notice_is_advice_unless_allowed():
 
     full = "--gpu-memory-utilization 0.95"
     world = World(full, on_launch=plant)
-    world.until(lambda: world.finished)
+    world.given_up()
     assert (len(world.launches), world.finished) == (1, "gave up")
     assert (
         "(--max-model-len 4096) The policy needs `allow: [shorten-context]`"
@@ -194,7 +194,7 @@ def test_a_remedy_that_clients_would_notice_is_advice_unless_allowed():
 
 def test_the_no_fallback_policy_never_changes_the_launch():
     world = World(rules="no-fallback", on_launch=hangs_at_first_request(unless=p2p_is_off))
-    world.until(lambda: world.finished)
+    world.given_up()
     assert world.launches == [world.launches[0]] * 3
     assert world.incidents[-1].advice[0].startswith("no-p2p: ")
 
@@ -221,7 +221,7 @@ def test_an_edited_config_file_is_a_new_launch():
 
 def test_backoff_grows_with_jitter_until_the_budget_is_spent():
     world = World()
-    while not world.finished:
+    while world.status.state != "failed":
         world.serving().server.exit(0)
         world.run(4)
     pauses = [e.details["backoff_seconds"] for e in world.announced if e.event == "restart"]
@@ -234,15 +234,7 @@ def test_backoff_grows_with_jitter_until_the_budget_is_spent():
 
     fresh = World(history=world.target.history).serving()  # it still gets one attempt
     fresh.server.exit(0)
-    assert fresh.run(10).finished == "gave up"
-
-
-def test_as_pid_1_it_stays_unready_and_tries_again_later():
-    world = World(stays_alive=True, on_launch=dies_saying("KeyError: 'x'"))
-    world.until(lambda: world.status.state == "failed")
-    world.on_launch = lambda server: None
-    assert world.until(lambda: len(world.launches) == 4) == pytest.approx(1800, abs=10)
-    assert world.serving().finished is None
+    assert fresh.run(10).status.state == "failed"
 
 
 def test_as_pid_1_a_permanent_cause_is_never_retried():
@@ -259,9 +251,11 @@ def test_a_process_that_survives_sigkill_is_an_incident_and_nothing_starts_besid
     world = World()
     world.survivors = (WORKER + 1,)
     freeze_and_recover(world)
-    world.until(lambda: world.finished)
+    world.given_up()
     assert [incident.cause for incident in world.incidents] == ["silent-rank", "unkillable-process"]
-    assert (len(world.launches), world.finished) == (1, "gave up")
+    assert len(world.run(600).launches) == 1
+    world.survivors = ()
+    assert world.until(lambda: len(world.launches) == 2) < 30
 
 
 def test_a_requested_stop_is_no_failure_and_waits_for_vllm_to_drain():
@@ -315,7 +309,7 @@ def test_one_early_failure_is_bad_luck_and_two_are_the_remedy_s_fault(early_fail
 
 def test_a_ladder_that_failed_long_ago_is_climbed_again():
     first = World(on_launch=hangs_at_first_request())
-    first.until(lambda: first.finished)
+    first.given_up()
     later = World(history=first.target.history, on_launch=hangs_at_first_request(p2p_is_off))
     later.now += 30 * 86400
     assert later.serving().status.remedies == ("no-p2p",)

@@ -27,7 +27,8 @@ def fails(error_for):
 
 
 def to_the_end(world):
-    world.until(lambda: world.finished or world.status.ready)
+    world.until(lambda: world.finished or world.status.ready or world.status.state == "failed")
+    world.run(5)
     return world
 
 
@@ -72,7 +73,7 @@ def test_a_formula(formula, present, numbers, expected):
 def test_a_killed_build_gets_4_then_2_then_1_jobs_and_then_advice():
     world = to_the_end(World(on_launch=fails(lambda _: NINJA)))
     assert values(world, "MAX_JOBS") == [None, "4", "2", "1"]
-    assert world.finished == "gave up"
+    assert world.status.state == "failed"
     assert "more memory" in world.incidents[-1].advice[-1]
 
 
@@ -118,7 +119,7 @@ def test_too_little_cache_and_too_little_memory_do_not_oscillate():
         return OOM if share > 0.85 else KV.format(1000)
 
     world = to_the_end(World("--gpu-memory-utilization 0.85", on_launch=fails(error_for)))
-    assert world.finished == "gave up"
+    assert world.status.state == "failed"
     launches = [launch.argv for launch in world.launches]
     assert len(set(launches)) == len(launches)
 
@@ -132,13 +133,13 @@ def test_the_context_is_cut_to_the_estimate_for_the_launch_that_it_is_added_to()
     assert values(to_the_end(world), "--max-model-len") == [None, None, "9000"]
 
 
-def test_a_hardware_fault_gets_one_restart():
+def test_a_hardware_fault_gets_plain_restarts():
     world = World()
     for _ in range(2):
         fails(lambda _: "RuntimeError: CUDA error: uncorrectable ECC error encountered")(
             world.serving().server
         )
-    assert [incident.action for incident in world.incidents] == ["restart", "give-up"]
+    assert [incident.action for incident in world.incidents] == ["restart", "restart"]
 
 
 def test_a_launch_that_has_served_is_not_given_up_on_for_one_message():
@@ -147,12 +148,12 @@ def test_a_launch_that_has_served_is_not_given_up_on_for_one_message():
     assert world.serving().incidents[0].action == "restart"
 
 
-def test_a_hub_that_is_down_is_retried_and_one_that_refuses_is_not():
+def test_a_hub_that_is_down_is_retried_sooner_than_one_that_refuses():
     def launches(error):
-        return len(to_the_end(World(on_launch=fails(lambda _: error))).launches)
+        return len(World(on_launch=fails(lambda _: error)).run(250).launches)
 
-    assert launches("OSError: We couldn't connect to 'https://hub.example' to load the files") == 3
-    assert launches("huggingface_hub.errors.GatedRepoError: 401 Client Error.") == 1
+    assert launches("OSError: We couldn't connect to 'https://hub.example' to load the files") > 10
+    assert launches("huggingface_hub.errors.GatedRepoError: 401 Client Error.") == 3
 
 
 @pytest.mark.parametrize(
@@ -168,7 +169,7 @@ def test_a_start_that_failed_and_stays_alive_is_ended(marker, within):
     incident, seconds = world.verdict()
     assert (incident.cause, incident.ranks) == ("cuda-device-mismatch", (1,))
     assert seconds <= within
-    assert len(to_the_end(world).launches) == (1 if marker else 2)
+    assert len(to_the_end(world).launches) == 3
 
 
 def test_an_error_at_start_is_no_reason_to_end_a_server_that_works_on():

@@ -46,7 +46,8 @@ signatures:
   nccl-no-interface:
     match: '(^|NCCL WARN )Bootstrap ?: no socket interface found'
     cause: nccl-error
-    restart: once
+    restart: first
+    outside: true
     ladder: []
     advice: Set NCCL_SOCKET_IFNAME to an interface that exists on this node.
 

@@ -152,7 +152,7 @@ signatures:
       - '(^|\]: |Error: )EOFError: Ran out of input'
     cause: compile-cache-corrupt
     yields_to: [disk-full]
-    restart: once
+    restart: first
 
   # --- Kernels that fail ---
 

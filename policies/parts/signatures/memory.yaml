@@ -38,7 +38,7 @@ signatures:
       - 'Failed to load model - not enough GPU memory'
       - "the model is too large for the current device's HBM"
     cause: gpu-oom
-    restart: if-it-served
+    restart: last
     ladder: []
     advice: &weights-advice >-
       The weights do not fit. Use more GPUs, a quantized checkpoint or --cpu-offload-gb, and check
@@ -48,7 +48,7 @@ signatures:
     match: '\b(CUDA|HIP) out of memory'
     after: ', in create_weights$'
     cause: gpu-oom
-    restart: if-it-served
+    restart: last
     ladder: []
     advice: *weights-advice
 
@@ -67,6 +67,7 @@ signatures:
       - 'Externally held weights on device .* exceed the desired'
       - 'GiB is available for the KV cache\. Reduce mm_ipc_gpu_memory_gb'
     cause: kv-cache-too-small
+    restart: last
     ladder: [raise-utilization, smaller-batches, enforce-eager]
     advice: >-
       The weights and the working memory leave no room for a KV cache. Raise
@@ -170,7 +171,7 @@ signatures:
       - 'Caught signal 7 \(Bus error' # UCX
       - 'SIGBUS received at time' # Ray
     cause: shm-too-small
-    restart: once
+    restart: first
     advice: >-
       A bus error usually means that /dev/shm is full: enlarge it. A model file that changed or
       became unreachable while it was mapped gives one too.

@@ -30,14 +30,22 @@ signatures:
       - 'Pipeline parallelism is not supported for this model'
       - 'Error: --enable-auto-tool-choice requires'
       - 'invalid (tool call|reasoning) parser: '
-      - 'The supplied chat template .*(looks like a file path|appears path-like)'
       - 'Invalid data-parallel launch options'
       - 'Error: .*you should provide the model as a positional argument'
-      - 'Config file must be of a yaml/yml type|Unable to read the config file at'
+      - 'Config file must be of a yaml/yml type'
       - 'VLLM_USE_V2_MODEL_RUNNER=\S+ is no longer supported'
       - 'VLLM_PORT \S+ appears to be a URI'
     cause: bad-arguments
     yields_to: [unsupported-gpu]
+
+  argument-file-missing:
+    match:
+      - 'The supplied chat template .*(looks like a file path|appears path-like)'
+      - 'Unable to read the config file at'
+    cause: bad-arguments
+    restart: last
+    outside: true # its mount may be late
+    advice: A file that a flag names is not there. Check its path and its mount.
 
   context-longer-than-model:
     match: 'is greater than the derived max_model_len'
@@ -99,7 +107,8 @@ signatures:
   model-not-listed:
     match: 'Invalid repository ID or local directory specified'
     cause: model-access
-    restart: once
+    restart: first
+    outside: true
     advice: Check the model's name or path and, for a model on the hub, HF_TOKEN and the network.
 
   model-path-missing:
@@ -107,6 +116,7 @@ signatures:
       - '(HFValidationError|OSError): Repo id must (be in the form|use alphanumeric)'
       - 'Incorrect path_or_model_id: '
     cause: model-access
+    outside: true
     advice: The model's path does not exist. Check the spelling and, in a container, the mount.
 
   model-files-missing:
@@ -117,6 +127,7 @@ signatures:
       - "Can't load (the configuration of|tokenizer for|(image )?processor for) '"
       - 'FileNotFoundError: .*(\.safetensors|\.gguf|/config\.json)\W*$'
     cause: model-access
+    outside: true
     advice: A file of the model is missing. Check the path, or download the model again.
 
   model-files-damaged:
@@ -126,6 +137,7 @@ signatures:
       - "invalid load key, 'v'" # a Git LFS pointer
       - 'It looks like the config file at .* is not a valid JSON file'
     cause: model-access
+    outside: true
     advice: A file of the model is cut short or is only a Git LFS pointer. Download it again.
 
   model-files-forbidden:
@@ -134,6 +146,7 @@ signatures:
       - 'PermissionError at \S+ when downloading'
       - 'OSError: \[Errno 30\] Read-only file system: .*(/huggingface|/models--)'
     cause: model-access
+    outside: true
     advice: The server's user cannot use the model's folder. Correct its rights, or set HF_HOME.
 
   model-not-cached:
@@ -141,6 +154,7 @@ signatures:
       - 'Error: .*and outgoing traffic has been disabled'
       - '\b(OfflineModeIsEnabled|IncompleteSnapshotError): '
     cause: model-access
+    outside: true
     advice: The model is not fully in the local cache. Download it, or unset HF_HUB_OFFLINE.
 
   hub-unreachable:
@@ -156,6 +170,7 @@ signatures:
       - 'An error occurred while downloading using .hf_transfer'
     cause: model-access
     yields_to: [disk-full]
+    outside: true
     restart: first
     advice: >-
       The hub is unreachable or limits requests. Check the network and the proxy, or download the
@@ -173,6 +188,7 @@ signatures:
       - 'could not select device driver .* with capabilities' # Docker
     cause: cuda-device-mismatch
     yields_to: [cuda-driver-mismatch, gpu-hardware-fault]
+    outside: true
     advice: >-
       No GPU is visible. Check nvidia-smi or rocm-smi, CUDA_VISIBLE_DEVICES and, in a container,
       that the GPUs are passed in.
@@ -202,7 +218,7 @@ signatures:
   stale-device-count:
     match: 'device >= 0 && device < num_gpus'
     cause: cuda-device-mismatch
-    restart: once
+    restart: first
     advice: Check CUDA_VISIBLE_DEVICES. With Ray, restart Ray too, with the same value.
 
   cuda-used-before-fork:
@@ -233,6 +249,7 @@ signatures:
       - 'NVRM: API mismatch'
       - 'CUDA driver is a stub library'
     cause: cuda-driver-mismatch
+    outside: true
     advice: >-
       The driver's library and kernel module differ. Reboot after a driver update; in a container,
       take CUDA's compat and stubs folders off the library path.
@@ -243,6 +260,7 @@ signatures:
       - '(Import|OS)Error: libcuda\.so[.\d]*: cannot open shared object file'
       - "NVIDIA-SMI has failed because it couldn't communicate|NVMLError_DriverNotLoaded: "
     cause: cuda-driver-mismatch
+    outside: true
     advice: No NVIDIA driver is loaded, or the container was started without GPUs.
 
   built-for-another-cuda:
@@ -261,7 +279,8 @@ signatures:
       - 'Failed to initialize NVML: Unknown Error'
     cause: cuda-driver-mismatch
     yields_to: [gpu-hardware-fault]
-    restart: once
+    restart: first
+    outside: true
     advice: >-
       CUDA did not initialize. Check nvidia-smi and the nvidia_uvm module; with NVSwitches, the
       Fabric Manager must run and match the driver.
@@ -365,6 +384,7 @@ signatures:
       - 'Did not receive response from front-end process within'
       - 'DP Coordinator process failed to report ZMQ addresses'
     cause: startup-stall
+    outside: true
     restart: first
     ladder: []
     advice: Check that the first node is up, and --data-parallel-address and its RPC port.

@@ -7,7 +7,6 @@ import typer
 
 EXIT_FOUND_FAILURE = 1
 EXIT_USAGE = 2
-EXIT_GAVE_UP = 3
 
 StateDir = Annotated[
     Path | None,

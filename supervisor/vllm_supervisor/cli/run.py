@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vllm_supervisor.cli.common import BUILT_IN_POLICIES, EXIT_GAVE_UP, POLICY_HELP, StateDir
+from vllm_supervisor.cli.common import BUILT_IN_POLICIES, POLICY_HELP, StateDir
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.store.directory import StateDirectory
 
@@ -139,9 +139,9 @@ def run(
         folder = state_dir if typed else given.state_dir or state_dir
         return replace(given, listen=given.listen if listen is None else listen, state_dir=folder)
 
-    gave_up = asyncio.run(supervise(_first(settings, watched), settings))
+    ending = asyncio.run(supervise(_first(settings, watched), settings))
     # All is flushed. Python's own exit would abort if it met a thread inside RE2, as in a reload.
-    os._exit(EXIT_GAVE_UP if gave_up else 0)
+    os._exit(ending)
 
 
 def _first(settings: Callable[..., "Settings"], watched: "WatchedPolicy | None") -> "Settings":

@@ -19,7 +19,7 @@ from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import Status, TargetStatus
 from vllm_supervisor.report.status_text import status_text
 from vllm_supervisor.report.text import printable, timestamp, wants_colour
-from vllm_supervisor.store.database import Document, read_histories
+from vllm_supervisor.store.database import Document, read_histories, read_incidents
 from vllm_supervisor.store.directory import StateDirectory
 
 _EVERY = 1  # seconds
@@ -51,14 +51,17 @@ def status(
 def _report(directory: StateDirectory, only: str | None) -> Document:
     if (report := ask_supervisor(directory)) is None:
         histories = read_histories(directory.database).items()
-        targets = tuple(_unsupervised(name, past) for name, past in histories)
+        gave_up = any(past["gave_up"] for _, past in histories)
+        incidents = read_incidents(directory.database) if gave_up else []
+        advice = {each["target"]: tuple(each["advice"]) for each in incidents}  # the latest
+        targets = tuple(_unsupervised(name, past, advice.get(name, ())) for name, past in histories)
         report = asdict(Status(targets, time.time(), running=False))
     if only is not None:
         choose(only, [each["name"] for each in report["targets"]])
     return {**report, "targets": [t for t in report["targets"] if only in (None, t["name"])]}
 
 
-def _unsupervised(name: str, history: Document) -> TargetStatus:
+def _unsupervised(name: str, history: Document, advice: tuple[str, ...]) -> TargetStatus:
     remedies, hold = history["remedies"], history.get("hold")
     return TargetStatus(
         name=name,
@@ -67,6 +70,7 @@ def _unsupervised(name: str, history: Document) -> TargetStatus:
         restarts=history["restarts"],
         remedies=tuple(dict.fromkeys(applied["remedy"] for applied in remedies)),
         last_cause=history["last_cause"],
+        advice=advice if history["gave_up"] else (),
         hold=Hold(**hold) if hold and hold["until"] > time.time() else None,
         vllm_version=history["version"],
         on_probation=tuple(applied["remedy"] for applied in remedies if not applied["proven"]),

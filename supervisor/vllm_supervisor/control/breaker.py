@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from vllm_supervisor.control.target import Target, Task
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Breaker as Rule
+from vllm_supervisor.recover.budget import Retry
 
 _AT_REST = (State.SERVING, State.HELD, State.STOPPED, State.FAILED)
 
@@ -75,7 +76,9 @@ def _in_trouble(target: Target) -> bool:
     if target.observing or target.history.hold:  # it is not ours to restart
         return False
     doubted = target.task is Task.WATCHING and target.is_doubted and not target.suspension
-    return doubted or (bool(target.outage) and target.state not in _AT_REST)
+    # To take turns at a hub or a port that is away would only keep the others down for longer.
+    recovering = bool(target.outage) and target.retry is not Retry.OUTSIDE
+    return doubted or (recovering and target.state not in _AT_REST)
 
 
 def _is_due(target: Target) -> bool:

@@ -5,17 +5,22 @@ from random import Random
 from signal import SIGTERM
 
 from vllm_supervisor.control import holding, lifecycle, observing
-from vllm_supervisor.control.incidents import add_evidence, notify_of_verdict, open_incident
+from vllm_supervisor.control.incidents import (
+    add_evidence,
+    close_incident,
+    notify_of_verdict,
+    open_incident,
+)
 from vllm_supervisor.control.target import Actions, Target, Task
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce, GatherEvidence, StopServer
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
-from vllm_supervisor.model.incident import Response
+from vllm_supervisor.model.incident import Outcome, Response
 from vllm_supervisor.model.nodes import name_pid
 from vllm_supervisor.model.observations import Deferrer, EvidenceGathered
 from vllm_supervisor.model.states import Role, Stage, State
 from vllm_supervisor.model.words import duration
-from vllm_supervisor.recover.budget import backoff
+from vllm_supervisor.recover.budget import Retry, pause_before
 from vllm_supervisor.recover.decide import Decision, decide
 
 
@@ -55,7 +60,8 @@ def _gather(view: View) -> GatherEvidence:
 def evidence_gathered(
     target: Target, view: View, evidence: EvidenceGathered, now: float
 ) -> Actions:
-    yield from add_evidence(target, view, evidence)
+    if not target.is_repeat:
+        yield from add_evidence(target, view, evidence)
     yield from notify_of_verdict(target)
     if target.observing:
         yield from observing.after_end(target, now)
@@ -102,27 +108,37 @@ def survived(target: Target, survivors: tuple[int, ...], now: float) -> Actions:
     advice = target.policy.causes[diagnosis.cause].advice
     history = replace(target.history, last_cause=diagnosis.cause)
     why = "a second server must not start beside it"
-    decision = Decision(Response.GIVE_UP, why, history, (advice,) if advice else ())
+    decision = Decision(Response.GIVE_UP, why, history, (advice,) if advice else (), Retry.OUTSIDE)
     yield from _carry_out(target, diagnosis, decision, now)
     yield from notify_of_verdict(target)
 
 
 def _carry_out(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
-    yield from open_incident(target, diagnosis, decision, now)
-    recovery, target.history = target.policy.recovery, decision.history
-    target.relaunch_asked = False
-    plan = decision.reason
-    if decision.response is Response.GIVE_UP:
-        retries = target.stays_alive and not decision.permanent
-        target.pause = recovery.retry_after if retries else None
-        plan += f"; trying again in {duration(recovery.retry_after)}" if retries else ""
-        target.history = replace(target.history, gave_up=f"{diagnosis.cause}: {decision.reason}")
-        yield Announce(decision.response, plan, "error", {"advice": list(decision.advice)})
-        yield from target.enter(State.FAILED, f"{diagnosis.cause}: {decision.reason}", now)
+    gives_up = decision.response is Response.GIVE_UP
+    # Attempts can go on for days, and must not bury the other incidents or flood the hooks.
+    still_trying = gives_up and decision.retry is not Retry.NEVER and bool(target.given_up)
+    target.is_repeat = still_trying and any(
+        (earlier.cause, earlier.remedies) == (diagnosis.cause, decision.history.remedy_names)
+        for earlier in target.given_up
+    )
+    if target.is_repeat:
+        yield from close_incident(target, Outcome.FAILED_AGAIN, now)
     else:
-        chance = Random(f"{target.name} {now}").random()  # seeded, so that a replay agrees
-        target.pause = backoff(target.history, recovery, now, chance)
+        yield from open_incident(target, diagnosis, decision, now)
+    target.history, target.retry, target.relaunch_asked = decision.history, decision.retry, False
+    chance = Random(f"{target.name} {now}").random()  # seeded, so that a replay agrees
+    target.pause = pause_before(target.retry, target.history, target.policy.recovery, now, chance)
+    plan, summary = decision.reason, f"{diagnosis.cause}: {decision.reason}"
+    if not gives_up:
         remedies = list(target.history.remedy_names)
-        details = {"remedies": remedies, "backoff_seconds": round(target.pause, 1)}
+        details = {"remedies": remedies, "backoff_seconds": round(target.pause or 0, 1)}
         yield Announce(decision.response, plan, "warning", details)
-        yield from target.enter(State.RECOVERING, f"{diagnosis.cause}: {plan}", now)
+        yield from target.enter(State.RECOVERING, summary, now)
+        return
+    target.history = replace(target.history, gave_up=summary)
+    plan += "" if target.pause is None else f"; trying again in {duration(target.pause)}"
+    if still_trying:
+        yield Announce("retry", f"{diagnosis.reason}; {plan}", "warning", {"cause": diagnosis.cause})
+    else:
+        yield Announce(decision.response, plan, "error", {"advice": list(decision.advice)})
+    yield from target.enter(State.FAILED, summary, now)

@@ -12,6 +12,7 @@ from vllm_supervisor.model.incident import Incident, Outcome, ProcessEvidence, R
 from vllm_supervisor.model.observations import EvidenceGathered, Host
 from vllm_supervisor.model.recording import Recording, SetUp
 from vllm_supervisor.model.states import HookEvent, Role, Stage, State
+from vllm_supervisor.recover.budget import Retry
 from vllm_supervisor.recover.decide import Decision
 from vllm_supervisor.vllm.showing import without_secrets
 
@@ -25,7 +26,7 @@ def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now:
     target.tally.incidents[diagnosis.cause] += 1
     if diagnosis.progress:  # or else there was no server to watch
         target.tally.to_detect.add(max(diagnosis.down_for, 0))
-    gives_up = decision.response is Response.GIVE_UP
+    gives_up, is_last = decision.response is Response.GIVE_UP, decision.retry is Retry.NEVER
     incident = Incident(
         target=target.name,
         at=now,
@@ -43,7 +44,7 @@ def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now:
         evidence=diagnosis.quotes,
         vllm_version=target.history.version,
         launch_before=target.shown(target.history.remedies),
-        launch_after=None if gives_up else target.shown(decision.history.remedies),
+        launch_after=None if is_last else target.shown(decision.history.remedies),
         outage_began_at=_outage_began_at(target, diagnosis, now),
         observed=target.observing,
     )
@@ -115,9 +116,11 @@ def notify_of_lapsed(target: Target, now: float) -> Actions:
 
 def notify_of_verdict(target: Target) -> Actions:
     """Once the incident has all the evidence that it will get."""
+    if target.is_repeat:
+        return
     incident = target.outage[-1]
     yield from _notify(target, HookEvent.VERDICT, incident)
-    if incident.action is Response.GIVE_UP:
+    if target.given_up == [incident] or target.retry is Retry.NEVER:
         yield from _notify(target, HookEvent.GIVE_UP, incident)
 
 

@@ -20,9 +20,9 @@ from vllm_supervisor.model.actions import (
 from vllm_supervisor.model.incident import Outcome
 from vllm_supervisor.model.observations import Launched
 from vllm_supervisor.model.recording import Checkpoint
-from vllm_supervisor.model.states import HookEvent, State
+from vllm_supervisor.model.states import Ending, HookEvent, State
 from vllm_supervisor.model.tally import RestartReason
-from vllm_supervisor.recover.budget import restarts_left, spend_restart
+from vllm_supervisor.recover.budget import Retry, spend_restart
 from vllm_supervisor.recover.memory import adopt
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
@@ -70,9 +70,8 @@ def config_changed(target: Target, config: Mapping[str, object], now: float) -> 
 
 def relaunch_when_due(target: Target, now: float) -> Actions:
     due = target.launch_at is not None and now >= target.launch_at
-    affordable = restarts_left(target.history, target.policy.recovery.budget, now)
     corrected = target.next_launch and target.state is State.FAILED
-    if (corrected or (due and (affordable or target.relaunch_asked))) and not target.is_deferred:
+    if (corrected or due) and not target.is_deferred:
         yield from relaunch_when_prepared(target, now)
 
 
@@ -95,12 +94,11 @@ def relaunch(target: Target, now: float) -> Actions:
     if target.next_launch:
         target.launch, target.next_launch = target.next_launch, None
         yield from adopt_history(target, now)
-    if target.relaunch_asked:
-        target.history = replace(target.history, restarts=target.history.restarts + 1)
-        target.tally.restarts[RestartReason.OPERATOR] += 1
-    else:
+    target.history = replace(target.history, restarts=target.history.restarts + 1)
+    reason = RestartReason.OPERATOR if target.relaunch_asked else RestartReason.FAILURE
+    target.tally.restarts[reason] += 1
+    if not target.relaunch_asked and target.retry is Retry.BACKOFF:
         target.history = spend_restart(target.history, target.policy.recovery.budget, now)
-        target.tally.restarts[RestartReason.FAILURE] += 1
     yield from launch(target, now)
 
 
@@ -176,10 +174,9 @@ def after_stop(target: Target, now: float) -> Actions:
     ending = target.stop_signal and not target.attached
     if ending:
         yield from close_incident(target, Outcome.INTERRUPTED, now)
-    gave_up = target.state is State.FAILED
-    if ending or (gave_up and not target.stays_alive):
+    if ending or target.is_finishing:
         target.task = Task.DONE
-        yield Finish(gave_up)
+        yield Finish(Ending.BAD_LAUNCH if target.is_finishing else Ending.REQUESTED)
     else:
         target.task = Task.WAITING
         target.launch_at = None if target.pause is None else now + target.pause

@@ -7,7 +7,8 @@ from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce, Finish
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.incident import Outcome
-from vllm_supervisor.model.states import Stage, State
+from vllm_supervisor.model.states import Ending, Stage, State
+from vllm_supervisor.recover.budget import Retry
 from vllm_supervisor.recover.decide import Decision
 from vllm_supervisor.recover.memory import as_running
 
@@ -15,7 +16,7 @@ from vllm_supervisor.recover.memory import as_running
 def note_failure(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
     would = f"would {in_words(decision, target)}"
     yield from open_incident(target, diagnosis, decision, now)
-    target.history = as_running(decision.history, target.command)
+    target.history, target.retry = as_running(decision.history, target.command), decision.retry
     target.unacted, target.forecast = f"{diagnosis.cause}: {diagnosis.reason}; {would}", None
     details = {"action": decision.response, "advice": list(decision.advice)}
     yield Announce("observed", f"{would}: {decision.reason}", "warning", details)
@@ -42,4 +43,5 @@ def after_end(target: Target, now: float) -> Actions:
     if not target.attached and (target.stop_signal or not target.stays_alive):
         yield from close_incident(target, Outcome.INTERRUPTED, now)
         target.task = Task.DONE
-        yield Finish(gave_up=not target.stop_signal)
+        failed = Ending.BAD_LAUNCH if target.retry is Retry.NEVER else Ending.SERVER_ENDED
+        yield Finish(Ending.REQUESTED if target.stop_signal else failed)

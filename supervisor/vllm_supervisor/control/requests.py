@@ -20,8 +20,7 @@ _BUSY = (Task.GATHERING, Task.STOPPING)
 
 def refusal(target: Target, request: seen.Request) -> str | None:
     """Why it cannot be done."""
-    is_giving_up = target.state is State.FAILED and not target.stays_alive
-    if target.stop_signal or target.task is Task.DONE or is_giving_up:
+    if target.stop_signal or target.task is Task.DONE or target.is_finishing:
         return "the supervisor is stopping"
     match request:
         case seen.RestartRequested() | seen.ResetRequested() if target.observing:

@@ -8,7 +8,7 @@ from vllm_supervisor.model.incident import Outcome
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.nodes import NEEDS_A_GROUP
 from vllm_supervisor.model.observations import Deferrer, Found
-from vllm_supervisor.model.states import State
+from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.recover.memory import afresh, as_running
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import topology_of
@@ -102,4 +102,4 @@ def _finish(target: Target, now: float) -> Actions:
     yield from close_incident(target, Outcome.INTERRUPTED, now)
     target.task = Task.DONE
     yield Announce("detach", "the server is left as it is")
-    yield Finish(gave_up=False)
+    yield Finish(Ending.REQUESTED)

@@ -14,6 +14,7 @@ from vllm_supervisor.recover.budget import restarts_left
 
 def status_of(target: Target, now: float) -> TargetStatus:
     view, history = target.view, target.history
+    needs_help = target.given_up or target.state is State.FAILED
     status = TargetStatus(
         name=target.name,
         state=target.state,
@@ -26,7 +27,7 @@ def status_of(target: Target, now: float) -> TargetStatus:
         since=target.since,
         next=next_step(target),
         outage=_outage(target),
-        advice=target.outage[-1].advice if target.outage and target.state is State.FAILED else (),
+        advice=target.outage[-1].advice if target.outage and needs_help else (),
         hold=history.hold,
         vllm_version=history.version,
         restarts_left=restarts_left(history, target.policy.recovery.budget, now),

@@ -10,13 +10,14 @@ from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Action, Announce
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.history import Applied, History
-from vllm_supervisor.model.incident import Incident
+from vllm_supervisor.model.incident import Incident, Response
 from vllm_supervisor.model.launch import IMAGE, Launch
 from vllm_supervisor.model.observations import Deferrer
 from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import Next, ProbeStatus
 from vllm_supervisor.model.tally import Tally
 from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.recover.budget import Retry
 from vllm_supervisor.recover.ladder import with_remedies
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import shutdown_seconds
@@ -63,7 +64,7 @@ class Target:
     policy: Policy
     launch: Launch  # as the user gave it
     history: History = field(default_factory=History)
-    stays_alive: bool = False  # after giving up: wait unready, rather than finish
+    stays_alive: bool = False  # with a launch that cannot work: wait unready, rather than finish
     has_url: bool = False  # the user said where to find the server
     attached: bool = False  # the server outlives us, and others start and stop it too
     observing: bool = False  # decide and record, but never act
@@ -96,6 +97,8 @@ class Target:
 
     outage: list[Incident] = field(default_factory=list)  # those since the server last served
     lapsed: Incident | None = None  # the last of an outage that the operator has taken over
+    retry: Retry = Retry.BACKOFF  # as decided at the last failure
+    is_repeat: bool = False  # that failure is on record already, from an earlier attempt
     pause: float | None = None  # between the stop and the next launch; None if there is none
     launch_at: float | None = None
     awaited_hooks: tuple[str, ...] = ()  # that run before the next launch
@@ -123,6 +126,16 @@ class Target:
     def obstacle(self) -> str | None:
         """What keeps us from launching, even if the operator asks."""
         return self.deferrals.get(Deferrer.RUNTIME) or self.deferrals.get(Deferrer.GROUP)
+
+    @property
+    def is_finishing(self) -> bool:
+        """It has failed for good, and the supervisor is about to exit."""
+        return self.state is State.FAILED and self.retry is Retry.NEVER and not self.stays_alive
+
+    @property
+    def given_up(self) -> list[Incident]:
+        """The incidents of this outage that call for help."""
+        return [i for i in self.outage if i.action is Response.GIVE_UP and not i.observed]
 
     @property
     def has_request_to_call_off(self) -> bool:

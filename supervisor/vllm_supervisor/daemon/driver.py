@@ -19,7 +19,7 @@ from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Launch
-from vllm_supervisor.model.states import State
+from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.canary import CanarySender
@@ -83,12 +83,12 @@ class Driver:
         self._followers = Followers(self.feed, self._log)
         self._outsiders = Outsiders()
         self._client: Client | None = None
-        self._gave_up: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._followers.follow(companions, target.policy.probes)
         self._hooks.warn_of_missing(target)
 
-    async def run(self, on_change: Callable[[], None]) -> bool:
-        """Until the core is finished with the target. Returns whether it gave up."""
+    async def run(self, on_change: Callable[[], None]) -> Ending:
+        """Until the core is finished with the target."""
         self._on_change = on_change
         if self._shared:
             watch = partial(self._shared.watch, self.feed)
@@ -96,7 +96,7 @@ class Driver:
             self._tasks.add(asyncio.create_task(watching))
         try:
             self._tick()
-            return await self._gave_up
+            return await self._ending
         finally:
             self._next_tick.cancel()
             self._followers.follow((), self.target.policy.probes)
@@ -178,8 +178,8 @@ class Driver:
                 self._hooks.notify(self.target, action)
             case do.PrepareRelaunch():
                 self._begin(self._hooks.prepare(self.target, action), seen.HooksRan(), self._tasks)
-            case do.Finish(gave_up):
-                self._gave_up.set_result(gave_up)
+            case do.Finish(ending):
+                self._ending.set_result(ending)
             case _:
                 self._begin(*self._probe(action), self._probes)
 

@@ -13,7 +13,7 @@ from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, Spec, clash
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.observations import Deferred, Deferrer, StopRequested
-from vllm_supervisor.model.states import State
+from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.model.tally import Tally
 from vllm_supervisor.report.metrics import Reading
@@ -25,7 +25,7 @@ _BARRED = "many targets are in trouble together, so restarts take turns"
 class _Member:
     spec: Spec
     driver: Driver | Follower
-    task: asyncio.Task[bool]
+    task: asyncio.Task[Ending]
     is_dropped: bool = False  # from the selection, and on its way out
 
     @property
@@ -48,7 +48,7 @@ class Fleet:
         self._claims = Claims()
         self._problems: set[str] = set()
         self.changed = asyncio.Event()  # a target's state has, so `tend` is due
-        self.is_stopping = self.gave_up = False
+        self.is_stopping, self.ending = False, Ending.REQUESTED
 
     @property
     def drivers(self) -> dict[str, Driver | Follower]:
@@ -115,7 +115,7 @@ class Fleet:
         if error := member.task.exception():
             self._log.error("internal-error", reason="its driver ended", exc_info=error)
         elif not self.settings.from_file:
-            self.gave_up = member.task.result()
+            self.ending = member.task.result()
             self.stop(signal.SIGTERM)
 
     def _update(self, member: _Member, spec: Spec | None) -> None:

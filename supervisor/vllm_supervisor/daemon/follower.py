@@ -14,7 +14,7 @@ from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Announce, StopServer
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.nodes import Membership
-from vllm_supervisor.model.states import State
+from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.model.status import NodeStatus, TargetStatus
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.runtimes.base import Runtime
@@ -39,7 +39,7 @@ class Follower:
         self._line = LeaderLine(membership, self._part, self._log, self._bell.set)
         self._killing: asyncio.Task[object] | None = None
 
-    async def run(self, on_change: Callable[[], None]) -> bool:
+    async def run(self, on_change: Callable[[], None]) -> Ending:
         """Until we are asked to stop: giving up is for the leader."""
         target, part = self.target, self._part
         async with asyncio.TaskGroup() as group:
@@ -62,7 +62,7 @@ class Follower:
                     self.ticked_at = self._clock()
             for task in tasks:
                 task.cancel()
-        return False
+        return Ending.REQUESTED
 
     def feed(self, event: seen.Event) -> None:
         if isinstance(event, seen.StopRequested):

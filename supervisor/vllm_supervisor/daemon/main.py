@@ -29,6 +29,7 @@ from vllm_supervisor.daemon.settings import Settings, clash
 from vllm_supervisor.daemon.systemd import Notifier, summary
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint
+from vllm_supervisor.model.states import Ending
 from vllm_supervisor.model.status import Status
 from vllm_supervisor.report.events import Log, capture_library_logs, event_log
 from vllm_supervisor.report.http import application
@@ -47,8 +48,8 @@ _TICK = 0.25  # seconds
 _LAST_NOTIFICATIONS = 5  # seconds for them, once we are told to stop
 
 
-async def supervise(settings: Settings, reread: Callable[[], Settings]) -> bool:
-    """Returns whether it gave up. Raises UsageError before anything is launched."""
+async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Ending:
+    """Raises UsageError before anything is launched."""
     outlets = standard_outlets()
     readable, colour = os.isatty(2), wants_colour(sys.stderr)
     log = event_log(outlets[1].write_line, readable=readable, colour=colour)
@@ -75,7 +76,7 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> bool:
         stack.callback(asyncio.create_task(report_losses(outlets, log)).cancel)
         await daemon.run(asyncio.create_task(services.clear_leftovers()))
     await flush(outlets, log)
-    return daemon.fleet.gave_up
+    return daemon.fleet.ending
 
 
 class _Daemon:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property, partial
 
 from vllm_supervisor.control.status import status_of
@@ -93,11 +94,12 @@ class Services:
         observes = self._settings.observe
         # As PID 1 our exit would only have the container restarted. An observer leaves that be.
         is_init = os.getpid() == 1 and not observes
+        stored = History() if observes else self.tools.store.histories.get(spec.name, History())
         target = Target(
             spec.name,
             spec.policy,
             spec.launch or Launch(()),  # another's is Found
-            history=History() if observes else self.tools.store.histories.get(spec.name, History()),
+            history=replace(stored, failing_since=None),  # nobody has tried it in the meantime
             stays_alive=self._settings.from_file or not spec.launch or is_init,
             has_url=spec.url is not None,
             attached=not spec.launch,

@@ -8,7 +8,7 @@ from vllm_supervisor.model.history import History
 from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.recording import Recording
-from vllm_supervisor.model.states import HookEvent
+from vllm_supervisor.model.states import Ending, HookEvent
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class PrepareRelaunch:
 class Finish:
     """Supervision of this target is over."""
 
-    gave_up: bool
+    ending: Ending
 
 
 ProbeAction = SampleProcesses | SampleStacks | SampleGpus | Scrape | CheckHold | SendCanary

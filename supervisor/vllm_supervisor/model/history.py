@@ -81,6 +81,8 @@ class History:
     shared_ray: bool = False  # its workers are those of a cluster that it did not start
     served: tuple[Served, ...] = ()  # the last two different launches, the older first
     hold: Hold | None = None
+    failing_since: float | None = None  # with `last_cause`, in this outage
+    canary: str | None = None  # a digest of the one that this launch has answered
 
     @property
     def remedy_names(self) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """The named conditions of a target and of its processes."""
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
 
 class State(StrEnum):
@@ -55,6 +55,14 @@ class RankState(StrEnum):
     WAITING = "waiting"  # in a collective, during a stall
     UNSEEN = "unseen"  # known from the log alone
     OK = "ok"
+
+
+class Ending(IntEnum):
+    """Why supervision is over. The values are the exit codes of `run`."""
+
+    REQUESTED = 0
+    SERVER_ENDED = 1  # an observer's, which somebody else is to start again
+    BAD_LAUNCH = 3
 
 
 class HookEvent(StrEnum):

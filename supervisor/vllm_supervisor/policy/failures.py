@@ -46,6 +46,7 @@ class Signature(Section):
     second_hand: bool = False
     # In place of the cause's own.
     restart: Restart | None = None
+    outside: bool | None = None
     ladder: Ids | None = None
     advice: str | None = None
 
@@ -58,12 +59,13 @@ class Signature(Section):
 
     @property
     def is_specific(self) -> bool:
-        return (self.restart, self.ladder, self.advice) != (None, None, None)
+        return (self.restart, self.outside, self.ladder, self.advice) != (None,) * 4
 
 
 class Cause(Section):
     summary: str
     restart: Restart = Restart.FIRST
+    outside: bool = False
     ladder: Ids = ()
     ladder_while: dict[Stage, Ids] = {}
     last_resort: bool = True
@@ -83,6 +85,7 @@ class Cause(Section):
     def refined_by(self, signature: Signature) -> "Cause":
         update: dict[str, object] = {
             "restart": signature.restart or self.restart,
+            "outside": self.outside if signature.outside is None else signature.outside,
             "advice": signature.advice or self.advice,
         }
         if signature.ladder is not None:

@@ -1,4 +1,7 @@
-"""A whole policy. docs/policy.md explains every key; the default values live in policies/."""
+"""A whole policy. docs/policy.md explains every key; the default values live in policies/.
+
+A key that is added to format 1 needs a default here too, for policies that extend nothing.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -130,6 +133,11 @@ class Backoff(Section):
     jitter: Fraction
 
 
+class Outside(Section):
+    retry_after: Interval = 20
+    remedy_after: Duration = 120
+
+
 class Recovery(Section):
     fallback: bool
     budget: Budget
@@ -137,6 +145,7 @@ class Recovery(Section):
     recurrence: Duration
     probation: Duration
     retry_after: Interval
+    outside: Outside = Outside()
     last_resort: Ids
 
 

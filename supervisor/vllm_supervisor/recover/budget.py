@@ -1,9 +1,19 @@
 """How often, and how soon, a server may be restarted."""
 
 from dataclasses import replace
+from enum import Enum, auto
 
 from vllm_supervisor.model.history import History
 from vllm_supervisor.policy.schema import Budget, Recovery
+
+
+class Retry(Enum):
+    """When the next launch comes. Only the first kind counts against the budget."""
+
+    BACKOFF = auto()
+    OUTSIDE = auto()  # often, as the cause is outside the launch and can pass at any moment
+    SLOW = auto()
+    NEVER = auto()
 
 
 def restarts_left(history: History, budget: Budget, now: float) -> int:
@@ -11,15 +21,25 @@ def restarts_left(history: History, budget: Budget, now: float) -> int:
 
 
 def spend_restart(history: History, budget: Budget, now: float) -> History:
-    recent = (*_in_window(history, budget, now), now)
-    return replace(history, restarts=history.restarts + 1, recent_restarts=recent)
+    return replace(history, recent_restarts=(*_in_window(history, budget, now), now))
 
 
-def backoff(history: History, recovery: Recovery, now: float, chance: float) -> float:
-    """The pause before the next launch. `chance`, from 0 to 1, spreads a fleet's restarts."""
+def pause_before(
+    retry: Retry, history: History, recovery: Recovery, now: float, chance: float
+) -> float | None:
+    """None if there is no next launch. `chance`, from 0 to 1, spreads a fleet's restarts."""
     rule = recovery.backoff
-    earlier = min(len(_in_window(history, recovery.budget, now)), 100)
-    pause = min(rule.first * rule.factor**earlier, rule.longest)
+    match retry:
+        case Retry.NEVER:
+            return None
+        case Retry.SLOW:
+            return recovery.retry_after
+        case Retry.OUTSIDE:
+            earlier = max(history.failed_starts - 1, 0)
+            longest = min(recovery.outside.retry_after, rule.longest)
+        case Retry.BACKOFF:
+            earlier, longest = len(_in_window(history, recovery.budget, now)), rule.longest
+    pause = min(rule.first * rule.factor ** min(earlier, 100), longest)
     return pause * (1 + rule.jitter * (2 * chance - 1))
 
 

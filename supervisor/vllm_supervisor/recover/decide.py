@@ -1,4 +1,7 @@
-"""After a failure: restart, fall back or give up."""
+"""After a failure: restart, fall back or give up.
+
+To give up is to call for help. The attempts go on, unless the fault is in the launch itself.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -9,10 +12,10 @@ from vllm_supervisor.model.states import Stage
 from vllm_supervisor.model.words import duration
 from vllm_supervisor.policy.failures import Cause, Restart
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.budget import restarts_left
+from vllm_supervisor.recover.budget import Retry, restarts_left
 from vllm_supervisor.recover.ladder import climb
 from vllm_supervisor.recover.learning import learn
-from vllm_supervisor.recover.memory import last_image, way_back, with_case
+from vllm_supervisor.recover.memory import has_served, last_image, way_back, with_case
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.showing import change_words
 
@@ -22,8 +25,8 @@ class Decision:
     response: Response
     reason: str
     history: History
-    advice: tuple[str, ...] = ()
-    permanent: bool = False  # no later attempt can do better
+    advice: tuple[str, ...]
+    retry: Retry
 
 
 def decide(
@@ -31,8 +34,8 @@ def decide(
 ) -> Decision:
     """`command` is the user's own. The returned history holds the next launch's remedies."""
     lesson = learn(diagnosis, history, policy, now)
-    history, case, budget = lesson.history, lesson.case, policy.recovery.budget
-    cause = policy.treatment(case.failure.cause, case.signature)
+    history, case, recovery = lesson.history, lesson.case, policy.recovery
+    cause, budget = policy.treatment(case.failure.cause, case.signature), recovery.budget
     plain_helps = cause.restart_helps(case.failure.stage)
     image = last_image(history, command.launch, policy, now)
     step = climb(
@@ -41,27 +44,38 @@ def decide(
     climbing = lesson.is_repeat or not plain_helps
     own_advice = policy.treatment(diagnosis.cause, diagnosis.signature).advice
     advice = (*step.advice, way_back(history, policy, now), own_advice, cause.advice)
+    usual = Retry.OUTSIDE if cause.outside else Retry.BACKOFF
 
-    def decision(response: Response, reason: str, permanent: bool = False) -> Decision:
+    def decision(response: Response, reason: str, retry: Retry = usual) -> Decision:
         reason = f"{lesson.note}; {reason}" if lesson.note else reason
         said_once = tuple(dict.fromkeys(filter(None, advice)))
-        return Decision(response, reason, history, said_once, permanent)
+        return Decision(response, reason, history, said_once, retry)
 
-    hopeless = not step.added and not _restarts_after_ladder(cause, history, budget.window, now)
+    hopeless = not step.added and _launch_is_at_fault(cause, history, budget.window, now)
     if climbing and hopeless and (diagnosis.certain or lesson.is_repeat):
-        return decision(Response.GIVE_UP, "no relaunch can help", permanent=True)
-    if not restarts_left(history, budget, now):
-        spent = f"the budget of {budget.restarts} restarts in {duration(budget.window)} is spent"
-        return decision(Response.GIVE_UP, spent)
-    if climbing and step.added:
+        return decision(Response.GIVE_UP, "no relaunch can help", Retry.NEVER)
+
+    trying = None
+    may_pass = cause.outside and now - (history.failing_since or now) < recovery.outside.remedy_after
+    if climbing and step.added and not may_pass:
         history = replace(with_case(history, step.case), remedies=history.remedies + step.added)
-        why = "it has happened before" if plain_helps else "a plain restart is unlikely to help"
         trying = "trying " + " with ".join(_label(applied, policy) for applied in step.added)
+    if not cause.outside and not restarts_left(history, budget, now):
+        spent = f"the budget of {budget.restarts} restarts in {duration(budget.window)} is spent"
+        return decision(Response.GIVE_UP, "; ".join(filter(None, [spent, trying])), Retry.SLOW)
+    if trying:
+        why = "it has happened before" if plain_helps else "a plain restart is unlikely to help"
         return decision(Response.FALLBACK, trying if lesson.note else f"{why}; {trying}")
+
+    never_serves = history.failed_starts >= budget.failed_starts
+    failed = f"{history.failed_starts} launches in a row never served"
+    if cause.outside and never_serves:
+        return decision(Response.GIVE_UP, f"{failed}, for a cause outside the launch")
+    if cause.outside:
+        return decision(Response.RESTART, "the cause is outside the launch, and may pass")
     untested = any(not applied.ran_as_far for applied in history.remedies)
-    if history.failed_starts >= budget.failed_starts and not step.added and not untested:
-        failed = f"{history.failed_starts} launches in a row never served, and no remedy is left"
-        return decision(Response.GIVE_UP, failed)
+    if never_serves and not step.added and not untested:
+        return decision(Response.GIVE_UP, f"{failed}, and no remedy is left", Retry.SLOW)
     if climbing and hopeless:
         return decision(Response.RESTART, "the server did not fail by itself, so restarting once")
     if climbing:
@@ -69,12 +83,15 @@ def decide(
     return decision(Response.RESTART, "a first failure of its kind gets a plain restart")
 
 
-def _restarts_after_ladder(cause: Cause, history: History, window: float, now: float) -> bool:
-    """A launch that was serving just now can serve again, whatever its relaunch has run into."""
-    if cause.restart not in (Restart.WHILE_SERVING, Restart.IF_IT_SERVED):
-        return cause.restart in (Restart.FIRST, Restart.LAST)
+def _launch_is_at_fault(cause: Cause, history: History, window: float, now: float) -> bool:
+    """A launch that has served can serve again, whatever its relaunch has run into."""
+    if cause.restart is not Restart.IF_IT_SERVED:
+        return cause.restart in (Restart.ONCE, Restart.NEVER)
     ends = (case.last_at for case in history.cases if case.failure.stage is Stage.SERVING)
-    return any(at is not None and now - at < window for at in ends)
+    if any(at is not None and now - at < window for at in ends):
+        return False
+    # An upgraded vLLM rejects a flag before it tells its version, so the past proves nothing then.
+    return cause.flags_at_fault or not has_served(history)
 
 
 def _label(applied: Applied, policy: Policy) -> str:

@@ -18,15 +18,20 @@ class Lesson:
 
 
 def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> Lesson:
-    history = _after_failure(history, diagnosis)
+    history = _after_failure(history, diagnosis, policy, now)
     blamed = _blame_remedies(diagnosis, history, policy)
     return blamed or _judge_remedies(diagnosis, history, policy, now)
 
 
-def _after_failure(history: History, diagnosis: Diagnosis) -> History:
+def _after_failure(history: History, diagnosis: Diagnosis, policy: Policy, now: float) -> History:
+    goes_on = history.failed_starts and history.last_cause == diagnosis.cause
     return replace(
         history,
-        remedies=tuple(_after_launch(applied, diagnosis, history) for applied in history.remedies),
+        remedies=tuple(
+            _after_launch(each, diagnosis, history) if _may_cause(each, diagnosis, policy) else each
+            for each in history.remedies
+        ),
+        failing_since=(history.failing_since or now) if goes_on else now,
         failed_starts=0 if diagnosis.stage is Stage.SERVING else history.failed_starts + 1,
         last_cause=diagnosis.cause,
     )
@@ -81,6 +86,14 @@ def _has_moved_on(case: Case, diagnosis: Diagnosis, policy: Policy) -> bool:
     return diagnosis.progress > case.progress or before.ladder_at(stage) != after.ladder_at(stage)
 
 
+def _may_cause(applied: Applied, diagnosis: Diagnosis, policy: Policy) -> bool:
+    """No remedy takes the hub down. But one can ask for GPU memory that others hold."""
+    cause = policy.treatment(diagnosis.cause, diagnosis.signature)
+    cures = (policy.remedies[name] for name in cause.ladder_at(diagnosis.stage))
+    relevant = {setting for remedy in cures for setting in remedy.settings}
+    return not cause.outside or not relevant.isdisjoint(applied.change.settings())
+
+
 def _after_launch(applied: Applied, diagnosis: Diagnosis, history: History) -> Applied:
     case = case_for(history, applied.against)
     if applied.ran_as_far or not diagnosis.progress:  # 0: nothing was started
@@ -104,7 +117,8 @@ def _harmful(remedies: list[Applied], diagnosis: Diagnosis, policy: Policy) -> l
             return named
     # One early failure may be bad luck, if it is of a kind that passes.
     enough = 2 if cause.restart_helps(diagnosis.stage) else 1
-    return [a for a in remedies if diagnosis.progress and not a.ran_as_far and a.setbacks >= enough]
+    suspects = (a for a in remedies if _may_cause(a, diagnosis, policy))
+    return [a for a in suspects if diagnosis.progress and not a.ran_as_far and a.setbacks >= enough]
 
 
 def _without(history: History, remedies: list[Applied]) -> History:

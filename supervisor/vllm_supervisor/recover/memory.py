@@ -97,6 +97,11 @@ def way_back(history: History, policy: Policy, now: float) -> str | None:
     return f"Go back to the last launch that served ({version}{began}{config}): {last.command}"
 
 
+def has_served(history: History) -> bool:
+    """This launch, with this version of vLLM."""
+    return any(_is_present(served, history) for served in history.served)
+
+
 def _is_present(served: Served, history: History) -> bool:
     return served.launch_id == history.launch_id and history.version in (served.version, None)
 

@@ -10,6 +10,7 @@ probes:
   # Without metrics the canary is the only witness, so it keeps its place in a long queue.
   canary_timeout_without_metrics: 1h
   hold_silence: 2m
+  longest_wait: 15m
   stacks_after: 3s
   gpu_interval: 1m
   longest_gap: 10s
@@ -37,6 +38,8 @@ doubts:
   fatal-error:
     when: {error_for: 2s, unexplained_for: 2s}
     without: {metrics: 30s}
+  canary-failing: {when: {canary_failing_for: 1s}} # twice in a row
+  cache-refilling: {when: {cache_refilling_for: 2m}}
 
 # The first rule that matches gives the verdict. Each limit is shorter than the deadline that
 # docs/detection.md promises, by the time that the canary and the probes may take.
@@ -76,6 +79,9 @@ hangs:
     when: {state: starting, error_for: 1m, unexplained_for: 1m}
     without: {stacks: 2m}
 
+  requests-failing:
+    when: {canary_failing_for: 45s}
+
   # Not during start-up, where one rank may well do slow work alone.
   silent-rank:
     when: {state: [warming, serving], rank_apart_for: 12s, unexplained_for: 12s}
@@ -86,26 +92,32 @@ hangs:
     without: {stacks: 105s}
   ray-placement-stuck: # each line that says so counts as work: nodes may still be joining
     when: {state: starting, phase: placement, unexplained_for: 170s}
-    without: {stacks: 590s}
+    without: {stacks: 30m, peers: 2h} # vLLM's own limit; its lines come ever more seldom
   nccl-init-hang:
     when: {state: starting, phase: distributed, unexplained_for: 170s}
-    without: {stacks: 590s}
+    without: {stacks: 590s, peers: 2h}
   startup-stall:
     when: {state: starting, unexplained_for: 170s}
-    without: {stacks: 590s}
+    # Healthy weights have taken 20 minutes to arrive, and only the processes show that.
+    without: {stacks: 590s, processes: 30m, peers: 2h}
   stuck-first-request:
     when: {state: warming, unexplained_for: 80s}
-    without: {stacks: 590s}
+    without: {stacks: 590s, peers: 590s}
   engine-stall:
     when: {state: serving, unexplained_for: 108s}
-    without: {metrics: 590s}
+    # A prefill server keeps a request's cache for 480 s, for a decode server that may be down.
+    without: {metrics: 590s, peers: 590s}
+  preemption-livelock:
+    when: {state: [warming, serving], cache_refilling_for: 4m}
 
   # Not during start-up either: healthy compilation prints the same warning.
   first-request-shm-timeout:
     cause: stuck-first-request
     when: {state: warming, shm_warnings: 3}
+    without: {peers: 590s}
   shm-timeout:
     when: {state: serving, shm_warnings: 3}
+    without: {peers: 590s}
 
   # Ceilings, which no explanation resets.
   starting-ceiling:
@@ -137,6 +149,12 @@ patience:
   factor: 2
   longest: 15m
   forget_after: 7d
+  flags: # with which a healthy step can take minutes
+    weight-offload: {flag: --cpu-offload-gb, match: '[1-9]', least: 3m}
+    layer-offload: {flag: --offload-group-size, match: '[1-9]', least: 3m}
+    cache-offload: {flag: --kv-offloading-size, match: '[1-9]', least: 3m}
+    offload-connector: {flag: --kv-transfer-config, match: Offload, least: 3m}
+    weight-transfer: {flag: --weight-transfer-config, least: 6m} # it waits 5 min for a trainer
 
 recovery:
   fallback: true

@@ -14,6 +14,7 @@ doubts:
   stalled: {when: {unexplained_for: 1m}, without: {metrics: 25m}}
   frontend-silent: {when: {frontend_silent_for: 1m}}
   rank-apart: {when: {rank_apart_for: 30s, unexplained_for: 30s}, without: {metrics: 2m}}
+  cache-refilling: {when: {cache_refilling_for: 10m}}
 
 hangs:
   rank-raised: {when: {rank_raised_for: 1m, unexplained_for: 1m}, without: {metrics: 5m}}
@@ -27,6 +28,8 @@ hangs:
   startup-stall: {when: {unexplained_for: 15m}, without: {stacks: 45m}}
   stuck-first-request: {when: {unexplained_for: 10m}, without: {stacks: 30m}}
   engine-stall: {when: {unexplained_for: 10m}, without: {metrics: 30m}}
+  requests-failing: {when: {canary_failing_for: 5m}}
+  preemption-livelock: {when: {cache_refilling_for: 20m}}
   first-request-shm-timeout: {when: {shm_warnings: 10}}
   shm-timeout: {when: {shm_warnings: 10}}
   starting-ceiling: {when: {unanswered_for: 6h}}

@@ -26,23 +26,28 @@ causes:
 
   shm-timeout:
     summary: The engine keeps waiting for its workers on the shared-memory queue.
+    while_waiting: dependency-stall
     ladder: *stalls-while-serving
 
   stuck-first-request:
     summary: The server started but never answered a request.
+    while_waiting: dependency-stall
     ladder: *stalls-at-first-request
     advice: Check that ACS and the IOMMU allow peer-to-peer traffic, or try the last vLLM that worked.
 
   engine-stall:
     summary: The engine has work and does not advance.
+    while_waiting: dependency-stall
     ladder: *stalls-while-serving
     ladder_while: {warming: *stalls-at-first-request}
 
   frontend-stall:
     summary: The API server does not respond.
+    while_waiting: dependency-stall
 
   nccl-init-hang:
     summary: The ranks never finished connecting to each other.
+    while_waiting: dependency-stall
     second_hand: true
     restart: last
     ladder: [no-p2p]
@@ -50,6 +55,7 @@ causes:
 
   startup-stall:
     summary: Start-up shows no sign of work.
+    while_waiting: dependency-stall
     ladder: *stalls-at-start
     advice: If the start is only slow, use `--policy patient`.
 
@@ -59,6 +65,21 @@ causes:
     last_resort: false
     restart: last # nodes may yet join
     advice: Compare `ray status` with the parallel sizes, and check VLLM_HOST_IP on each node.
+
+  dependency-stall:
+    summary: The server stalled while it waited for something outside itself.
+    outside: true
+    last_resort: false
+    advice: Look at what it waited for, such as the holder of a lock, another node or a decode server.
+
+  preemption-livelock:
+    summary: Requests keep evicting each other from the KV cache, and none gets a token.
+    ladder: [fewer-sequences]
+    advice: Lower --max-num-seqs or --max-model-len, or give the KV cache more memory.
+
+  requests-failing:
+    summary: A request that this launch used to answer now gets an error, or an empty answer.
+    advice: Look in vLLM's log for the error of that request.
 
   # Communication
 

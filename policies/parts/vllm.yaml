@@ -72,6 +72,9 @@ logs:
     assigned: '^rank (?P<rank>\d+) in world size \d+ is assigned'
     torch: '^\[rank(?P<rank>\d+)\]:'
     nccl: 'NCCL INFO .*comm 0x\w+ rank (?P<rank>\d+) n[rR]anks'
+  address:
+    banner: '^Starting vLLM (API )?server (\d+ )?on https?://\S*:(?P<port>\d+)'
+    uvicorn: '^Uvicorn running on https?://\S*:(?P<port>\d+)'
   listening:
     uvicorn: '^Application startup complete'
     rust: 'OpenAI server is ready to accept requests'
@@ -87,8 +90,15 @@ logs:
   hold:
     pause: '^setting pause state to PAUSED'
     sleep: '^It took [\d.]+ seconds to fall asleep'
+  # An engine waits for what the id names, until a line of `release`.
+  wait:
+    orchestrator: '^\[FT\] Busy loop raised .*Waiting for recovery'
+    rescaling: '^\[Elastic EP\] Committing prepared reconfiguration'
   release:
     resume: '^setting pause state to UNPAUSED'
+    recovered: '^\[FT\] Engine \d+ status -> HEALTHY'
+  rescaled:
+    elastic: '^\[Elastic EP\] Scale (up|down) completed, new data parallel size: (?P<engines>\d+)$'
   raised:
     worker: '^(Ray)?WorkerProc (hit an exception|failed)|^Exception in worker \S+ while processing method'
     ray: '^Error executing method .*might cause deadlock'
@@ -139,18 +149,30 @@ frames:
   # Only code that compiles. Compiled code runs under other _dynamo and _inductor frames.
   work:
     torch.compile: 'torch/(_dynamo/convert_frame|_inductor/(compile_fx|async_compile|cpp_builder|select_algorithm))\.py:'
+    compile-cache: 'torch/(_inductor/(standalone_compile|codecache)|_dynamo/aot_compile)\.py:(load|deserialize)\w*$'
     triton: 'triton/(compiler/compiler\.py:compile|runtime/build\.py:)'
     autotuning: 'autotuner\.py:(_bench|_profile_single_kernel)$|triton_heuristics\.py:(autotune_to_one_config|precompile)$'
-    flashinfer: 'flashinfer/jit/.*:(build|build_and_load|run_ninja)$'
+    flashinfer: 'flashinfer/jit/.*:(build|build_and_load|run_ninja|download_file)$'
     # CuTeDSL, TileLang and FlyDSL compile inside the worker, also while it serves.
     kernel-dsl: '/(cutlass|tilelang|flydsl)/.*:_?compile\w*$|/cutlass/base_dsl/compiler\.py:'
     cpp-extension: 'torch/utils/cpp_extension\.py:'
     deep-gemm: 'deep_gemm_warmup\.py:'
     sleep-or-wake: 'vllm/v1/worker/\w+\.py:(sleep|wake_up)$'
+  # A wait for what the id names. Not a download itself: one that works shows in its writes.
+  outside:
+    file-lock: '/filelock/.*:acquire$'
+    model-hub: 'huggingface_hub/utils/_http\.py:_?http_backoff\w*$'
+    weight-store: ':runai_safetensors_weights_iterator$|runai_utils\.py:pull_files$|/(tensorizer|modelexpress)_loader\.py:'
+    weight-cache: 'ipc_weight_cache_loader\.py:(_with_startup_wait|_request_state_once)$|preload/model_share\.py:load_model$'
+    ray-cluster: 'ray_utils\.py:_wait_until_pg_ready$'
+    trainer: 'vllm/v1/worker/\w+\.py:(init_weight_transfer_engine|update_weights|finish_weight_update|reload_weights)$'
+    lora-adapter: 'vllm/lora/utils\.py:get_adapter_absolute_path$'
+    profiler: 'vllm/profiler/wrapper\.py:_call_stop$'
+    new-engines: 'core_client\.py:_wait_for_new_engine_ready$'
   collective:
     torch: 'torch/distributed/(distributed_c10d|rendezvous)\.py:'
     nccl: '/device_communicators/pynccl(_wrapper)?\.py:'
-    by-name: ':(\w+_)?(all_reduce|all_gather|reduce_scatter|all_to_all|barrier|broadcast_tensor_dict)$'
+    by-name: ':(\w+_)?(all_reduce|all_gather|reduce_scatter|all_to_all|barrier|broadcast_tensor_dict)_?$'
   # NCCL calls return at once; on a GPU the wait shows where results are fetched.
   device_wait:
     synchronize: ':(synchronize|_sync_device)$'
@@ -162,6 +184,9 @@ frames:
   # A thread with one of these runs the model in place of the main thread.
   stepping:
     ray-graph: 'compiled_dag_node\.py:do_exec_tasks$'
+  # A thread in one of these has handed its work to others, as to the hub's pool of downloads.
+  joining:
+    threads: '/threading\.py:(wait|join|_wait_for_tstate_lock)$'
 
 processes:
   # Matched against log prefixes and against what follows "::" in a process title.
@@ -202,6 +227,8 @@ metrics:
   tokens: ['vllm:generation_tokens_total', 'vllm:prompt_tokens_total']
   cache_usage: ['vllm:kv_cache_usage_perc', 'vllm:gpu_cache_usage_perc']
   requests: ['vllm:num_requests_running', 'vllm:num_requests_waiting']
+  running: ['vllm:num_requests_running']
+  waiting_by_reason: ['vllm:num_requests_waiting_by_reason']
   sleep_state: 'vllm:engine_sleep_state'
 
 http:
@@ -223,6 +250,23 @@ http:
       path: /pooling
       body: '{"input": "ping"}'
       answer: data
+    # Without a tokenizer text is refused, and some servers refuse a temperature of 0.
+    generate-from-ids:
+      path: /v1/completions
+      body: '{"prompt": [0], "max_tokens": 2, "ignore_eos": true}'
+      answer: choices
+    pool-from-ids:
+      path: /pooling
+      body: '{"input": [0]}'
+      answer: data
+    transcribe:
+      path: /v1/audio/transcriptions
+      body: '{"language": "en", "max_completion_tokens": 2}'
+      audio: file
+      answer: text
+  # An ordinary request crashes these servers.
+  no_canary:
+    p2p-nccl: {flag: --kv-transfer-config, match: P2pNcclConnector}
   hold_checks:
     /is_sleeping: is_sleeping
     /is_paused: is_paused

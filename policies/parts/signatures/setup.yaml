@@ -377,6 +377,7 @@ signatures:
       - 'Timed out waiting for (engines to send|engine core processes to start)'
       - "RPCServer didn't reply within"
     cause: startup-stall
+    second_hand: true
     advice: If loading is only slow, raise VLLM_ENGINE_READY_TIMEOUT_S.
 
   data-parallel-start-timeout:

@@ -22,4 +22,5 @@ def _at_ease(view: View, engine: Engine, now: float) -> bool:
     quiet = now - engine.advanced_at <= view.policy.probes.canary_after
     unasked = engine.asked_at is None and engine.canary_reply is Reply.UNAVAILABLE
     settled = (quiet or view.held or unasked) and engine.canary_sent_at is None
+    settled &= engine.failing is None and engine.stall.cache_fell is None
     return settled and not any(error.alarming for error in engine.errors)

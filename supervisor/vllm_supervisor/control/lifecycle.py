@@ -36,19 +36,7 @@ from vllm_supervisor.vllm.settings import (
 def begin(target: Target, now: float) -> Actions:
     """A fresh run always gets one attempt, whatever is left of the budget."""
     yield from adopt_history(target, now)
-    yield from warn_of_guess(target)
     yield from launch(target, now)
-
-
-def warn_of_guess(target: Target) -> Actions:
-    if _address_is_guess(target):
-        assumed = "the container's only port, or 8000" if target.attached else "port 8000"
-        guess = f"the command does not show vLLM's port; assuming {assumed} (see --url)"
-        yield Announce("endpoint", guess, "warning")
-
-
-def _address_is_guess(target: Target) -> bool:
-    return not target.has_url and not states_its_address(target.command)
 
 
 def adopt_history(target: Target, now: float) -> Actions:
@@ -122,10 +110,11 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
         redact,
         launched_at=now,
         has_http=target.has_url or endpoint_of(command) is not None,
-        address_is_guess=_address_is_guess(target),
+        address_is_guess=not target.has_url and not states_its_address(command),
         logging_prefix=command.env.get("VLLM_LOGGING_PREFIX", ""),
-        is_one_of_many=topology.nodes > target.nodes,
+        nodes_in_sight=target.nodes,
     )
+    target.view.use_flags(command)
     added = [f"{k}={v}" for k, v in command.launch.env.items() if target.launch.env.get(k) != v]
     shown = redact(shlex.join(map(redact, (*added, *command.launch.argv))))
     remedies = list(target.history.remedy_names)

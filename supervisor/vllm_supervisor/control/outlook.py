@@ -11,7 +11,6 @@ from vllm_supervisor.model.incident import Response
 from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import Next
 from vllm_supervisor.recover.decide import Decision, decide
-from vllm_supervisor.recover.memory import patience
 
 
 def next_step(target: Target) -> Next | None:
@@ -45,7 +44,7 @@ def look_ahead(target: Target, view: View, engines: Sequence[Facts], now: float)
     target.coming_hang = target.forecast = None
     if not target.is_doubted or target.unacted:
         return
-    if nearest := nearest_hang(policy, engines, patience(target.history, policy.patience, now)):
+    if nearest := nearest_hang(policy, engines, target.patience(now)):
         target.coming_hang, seconds = nearest
         if target.is_deferred:
             return

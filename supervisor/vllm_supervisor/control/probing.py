@@ -38,7 +38,7 @@ def receive(target: Target, view: View, finding: seen.Finding, now: float) -> Ac
     if asked_by := _ANSWERS.get(type(finding)):
         target.schedule.in_flight.discard(asked_by)
     if isinstance(finding, seen.CanaryReturned):
-        _count_canary(target, view, finding, now)
+        _note_canary(target, view, finding, now)
     probes, phase, warnings = dict(view.probes), view.phase, view.shm_warning_count
     kept = observe(view, now, finding)
     if isinstance(finding, seen.Printed):
@@ -70,9 +70,12 @@ def note_log(target: Target, problem: str | None) -> Actions:
     target.log_probe = ProbeStatus(not problem, problem)
 
 
-def _count_canary(target: Target, view: View, canary: seen.CanaryReturned, now: float) -> None:
+def _note_canary(target: Target, view: View, canary: seen.CanaryReturned, now: float) -> None:
     target.tally.canaries[canary.reply] += 1
-    sent_at = view.engines[canary.engine].canary_sent_at
+    if canary.canary and canary.canary != target.history.canary:
+        target.history = replace(target.history, canary=canary.canary)
+    engine = view.engines.get(canary.engine)
+    sent_at = engine.canary_sent_at if engine else None
     if canary.reply is seen.Reply.ANSWERED and sent_at is not None:
         target.tally.canary.add(now - sent_at)
 
@@ -110,7 +113,7 @@ def send_probes(target: Target, view: View, engines: Sequence[Facts], now: float
             schedule.sent_at[kind] = now
             yield action
     if view.up_at is not None and not view.held and not target.drain:
-        yield from _send_canaries(view, now)
+        yield from _send_canaries(view, target.history.canary, now)
 
 
 def _stacks_wanted(
@@ -129,17 +132,18 @@ def _stacks_wanted(
     return tuple({member.pid: None for engine in stalled for member in view.processes_of(engine)})
 
 
-def _send_canaries(view: View, now: float) -> Actions:
+def _send_canaries(view: View, answered: str | None, now: float) -> Actions:
     timing = view.policy.probes
     for place, (index, engine) in enumerate(sorted(view.engines.items())):
         returned_at = engine.canary_returned_at
-        untried = returned_at is None and engine.first_token_at is None
         # Where something looks wrong, let the server show at once that it works all the same.
         alarmed = view.stopped_since or any(error.alarming for error in engine.errors)
         wait = min(timing.canary_after, timing.interval / 2) if alarmed else timing.canary_after
-        quiet = now - max(engine.advanced_at, returned_at or 0) >= wait
-        if engine.canary_sent_at is None and (untried or quiet):
+        advanced_at = 0 if engine.failing else engine.advanced_at
+        is_due = returned_at is None or now - max(advanced_at, returned_at) >= wait
+        if engine.canary_sent_at is None and is_due:
             engine.canary_sent(now)
-            blind = engine.metrics is None
+            # Where only the canary can show that the server works, it keeps its place in the queue.
+            blind = not engine.metrics_fresh or engine.stall.cache_fell is not None
             timeout = timing.canary_timeout_without_metrics if blind else timing.canary_timeout
-            yield SendCanary(index, place if len(view.engines) > 1 else None, timeout)
+            yield SendCanary(index, place if len(view.engines) > 1 else None, timeout, answered)

@@ -104,6 +104,7 @@ def reconfigure(target: Target, policy: Policy, launch: Launch | None, now: floa
     target.policy, actions = policy, list[Action]()
     if view := target.view:
         view.policy = policy
+        view.use_flags(view.command or target.command)
         for engine in view.engines.values():
             engine.errors = [e for e in engine.errors if e.signature in (None, *policy.signatures)]
     target.coming_hang = None  # its cause may be gone; the next tick looks again

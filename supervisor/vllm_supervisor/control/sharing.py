@@ -42,7 +42,6 @@ def found(target: Target, event: Found, now: float) -> Actions:
             reason = "the container has been replaced"
             yield Announce("remedies-forgotten", reason, details={"remedies": names})
         target.history = afresh(target.history)
-    yield from lifecycle.warn_of_guess(target)
     running = None
     if event.running:
         running = Command(event.running, target.policy.command_line, target.command.version)

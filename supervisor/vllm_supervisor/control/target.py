@@ -13,12 +13,13 @@ from vllm_supervisor.model.history import Applied, History
 from vllm_supervisor.model.incident import Incident, Response
 from vllm_supervisor.model.launch import IMAGE, Launch
 from vllm_supervisor.model.observations import Deferrer
-from vllm_supervisor.model.states import State
+from vllm_supervisor.model.states import Stage, State
 from vllm_supervisor.model.status import Next, ProbeStatus
 from vllm_supervisor.model.tally import Tally
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.budget import Retry
 from vllm_supervisor.recover.ladder import with_remedies
+from vllm_supervisor.recover.memory import patience
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import shutdown_seconds
 from vllm_supervisor.vllm.showing import shell_words, without_secrets
@@ -162,6 +163,13 @@ class Target:
     @property
     def remedied(self) -> Command:
         return with_remedies(self.command, self.history.remedies)
+
+    def patience(self, now: float) -> dict[Stage, float]:
+        """How long an unexplained stall may last at least, by its past and by its flags."""
+        stages = patience(self.history, self.policy.patience, now)
+        if least := self.view and self.view.least_patience:
+            stages |= {s: max(least, stages.get(s, 0)) for s in (Stage.WARMING, Stage.SERVING)}
+        return stages
 
     def shown(self, remedies: Sequence[Applied]) -> str:
         """The launch with these remedies, as a shell command without secrets."""

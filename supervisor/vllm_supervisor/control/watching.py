@@ -8,6 +8,7 @@ from vllm_supervisor.control.incidents import end_outage, notify_of_lapsed
 from vllm_supervisor.control.outlook import look_ahead
 from vllm_supervisor.control.probing import send_probes
 from vllm_supervisor.control.target import Actions, Target, Task
+from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.errors import forget_idle_errors
 from vllm_supervisor.detect.facts import Facts, facts_of
 from vllm_supervisor.detect.judge import Match, judge
@@ -16,7 +17,7 @@ from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.actions import Announce
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import Stage, State
-from vllm_supervisor.model.words import duration
+from vllm_supervisor.model.words import duration, waits_for
 from vllm_supervisor.recover.memory import (
     after_cleared_stall,
     after_first_token,
@@ -41,7 +42,7 @@ def tick(target: Target, view: View, now: float) -> Actions:
         _forget_stalls(view)
     else:
         yield from _remember_cleared_stalls(target, engines, now)
-    judgement = judge(policy, engines, patience(target.history, policy.patience, now))
+    judgement = judge(policy, engines, target.patience(now))
     target.is_doubted, target.is_hung = bool(judgement.doubt), bool(judgement.hang)
     if target.drain:
         yield from restarting.keep_draining(target, view, target.drain, now)
@@ -54,7 +55,7 @@ def tick(target: Target, view: View, now: float) -> Actions:
         yield from failures.hung(target, view, diagnose_hang(view, judgement.hang, now), now)
         return
 
-    _note_first_service(target, view)
+    _note_first_service(target, view, now)
     if target.unacted:
         yield from observing.note_comeback(target, view, now)
     if view.unreachable and target.reason != _UNREACHABLE:
@@ -71,14 +72,19 @@ def tick(target: Target, view: View, now: float) -> Actions:
         target.forecast = None
 
 
-def _note_first_service(target: Target, view: View) -> None:
-    """Where no canary can be sent, only real traffic brings a token, and that needs readiness."""
-    settled = (Reply.ANSWERED, Reply.UNAVAILABLE)
-    if view.up_at is not None and not view.held:
-        target.has_served = target.has_served or all(
-            engine.first_token_at is not None or engine.canary_reply in settled
-            for engine in view.engines.values()
-        )
+def _note_first_service(target: Target, view: View, now: float) -> None:
+    def serves(engine: Engine) -> bool:
+        reply, sent_at = engine.canary_reply, engine.canary_sent_at
+        if reply is None:  # tokens may be the first canary's, which can still fail
+            is_queued = sent_at is not None and now - sent_at >= view.policy.probes.canary_after
+            return is_queued and engine.last_token_at is not None
+        if reply is Reply.UNAVAILABLE and not engine.requests and not target.observing:
+            return True  # only real traffic can bring a token, and that needs readiness
+        has_tokens = engine.last_token_at is not None and reply is not Reply.FAILED
+        return reply is Reply.ANSWERED or has_tokens
+
+    if not target.has_served and view.up_at is not None and not view.held:
+        target.has_served = all(map(serves, view.engines.values()))
 
 
 def _state(
@@ -87,12 +93,15 @@ def _state(
     if target.unacted:
         return State.SUSPECT, target.unacted
     if view.held:
-        return State.HELD, "vLLM is paused or asleep"
+        why = f"it {waits_for(view.awaited[0])}" if view.awaited else "vLLM is paused or asleep"
+        return State.HELD, why
     if view.unreachable:
         return State.STARTING, _UNREACHABLE
     explanation = next(filter(None, (_explanation(view, facts) for facts in engines)), None)
     if view.up_at is None:
-        return State.STARTING, explanation or "waiting for the server to listen"
+        peers = engines[0].may_wait_for
+        plain = "waiting for the server to listen" + (f", which needs {peers}" if peers else "")
+        return State.STARTING, explanation or plain
     if not target.has_served:
         return State.WARMING, explanation or "waiting for the first token"
     if doubt:
@@ -141,7 +150,8 @@ def _remember_cleared_stalls(target: Target, engines: Sequence[Facts], now: floa
     rule = target.policy.patience
     for facts in engines:
         stall, cleared = facts.engine.stall, facts.engine.cleared
-        if facts.has_metrics or facts.state is not Stage.SERVING:  # else it may be only a queue
+        may_be_a_queue = facts.state is Stage.SERVING and not facts.has_metrics
+        if not may_be_a_queue and not facts.may_wait_for:
             unexplained = facts.seconds.get("unexplained_for", 0)
             stall.longest_unexplained = max(stall.longest_unexplained, unexplained)
         while cleared:

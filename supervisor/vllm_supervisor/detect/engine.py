@@ -7,13 +7,15 @@ from enum import IntEnum
 from vllm_supervisor.detect.positions import Activity, Apart, Position, ranks_apart
 from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.model.diagnosis import Quote
-from vllm_supervisor.model.observations import EngineMetrics, Reply
+from vllm_supervisor.model.observations import CanaryReturned, EngineMetrics, Reply
 from vllm_supervisor.model.states import Stage
+from vllm_supervisor.model.words import waits_for
 from vllm_supervisor.vllm.lines import Source
 
 LIKE_SAMPLES = 3  # fewer could be chance
 MAX_ERRORS = 64
 MAX_STACKS = 4096
+_FURTHER = 1.1  # times the cache use before a fall; less may be the same peak, seen better
 _COUNTER_LAG = 1.0  # tokens reach the API server's counters a moment after they were made
 
 
@@ -57,6 +59,10 @@ class Stall:
 
     explained_at: float | None = None
     explanation: str | None = None
+    is_outside: bool = False  # the explanation is a wait for something outside the server
+    cache_fell: tuple[float, float] | None = None  # when it first did, and from which use
+    cache_falls: int = 0
+    cache_is_falling: bool = False
     longest_unexplained: float = 0
     announced_after: float = 0  # how long it had lasted when its explanation was last reported
     stacks_seen: dict[int, set[int]] = field(default_factory=dict)
@@ -64,6 +70,15 @@ class Stall:
     apart: Apart | None = None
     apart_at: list[float] = field(default_factory=list)  # like samples in a row
     shm_warnings: dict[Source | None, list[tuple[float, Quote]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CanaryFailures:
+    """Those in a row. Tokens do not end the run, as a request can fail after making them."""
+
+    first_at: float
+    last_at: float
+    detail: str
 
 
 @dataclass
@@ -74,7 +89,7 @@ class Engine:
     errors: list[Error] = field(default_factory=list)
     worked_at: float | None = None  # the last real advance, whatever clocks were restarted since
     first_token_at: float | None = None
-    last_token_at: float | None = None
+    last_token_at: float | None = None  # only of those that came while we were looking
     metrics: EngineMetrics | None = None  # the last known
     metrics_at: float = 0
     metrics_fresh: bool = False  # the latest scrape had them
@@ -83,6 +98,7 @@ class Engine:
     canary_returned_at: float | None = None
     canary_reply: Reply | None = None
     asked_at: float | None = None  # the first of the canaries that are still unanswered
+    failing: CanaryFailures | None = None
     # The longest unexplained stall that ended by itself, until the controller takes note.
     cleared: dict[Stage, float] = field(default_factory=dict)
 
@@ -119,8 +135,9 @@ class Engine:
             if self.first_token_at is None:
                 self.first_token_at = at
 
-    def explain(self, at: float, explanation: str) -> None:
+    def explain(self, at: float, explanation: str, *, is_outside: bool = False) -> None:
         self.stall.explained_at, self.stall.explanation = at, explanation
+        self.stall.is_outside = is_outside
         self.stall.shm_warnings.clear()
 
     def note_error(self, error: Error) -> None:
@@ -132,34 +149,54 @@ class Engine:
         self.metrics_fresh = metrics is not None
         if metrics is None:
             return
-        before = self.metrics or EngineMetrics()
-        tokens = metrics.tokens > before.tokens
-        # Cache use is the only sign of a long prefill. It falls on aborts, which are not work.
-        if tokens or metrics.cache_usage > before.cache_usage:
-            self.advance(at, self.metrics_at - _COUNTER_LAG, token=tokens)
+        if (before := self.metrics) is None:
+            if metrics.tokens and self.first_token_at is None:  # it has served, but who knows when
+                self.first_token_at = at
+        elif metrics.tokens > before.tokens:
+            self.advance(at, self.metrics_at - _COUNTER_LAG, token=True)
+        else:
+            self._note_cache(at, before.cache_usage, metrics.cache_usage)
         self.metrics, self.metrics_at = metrics, at
         if not metrics.requests:
             self.busy_since = None
         elif self.busy_since is None:
             self.busy_since = at
 
+    def _note_cache(self, at: float, before: float, after: float) -> None:
+        """Growing use is the only sign of a long prefill. But to win back lost ground is no advance.
+
+        Use falls when a request is aborted or preempted, and either can go on for ever.
+        """
+        stall = self.stall
+        if after < before:
+            stall.cache_fell = stall.cache_fell or (at, before)
+            stall.cache_falls += not stall.cache_is_falling
+            stall.cache_is_falling = True
+        elif after > before and stall.cache_fell and after <= _FURTHER * stall.cache_fell[1]:
+            stall.cache_is_falling = False
+            self.explain(at, "the KV cache is filling again")
+        elif after > before:
+            self.advance(at, self.metrics_at - _COUNTER_LAG, token=False)
+
     def canary_sent(self, at: float) -> None:
         self.canary_sent_at = at
         if self.asked_at is None:
             self.asked_at = at
 
-    def canary_returned(self, at: float, reply: Reply, *, surely_this_engine: bool) -> None:
-        sent_at, self.canary_sent_at = self.canary_sent_at, None
+    def canary_returned(self, at: float, canary: CanaryReturned, *, surely_this_engine: bool) -> None:
+        reply, sent_at, self.canary_sent_at = canary.reply, self.canary_sent_at, None
         self.canary_returned_at, self.canary_reply = at, reply
+        first_at = self.failing.first_at if self.failing else at
+        self.failing = CanaryFailures(first_at, at, canary.detail) if reply is Reply.FAILED else None
         if reply is Reply.ANSWERED and surely_this_engine:
             self.advance(at, at if sent_at is None else sent_at, token=True)
         # A queue that has filled up behind a hang does not settle the canaries before it.
         still_owed = reply is Reply.UNAVAILABLE and self.metrics_fresh and self.asked_at != sent_at
-        if reply is not Reply.UNANSWERED and not still_owed:
+        if reply not in (Reply.UNANSWERED, Reply.FAILED) and not still_owed:
             self.asked_at = None
 
     def note_positions(
-        self, at: float, positions: Mapping[Member, Position], *, uncounted: bool
+        self, at: float, positions: Mapping[Member, Position], *, uncounted: bool, data_parallel: bool
     ) -> None:
         """`uncounted`: the engine may be serving others without our seeing its tokens."""
         stall = self.stall
@@ -172,10 +209,18 @@ class Engine:
                 seen.add(position.key)
                 if position.activity is not Activity.IDLE:
                     self.explain(at, f"{member.label} has moved on to {position.place}")
+        # The lock that one rank waits for may be held by another of ours that is stuck.
+        one_may_be_stuck = any(
+            member.is_rank and position.activity is Activity.ELSEWHERE
+            for member, position in positions.items()
+        )
         for member, position in positions.items():
             if position.activity is Activity.WORK:
                 self.explain(at, f"{member.label} is at work ({position.place})")
-        apart = ranks_apart({m: p for m, p in positions.items() if m.engine == self.index})
+            elif position.activity is Activity.OUTSIDE and not one_may_be_stuck:
+                self.explain(at, f"{member.label} {waits_for(position.place)}", is_outside=True)
+        own = {member: p for member, p in positions.items() if member.engine == self.index}
+        apart = ranks_apart(own, data_parallel=data_parallel)
         if apart != stall.apart:
             stall.apart_at = []
         stall.apart = apart

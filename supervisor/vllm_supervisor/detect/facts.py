@@ -7,7 +7,7 @@ from vllm_supervisor.detect.engine import LIKE_SAMPLES, Credit, Engine
 from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import Quote
-from vllm_supervisor.model.states import Role, Stage
+from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.policy.schema import Rule
 from vllm_supervisor.vllm.lines import Source
 
@@ -26,6 +26,8 @@ class Facts:
     shm_warnings: tuple[Quote, ...]
     has_stacks: bool
     has_metrics: bool
+    has_processes: bool = True
+    may_wait_for: str | None = None  # other servers, which we cannot see
 
 
 def matches(rule: Rule, facts: Facts, patience: float = 0) -> bool:
@@ -48,6 +50,8 @@ def shortfall(rule: Rule, facts: Facts, patience: float) -> float | None:
     least = max(
         0 if facts.has_stacks else rule.without.stacks,
         0 if facts.has_metrics else rule.without.metrics,
+        0 if facts.has_processes else rule.without.processes,
+        0 if facts.may_wait_for is None else rule.without.peers,
     )
     limits = {name: max(limit, least) for name, limit in when.limits.items()}
     if when.shm_warnings and (least or patience):
@@ -64,18 +68,21 @@ def facts_of(view: View, engine: Engine, now: float) -> Facts:
     until = engine.metrics_at if engine.metrics_fresh else now
     since = {} if view.held else _true_since(view, engine)
     warnings = max(engine.stall.shm_warnings.values(), key=len, default=[])
+    seconds = {
+        name: until - max(at, engine.advanced_at) for name, at in since.items() if at is not None
+    }
+    if engine.failing and not view.held:
+        seconds["canary_failing_for"] = engine.failing.last_at - engine.failing.first_at
     return Facts(
         engine=engine,
         state=Stage.STARTING if view.up_at is None else engine.stage,
         phase=view.phase,
-        seconds={
-            name: until - max(at, engine.advanced_at)
-            for name, at in since.items()
-            if at is not None
-        },
+        seconds=seconds,
         shm_warnings=tuple(quote for at, quote in warnings if at <= until),
         has_stacks=_has_stacks(view, engine, now),
         has_metrics=engine.metrics_fresh,
+        has_processes=not seconds or _has_processes(view, engine),
+        may_wait_for=_may_wait_for(view, engine),
     )
 
 
@@ -110,6 +117,8 @@ def _true_since(view: View, engine: Engine) -> dict[str, float | None]:
         "rank_apart_for": stall.apart_at[0] if len(stall.apart_at) >= LIKE_SAMPLES else None,
         "frontend_silent_for": view.responded_at if view.frontend_silent else None,
     }
+    if stall.cache_fell and stall.cache_falls >= LIKE_SAMPLES and owed is not None:
+        since["cache_refilling_for"] = stall.cache_fell[0]
     for name, role in (("rank", Role.WORKER), ("engine", Role.ENGINE), ("frontend", Role.FRONTEND)):
         if view.stopped_since:
             since[f"{name}_stopped_for"] = earliest(stopped_members(view, engine, role).values())
@@ -120,12 +129,30 @@ def _true_since(view: View, engine: Engine) -> dict[str, float | None]:
 
 def _explained_at(view: View, engine: Engine) -> list[float]:
     """Expert-parallel engines step together, so one may be waiting for another's stalled work."""
-    stalls = [engine.stall]
-    if not engine.stall.apart:
-        owed = view.owed_since(engine) or 0
-        peers = [e for e in view.engines.values() if e.advanced_at <= owed + _TOGETHER]
-        stalls += [peer.stall for peer in peers]
+    owed = view.owed_since(engine) or 0
+    stalls = (e.stall for e in view.engines.values() if e.advanced_at <= owed + _TOGETHER)
     return [stall.explained_at for stall in stalls if stall.explained_at is not None]
+
+
+def _may_wait_for(view: View, engine: Engine) -> str | None:
+    """Such a wait looks like a hang from here, so it lengthens deadlines and explains nothing."""
+    if view.topology.has_outside_peers:
+        return "data-parallel ranks on other nodes"
+    gauges = engine.metrics if engine.metrics_fresh else None
+    if not gauges or not gauges.requests or gauges.running != 0:
+        return None
+    if view.topology.transfers_cache:
+        return "other servers to fetch or send KV cache"
+    return "the input of its deferred requests" if gauges.deferred else None
+
+
+def _has_processes(view: View, engine: Engine) -> bool:
+    """Whether their reads, writes and children would show. In a saved log nothing is asked."""
+    probe = view.probes.get(Probe.PROCESSES)
+    if probe is None:
+        return True
+    workers = (m for m in view.members.values() if m.engine == engine.index and m.source.host)
+    return bool(probe.working) and not any(workers)
 
 
 def _has_stacks(view: View, engine: Engine, now: float) -> bool:

@@ -48,9 +48,18 @@ def _lead_in_stall(view: View, match: Match) -> Lead | None:
 def diagnose_stall(view: View, hang: Match, now: float, lead: Lead | None = None) -> Diagnosis:
     """By the rule alone, unless there is a lead."""
     warnings = [replace(q, text=view.clean(q.text)) for q in hang.facts.shm_warnings[:MAX_QUOTES]]
-    lead = lead or Lead(hang.cause, "", quotes=tuple(warnings))
+    lead = lead or _outside_wait(view, hang, now) or Lead(hang.cause, "", quotes=tuple(warnings))
     diagnosis = _diagnosis(view, lead, describe(view, hang), now, hang.facts.state)
     return replace(diagnosis, rule=hang.name, down_for=max(hang.facts.seconds.values(), default=0))
+
+
+def _outside_wait(view: View, hang: Match, now: float) -> Lead | None:
+    """No flag of ours cures what the server was waiting for."""
+    cause, stall, probes = view.policy.causes[hang.cause], hang.facts.engine.stall, view.policy.probes
+    lately = now - probes.stacks_after - 2 * probes.interval - probes.timeout
+    if cause.while_waiting and stall.is_outside and (stall.explained_at or 0) >= lately:
+        return Lead(cause.while_waiting, stall.explanation or "")
+    return Lead(cause.while_waiting, "") if cause.while_waiting and hang.facts.may_wait_for else None
 
 
 def diagnose_exit(view: View, code: int, now: float, node: int = 0) -> Diagnosis:
@@ -107,6 +116,10 @@ def describe(view: View, match: Match) -> str:
     ]
     if match.rule.when.shm_warnings:
         parts.append(f"{len(facts.shm_warnings)} shared-memory warnings")
+    if "canary_failing_for" in names and facts.engine.failing:
+        parts.append(facts.engine.failing.detail)
+    elif facts.may_wait_for and {"unanswered_for", "unexplained_for"}.issuperset(names):
+        parts.append(f"it may be waiting for {facts.may_wait_for}")
     if facts.state is Stage.STARTING:
         return f"start-up{f' ({facts.phase})' if facts.phase else ''}: {', '.join(parts)}"
     return (f"engine {facts.engine.index}: " if len(view.engines) > 1 else "") + ", ".join(parts)
@@ -131,6 +144,7 @@ def _diagnosis(view: View, lead: Lead, symptom: str, now: float, stage: Stage) -
         ranks=lead.ranks,
         quotes=lead.quotes,
         signature=lead.signature if cause == lead.cause else None,
+        has_outside_peers=view.topology.has_outside_peers,
         numbers={**view.settings, **lead.numbers},
     )
 

@@ -1,5 +1,8 @@
 """Take each finding of the probes into the view."""
 
+from collections.abc import Sequence
+from http import HTTPStatus
+
 from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.errors import note_companion_line
 from vllm_supervisor.detect.intake import read_lines
@@ -8,11 +11,13 @@ from vllm_supervisor.detect.positions import position_of
 from vllm_supervisor.detect.roster import Clues
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.detect.work import signs_of_work
+from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.nodes import node_of
 from vllm_supervisor.model.observations import (
     CanaryReturned,
     CompanionPrinted,
     Finding,
+    FlagsFound,
     GpusSampled,
     HoldChecked,
     Printed,
@@ -26,14 +31,21 @@ from vllm_supervisor.model.observations import (
 )
 from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.model.status import ProbeStatus
-from vllm_supervisor.vllm.lines import Source
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.lines import Source, head_splitter
+from vllm_supervisor.vllm.settings import endpoint_of, topology_of
+from vllm_supervisor.vllm.showing import without_secrets
+
+_A_RESPONSE = '- "GET / HTTP/1.1" 200'
 
 
 def observe(view: View, at: float, finding: Finding) -> Finding:
     """Returns the finding as it may be kept: lines that may hold a client's text are empty."""
     match finding:
         case Printed(lines, node):
-            return Printed(read_lines(view, at, lines, node), node)
+            return Printed(_note_responses(view, at, lines, read_lines(view, at, lines, node)), node)
+        case FlagsFound(launch):
+            return FlagsFound(_note_flags(view, at, Command(launch, view.policy.command_line)))
         case Recalled():
             return recall(view, at, finding)
         case CompanionPrinted(log, lines):
@@ -63,6 +75,35 @@ def observe(view: View, at: float, finding: Finding) -> Finding:
     return finding
 
 
+def _note_responses(
+    view: View, at: float, lines: Sequence[str], kept: tuple[str, ...]
+) -> tuple[str, ...]:
+    """An API server that is too busy for us but answers clients has not stalled.
+
+    Clients choose the text of the access log, so a line of ours stands in for it in a recording.
+    """
+    if not view.frontend_silent:
+        return kept
+    split = head_splitter(view.logging_prefix)
+    for place, raw in enumerate(lines):
+        if "response" in view.policy.line_kinds(split(raw)[1]):
+            view.responded_at = at
+            return (*kept[:place], _A_RESPONSE, *kept[place + 1 :])
+    return kept
+
+
+def _note_flags(view: View, at: float, command: Command) -> Launch:
+    """Returns the launch as it may be kept."""
+    view.use_flags(command)
+    view.topology, view.address_is_guess = topology_of(command), False
+    view.redact = view.redact.including(command)
+    if view.up_at is None:
+        view.has_http = view.has_http and endpoint_of(command) is not None
+        view.engines = {i: view.engines.get(i) or Engine(i, at) for i in view.topology.engines}
+    view.refresh_roster()
+    return without_secrets(command)
+
+
 def _note_probe(view: View, probe: Probe, problem: str | None) -> None:
     if probe not in view.probes or view.probes[probe].problem != problem:
         view.probes[probe] = ProbeStatus(not problem, view.clean(problem) if problem else None)
@@ -71,7 +112,8 @@ def _note_probe(view: View, probe: Probe, problem: str | None) -> None:
 def _note_processes(view: View, at: float, after: dict[int, ProcessSample]) -> None:
     before, sampled_at = view.processes, view.processes_at
     for member in view.live_members():
-        if member.pid not in after and member.essential:
+        may_be_removed = view.topology.is_elastic and member.engine not in (None, min(view.engines))
+        if member.pid not in after and member.essential and not may_be_removed:
             view.gone[member] = at
     view.processes, view.processes_at = after, at
     view.top = view.top or next(iter(after), None)  # of a server that was found by its address
@@ -86,7 +128,13 @@ def _note_processes(view: View, at: float, after: dict[int, ProcessSample]) -> N
     }
     if sampled_at is not None and at > sampled_at:
         signs = signs_of_work(
-            before, after, at - sampled_at, view.members, view.peak_memory, view.policy
+            before,
+            after,
+            at - sampled_at,
+            view.members,
+            view.peak_memory,
+            view.policy,
+            starting=view.up_at is None,
         )
         for member, explanation in signs:
             if member.rank is not None:
@@ -145,7 +193,8 @@ def _note_stacks(view: View, at: float, sample: StacksSampled) -> None:
         if members and view.owed_since(engine) is not None:
             uncounted = view.stage is Stage.SERVING and not engine.metrics_fresh
             own = {member: positions[member.pid] for member in members}
-            engine.note_positions(at, own, uncounted=uncounted)
+            several = max(view.topology.data, len(view.engines)) > 1
+            engine.note_positions(at, own, uncounted=uncounted, data_parallel=several)
 
 
 def _note_scrape(view: View, at: float, scrape: Scraped) -> None:
@@ -160,7 +209,8 @@ def _note_scrape(view: View, at: float, scrape: Scraped) -> None:
         view.version = view.clean(scrape.version[:64])
     was_asleep = _asleep(view)
     for index in scrape.engines.keys() - view.engines.keys():
-        view.engines[index] = Engine(index, at)
+        if index < view.engine_limit:
+            view.engines[index] = Engine(index, at)
     for index, engine in view.engines.items():
         before, after = engine.metrics, scrape.engines.get(index)
         if scrape.reach is Reach.REFUSED or (before and after and after.tokens < before.tokens):
@@ -172,6 +222,9 @@ def _note_scrape(view: View, at: float, scrape: Scraped) -> None:
 
 def _note_hold(view: View, at: float, check: HoldChecked) -> None:
     """A server that hangs during a hold, or on waking, must not hide behind it."""
+    if view.awaited:  # vLLM's routes know nothing of such a wait
+        view.set_held(at, at - view.awaited[1] < view.policy.probes.longest_wait)
+        return
     if not check.silent:
         view.hold_confirmed_at = at
     if check.held is not None:
@@ -195,10 +248,13 @@ def _come_up(view: View, at: float) -> None:
 
 
 def _note_canary(view: View, at: float, canary: CanaryReturned) -> None:
-    engine = view.engines[canary.engine]
+    if canary.status == HTTPStatus.BAD_REQUEST:  # so vLLM answers for an engine that it has removed
+        view.rescale(min(canary.engine, view.engine_limit))
+    if not (engine := view.engines.get(canary.engine)):
+        return
     # Pooling models and old versions ignore the pin, so among several only metrics are sure.
     sure = len(view.engines) == 1 or not engine.metrics_fresh
-    engine.canary_returned(at, canary.reply, surely_this_engine=sure)
+    engine.canary_returned(at, canary, surely_this_engine=sure)
     if canary.reply is Reply.HELD:
         view.set_held(at, True)
     elif canary.reply is not Reply.UNANSWERED:

@@ -21,9 +21,9 @@ STATISTICS_INTERVAL = 10.5  # seconds by which a line of statistics can trail th
 _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it waits
 _VARYING = re.compile(r"\b[^\W\d]*+\d\w*")
 # These do not make a line any less of a novelty.
-_PLAIN = {"setting", "private", "relay", "harmless", "own_ray", "shared_ray"}
+_PLAIN = {"setting", "private", "relay", "harmless", "address", "own_ray", "shared_ray"}
 # Any other line of an API server that takes requests may hold a client's text.
-_API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown"}
+_API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown", "rescaled"}
 _ONCE_UP = {"listening", "response", "statistics", "tokens"}
 
 
@@ -130,8 +130,22 @@ def _interpret(view: View, at: float, line: Line, meaning: Meaning) -> None:
             _explain(view, at, line, f"the log reports work ({name})")
         case "shm_warning":
             _note_shm_warning(view, at, line)
-        case "hold" | "release" if view.up_at is not None and _from_engine(view, line):
-            view.set_held(at, kind == "hold")  # an API server's errors can echo a client
+        case "address" if view.up_at is None:
+            view.logged_port = whole_number(groups.get("port"))
+        case "rescaled" if line.level == "INFO":
+            view.rescale(whole_number(groups.get("engines")) or 0)
+        case "hold" | "wait" | "release" | "failed" if view.up_at is not None:
+            if _from_engine(view, line):  # an API server's errors can echo a client
+                _note_hold(view, at, kind, name)
+
+
+def _note_hold(view: View, at: float, kind: str, name: str) -> None:
+    if kind == "release" and view.awaited:  # it has got over whatever its ranks raised
+        for engine in view.engines.values():
+            engine.errors.clear()
+    view.set_held(at, kind in ("hold", "wait"))
+    if kind == "wait":
+        view.awaited = name, at
 
 
 def _note_settings(view: View, groups: Mapping[str, str]) -> None:

@@ -7,13 +7,14 @@ from enum import StrEnum
 
 from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.model.observations import Stack, Threads
-from vllm_supervisor.policy.grammar import Frames
+from vllm_supervisor.policy.grammar import Frames, Patterns
 
 _OUTERMOST = 8  # frames, which say what a thread is for
 
 
 class Activity(StrEnum):
     WORK = "work"
+    OUTSIDE = "outside"
     COLLECTIVE = "collective"
     DEVICE_WAIT = "device_wait"
     IDLE = "idle"
@@ -23,7 +24,7 @@ class Activity(StrEnum):
 @dataclass(frozen=True)
 class Position:
     activity: Activity
-    place: str  # a function, or for work the id of its pattern
+    place: str  # a function, or for work and outside waits the id of its pattern
     key: int  # equal for like stacks
 
     @property
@@ -34,17 +35,31 @@ class Position:
 def model_thread(threads: Threads, frames: Frames) -> Stack:
     """The one that runs the model."""
     for stack in threads[1:]:
-        names = (f"{frame.file}:{frame.function}" for frame in stack[-_OUTERMOST:])
-        if any(mark.matches(name) for name in names for mark in frames.stepping.values()):
+        if _is_any(stack[-_OUTERMOST:], frames.stepping):
             return stack
     return threads[0]
 
 
 def position_of(threads: Threads, frames: Frames) -> Position:
-    """The model thread's. But with asynchronous scheduling another waits for the GPU."""
-    main = _position(model_thread(threads, frames), frames)
-    others = (_position(stack, frames) for stack in threads[1:] if main.activity is Activity.IDLE)
-    return next((other for other in others if other.activity is Activity.DEVICE_WAIT), main)
+    """The model thread's, unless another thread does its waiting.
+
+    With asynchronous scheduling one waits for the GPU, and in a download one waits for a lock.
+    """
+    stack = model_thread(threads, frames)
+    main = _position(stack, frames)
+    if main.activity is Activity.IDLE:
+        delegated = Activity.DEVICE_WAIT
+    elif main.activity is Activity.ELSEWHERE and _is_any(stack[:1], frames.joining):
+        delegated = Activity.OUTSIDE
+    else:
+        return main
+    others = (_position(other, frames) for other in threads[1:])
+    return next((other for other in others if other.activity is delegated), main)
+
+
+def _is_any(stack: Stack, marks: Patterns) -> bool:
+    names = (f"{frame.file}:{frame.function}" for frame in stack)
+    return any(mark.matches(name) for name in names for mark in marks.values())
 
 
 def _position(stack: Stack, frames: Frames) -> Position:
@@ -56,7 +71,8 @@ def _position(stack: Stack, frames: Frames) -> Position:
             if meaning == Activity.WORK:
                 work = work or name
             elif not work or meaning == Activity.COLLECTIVE:
-                return Position(Activity(meaning), frame.function, _key(stack[depth:]))
+                place = name if meaning == Activity.OUTSIDE else frame.function
+                return Position(Activity(meaning), place, _key(stack[depth:]))
     if work:
         return Position(Activity.WORK, work, _key(stack))
     return Position(Activity.ELSEWHERE, stack[0].function if stack else "?", _key(stack))
@@ -73,23 +89,24 @@ class Apart:
     waiting_at: frozenset[int]  # the keys of the waiting peers
 
 
-def ranks_apart(positions: Mapping[Member, Position]) -> Apart | None:
+def ranks_apart(positions: Mapping[Member, Position], *, data_parallel: bool) -> Apart | None:
     """The few ranks that others of the same pipeline stage are waiting for, if that is clear."""
     stages: defaultdict[int, dict[int, Position]] = defaultdict(dict)
     for member, position in positions.items():
         if member.is_rank and member.rank is not None:
             stages[member.pipeline_stage][member.rank] = position
-    return next(filter(None, map(_apart_in_stage, stages.values())), None)
+    return next(filter(None, (_apart_in_stage(s, data_parallel) for s in stages.values())), None)
 
 
-def _apart_in_stage(peers: Mapping[int, Position]) -> Apart | None:
+def _apart_in_stage(peers: Mapping[int, Position], data_parallel: bool) -> Apart | None:
     def doing(*activities: Activity) -> list[int]:
         return sorted(rank for rank, position in peers.items() if position.activity in activities)
 
     waiting = doing(Activity.COLLECTIVE, Activity.DEVICE_WAIT)
     apart = doing(Activity.ELSEWHERE)
     # On a GPU, ranks that have queued their kernels go idle while one waits for the result.
-    if not apart and not doing(Activity.DEVICE_WAIT):
+    # With data parallelism they also do so while one waits for its like in the other engines.
+    if not apart and not doing(Activity.DEVICE_WAIT) and not data_parallel:
         apart = doing(Activity.IDLE)
     if not apart or len(apart) > len(waiting) or doing(Activity.WORK):
         return None

@@ -7,13 +7,16 @@ from vllm_supervisor.detect.aside import Aside
 from vllm_supervisor.detect.engine import Engine
 from vllm_supervisor.detect.roster import Clues, Member, identify
 from vllm_supervisor.model.launch import Topology
-from vllm_supervisor.model.nodes import local_pid, name_pid
+from vllm_supervisor.model.nodes import MAX_NODES, local_pid, name_pid
 from vllm_supervisor.model.observations import ProcessSample, Reach
 from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.model.status import ProbeStatus
 from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.lines import Line, Source
+from vllm_supervisor.vllm.metrics import MAX_ENGINES
 from vllm_supervisor.vllm.secrets import Redactor
+from vllm_supervisor.vllm.settings import has_flag
 
 LONGEST_QUOTE = 600
 
@@ -27,11 +30,15 @@ class View:
     has_http: bool = True
     address_is_guess: bool = False
     logging_prefix: str = ""
-    is_one_of_many: bool = False  # of nodes, and the others are out of our sight
+    nodes_in_sight: int = MAX_NODES
 
     engines: dict[int, Engine] = field(init=False)
     version: str | None = None
+    command: Command | None = None  # as far as it is known
+    least_patience: float = 0  # which its flags call for
+    engine_limit: int = MAX_ENGINES  # those from here on have been removed, but keep their series
     held: bool = False
+    awaited: tuple[str, float] | None = None  # what an engine has said it waits for, and when
     hold_confirmed_at: float = 0
     probes: dict[Probe, ProbeStatus] = field(default_factory=dict)
 
@@ -41,6 +48,7 @@ class View:
     furthest_phase: int = 0
     phase_count: int = 0  # how often the furthest phase has changed
     listening_at: float | None = None  # by its own word
+    logged_port: int | None = None
     settings: dict[str, float] = field(default_factory=dict)  # by flag
     switches: set[str] = field(default_factory=set)  # that are on
     joined_ray: bool | None = None  # False if it has started one
@@ -111,7 +119,8 @@ class View:
         return len(self.policy.phases) + 1 + list(Stage).index(stage)
 
     def owed_since(self, engine: Engine) -> float | None:
-        if self.held or (self.is_one_of_many and self.up_at is None):  # it may wait for the others
+        """None during a hold, and for a start that may be waiting for the other nodes."""
+        if self.held or (self.topology.nodes > self.nodes_in_sight and self.up_at is None):
             return None
         owed = engine.advanced_at if self.up_at is None else engine.owed_since
         if owed is not None and not self.unreachable:
@@ -204,8 +213,22 @@ class View:
         self.responded_at = self.hold_confirmed_at = at
         for engine in self.engines.values():
             engine.restart_clocks(at)
+            engine.failing = None
+
+    def use_flags(self, command: Command) -> None:
+        """The launch's own at first, and vLLM's once they have been found behind a script."""
+        self.command = command
+        slow = (each for each in self.policy.patience.flags.values() if has_flag(command, each))
+        self.least_patience = max((each.least for each in slow), default=0)
+
+    def rescale(self, engines: int) -> None:
+        """Elastic expert parallelism removes the highest engines."""
+        if self.topology.is_elastic and engines > min(self.engines):
+            self.engine_limit = engines
+            self.engines = {index: e for index, e in self.engines.items() if index < engines}
 
     def set_held(self, at: float, held: bool) -> None:
+        self.awaited = self.awaited if held else None
         if held != self.held:
             self.held = held
             self.restart_clocks(at)

@@ -16,6 +16,8 @@ def signs_of_work(
     members: Mapping[Source, Member],
     peak_memory: Mapping[int, int],
     policy: Policy,
+    *,
+    starting: bool,
 ) -> Iterator[tuple[Member, str]]:
     """Who worked, and at what. The most telling signs come last."""
     least = policy.work
@@ -23,12 +25,16 @@ def signs_of_work(
     for pid, now in after.items():
         member = members[Source(pid)]
         then = before.get(pid) or ProcessSample(pid, now.parent, now.started, now.command)
-        growth = now.resident_bytes - peak_memory.get(pid, now.resident_bytes)
+        # Each shard of the weights is mapped and let go, so a later one sets no new peak.
+        base = then.resident_bytes if starting and pid in before else peak_memory.get(pid)
+        growth = 0 if base is None else now.resident_bytes - base
         if growth >= least.memory_growth * seconds and not _only_queues(member, members):
             yield member, f"memory is growing in {member.label}"
         if now.read_bytes - then.read_bytes >= least.read_rate * seconds:
             yield member, f"{member.label} is reading files"
-        if now.written_bytes - then.written_bytes >= least.write_rate * seconds:
+        # Writes to tmpfs or FUSE do not count as storage, but no log of a start is this fast.
+        downloads = starting and now.output_bytes - then.output_bytes >= least.read_rate * seconds
+        if downloads or now.written_bytes - then.written_bytes >= least.write_rate * seconds:
             yield member, f"{member.label} is writing files"
         if now.cpu_seconds - then.cpu_seconds >= least.compiler_cpu * seconds:
             compiling += [(member, name) for name in _compilers(pid, after, members, policy)][-1:]

@@ -77,6 +77,7 @@ class SendCanary:
     engine: int
     pin: int | None
     timeout: float
+    answered: str | None = None  # the digest of the canary that this launch has answered before
 
 
 @dataclass(frozen=True)

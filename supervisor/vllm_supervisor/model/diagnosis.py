@@ -47,4 +47,5 @@ class Diagnosis:
     certain: bool = True  # False if we ended the server on a stall and a message alone
     signature: str | None = None  # that named the cause
     refused: str | None = None  # a remedy that one of the nodes cannot apply
+    has_outside_peers: bool = False  # ranks that other supervisors start step with this server's
     numbers: Mapping[str, float] = field(default_factory=dict)  # for remedies to compute with

@@ -70,6 +70,9 @@ class Topology:
     nodes: int = 1  # at least this many start and stop together
     all_local: bool = True  # every rank descends from the launched process
     sizes_known: bool = True  # False where nothing shows the flags
+    has_outside_peers: bool = False  # data-parallel ranks behind other endpoints step with ours
+    is_elastic: bool = False  # engines come and go while it serves
+    transfers_cache: bool = False  # to or from other servers
 
     @property
     def ranks_per_engine(self) -> int:

@@ -93,6 +93,13 @@ class Recalled:
 
 
 @dataclass(frozen=True)
+class FlagsFound:
+    """How the script that we were given has really started vLLM."""
+
+    launch: Launch
+
+
+@dataclass(frozen=True)
 class CompanionPrinted:
     """Whole lines that were added to the log of a program which works with the server."""
 
@@ -195,6 +202,7 @@ class ProcessSample:
     written_bytes: int = 0
     resident_bytes: int = 0
     host_pid: int | None = None  # if it is in a container
+    output_bytes: int = 0  # written anywhere, the log included
 
     @property
     def stopped(self) -> bool:
@@ -235,6 +243,8 @@ class EngineMetrics:
     cache_usage: float = 0
     requests: float = 0  # running and waiting
     asleep: bool = False
+    running: float | None = None
+    deferred: float = 0  # waiting for something other than room, such as a transfer
 
 
 class Reach(StrEnum):
@@ -255,7 +265,8 @@ class Scraped:
 
 class Reply(StrEnum):
     ANSWERED = "answered"
-    UNANSWERED = "unanswered"  # timed out, cut off or failed: the work is still owed
+    UNANSWERED = "unanswered"  # timed out or cut off: the work is still owed
+    FAILED = "failed"  # an error, to a request that this launch has answered before
     UNAVAILABLE = "unavailable"  # turned away, which says nothing about the engine
     HELD = "held"  # the server is paused or asleep
 
@@ -265,6 +276,8 @@ class CanaryReturned:
     engine: int
     reply: Reply
     detail: str = ""
+    status: int | None = None  # of an HTTP error
+    canary: str | None = None  # the digest of the one that was answered
 
 
 @dataclass(frozen=True)
@@ -333,6 +346,7 @@ class EvidenceGathered:
 Finding = (
     Printed
     | Recalled
+    | FlagsFound
     | CompanionPrinted
     | ProcessesSampled
     | StacksSampled

@@ -52,7 +52,7 @@ class RankState(StrEnum):
     RAISED = "raised"
     APART = "apart"  # elsewhere than its peers, who wait for it
     WORKING = "working"  # at something that explains a stall
-    WAITING = "waiting"  # in a collective, during a stall
+    WAITING = "waiting"  # for its peers or for something outside, during a stall
     UNSEEN = "unseen"  # known from the log alone
     OK = "ok"
 

@@ -11,3 +11,7 @@ def duration(seconds: float) -> str:
 
 def name_ranks(ranks: Sequence[int]) -> str:
     return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(map(str, ranks))
+
+
+def waits_for(pattern_id: str) -> str:
+    return f"waits for the {pattern_id.replace('-', ' ')}"

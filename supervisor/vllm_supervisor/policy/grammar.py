@@ -37,13 +37,16 @@ class Logs(Section):
     own_ray: Patterns
     shared_ray: Patterns
     rank: Patterns
+    address: Patterns = {}
     listening: Patterns
     tokens: Patterns
     progress_bar: Patterns
     work: Patterns
     shm_warning: Patterns
     hold: Patterns
+    wait: Patterns = {}
     release: Patterns
+    rescaled: Patterns = {}
     raised: Patterns
     failed: Patterns
     exception: Patterns
@@ -63,17 +66,19 @@ class Frames(Section):
     """What it means to find a frame, written as FILE:FUNCTION, on a stack."""
 
     work: Patterns
+    outside: Patterns = {}
     collective: Patterns
     device_wait: Patterns
     idle: Patterns
     stepping: Patterns
+    joining: Patterns = {}
 
     @cached_property
     def meanings(self) -> PatternSet[tuple[str, str]]:
         return PatternSet(
             ((meaning, name), pattern)
             for meaning in type(self).model_fields
-            if meaning != "stepping"
+            if meaning not in ("stepping", "joining")
             for name, pattern in getattr(self, meaning).items()
         )
 
@@ -110,17 +115,26 @@ class Metrics(Section):
     tokens: Names
     cache_usage: Names
     requests: Names
+    running: Names = ()
+    waiting_by_reason: Names = ()
     sleep_state: str
 
 
 class Canary(Section):
     path: UrlPath
     body: Json[dict[str, Any]]
+    audio: str | None = None
     answer: str
+
+
+class FlagMatch(Section):
+    flag: Flag
+    match: Regex | None = None
 
 
 class Http(Section):
     canaries: dict[Id, Canary]
+    no_canary: dict[Id, FlagMatch] = {}
     hold_checks: dict[UrlPath, str]
 
 

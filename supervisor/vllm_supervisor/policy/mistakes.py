@@ -151,8 +151,9 @@ def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
     for name, hook in policy.hooks.items():
         yield from listed("cause", hook.causes, "hooks", name, "causes")
     for name, cause in policy.causes.items():
-        if cause.after_oom_kill:
-            yield "cause", cause.after_oom_kill, ("causes", name, "after_oom_kill")
+        for key in ("after_oom_kill", "while_waiting"):
+            if instead := getattr(cause, key):
+                yield "cause", instead, ("causes", name, key)
         yield from listed("remedy", cause.ladder, "causes", name, "ladder")
         for stage, rungs in cause.ladder_while.items():
             yield from listed("remedy", rungs, "causes", name, "ladder_while", stage.value)

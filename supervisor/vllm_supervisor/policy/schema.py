@@ -13,6 +13,7 @@ from vllm_supervisor.model.states import HookEvent, Stage
 from vllm_supervisor.policy.failures import Cause, Remedy, Signature
 from vllm_supervisor.policy.grammar import (
     CommandLineGrammar,
+    FlagMatch,
     Frames,
     Http,
     Logs,
@@ -46,6 +47,7 @@ class Probes(Section):
     canary_timeout: Interval
     canary_timeout_without_metrics: Interval
     hold_silence: Interval
+    longest_wait: Interval = 900
     stacks_after: Duration
     gpu_interval: Interval
     longest_gap: Interval
@@ -76,6 +78,8 @@ class Conditions(Section):
     frontend_stopped_for: Interval | None = None
     frontend_gone_for: Interval | None = None
     frontend_silent_for: Interval | None = None
+    canary_failing_for: Interval | None = None
+    cache_refilling_for: Interval | None = None
 
     @cached_property
     def limits(self) -> dict[str, float]:
@@ -94,6 +98,8 @@ class When(Conditions):
 class Without(Section):
     stacks: Duration = 0
     metrics: Duration = 0
+    processes: Duration = 0
+    peers: Duration = 0
 
 
 class Rule(Section):
@@ -113,11 +119,16 @@ class Guess(Rule):
     cause: Id | None = None
 
 
+class SlowFlag(FlagMatch):
+    least: Interval
+
+
 class Patience(Section):
     shortest: Duration
     factor: Factor
     longest: Duration
     forget_after: Duration
+    flags: dict[Id, SlowFlag] = {}
 
 
 class Budget(Section):

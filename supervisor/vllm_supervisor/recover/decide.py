@@ -38,13 +38,12 @@ def decide(
     cause, budget = policy.treatment(case.failure.cause, case.signature), recovery.budget
     plain_helps = cause.restart_helps(case.failure.stage)
     image = last_image(history, command.launch, policy, now)
-    step = climb(
-        case, diagnosis.numbers, history.remedies, command, policy, image, history.shared_ray
-    )
+    step = climb(case, diagnosis, history.remedies, command, policy, image, history.shared_ray)
     climbing = lesson.is_repeat or not plain_helps
     own_advice = policy.treatment(diagnosis.cause, diagnosis.signature).advice
     advice = (*step.advice, way_back(history, policy, now), own_advice, cause.advice)
-    usual = Retry.OUTSIDE if cause.outside else Retry.BACKOFF
+    outside = cause.outside or _points_to_a_peer(diagnosis, policy)
+    usual = Retry.OUTSIDE if outside else Retry.BACKOFF
 
     def decision(response: Response, reason: str, retry: Retry = usual) -> Decision:
         reason = f"{lesson.note}; {reason}" if lesson.note else reason
@@ -56,11 +55,11 @@ def decide(
         return decision(Response.GIVE_UP, "no relaunch can help", Retry.NEVER)
 
     trying = None
-    may_pass = cause.outside and now - (history.failing_since or now) < recovery.outside.remedy_after
+    may_pass = outside and now - (history.failing_since or now) < recovery.outside.remedy_after
     if climbing and step.added and not may_pass:
         history = replace(with_case(history, step.case), remedies=history.remedies + step.added)
         trying = "trying " + " with ".join(_label(applied, policy) for applied in step.added)
-    if not cause.outside and not restarts_left(history, budget, now):
+    if not outside and not restarts_left(history, budget, now):
         spent = f"the budget of {budget.restarts} restarts in {duration(budget.window)} is spent"
         return decision(Response.GIVE_UP, "; ".join(filter(None, [spent, trying])), Retry.SLOW)
     if trying:
@@ -69,9 +68,9 @@ def decide(
 
     never_serves = history.failed_starts >= budget.failed_starts
     failed = f"{history.failed_starts} launches in a row never served"
-    if cause.outside and never_serves:
+    if outside and never_serves:
         return decision(Response.GIVE_UP, f"{failed}, for a cause outside the launch")
-    if cause.outside:
+    if outside:
         return decision(Response.RESTART, "the cause is outside the launch, and may pass")
     untested = any(not applied.ran_as_far for applied in history.remedies)
     if never_serves and not step.added and not untested:
@@ -81,6 +80,12 @@ def decide(
     if climbing:
         return decision(Response.RESTART, "no remedy is left, so restarting")
     return decision(Response.RESTART, "a first failure of its kind gets a plain restart")
+
+
+def _points_to_a_peer(diagnosis: Diagnosis, policy: Policy) -> bool:
+    """A timeout or a lost connection, on a node whose peers start and stop by themselves."""
+    signature = policy.signatures.get(diagnosis.signature or "")
+    return diagnosis.has_outside_peers and bool(signature and policy.is_second_hand(signature))
 
 
 def _launch_is_at_fault(cause: Cause, history: History, window: float, now: float) -> bool:

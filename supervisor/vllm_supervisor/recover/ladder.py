@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.history import Applied, Case
 from vllm_supervisor.model.launch import IMAGE, LAST_SERVED, Change
 from vllm_supervisor.policy.failures import Remedy
@@ -43,7 +44,7 @@ def is_in_effect(applied: Applied, command: Command) -> bool:
 
 def climb(
     case: Case,
-    latest: Numbers,
+    latest: Diagnosis,
     kept: Sequence[Applied],
     command: Command,
     policy: Policy,
@@ -52,7 +53,7 @@ def climb(
 ) -> Climb:
     """The first untried rung; after those, all of them together; after that, nothing.
 
-    `latest` has the numbers of the launch that has just failed.
+    `latest` is of the launch that has just failed.
     """
     cause = policy.treatment(case.failure.cause, case.signature)
     last_resort = policy.recovery.last_resort if cause.last_resort else ()
@@ -70,6 +71,12 @@ def climb(
                 "started separately. Set it where Ray is started, on every node."
             )
             return None
+        if change and latest.has_outside_peers and not change.container:
+            advice.append(
+                f"{name}: {policy.remedies[name].summary} ({change_words(change)}) It was not "
+                "applied, as the data-parallel ranks must agree. Set it on every node."
+            )
+            return None
         return Applied(name, change, case.failure, probation) if change else None
 
     for name in ladder:
@@ -79,7 +86,7 @@ def climb(
             continue
         start, numbers = with_remedies(command, kept), case.numbers
         if name in case.computed:  # go on from the last try
-            start, numbers = _changed(start, case.computed[name]), latest
+            start, numbers = _changed(start, case.computed[name]), latest.numbers
         if applied := rung(name, change_of(remedy, start, numbers), kept):
             computed = {**case.computed, name: applied.change} if remedy.compute else case.computed
             climbed = replace(case, tried=(*case.tried, name), computed=computed)

@@ -74,6 +74,7 @@ def sample(process: Stat) -> ProcessSample:
         read_bytes=io.get(b"rchar", 0) + io.get(b"read_bytes", 0),
         # Not wchar, which counts the log.
         written_bytes=io.get(b"write_bytes", 0),
+        output_bytes=io.get(b"wchar", 0),
         resident_bytes=process.resident_pages * _PAGE,
     )
 

@@ -1,6 +1,7 @@
 """What a command says about where the server listens and how many ranks it has."""
 
 from vllm_supervisor.model.launch import Endpoint, Topology
+from vllm_supervisor.policy.grammar import FlagMatch
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.metrics import MAX_ENGINES
 
@@ -40,6 +41,13 @@ def shutdown_seconds(command: Command) -> int:
     return max(command.number("--shutdown-timeout") or 0, 0)
 
 
+def has_flag(command: Command, wanted: FlagMatch) -> bool:
+    """JSON may be given whole or key by key, so every value of the flag is searched."""
+    uses = command.uses(wanted.flag)
+    values = (value for use in uses for value in use.values[:1])
+    return bool(uses) if wanted.match is None else any(map(wanted.match.matches, values))
+
+
 def topology_of(command: Command) -> Topology:
     def size(flag: str) -> int:
         return min(max(command.number(flag) or 1, 1), MAX_ENGINES)
@@ -66,6 +74,7 @@ def topology_of(command: Command) -> Topology:
     stands_alone = (
         (has_own_door or own_rank is not None) and not headless and size("--nnodes") <= data
     )
+    has_many_ports = bool(command.switch("--data-parallel-multi-port-external-lb"))
     has_engines_elsewhere = not on_ray and local < (data if headless else len(engines))
     return Topology(
         tensor=size("--tensor-parallel-size"),
@@ -76,4 +85,7 @@ def topology_of(command: Command) -> Topology:
         nodes=1 if stands_alone else max(size("--nnodes"), 1 + has_engines_elsewhere),
         all_local=not on_ray and size("--nnodes") == 1 and local >= len(engines),
         sizes_known=command.editable or command.in_shell_text,
+        has_outside_peers=stands_alone and max(len(engines), local * has_many_ports) < data,
+        is_elastic=bool(command.switch("--enable-elastic-ep")),
+        transfers_cache=bool(command.uses("--kv-transfer-config")),
     )

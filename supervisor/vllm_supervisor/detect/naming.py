@@ -6,11 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from vllm_supervisor.detect.citing import MAX_QUOTES
-from vllm_supervisor.detect.engine import LIKE_SAMPLES, Credit, Engine
+from vllm_supervisor.detect.engine import LIKE_SAMPLES, Credit, Engine, Error
 from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.facts import gone_members, stopped_members
 from vllm_supervisor.detect.judge import Match
-from vllm_supervisor.detect.leads import Lead, fatal_error, first_exception, raised_rank
+from vllm_supervisor.detect.leads import (
+    Lead,
+    fatal_error,
+    first_exception,
+    own_exceptions,
+    raised_rank,
+)
 from vllm_supervisor.detect.roster import Member
 from vllm_supervisor.detect.view import View
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
@@ -18,6 +24,7 @@ from vllm_supervisor.model.states import Role, Stage
 from vllm_supervisor.model.words import duration
 
 _AFTER_OOM_KILL = 30  # seconds within which a failure is put down to it
+_SHELL_S_SIGNALS = 128  # a shell exits with this plus the signal that ended its command
 
 
 def diagnose_hang(view: View, hang: Match, now: float) -> Diagnosis:
@@ -71,7 +78,7 @@ def diagnose_exit(view: View, code: int, now: float, node: int = 0) -> Diagnosis
         lead = Lead(CoreCause.SERVER_KILLED, "")
     lead = _unless_for_want_of_a_node(view, lead or first_exception(view, errors))
     symptom = _describe_exit(code) + (f" on node {node}" if node else "")
-    return _diagnosis(view, lead, symptom, now, view.stage)
+    return _diagnosis(view, lead, symptom, now, view.stage, _signal_in(code))
 
 
 def diagnose_lost_node(view: View, node: int, now: float) -> Diagnosis:
@@ -125,12 +132,14 @@ def describe(view: View, match: Match) -> str:
     return (f"engine {facts.engine.index}: " if len(view.engines) > 1 else "") + ", ".join(parts)
 
 
-def _diagnosis(view: View, lead: Lead, symptom: str, now: float, stage: Stage) -> Diagnosis:
+def _diagnosis(
+    view: View, lead: Lead, symptom: str, now: float, stage: Stage, ended_by: int | None = None
+) -> Diagnosis:
     cause, reason = str(lead.cause), lead.description or symptom
     if lead.description and symptom:
         reason += f" ({symptom})"
     instead = view.policy.causes[cause].after_oom_kill
-    if instead and view.oom_kill_at is not None and now - view.oom_kill_at <= _AFTER_OOM_KILL:
+    if instead and _follows_from_oom_kill(view, lead, ended_by, now):
         cause, reason = instead, f"{reason}, and the kernel's OOM killer has just struck"
     first_token_at = view.first_token_at
     trusted = errors_of(view.engines.values(), Credit.TRUSTED)
@@ -147,6 +156,37 @@ def _diagnosis(view: View, lead: Lead, symptom: str, now: float, stage: Stage) -
         has_outside_peers=view.topology.has_outside_peers,
         numbers={**view.settings, **lead.numbers},
     )
+
+
+def _follows_from_oom_kill(view: View, lead: Lead, ended_by: int | None, now: float) -> bool:
+    """The count is a whole control group's, so it explains only what has no reason of its own."""
+    if view.oom_kill_at is None or now - view.oom_kill_at > _AFTER_OOM_KILL:
+        return False
+    if signature := view.policy.signatures.get(lead.signature or ""):
+        return view.policy.is_second_hand(signature) or not signature.is_specific
+    if ended_by not in (None, signal.SIGKILL) and not view.gone:
+        return False
+    errors = errors_of(view.engines.values())
+    exceptions = own_exceptions(errors)
+    if ended_by == signal.SIGKILL:  # some versions kill themselves after a fatal exception
+        failed = {error.source for error in errors if error.raised or error.final}
+        exceptions = [error for error in exceptions if error.source in failed]
+    return not exceptions or _went_without_a_word(view, errors, view.oom_kill_at)
+
+
+def _went_without_a_word(view: View, errors: Sequence[Error], killed_at: float) -> bool:
+    """Whether the first to go went at the kill, and only those that outlived them complain."""
+    first_at = min(view.gone.values(), default=None)
+    if first_at is None or abs(first_at - killed_at) > view.policy.probes.interval:
+        return False
+    first = {member.source for member, at in view.gone.items() if at == first_at}
+    return first.isdisjoint(error.source for error in errors)
+
+
+def _signal_in(code: int) -> int | None:
+    if code < 0:
+        return -code
+    return code - _SHELL_S_SIGNALS if 0 < code - _SHELL_S_SIGNALS < signal.NSIG else None
 
 
 def _unless_for_want_of_a_node(view: View, lead: Lead) -> Lead:

@@ -2,6 +2,7 @@
 
 import json
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -64,6 +65,19 @@ class Client:
 
     async def close(self) -> None:
         await self._session.close()
+
+    async def stream(self, path: str, take: Callable[[bytes], bool]) -> int:
+        """GET, and return the status. `take` gets the body in pieces, until it says False."""
+        try:
+            async with self._session.get(
+                self.url + path, headers=self._headers, ssl=self._tls or True, allow_redirects=False
+            ) as response:
+                async for piece in response.content.iter_chunked(2**16):
+                    if not take(piece):
+                        break
+                return response.status
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise NoResponse(str(error)[:200] or type(error).__name__) from None
 
     async def request(
         self, path: str, body: object = None, headers: dict[str, str] | None = None

@@ -7,9 +7,12 @@ from http import HTTPStatus
 from vllm_supervisor.model.observations import Reach, Scraped
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.http import Client, NoResponse
-from vllm_supervisor.vllm.metrics import parse_metrics
+from vllm_supervisor.vllm.metrics import SeriesFilter, parse_metrics
 
 _VERSION_TRIES = 3
+_MIB = 2**20
+_LARGEST = 256 * _MIB
+_LARGE = 16 * _MIB  # a server that has sent this much is not silent
 
 
 class Scraper:
@@ -19,20 +22,34 @@ class Scraper:
         self._version_tries = _VERSION_TRIES
 
     async def scrape(self) -> Scraped:
+        series = SeriesFilter(self.policy.metrics)
+
+        def take(piece: bytes) -> bool:
+            series.feed(piece)
+            return series.size <= _LARGEST
+
         try:
             async with asyncio.timeout(self.policy.probes.timeout):
-                response = await self._client.request(self._path)
-                if response.status == HTTPStatus.TEMPORARY_REDIRECT:  # old versions
-                    self._path = "/metrics/"
-                    response = await self._client.request(self._path)
+                status = await self._client.stream(self._path, take)
+                if status == HTTPStatus.TEMPORARY_REDIRECT:  # old versions
+                    self._path, series = "/metrics/", SeriesFilter(self.policy.metrics)
+                    status = await self._client.stream(self._path, take)
         except TimeoutError:
+            if series.size > _LARGE:
+                slow = "/metrics is too large to read within probes.timeout"
+                return Scraped(Reach.ANSWERED, problem=slow)
             return Scraped(Reach.SILENT, problem="/metrics does not answer in time")
         except NoResponse as error:
             return Scraped(Reach.REFUSED, problem=str(error))
         version = await self._version() if self._version_tries else None
-        if response.status != HTTPStatus.OK:
-            return Scraped(Reach.ANSWERED, {}, f"/metrics answers {response.status}", version)
-        engines = parse_metrics(response.body.decode(errors="replace"), self.policy.metrics)
+        if status != HTTPStatus.OK:
+            return Scraped(Reach.ANSWERED, {}, f"/metrics answers {status}", version)
+        if series.size > _LARGEST:  # a part would give sums that are too low
+            large = (
+                f"/metrics is larger than {_LARGEST // _MIB} MiB, which is the most that is read"
+            )
+            return Scraped(Reach.ANSWERED, {}, large, version)
+        engines = parse_metrics(series.text(), self.policy.metrics)
         problem = None if engines else "/metrics has no engine series; drop --disable-log-stats"
         return Scraped(Reach.ANSWERED, engines, problem, version)
 

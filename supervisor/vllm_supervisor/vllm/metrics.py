@@ -14,11 +14,35 @@ from vllm_supervisor.policy.grammar import Metrics
 MAX_ENGINES = 1024
 _MOST_SERIES = 10 * MAX_ENGINES
 _LARGEST = 1e30  # so that no sum overflows
+_LONGEST_LINE = 8192  # bytes; no series that is read comes near it
+
+
+class SeriesFilter:
+    """Keeps the few lines that `parse_metrics` reads, of a body that arrives in pieces."""
+
+    def __init__(self, names: Metrics) -> None:
+        self.size = 0  # of the body so far
+        self._wanted = _lines_of(names)
+        self._lines: list[str] = []
+        self._open_line = b"\n"
+
+    def feed(self, piece: bytes) -> None:
+        self.size += len(piece)
+        whole, newline, rest = (self._open_line + piece).rpartition(b"\n")
+        # Without the line break before it, the rest of an overlong line can match nothing.
+        self._open_line = newline + rest if len(rest) <= _LONGEST_LINE else b""
+        # One character a byte: a piece may end inside a character, and memory stays bounded.
+        found = self._wanted.finditer(whole.decode("latin-1"))
+        self._lines += (line[1] for line in islice(found, _MOST_SERIES - len(self._lines)))
+
+    def text(self) -> str:
+        self.feed(b"\n")
+        return "\n".join(self._lines)
 
 
 def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
     """Engines that report tokens. Lines that make no sense are passed over."""
-    wanted = _lines_of(*names.tokens, *names.cache_usage, *names.requests, names.sleep_state)
+    wanted = _lines_of(names)
     values: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     for line in islice(wanted.finditer(f"\n{text}"), _MOST_SERIES):
         if not (sample := _sample(line[1])):
@@ -40,8 +64,12 @@ def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
     }
 
 
+def _lines_of(names: Metrics) -> re.Pattern[str]:
+    return _lines_named(*names.tokens, *names.cache_usage, *names.requests, names.sleep_state)
+
+
 @lru_cache(16)
-def _lines_of(*names: str) -> re.Pattern[str]:
+def _lines_named(*names: str) -> re.Pattern[str]:
     either = "|".join(map(re.escape, names))
     return re.compile(rf"\n((?:{either})[{{ ][^\r\n]{{1,1000}}+)(?![^\r\n])")
 

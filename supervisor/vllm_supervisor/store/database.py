@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.store.directory import DISK_TROUBLE
+from vllm_supervisor.store.directory import DISK_TROUBLE, make_private
 
 # Entry N takes the schema from version N to N + 1. Released entries never change.
 MIGRATIONS = (
@@ -38,7 +38,7 @@ Document = dict[str, Any]
 def open_for_loading(path: Path) -> sqlite3.Connection:
     """Also on a disk that is full or read-only. Raises OSError and sqlite3.Error."""
     try:
-        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o644))  # SQLite would not say why not
+        _create(path)  # SQLite would not say why not
     except OSError as error:
         if error.errno not in DISK_TROUBLE or not path.exists():
             raise
@@ -77,6 +77,7 @@ def set_aside(path: Path) -> Path:
 def open_for_writing(path: Path) -> sqlite3.Connection:
     """Create or migrate. Raises OSError and sqlite3.Error."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # the disk may have been full
+    _create(path)
     connection = sqlite3.connect(path, check_same_thread=False)
     try:
         for version in range(_version(connection, path), SCHEMA_VERSION):
@@ -128,6 +129,13 @@ def read_recording(path: Path, incident: int) -> bytes | None:
             return None
         row = connection.execute("SELECT data FROM recordings WHERE incident = ?", [incident])
         return next((bytes(data) for (data,) in row), None)
+
+
+def _create(path: Path) -> None:
+    """SQLite would make it readable by all. Its journal gets the mode that the file has."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    make_private(descriptor)
+    os.close(descriptor)
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 import errno
 import fcntl
 import os
+import re
+import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +14,19 @@ from vllm_supervisor.model.errors import UsageError
 
 # These can pass, and are no reason to leave a server down.
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
+_OUR_FILE = re.compile(
+    r"state\.db(\.corrupt-\d+)?(-journal|-wal|-shm)?|last-good-policy\.(yaml|draft)|lock"
+)
+_NO_SIGN_OF_OTHERS = ("control.sock", "containers", "lost+found")
+_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+
+
+def make_private(file: Path | int) -> None:
+    """Some volumes have no modes, and that is no reason to leave a server down."""
+    with suppress(OSError):
+        found = os.stat(file)  # noqa: PTH116 - it takes a descriptor too
+        if stat.S_ISREG(found.st_mode) and found.st_mode & _OTHERS:
+            os.chmod(file, found.st_mode & stat.S_IRWXU)  # noqa: PTH101
 
 
 @dataclass(frozen=True)
@@ -48,10 +63,11 @@ class StateDirectory:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Create it if need be, and keep any other supervisor out."""
+        """Create it if need be, keep any other supervisor out, and other users from its files."""
         with ExitStack() as stack:
             try:
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._refuse_another_user_s_files()
                 # The directory's own lock needs no write, and only a file's holds over NFS.
                 self._lock(stack, self.path, os.O_RDONLY)
                 self._lock(stack, self.path / "lock", os.O_WRONLY | os.O_CREAT)
@@ -68,10 +84,35 @@ class StateDirectory:
                     raise UsageError(
                         f"cannot write to the state directory {self.path}: {problem}"
                     ) from None
+            with suppress(OSError):
+                self._keep_others_out()
             yield
+
+    def _refuse_another_user_s_files(self) -> None:
+        """Anybody can put a file in /tmp, and then read whatever we write into it."""
+        folder = self.path.stat()
+        if folder.st_mode & stat.S_ISVTX and folder.st_mode & stat.S_IWOTH:
+            owners = (os.geteuid(), folder.st_uid)
+            for path in self.path.iterdir():
+                if _OUR_FILE.fullmatch(path.name) and path.lstat().st_uid not in owners:
+                    raise UsageError(f"{path} belongs to another user; see --state-dir")
+
+    def _keep_others_out(self) -> None:
+        """At every start: an earlier release left files open, and so does Kubernetes' fsGroup."""
+        is_only_ours = True
+        for path in self.path.iterdir():
+            if not _OUR_FILE.fullmatch(path.name):
+                is_only_ours &= path.name in _NO_SIGN_OF_OTHERS
+            elif not path.is_symlink():
+                make_private(path)
+        # Closing /tmp, a home or a group's volume would lock out those whom it is there for.
+        folder, home = self.path.stat(), os.path.expanduser("~")  # noqa: PTH111 - never raises
+        is_shared = folder.st_mode & (stat.S_ISVTX | stat.S_ISGID) or folder.st_uid != os.geteuid()
+        if is_only_ours and not is_shared and self.path.resolve() != Path(home).resolve():
+            self.path.chmod(folder.st_mode & stat.S_IRWXU)
 
     @staticmethod
     def _lock(stack: ExitStack, path: Path, flags: int) -> None:
-        descriptor = os.open(path, flags, 0o644)
+        descriptor = os.open(path, flags, 0o600)
         stack.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

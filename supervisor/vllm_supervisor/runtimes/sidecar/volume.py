@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -117,8 +118,12 @@ class Volume:
         return self._last[1]
 
     def give(self, order: Order) -> None:
-        """Raises OSError. It holds no secret that the pod's list of processes does not show."""
-        write_whole(self.folder / ORDER, json.dumps(asdict(order)).encode(), 0o644)
+        """Raises OSError. A remedy's variables may be secret, but the launcher has to read them."""
+        mode = 0o644
+        with suppress(OSError):
+            if order.launcher and (self.folder / FACTS).stat().st_uid == os.geteuid():
+                mode = 0o600
+        write_whole(self.folder / ORDER, json.dumps(asdict(order)).encode(), mode)
 
     def withdraw_order(self) -> None:
         with suppress(OSError):

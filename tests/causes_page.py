@@ -31,7 +31,7 @@ def page():
     policy = load_policy()
     index = [f"| [`{name}`](#{name}) | {cause.summary} |" for name, cause in policy.causes.items()]
     remedies = [
-        f"| `{name}` | {r.summary} | {changes(r)} | {limits(r)} |"
+        f"| `{name}` | {r.summary} | {changes(r, policy)} | {limits(r)} |"
         for name, r in policy.remedies.items()
     ]
     parts = [
@@ -71,8 +71,10 @@ def exceptions(signature):
     return " ".join(filter(None, [restart, ladder, signature.advice]))
 
 
-def changes(remedy):
-    fixed = change_words(Change(remedy.flags, env=remedy.env, container=remedy.container.settings))
+def changes(remedy, policy):
+    fixed = change_words(
+        Change(remedy.flags, env=remedy.env, container=remedy.container.settings), policy
+    )
     removed = ids((*remedy.remove_flags, *remedy.remove_env))
     computed = [f"`{setting}`: {way(formula)}" for setting, formula in remedy.compute.items()]
     return "; ".join(

@@ -327,4 +327,4 @@ command_line:
   ray_copies: '^(VLLM|NCCL)_|^MAX_JOBS$'
   ray_copies_since: 0.32 # the oldest that was checked
   # The values of flags, variables and JSON keys with such names are never written by us.
-  secret_names: '(?i:(^|[-_.])(api[-_]?keys?|token|secret|passw(or)?d|credentials?|authorization|sig(nature)?|access_key_id)|[a-z][-_]key|_headers)$|[a-z](Token|Key|Secret|Password)$'
+  secret_names: '(?i:(^|[-_.])(token|pass|pwd?|pat|creds|credentials?|auth|authorization|cookies?|dsn|sig(nature)?|access_key_id|key_base|connection_string)|[a-z0-9][-_]key|_headers|(api|access|secret|private|license)[-_]?keys?|(api|auth|access)token|secrets?|pass(w(or)?ds?|phrase)|(ssh|require|db)pass|(master|basic)auth)([-_]?\d{1,2})?$|[a-z](Token|Key|Pass|Pwd|Auth|Credentials?)$'

@@ -20,7 +20,7 @@ RUNNING = b'vllm:num_requests_running{engine="0"} 3.0'
 
 
 @asynccontextmanager
-async def scraper_of(pieces, *, ends=True, timeout="60s"):
+async def scraper_of(pieces, *, ends=True, patience="60s"):
     async def handle(request):
         if request.path != "/metrics":
             return web.Response(status=404)
@@ -37,7 +37,7 @@ async def scraper_of(pieces, *, ends=True, timeout="60s"):
     await web.TCPSite(runner, "127.0.0.1", port := free_port()).start()
     client = Client(None, f"http://127.0.0.1:{port}", None)
     try:
-        yield Scraper(client, policy(f"probes: {{timeout: {timeout}}}"))
+        yield Scraper(client, policy(f"probes: {{timeout: {patience}}}"))
     finally:
         await client.close()
         await runner.cleanup()
@@ -70,7 +70,7 @@ async def test_past_the_limit_the_size_is_blamed_and_no_part_is_believed():
 
 
 async def test_a_server_that_sends_much_and_runs_out_of_time_is_not_silent():
-    async with scraper_of([TOKENS, *[MEBIBYTE] * 17], ends=False, timeout="3s") as scraper:
+    async with scraper_of([TOKENS, *[MEBIBYTE] * 17], ends=False, patience="3s") as scraper:
         scraped = await scraper.scrape()
     assert (scraped.reach, scraped.engines) == (Reach.ANSWERED, {})
     assert "too large to read within probes.timeout" in scraped.problem

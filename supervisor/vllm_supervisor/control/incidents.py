@@ -142,7 +142,7 @@ def _set_up(target: Target) -> SetUp:
     touched = [name for remedy in target.policy.remedies.values() for name in remedy.settings]
     return SetUp(
         target.name,
-        without_secrets(target.command, touched),
+        without_secrets(target.command, touched, target.policy),
         probes=dict(target.policy.probes),
         has_url=target.has_url,
         stays_alive=target.stays_alive,

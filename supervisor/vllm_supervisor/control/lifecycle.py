@@ -24,6 +24,7 @@ from vllm_supervisor.model.states import Ending, HookEvent, State
 from vllm_supervisor.model.tally import RestartReason
 from vllm_supervisor.recover.budget import Retry, spend_restart
 from vllm_supervisor.recover.memory import adopt
+from vllm_supervisor.recover.recalling import recalled
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
 from vllm_supervisor.vllm.settings import (
@@ -40,7 +41,7 @@ def begin(target: Target, now: float) -> Actions:
 
 
 def adopt_history(target: Target, now: float) -> Actions:
-    before = target.history
+    before = recalled(target.history, target.command, target.policy)
     target.history = adopt(before, launch_id(target.command), target.policy, now)
     if dropped := [a.remedy for a in before.remedies if a not in target.history.remedies]:
         same_launch = before.launch_id == target.history.launch_id
@@ -93,7 +94,7 @@ def relaunch(target: Target, now: float) -> Actions:
 def launch(target: Target, now: float, running: Command | None = None) -> Actions:
     """Start a server, or take up one that is `running`."""
     command = running or target.remedied
-    redact, topology = Redactor(command), topology_of(command)
+    redact, topology = Redactor(command, target.policy), topology_of(command)
     target.running, target.suspension = command.launch, None
     target.generation += 1
     target.task, target.schedule = Task.LAUNCHING, Schedule()
@@ -116,7 +117,7 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
     )
     target.view.use_flags(command)
     added = [f"{k}={v}" for k, v in command.launch.env.items() if target.launch.env.get(k) != v]
-    shown = redact(shlex.join(map(redact, (*added, *command.launch.argv))))
+    shown = redact(shlex.join(redact.words([*added, *command.launch.argv])))
     remedies = list(target.history.remedy_names)
     plain = "as given" if target.as_given else "with remedies that go at its next restart"
     reason = f"with {', '.join(remedies)}" if remedies else plain

@@ -174,7 +174,8 @@ class Target:
     def shown(self, remedies: Sequence[Applied]) -> str:
         """The launch with these remedies, as a shell command without secrets."""
         variables = [name for applied in remedies for name in applied.change.env]
-        return shell_words(without_secrets(with_remedies(self.command, remedies), variables))
+        command = with_remedies(self.command, remedies)
+        return shell_words(without_secrets(command, variables, self.policy))
 
     def enter(self, state: State, reason: str, now: float) -> Actions:
         changed = state is not self.state or self.since is None

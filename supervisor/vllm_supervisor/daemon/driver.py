@@ -32,6 +32,7 @@ from vllm_supervisor.runtimes.base import Runtime, SharedRuntime
 from vllm_supervisor.runtimes.outsiders import Outsiders
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address
 
 Work = Coroutine[None, None, seen.Event]
@@ -157,7 +158,8 @@ class Driver:
                 getattr(self._log, level)(event, reason=reason, **details)
             case do.SaveHistory(history):
                 if not self.target.observing:  # a trial leaves a real run's memory as it is
-                    self._store.save_history(self.target.name, history)
+                    redact = Redactor(self.target.remedied, self.target.policy)
+                    self._store.save_history(self.target.name, history.without_secrets(redact))
             case do.SaveIncident(incident):
                 self._store.save_incident(incident)
             case do.SaveRecording(incident, recording, scrub):

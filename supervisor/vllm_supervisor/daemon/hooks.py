@@ -14,6 +14,7 @@ from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.launches import without_systemd
 from vllm_supervisor.model.actions import Notify, PrepareRelaunch
 from vllm_supervisor.model.incident import Incident
+from vllm_supervisor.model.launch import MASK
 from vllm_supervisor.model.observations import HooksRan
 from vllm_supervisor.model.states import HookEvent
 from vllm_supervisor.model.tally import HookResult
@@ -22,7 +23,6 @@ from vllm_supervisor.policy.hooks import Hook
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children, open_reader
-from vllm_supervisor.vllm.secrets import MASK
 
 MAX_WAITING = 16  # notifications for one hook and target
 _LAST_WORDS = 0.2  # seconds; what a hook leaves running may keep its output open

@@ -141,7 +141,8 @@ class Part:
 
     def _begin(self, launched: seen.Launched) -> None:
         assert self.launch
-        self._mask = Redactor(Command(self.launch, self._policy().command_line)).known
+        policy = self._policy()
+        self._mask = Redactor(Command(self.launch, policy.command_line), policy).known
         self.pid = launched.pid
         self._note(runs=True, holds=True, code=None)
 

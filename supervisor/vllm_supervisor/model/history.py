@@ -3,8 +3,8 @@
 These classes are stored as JSON. A new field needs a default; any other change needs a migration.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from vllm_supervisor.model.controls import Hold
 from vllm_supervisor.model.launch import Change
@@ -37,7 +37,10 @@ class Case:
 
 @dataclass(frozen=True)
 class Applied:
-    """A remedy in effect. It keeps its own change, so an edited policy cannot alter it."""
+    """A remedy in effect. It keeps its own change, so an edited policy cannot alter it.
+
+    Only a secret is not stored with it, and is read from the policy again.
+    """
 
     remedy: str
     change: Change
@@ -88,3 +91,12 @@ class History:
     def remedy_names(self) -> tuple[str, ...]:
         """Each once: a computed remedy may stand on top of its own proven step."""
         return tuple(dict.fromkeys(applied.remedy for applied in self.remedies))
+
+    def without_secrets(self, redact: Callable[[str], str]) -> "History":
+        """As it may be stored. `recover/recalling.py` puts them back."""
+        remedies = (replace(a, change=a.change.without_secrets(redact)) for a in self.remedies)
+        cases = (
+            replace(case, computed={n: c.without_secrets(redact) for n, c in case.computed.items()})
+            for case in self.cases
+        )
+        return replace(self, remedies=tuple(remedies), cases=tuple(cases))

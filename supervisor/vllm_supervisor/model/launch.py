@@ -1,13 +1,14 @@
 """How a server is started, and what follows from that."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 Version = tuple[int, ...]
 
 # The settings of a container that a remedy can change.
 IMAGE, SHM_SIZE, IPC = "image", "shm_size", "ipc"
 LAST_SERVED = "last-served"  # stands for an image's id until the history has supplied it
+MASK = "***"  # stands for a secret
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,19 @@ class Change:
         container = {f"container.{name}": value for name, value in self.container.items()}
         removed = dict.fromkeys(self.remove_flags + self.remove_env)
         return {**self.flags, **self.env, **container, **removed}
+
+    @property
+    def lacks_a_secret(self) -> bool:
+        return MASK in (*self.flags.values(), *self.env.values())
+
+    def without_secrets(self, redact: Callable[[str], str]) -> "Change":
+        """A value that is a secret, or has one in it, is masked as a whole."""
+
+        def safe(name: str, value: str) -> str:
+            return value if redact(f"{name}={value}") == f"{name}={value}" else MASK
+
+        flags = {name: safe(name, value) for name, value in self.flags.items()}
+        return replace(self, flags=flags, env={k: safe(k, v) for k, v in self.env.items()})
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,8 @@ def climb(
         change = change and _usable(name, change, beside, command, policy, advice)
         if change and shared_ray and (stranded := _short_of_ray_workers(change, command)):
             advice.append(
-                f"{name}: {policy.remedies[name].summary} ({change_words(change)}) It was not "
-                f"applied: {stranded} would not reach the workers of a Ray cluster that was "
+                f"{name}: {policy.remedies[name].summary} ({change_words(change, policy)}) It was "
+                f"not applied: {stranded} would not reach the workers of a Ray cluster that was "
                 "started separately. Set it where Ray is started, on every node."
             )
             return None
@@ -129,7 +129,7 @@ def _usable(
     others = [other for other in beside if other.remedy != name]
     if not _fits(remedy, current) or any(_undoes(change, other.change) for other in others):
         return None
-    words = Redactor(current)(change_words(_less_absent(change, current)))
+    words = Redactor(current, policy)(change_words(_less_absent(change, current), policy))
     offer = f"{name}: {remedy.summary} ({words})"
     try:
         if apply_change(current, change).launch == current.launch:

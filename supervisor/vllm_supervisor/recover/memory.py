@@ -24,7 +24,9 @@ def adopt(history: History, launch_id: str, policy: Policy, now: float) -> Histo
         remedies=tuple(
             applied
             for applied in history.remedies
-            if permitted(applied.remedy, policy) and applied.against.cause in policy.causes
+            if permitted(applied.remedy, policy)
+            and applied.against.cause in policy.causes
+            and not applied.change.lacks_a_secret
         ),
     )
 

@@ -131,4 +131,4 @@ def _suggestion(name: str, change: Change, start: Start) -> Suggestion:
     # vLLM lets a dotted key replace the flag's whole value.
     notes = [f"Put the key into your own {flag}." for flag in wholes if start.command.uses(flag)]
     summary = " ".join([remedy.summary, *notes])
-    return Suggestion(name, summary, change_words(change), remedy.needs_allow)
+    return Suggestion(name, summary, change_words(change, start.view.policy), remedy.needs_allow)

@@ -10,6 +10,7 @@ from vllm_supervisor.model.recording import Checkpoint, Recording, Replayed, Unk
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.memory import adopt
+from vllm_supervisor.recover.recalling import recalled
 from vllm_supervisor.vllm.secrets import launch_id
 
 
@@ -47,7 +48,7 @@ def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
         for each in checkpoint.history.served
     )
     history = replace(checkpoint.history, launch_id=now, served=served)
-    target.history = adopt(history, now, target.policy, at)
+    target.history = adopt(recalled(history, target.command, target.policy), now, target.policy, at)
     if (view := target.view) is None:
         step(target, Observation(at, target.generation, Tick()))  # launches it
         return

@@ -46,7 +46,7 @@ class Latest:
 def blank_views(policy: Policy) -> Callable[[], View]:
     """Of a launch of which nothing is known yet."""
     unknown = Command(Launch(("vllm",)), policy.command_line)
-    return partial(View, policy, topology_of(unknown), Redactor(unknown), launched_at=0)
+    return partial(View, policy, topology_of(unknown), Redactor(unknown, policy), launched_at=0)
 
 
 class Start:
@@ -171,7 +171,7 @@ class Start:
                 self.openings.add(name)
             case "arguments":
                 self._flags = flags_in(groups.get("pairs", ""))
-                view.redact = Redactor(self.command)
+                view.redact = Redactor(self.command, view.policy)
                 self._learn_topology()
             case "listening" if view.up_at is None:
                 self._come_up(has_served=False)

@@ -80,6 +80,7 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
     _create(path)
     connection = sqlite3.connect(path, check_same_thread=False)
     try:
+        connection.execute("PRAGMA secure_delete = ON")  # what is masked later must not linger
         for version in range(_version(connection, path), SCHEMA_VERSION):
             script = f"BEGIN; {MIGRATIONS[version]} PRAGMA user_version = {version + 1}; COMMIT;"
             connection.executescript(script)

@@ -58,6 +58,8 @@ def _lines(recording: Recording, scrub: Scrub) -> Iterator[object]:
 
 def _scrubbed(entry: object, scrub: Scrub) -> object:
     match entry:
+        case Checkpoint(history):
+            return replace(entry, history=history.without_secrets(scrub))
         case seen.Printed(lines) | seen.Recalled(lines) | seen.CompanionPrinted(_, lines):
             return replace(entry, lines=tuple(map(scrub, lines)))
         case seen.ProcessesSampled(processes):

@@ -28,6 +28,13 @@ from vllm_supervisor.store.database import (
     open_for_writing,
     set_aside,
 )
+from vllm_supervisor.store.masking import (
+    finish_masking,
+    is_masked,
+    mask_incident,
+    masked_history,
+    rows_to_mask,
+)
 from vllm_supervisor.store.recordings import Scrub, encode
 from vllm_supervisor.store.writer import Writer
 
@@ -72,6 +79,8 @@ class Store:
         self.footprints: dict[str, Footprint] = {}
         self._damage: str | None = None  # of a file that is still to be set aside
         self._is_new = False
+        self._is_masked = False
+        self._unmasked: list[int] = []  # incidents
         self._read()
         self._encoder = ThreadPoolExecutor(1)  # it can take seconds, and no relaunch waits for it
         self._encodings: dict[tuple[str, int], Future[None]] = {}
@@ -84,6 +93,25 @@ class Store:
     def is_behind(self) -> bool:
         """The disk refuses our writes, or hangs."""
         return self._writer.problem is not None or self._writer.busy_for > 2 * _PATIENCE
+
+    def mask_earlier_records(self, scrub: Scrub) -> None:
+        """Once for a file: an earlier release may have stored what we now know to be a secret."""
+        if self._is_masked:
+            return
+        for target, history in list(self.histories.items()):
+            self.save_history(target, masked_history(history, scrub))
+
+        def mask_next(connection: sqlite3.Connection) -> None:
+            """One at a time, so that no other write waits long."""
+            with suppress(sqlite3.Error):  # it needs room, and the next start tries again
+                if not self._unmasked:
+                    finish_masking(connection)
+                    return
+                with connection:
+                    mask_incident(connection, self._unmasked.pop(), scrub)
+                self._writer.put("earlier records", None, mask_next, is_retried=False)
+
+        self._writer.put("earlier records", None, mask_next, is_retried=False)
 
     def save_history(self, target: str, history: History) -> None:
         self.histories[target] = history  # a container may go and come back
@@ -173,6 +201,8 @@ class Store:
                     self.footprints = self._load(connection, "footprints", Footprint)
                     self.histories = self._load(connection, "histories", History)
                     check(connection)
+                    self._is_masked = is_masked(connection)
+                    self._unmasked = [] if self._is_masked else rows_to_mask(connection)
         except (sqlite3.Error, OSError, ValueError) as error:
             if isinstance(error, PermissionError | IsADirectoryError):
                 raise UsageError(f"cannot write to {self._path}: {error.strerror}") from None

@@ -4,69 +4,159 @@ import hashlib
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from vllm_supervisor.policy.values import Pattern
-from vllm_supervisor.vllm.command import Command, json_or_text
+from vllm_supervisor.model.launch import MASK, Launch
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.policy.values import Pattern, PatternSet
+from vllm_supervisor.vllm.command import Command, Option, is_option, json_or_text
 from vllm_supervisor.vllm.settings import api_key_of
 
-MASK = "***"
 _SHORTEST_GUESS = 6  # USE_TOKEN=1 does not make every "1" a secret
-_BY_SHAPE = re.compile(
-    r"\bhf_[A-Za-z0-9]{20,}|(?<=[Bb]earer )[\w.~+/=-]+|(?<=://)[^/\s@]{1,512}(?=@)"
-)
-_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,80})\\?["']?(?:[=:] ?| (?=\S))""")
-_VALUE = re.compile(r"""\[[^\]]*\]?|"[^"]*"?|'[^']*'?|[^\s,;&)}]+""")
-_WORDS = re.compile(r"[\w*][^\s,;&)}]*(?: \w[^\s,;&)}]*)*")
 _NO_VALUE = {"None", "null", "True", "False", "true", "false"}
+
+# A password may hold "@" and "/", so it runs to the URL's last "@". But a path may hold one too.
+_HOST_AND_PORT = r"\[|(?:localhost|[\w-]++(?:\.[\w-]++)++):\d{2,5}/"
+_BEFORE_USER = rf"(?<=://)(?!{_HOST_AND_PORT})(?=[^/\s]*[:@])"
+_USER_IN_VALUE = re.compile(rf"{_BEFORE_USER}(?:(?!://).)+(?=@)", re.DOTALL)
+_USER_IN_TEXT = re.compile(rf"""{_BEFORE_USER}(?:(?!://|["'][,}}\])])\S)+(?=@)""")
+_URL = re.compile(r"[\w+.=:-]+://")
+_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=[Bb]earer )[\w.~+/=-]+")
+
+_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,80})(?:\\*["'])?(?: ?[=:]\s{0,8}| (?=\S))""")
+_QUOTED = r"""\\"(?:(?!\\").)*+(?:\\")?|"(?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?"""
+_VALUE = re.compile(rf"{_QUOTED}|(?:(?:Basic|Bearer|Token) )?[^\s,;&)}}]+")
+_BRACKET = re.compile(rf"{_QUOTED}|[][(){{}}]")
+_WORDS = re.compile(r"[\w*][^\s,;&)}]*(?: \w[^\s,;&)}]*)*")
+_CUTS_A_VALUE_SHORT = re.compile(r"\w[\s,;&)}]")
+
+_NAMES_IN_PROSE = ("key", "keys", "token", "password", "secret")
+_ALSO_IN_SENTENCES = re.compile(r"(?:pass|auth|token|signature): ", re.IGNORECASE)
+# What stands around a message, and so is in no pattern of the policy's.
+_IN_ANY_LOG = "DEBUG INFO WARNING ERROR CRITICAL VLLM APIServer pid ip https python site-packages"
+_ORDINARY_SHAPE = re.compile(r"\d{1,5}|(?:[A-Z][a-z]+)+(?:Error|Exception)")
+
+
+class _Secret(NamedTuple):
+    name: str
+    value: str
 
 
 class Redactor:
-    """Masks the launch's own secrets wherever they stand, and others by their name or shape."""
+    """Masks the launch's own secrets wherever they stand, and others by their name or shape.
 
-    def __init__(self, command: Command) -> None:
+    A secret that is an ordinary word, such as `memory`, is masked only after its name. Anywhere
+    else the gap would give it away, and would change what a recorded line means. The `policy`
+    shows which words are ordinary in a log.
+    """
+
+    def __init__(self, command: Command, policy: Policy | None = None) -> None:
         self._secret_names = command.grammar.secret_names
-        found = (
-            value for each in (command, command.passed_on) if each for value in _secrets_of(each)
-        )
-        values = {value for value in found if value and value not in _NO_VALUE}
-        spellings = {form for value in values for form in _spellings(value)}
-        patterns = [
-            re.escape(text) if len(text) >= _SHORTEST_GUESS else rf"(?<!\w){re.escape(text)}(?!\w)"
-            for text in sorted(spellings, key=len, reverse=True)
-        ]
-        self._known = re.compile("|".join([*patterns, _BY_SHAPE.pattern]))
+        self._vocabulary = _vocabulary(policy) if policy else _IN_ANY_LOG.lower()
+        found = [s for each in (command, command.passed_on) if each for s in _secrets_of(each)]
+        found = [secret for secret in found if secret.value and secret.value not in _NO_VALUE]
+        self._values = {secret.value for secret in found}
+        in_the_open = _open_words(command)
+        ordinary = {v for v in self._values if v in in_the_open or self._is_ordinary(v)}
+        self._unusual = re.compile(_any_of(self._values - ordinary))
+        self._ordinary = re.compile(_any_of(ordinary))
+        self._after_name = _after_name(found, ordinary) if ordinary else None
 
     def known(self, text: str) -> str:
-        """Without regard to names, which is quick enough for every line of a log."""
-        return self._known.sub(MASK, text)
+        """Without regard to others' names, which is quick enough for every line of a log."""
+        text = _TOKEN.sub(MASK, self._unusual.sub(MASK, text))
+        if "://" in text:
+            text = _USER_IN_TEXT.sub(MASK, text)
+        if self._after_name:
+            text = self._after_name.sub(lambda m: m[1] + self._ordinary.sub(MASK, m[2]), text)
+        return text
 
     def __call__(self, text: str) -> str:
-        text = self.known(text)
-        for name in reversed(list(_NAME.finditer(text))):
-            in_prose = name[0] == f"{name[1]} " and not name[1].startswith("--")
-            is_switch = text.startswith("--", name.end())
-            if in_prose or is_switch or not self._secret_names.matches(name[1]):
-                continue
-            several = name[0].replace("_", "-") == "--api-key "
-            value = (several and _WORDS.match(text, name.end())) or _VALUE.match(text, name.end())
-            if value and value[0] not in _NO_VALUE:
-                text = text[: value.start()] + MASK + text[value.end() :]
-        return text
+        text, parts, done = self.known(text), [], 0
+        for name in _NAME.finditer(text):
+            if name.start() >= done and (end := self._end_of_secret(text, name)):
+                parts += [text[done : name.end()], MASK]
+                done = end
+        return "".join([*parts, text[done:]])
+
+    def words(self, argv: Sequence[str]) -> list[str]:
+        """Of a command, where a flag and its value are words of their own. A wrapper's too."""
+        masked, flag, previous = [], "", ""
+        for word in argv:
+            named = previous.startswith("--") and "=" not in previous
+            named = named and self._secret_names.matches(previous) and not word.startswith("--")
+            own = word in self._values and self.known(f"{flag} {word}").endswith(MASK)
+            masked.append(MASK if named or own else self(word))
+            flag, previous = word if is_option(word) else flag, word
+        return masked
+
+    def _end_of_secret(self, text: str, name: re.Match[str]) -> int | None:
+        start = name.end()
+        in_prose = name[0] == f"{name[1]} " and not name[1].startswith("--")
+        if in_prose or text.startswith("--", start) or not self._secret_names.matches(name[1]):
+            return None
+        if text.startswith(("[", "(", "{"), start):
+            return _end_of_brackets(text, start)
+        several = name[0].replace("_", "-") == "--api-key "
+        value = (several and _WORDS.match(text, start)) or _VALUE.match(text, start)
+        if not value or value[0] in _NO_VALUE:
+            return None
+        # As in "in the forward pass: CUDA out of memory".
+        in_sentence = _ALSO_IN_SENTENCES.fullmatch(name[0])
+        goes_on = in_sentence and text.startswith(" ", value.end())
+        word = value[0].rstrip(":").rpartition(".")[2]
+        return None if goes_on and self._is_ordinary(word) else value.end()
+
+    def _is_ordinary(self, text: str) -> bool:
+        if _ORDINARY_SHAPE.fullmatch(text):
+            return True
+        text = text.lower()
+        return text in self._vocabulary and bool(re.search(_pattern(text), self._vocabulary))
+
+
+def general_redactor(policy: Policy) -> Redactor:
+    """For no launch in particular, so it goes by names and shapes alone."""
+    return Redactor(Command(Launch(("vllm",)), policy.command_line), policy)
 
 
 def launch_id(command: Command) -> str:
     """A digest that changes when the user changes the launch, but not when a key is rotated."""
-    redact, grammar = Redactor(command), command.grammar
+    redact = Redactor(command)
+    settings = settings_of(command, command.grammar.secret_names)
+    return digest([*redact.words(command.launch.argv), *map(redact, settings)])
+
+
+def settings_of(command: Command, secret_names: Pattern) -> list[str]:
+    """What tells one launch from another, besides its words."""
     variables = [
-        f"{name}={value}"
+        (name, value)
         for name, value in sorted(command.env.items())
-        if grammar.launch_variables.matches(name) and not grammar.secret_names.matches(name)
+        if command.grammar.launch_variables.matches(name) and not secret_names.matches(name)
     ]
-    config = [f"{name}={value}" for name, value in command.launch.config.items()]
-    container = [f"{name}={value}" for name, value in command.launch.container.items()]
-    words = [redact(word) for word in (*command.launch.argv, *config, *variables, *container)]
+    pairs = (*command.launch.config.items(), *variables, *command.launch.container.items())
+    return [f"{name}={value}" for name, value in pairs]
+
+
+def digest(words: Sequence[str]) -> str:
     return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
+
+
+def patterns_of(secrets: Iterable[str]) -> list[str]:
+    """The longest first, so that none leaves the end of another standing."""
+    spellings = {form for secret in secrets for form in _spellings(secret)}
+    return [_pattern(text) for text in sorted(spellings, key=len, reverse=True)]
+
+
+def _any_of(secrets: Iterable[str]) -> str:
+    return "|".join(patterns_of(secrets)) or r"\A(?!)"
+
+
+def _pattern(text: str) -> str:
+    return re.escape(text) if len(text) >= _SHORTEST_GUESS else rf"(?<!\w){re.escape(text)}(?!\w)"
 
 
 def _spellings(secret: str) -> Iterator[str]:
@@ -76,26 +166,85 @@ def _spellings(secret: str) -> Iterator[str]:
         yield from (shlex.quote(secret)[1:-1], secret.replace("'", r"'\''"))
 
 
-def _secrets_of(command: Command) -> Iterator[str | None]:
-    names = command.grammar.secret_names
-    yield api_key_of(command)
+def _after_name(secrets: Iterable[_Secret], ordinary: Iterable[str]) -> re.Pattern[str]:
+    """A name, and the secrets that follow it: `--api-key` takes several."""
+    names = {part for s in secrets for part in re.findall(r"[^\W_]+", s.name)[-1:]}
+    name = "|".join(map(re.escape, sorted(names.union(_NAMES_IN_PROSE))))
+    lead = rf"""(?<![^\W_])(?i:{name})-?(?: is)?[\s=:'"\\\[]{{1,16}}+"""
+    return re.compile(rf"""({lead})((?:(?:{_any_of(ordinary)}|\*\*\*)[\s,'"\\]*+)++)""")
+
+
+def _end_of_brackets(text: str, start: int) -> int:
+    depth = 0
+    for token in _BRACKET.finditer(text, start):
+        depth += (token[0] in ("[", "(", "{")) - (token[0] in ("]", ")", "}"))
+        if not depth:
+            return token.end()
+    return len(text)
+
+
+def _vocabulary(policy: Policy) -> str:
+    processes = policy.processes
+    return _words_in(
+        policy.line_meanings, policy.frames.meanings, processes.named, processes.compiling
+    )
+
+
+@lru_cache(4)
+def _words_in(*sets: PatternSet[Any]) -> str:
+    sources = "\n".join(source for patterns in sets for source in patterns.sources)
+    plain = re.sub(r"\\[A-Za-z]", " ", sources).replace("\\", "")
+    return f"{plain}\n{_IN_ANY_LOG}".lower()
+
+
+def _open_words(command: Command) -> set[str]:
+    """Those that the launch shows to all: of the program, the model, the flags and their values."""
+    flags = [part for option in command.options for part in (option.spelling, *option.key)]
+    program, values = list(command.words[:1]), []
+    if command.editable:  # or else we cannot tell what the words are for
+        program += [*command.words[: command.start][-2:], command.model]
+        secret = [*command.uses("--api-key"), *command.uses("--hf-token")]
+        names = command.grammar.secret_names
+        others = (o for o in command.options if o not in secret and not names.matches(_setting(o)))
+        values = [value for option in others for value in option.values]
+    paths = [word for word in program if re.fullmatch(r"[\w./-]+", word)]
+    words = [*re.findall(r"[^\W_]+", " ".join([*paths, *flags])), *values]
+    return {word for word in words if re.fullmatch(r"[A-Za-z]{1,12}\d{0,2}", word)}
+
+
+def _setting(option: Option) -> str:
+    return ".".join((option.name, *option.key))
+
+
+def _secrets_of(command: Command) -> Iterator[_Secret]:
+    yield _Secret("key", api_key_of(command) or "")
     for option in (*command.uses("--api-key"), *command.uses("--hf-token")):
-        yield from option.values
-    for option in command.options:
-        for value in option.values:
-            yield from _under_secret_names({".".join((option.name, *option.key)): value}, names)
-    yield from _under_secret_names(dict(command.env), names)
+        yield from (_Secret(option.spelling, value) for value in option.values)
+    named = [(_setting(option), value) for option in command.options for value in option.values]
+    wrapper = pairwise(("", *command.words[: command.start]))
+    named += [(flag if flag.startswith("--") else "", word) for flag, word in wrapper]
+    named += [pair for pair in command.env.items() if pair[0] != "PWD"]  # the working directory
+    for name, value, is_secret in _leaves(named, command):
+        if is_secret and (len(value) >= _SHORTEST_GUESS or _CUTS_A_VALUE_SHORT.search(value)):
+            yield _Secret(name, value)
+        # A password may hold a space or a quote, so only a value that is one URL shows its end.
+        for user in (_USER_IN_VALUE if _URL.match(value) else _USER_IN_TEXT).findall(value):
+            password = user.partition(":")[2]
+            if len(password) >= _SHORTEST_GUESS or _CUTS_A_VALUE_SHORT.search(password):
+                yield from (_Secret("password", form) for form in (password, unquote(password)))
 
 
-def _under_secret_names(tree: dict[str, str], names: Pattern) -> Iterator[str]:
-    pending: list[tuple[str, object]] = list(tree.items())
+def _leaves(pairs: Iterable[tuple[str, str]], command: Command) -> Iterator[tuple[str, str, bool]]:
+    """Each text, also within JSON: its name, and whether that or one above it is a secret's."""
+    pending: list[tuple[str, object, bool]] = [(name, value, False) for name, value in pairs]
     while pending:
-        name, value = pending.pop()
-        if isinstance(value, str) and value.startswith(("{", "[")):
+        name, value, is_secret = pending.pop()
+        is_secret = is_secret or command.grammar.secret_names.matches(name)
+        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
             value = json_or_text(value)
         if isinstance(value, dict):
-            pending += value.items()
+            pending += ((key, each, is_secret) for key, each in value.items())
         elif isinstance(value, list):
-            pending += ((name, each) for each in value)
-        elif isinstance(value, str) and len(value) >= _SHORTEST_GUESS and names.matches(name):
-            yield value
+            pending += ((name, each, is_secret) for each in value)
+        elif isinstance(value, str):
+            yield name, value, is_secret

@@ -2,16 +2,18 @@
 
 import shlex
 from collections.abc import Collection, Mapping
-from itertools import pairwise
 
-from vllm_supervisor.model.launch import IMAGE, SHM_SIZE, Change, Launch
+from vllm_supervisor.model.launch import IMAGE, MASK, SHM_SIZE, Change, Launch
+from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.vllm.command import Command, as_switch
-from vllm_supervisor.vllm.secrets import MASK, Redactor
+from vllm_supervisor.vllm.secrets import Redactor
 
 
-def without_secrets(command: Command, variables: Collection[str] = ()) -> Launch:
+def without_secrets(
+    command: Command, variables: Collection[str] = (), policy: Policy | None = None
+) -> Launch:
     """With only the variables that bear on vLLM, and those named."""
-    redact, grammar = Redactor(command), command.grammar
+    redact, grammar = Redactor(command, policy), command.grammar
 
     def safe(name: str, value: object) -> object:
         if grammar.secret_names.matches(name):
@@ -22,19 +24,13 @@ def without_secrets(command: Command, variables: Collection[str] = ()) -> Launch
             return [safe(name, each) for each in value]
         return value if isinstance(value, bool | int | float | None) else redact(str(value))
 
-    def takes_a_secret(word: str) -> bool:
-        return word.startswith("--") and "=" not in word and grammar.secret_names.matches(word)
-
     env = {
         name: str(safe(name, value))
         for name, value in sorted(command.launch.env.items())
         if grammar.launch_variables.matches(name) or name in variables
     }
     config = {name: safe(name, value) for name, value in command.launch.config.items()}
-    words = [  # a wrapper's flags among them
-        MASK if takes_a_secret(flag) and not word.startswith("--") else redact(word)
-        for flag, word in pairwise(("", *command.launch.argv))
-    ]
+    words = redact.words(command.launch.argv)
     return Launch(tuple(words), env, config, command.launch.container)
 
 
@@ -44,14 +40,16 @@ def shell_words(launch: Launch) -> str:
     return f"{words}  # {_container_words(launch.container)}" if launch.container else words
 
 
-def change_words(change: Change) -> str:
-    """Variables first, then flags, then what to take away."""
+def change_words(change: Change, policy: Policy) -> str:
+    """Without secrets. Variables first, then flags, then what to take away."""
     flags = []
     for flag, value in change.flags.items():
         on = None if "." in flag else as_switch(value)
         flags += [flag, value] if on is None else [flag if on else f"--no-{flag[2:]}"]
     removed = ", ".join((*change.remove_env, *change.remove_flags))
-    added = shell_words(Launch(tuple(flags), change.env))
+    as_launch = Command(Launch(("vllm", "serve", *flags), change.env), policy.command_line)
+    safe = without_secrets(as_launch, change.env, policy)
+    added = shell_words(Launch(safe.argv[2:], {name: safe.env[name] for name in change.env}))
     container = _container_words(change.container)
     return "; ".join(filter(None, [added, removed and f"remove {removed}", container]))
 

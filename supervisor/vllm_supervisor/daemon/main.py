@@ -41,6 +41,7 @@ from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children
 from vllm_supervisor.system.outlet import standard_outlets
 from vllm_supervisor.system.waiting import hear
+from vllm_supervisor.vllm.secrets import general_redactor
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
@@ -64,6 +65,7 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Endin
         _refuse_a_server_s_port(settings, public)
         stack.enter_context(state.claimed())
         store = stack.enter_context(closing(Store(state.database, settings.policy.retention, warn)))
+        store.mask_earlier_records(general_redactor(settings.policy))
         if private := listen_in(state, warn):
             stack.enter_context(private)
         children = stack.enter_context(Children())

@@ -16,7 +16,10 @@ from threading import Thread
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from vllm_supervisor.cli.control import ask_supervisor
+from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.store.database import read_incidents
+from vllm_supervisor.store.directory import StateDirectory
 
 SUPERVISOR = [sys.executable, "-m", "vllm_supervisor"]
 _ports = iter(range(20000, 32000))
@@ -131,8 +134,14 @@ class Daemon:
         raise AssertionError(f"the condition never came true\n{self._last_words()}")
 
     def targets(self):
-        listed = json.loads(request(self.listen, "/api/v1/status")[1])["targets"]
-        return {target["name"]: target for target in listed}
+        """As `status` sees them. Where the disk has allowed no socket, as anybody does."""
+        report = self.public_status()  # first, or another daemon in this folder might answer
+        with suppress(UsageError):
+            report = ask_supervisor(StateDirectory(self.state_dir)) or report
+        return {target["name"]: target for target in report["targets"]}
+
+    def public_status(self):
+        return json.loads(request(self.listen, "/api/v1/status")[1])
 
     def status(self, name=None):
         targets = self.targets()

@@ -17,6 +17,7 @@ from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.model.tally import Tally
 from vllm_supervisor.report.metrics import Reading
+from vllm_supervisor.report.public import public_status
 
 _BARRED = "many targets are in trouble together, so restarts take turns"
 
@@ -64,6 +65,11 @@ class Fleet:
 
     def statuses(self) -> list[TargetStatus]:
         return [*(driver.status() for driver in self._reported), *self._kept_out.values()]
+
+    def public_statuses(self) -> list[TargetStatus]:
+        """A target that is kept out has no server to quote."""
+        running = (public_status(driver.status(), driver.target) for driver in self._reported)
+        return [*running, *self._kept_out.values()]
 
     def readings(self) -> list[Reading]:
         now, policy = self._clock(), self.settings.policy

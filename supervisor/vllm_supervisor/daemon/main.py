@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
+from functools import partial
 
 from aiohttp import web
 
@@ -30,7 +31,7 @@ from vllm_supervisor.daemon.systemd import Notifier, summary
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.states import Ending
-from vllm_supervisor.model.status import Status
+from vllm_supervisor.model.status import Status, TargetStatus
 from vllm_supervisor.report.events import Log, capture_library_logs, event_log
 from vllm_supervisor.report.http import application
 from vllm_supervisor.report.metrics import Metrics, Vitals
@@ -96,11 +97,12 @@ class _Daemon:
     def applications(
         self, public: socket.socket, private: socket.socket | None
     ) -> dict[socket.socket, web.Application]:
-        registry = Metrics(self.fleet.readings, self._vitals).registry
-        apps = {public: application(self._status, registry)}
+        fleet = self.fleet
+        registry = Metrics(fleet.readings, self._vitals).registry
+        apps = {public: application(partial(self._status, fleet.public_statuses), registry)}
         if private:
-            apps[private] = application(self._status, registry)
-            add_controls(apps[private], self.fleet, self._tools)
+            apps[private] = application(partial(self._status, fleet.statuses), registry)
+            add_controls(apps[private], fleet, self._tools)
         return apps
 
     async def run(self, clearing: asyncio.Task[None]) -> None:
@@ -126,8 +128,8 @@ class _Daemon:
         """Giving up is the news that matters most, and we exit right after it."""
         return self._tools.hooks.are_busy and self._tools.clock() < self._exit_by
 
-    def _status(self) -> Status:
-        targets = tuple(self.fleet.statuses())
+    def _status(self, statuses: Callable[[], list[TargetStatus]]) -> Status:
+        targets = tuple(statuses())
         return Status(targets, self._tools.clock(), reload_problem=self._reloader.problem)
 
     def _vitals(self) -> Vitals:
@@ -143,7 +145,7 @@ class _Daemon:
         drivers = fleet.drivers.values()
         wraps = not fleet.settings.from_file and fleet.settings.specs[0].launch
         self._is_ready |= not wraps or any(driver.has_come_up for driver in drivers)
-        status = summary(fleet.statuses())
+        status = summary(fleet.public_statuses())  # systemd shows it to every user
         if self._reloader.problem:
             status = f"the last reload failed; {status}"
         self._notifier.beat(status, ready=self._is_ready, stopping=fleet.is_stopping)

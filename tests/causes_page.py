@@ -17,12 +17,13 @@ signature are in [policies/parts/signatures/](../policies/parts/signatures), and
 hang rule in [default.yaml](../policies/default.yaml). [Recovery](recovery.md) says how a ladder is
 climbed; a remedy that is on none is there for ladders of your own. "Lately" is within the window of
 the restart budget."""
+OUTSIDE = "every 20 s for as long as it lasts, as the cause is outside the launch"
 RESTARTS = {
     Restart.FIRST: "tried first",
     Restart.ONCE: "tried once",
     Restart.WHILE_SERVING: "tried first, but only for a server that was serving",
     Restart.LAST: "only when no remedy is left",
-    Restart.IF_IT_SERVED: "only when no remedy is left and the server was serving lately",
+    Restart.IF_IT_SERVED: "only when no remedy is left and this launch has served",
     Restart.NEVER: "never",
 }
 
@@ -50,11 +51,13 @@ def section(name, policy):
     signatures = {key: entry for key, entry in policy.signatures.items() if entry.cause == name}
     rules = [key for key, rule in policy.hangs.items() if (rule.cause or key) == name]
     after_kill = [key for key, other in policy.causes.items() if other.after_oom_kill == name]
+    waiting = [key for key, other in policy.causes.items() if other.while_waiting == name]
     facts = {
         "Hang rules": ids(rules),
         "Signatures": ids(signatures),
         "After an OOM kill, in place of": ids(after_kill),
-        "Plain restart": RESTARTS[cause.restart],
+        "During a wait for something outside, in place of": ids(waiting),
+        "Plain restart": OUTSIDE if cause.outside else RESTARTS[cause.restart],
         "Ladder": ids(cause.ladder),
         **{f"Ladder while {stage}": ids(rungs) for stage, rungs in cause.ladder_while.items()},
         "Advice": cause.advice,
@@ -67,6 +70,7 @@ def section(name, policy):
 
 def exceptions(signature):
     restart = signature.restart and f"Plain restart: {RESTARTS[signature.restart]}."
+    restart = f"Plain restart: {OUTSIDE}." if signature.outside else restart
     ladder = signature.ladder is not None and f"Ladder: {ids(signature.ladder) or 'none'}."
     return " ".join(filter(None, [restart, ladder, signature.advice]))
 

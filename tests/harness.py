@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -34,6 +35,14 @@ def free_port():
             reservation.detach()  # held until this process ends
             return port
     raise AssertionError("no free port")
+
+
+def as_script(folder, command, before=""):
+    """A start script that keeps the command's flags to itself."""
+    script = folder / "start.sh"
+    script.write_text(f"#!/bin/sh\n{before}\n{shlex.join(map(str, command))}\nexit $?\n")
+    script.chmod(0o755)
+    return script
 
 
 def cli(*arguments, **options):

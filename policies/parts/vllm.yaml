@@ -73,8 +73,8 @@ logs:
     torch: '^\[rank(?P<rank>\d+)\]:'
     nccl: 'NCCL INFO .*comm 0x\w+ rank (?P<rank>\d+) n[rR]anks'
   address:
-    banner: '^Starting vLLM (API )?server (\d+ )?on https?://\S*:(?P<port>\d+)'
-    uvicorn: '^Uvicorn running on https?://\S*:(?P<port>\d+)'
+    banner: '^Starting vLLM (API )?server (\d+ )?on http://\S*:(?P<port>\d+)'
+    uvicorn: '^Uvicorn running on http://\S*:(?P<port>\d+)'
   listening:
     uvicorn: '^Application startup complete'
     rust: 'OpenAI server is ready to accept requests'

@@ -41,7 +41,9 @@ def shard(server):
 
 def download(counter):
     def plant(server):
-        server.stacks[WORKER] = stack("/lib/threading.py:wait", "_snapshot_download.py:snapshot_download")
+        server.stacks[WORKER] = stack(
+            "/lib/threading.py:wait", "_snapshot_download.py:snapshot_download"
+        )
         server.stacks[WORKER + 1] = stack("/lib/filelock/_api.py:acquire")
         server.keep_using(WORKER, **{counter: 20 * 2**20})
 
@@ -49,7 +51,9 @@ def download(counter):
 
 
 def kernel_build(server):
-    server.stacks[WORKER] = stack("/lib/subprocess.py:wait", "/lib/flashinfer/jit/cpp_ext.py:run_ninja")
+    server.stacks[WORKER] = stack(
+        "/lib/subprocess.py:wait", "/lib/flashinfer/jit/cpp_ext.py:run_ninja"
+    )
     server.stacks[WORKER + 1] = stack("/lib/filelock/_api.py:acquire")
     server.compile(0)
 

@@ -42,7 +42,7 @@ def floods(draw):
 def known(view):
     """Without what two worlds cannot share. Any line with its head may stand for an opener."""
     aside = view.aside and (view.aside.opener[1:], view.aside.text, view.aside.is_error)
-    return vars(view) | {"redact": None, "aside": aside}
+    return vars(view) | {"redact": None, "command": None, "aside": aside}
 
 
 @settings(max_examples=150)

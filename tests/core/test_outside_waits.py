@@ -30,8 +30,12 @@ from vllm_supervisor.review.replay import replay
 
 LOCK = stack("/lib/filelock/_api.py:acquire", "weight_utils.py:download_weights_from_hf")
 DOWNLOAD = stack("/lib/huggingface_hub/file_download.py:xet_get")
-JOINING = stack("/lib/threading.py:wait", "/lib/huggingface_hub/_snapshot_download.py:snapshot_download")
-DP_SYNC = stack("vllm/distributed/utils.py:cpu_all_reduce_", "dp_utils.py:sync_cudagraph_and_dp_padding")
+JOINING = stack(
+    "/lib/threading.py:wait", "/lib/huggingface_hub/_snapshot_download.py:snapshot_download"
+)
+DP_SYNC = stack(
+    "vllm/distributed/utils.py:cpu_all_reduce_", "dp_utils.py:sync_cudagraph_and_dp_padding"
+)
 AT_START = {
     "file lock": LOCK,
     "model hub": stack("/lib/huggingface_hub/utils/_http.py:_http_backoff_base"),
@@ -142,7 +146,9 @@ def faults_and_waits():
     server = world.server
     server.stall()
     server.say("WorkerProc hit an exception.", WORKER, "ERROR")
-    world.run(1).server.say("[FT] Busy loop raised RuntimeError. Waiting for recovery.", level="WARNING")
+    world.run(1).server.say(
+        "[FT] Busy loop raised RuntimeError. Waiting for recovery.", level="WARNING"
+    )
     server.say("[FT] Engine 0 status -> UNHEALTHY:")
     return world
 
@@ -226,7 +232,9 @@ def test_a_rank_of_such_a_node_is_still_named_and_gets_no_remedy_alone():
 
 def test_such_a_node_keeps_trying_while_its_peers_are_away():
     def plant(server):
-        server.say("TimeoutError: Timed out waiting for engine core processes to start.", API, "ERROR")
+        server.say(
+            "TimeoutError: Timed out waiting for engine core processes to start.", API, "ERROR"
+        )
         server.exit(1)
 
     assert len(World(EXTERNAL[0], on_launch=plant).run(600).launches) > 20

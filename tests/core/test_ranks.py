@@ -193,6 +193,8 @@ vllm:num_requests_running{engine="0",model_name="m"} 2.0
 vllm:num_requests_waiting{engine="0",model_name="m"} 1.0
 vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 1.0
 vllm:kv_cache_usage_perc{engine="0"} 0.5
+vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 7.0
+vllm:num_requests_waiting_by_reason{engine="0",reason="deferred"} 1.0
 vllm:request_success_total{engine="0",finished_reason="abort"} 9.0
 vllm:prompt_tokens_total{engine="1"} 0.0
 vllm:engine_sleep_state{engine="1",sleep_state="awake"} 0.0
@@ -200,7 +202,7 @@ vllm:engine_sleep_state{engine="1",sleep_state="discard_all"} 1.0
 vllm:prompt_tokens_total{engine="2"} NaN
 vllm:prompt_tokens_total{engine="3
 """
-    expected = {0: EngineMetrics(15, 0.5, 3), 1: EngineMetrics(asleep=True)}
+    expected = {0: EngineMetrics(15, 0.5, 3, running=2, deferred=1), 1: EngineMetrics(asleep=True)}
     assert parse_metrics(text, policy().metrics) == expected
 
 

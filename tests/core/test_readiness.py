@@ -30,17 +30,18 @@ def test_a_relaunch_that_fails_the_canary_is_never_ready_and_has_not_recovered()
     world.on_launch = fails_with(500)
     world.server.exit(1)
     states = len(world.states)
-    world.run(900)
+    world.until(lambda: world.status.state == "failed")
     assert "serving" not in world.states[states:]
     assert [incident.outcome for incident in world.incidents[:2]] == ["failed-again"] * 2
-    assert "failed" in world.states
 
 
 def test_a_new_supervisor_knows_that_the_canary_worked_but_not_for_another_launch():
     history = World().serving().target.history
     same = World(history=history, on_launch=fails_with(400))
     assert same.verdict()[0].cause == "requests-failing"
-    assert not World("-tp 4", history=history, on_launch=fails_with(400)).serving().run(300).incidents
+    assert (
+        not World("-tp 4", history=history, on_launch=fails_with(400)).serving().run(300).incidents
+    )
 
 
 def test_one_failed_canary_before_a_long_queue_is_forgiven():

@@ -48,7 +48,8 @@ def test_every_cause_can_be_reached():
     shown = {signature.cause for signature in policy().signatures.values()}
     fates = {"server-killed", "launch-failed", "unkillable-process"}
     fates |= {"recreate-failed", "docker-restarted", "node-lost"}
-    assert set(policy().causes) == rules | shown | fates
+    instead = {cause.while_waiting for cause in policy().causes.values()} - {None}
+    assert set(policy().causes) == rules | shown | fates | instead
 
 
 @pytest.mark.parametrize(

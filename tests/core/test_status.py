@@ -102,7 +102,9 @@ def test_the_forecast_names_the_fallback_and_giving_up():
         steps.append(world.status.next.step)
         world.verdict()
     assert steps == ["restart", "fall back to piecewise-graphs", "give up"]
-    assert headline(world.run(10)).endswith("is spent; trying enforce-eager; another attempt in 5 min")
+    assert headline(world.run(10)).endswith(
+        "is spent; trying enforce-eager; another attempt in 5 min"
+    )
 
 
 def test_of_many_targets_the_worst_comes_first_and_of_many_ranks_the_culprit_is_shown():

@@ -29,9 +29,8 @@ def python(code):
 
 
 def script(folder, command, **options):
-    """A command that is not vLLM. The URL keeps our probes off the default port."""
-    url = ["--url", f"http://127.0.0.1:{free_port()}"]
-    return Daemon(folder, command, options=url, **{"policy": QUICK, **options})
+    """A command that is not vLLM."""
+    return Daemon(folder, command, **{"policy": QUICK, **options})
 
 
 class Simulated(Daemon):

@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 
 from tests.harness import free_port
-from tests.timeline import policy
+from tests.timeline import command, policy
 from vllm_supervisor.model.actions import SendCanary
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import Gpu, Reach, Reply
@@ -92,11 +92,67 @@ async def test_an_error_counts_once_the_canary_has_worked_or_the_server_admits_i
     server.routes["/v1/completions"] = ANSWER
     await server.ask()
     server.routes["/v1/completions"] = (500, {})
-    assert (await server.ask()).reply is Reply.UNANSWERED
+    assert (await server.ask()).reply is Reply.FAILED
     server.routes["/v1/completions"] = (503, {})
     assert (await server.ask()).reply is Reply.UNAVAILABLE
     server.routes["/health"] = (503, {})
     assert (await server.ask()).reply is Reply.UNANSWERED
+
+
+@pytest.mark.parametrize("relaunched", [False, True])
+@pytest.mark.parametrize("reply", [(500, {}), (400, {}), (404, {}), (200, {"choices": []})])
+async def test_a_canary_that_has_worked_for_this_launch_has_failed(server, reply, relaunched):
+    server.routes["/v1/completions"] = ANSWER
+    digest = (await server.ask()).canary
+    server.routes["/v1/completions"] = reply
+    sender = CanarySender(server.client, POLICY) if relaunched else server.canary
+    assert (await sender.send(SendCanary(0, None, 30, digest))).reply is Reply.FAILED
+
+
+@pytest.mark.parametrize(("status", "reply"), [(400, Reply.ANSWERED), (500, Reply.FAILED)])
+async def test_another_canary_stands_in_only_for_one_that_a_new_server_refuses(
+    server, status, reply
+):
+    server.routes["/v1/score"] = server.routes["/pooling"] = (200, {"data": [1]})
+    order = SendCanary(0, None, 30, (await server.ask()).canary)
+    server.routes["/v1/score"] = (status, {})
+    assert (await server.canary.send(order)).reply is Reply.FAILED
+    assert (await CanarySender(server.client, POLICY).send(order)).reply is reply
+
+
+async def test_a_server_that_answers_503_to_everything_owes_an_answer(server):
+    server.routes["/v1/completions"] = ANSWER
+    await server.ask()
+    server.routes["/v1/completions"] = server.routes["/v1/models"] = (503, {})
+    assert [(await server.ask()).reply for _ in range(2)] == [Reply.UNAVAILABLE, Reply.UNANSWERED]
+
+
+async def test_an_edited_canary_is_sent_at_once_and_its_refusal_kills_nothing(server):
+    server.routes["/v1/completions"] = ANSWER
+    order = SendCanary(0, None, 30, (await server.ask()).canary)
+    server.canary.policy = policy(
+        """http: {canaries: {generate: {body: '{"prompt": "NEW"}'}}, hold_checks: {/mine: paused}}"""
+    )
+    server.routes["/v1/completions"] = (400, {})
+    assert (await server.canary.send(order)).reply is Reply.UNAVAILABLE
+    assert "NEW" in str(server.seen)
+    assert "/mine" in [path for path, *_ in server.seen]
+
+
+async def test_no_canary_goes_to_a_server_that_it_would_crash(server):
+    launch = command("""vllm serve m --kv-transfer-config '{"kv_connector":"P2pNcclConnector"}'""")
+    result = await CanarySender(server.client, POLICY, launch).send(SendCanary(0, None, 30))
+    assert (result.reply, server.seen) == (Reply.UNAVAILABLE, [])
+
+
+async def test_a_slow_scrape_gets_longer_the_next_time(server):
+    async def slow(_):
+        await asyncio.sleep(0.6)
+        return web.Response(text="vllm:prompt_tokens_total 3\n")
+
+    server.routes["/metrics"] = slow
+    scraper = Scraper(server.client, policy("probes: {timeout: 0.5s}"))
+    assert [(await scraper.scrape()).reach for _ in range(2)] == [Reach.SILENT, Reach.ANSWERED]
 
 
 async def test_headers_alone_are_no_answer(server):

@@ -111,12 +111,12 @@ def test_a_dead_supervisor_pages_and_one_that_gives_up_adds_to_its_open_page(tmp
         first = pager.wait_for(spent, "VllmHung")
         spent.broken.touch()
         spent.closed.unlink()
-        assert spent.exit_code() == 3
+        pager.wait_for(spent, "VllmGaveUp")
+        assert spent.stop() == 0
 
         down = pager.wait_for(killed, "VllmSupervisorDown")
         pager.prometheus.wait_for(lambda: "VllmSupervisorDown" in pager.story(spent)[-1])
-        # Which of the two it is depends on whether a scrape fell between giving up and exiting.
-        assert pager.story(spent)[-1][0] in ("VllmHung", "VllmGaveUp")
+        assert pager.story(spent)[-1][0] == "VllmGaveUp"
         last = pager.webhook.messages("page", instance=spent.address)[-1]
         assert first["groupKey"] == last["groupKey"] != down["groupKey"]
         assert pager.story(killed) == [["VllmSupervisorDown"]]

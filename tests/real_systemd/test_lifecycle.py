@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.edges.simulated import QUICK
 from tests.real_systemd.host import CONFIG, POLICY, WRAPPED_PATH, Template, commands_under
 
@@ -126,7 +128,7 @@ def test_the_watchdog_replaces_a_frozen_supervisor_and_its_server(host, unit):
     assert not host.shm_files() & old_files
 
 
-def test_giving_up_does_not_loop(host, template):
+def test_a_misspelt_flag_does_not_loop(host, template):
     template.configure("--no-such-flag")
     assert not template.systemctl("start")
     # A unit that is to be started again is "activating" instead.
@@ -140,9 +142,28 @@ def test_giving_up_does_not_loop(host, template):
     assert "chat: failed" in last_words
 
 
-def test_a_bad_file_does_not_loop(host, unit):
+def test_a_refusal_is_tried_again_for_as_long_as_it_lasts(host, unit):
+    unit.shorten(RestartSec=0)
     unit.configure()
-    host.write(POLICY if isinstance(unit, Template) else CONFIG, "version: 1\nno-such-key: 1\n")
+    host.sh(f"mv {POLICY} /srv/late.yaml")  # as if its mount were late
     assert not unit.systemctl("start")
-    assert unit.has(ActiveState="failed", ExecMainStatus="2", NRestarts="0")
-    host.wait_for(lambda: "no-such-key" in host.journal())
+    host.wait_for(lambda: int(unit["NRestarts"]) > 10)  # twice systemd's usual limit
+    host.sh(f"mv /srv/late.yaml {POLICY}")
+    host.wait_for(lambda: unit.has(ActiveState="active"))
+    unit.wait_until("serving")
+
+
+@pytest.mark.parametrize("seconds", [0, pytest.param(60, marks=pytest.mark.variant)])
+def test_a_port_that_is_held_is_outlasted_with_the_default_policy(host, unit, seconds):
+    host.sh("systemd-run --unit holder python3 -m http.server --bind 127.0.0.1 8000")
+    host.wait_for(lambda: host.succeeds("grep -q ':1F40 0*:0000 0A' /proc/net/tcp"))
+    host.write(POLICY, "version: 1\n")
+    unit.configure()
+    free_at = time.monotonic() + seconds
+    assert unit.systemctl("start --no-block")
+    unit.wait_for_event("retry")
+    host.wait_for(lambda: time.monotonic() > free_at)
+    host.sh("systemctl stop holder")
+    assert unit.wait_until("serving")["remedies"] == []
+    host.wait_for(lambda: unit.has(ActiveState="active", NRestarts="0"))
+    assert len(unit.events("give-up")) == 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import Daemon, alive, cli, free_port, request, shm_files_of
+from tests.harness import Daemon, alive, as_script, cli, free_port, request, shm_files_of
 from vllm_supervisor.simulator.faults import encode
 
 MODEL = "distilbert/distilgpt2"
@@ -33,14 +33,26 @@ def vllm_command():
 
 class RealVllm(Daemon):
     def __init__(
-        self, folder, *flags, model=MODEL, faults=(), env=None, key=None, policy=None, options=()
+        self,
+        folder,
+        *flags,
+        model=MODEL,
+        faults=(),
+        env=None,
+        key=None,
+        policy=None,
+        options=(),
+        port=None,
+        in_script=False,
     ):
-        self.port, self._headers = free_port(), {"Authorization": f"Bearer {key}"} if key else {}
+        self.port = port or free_port()
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         command = [vllm_command(), "serve", model, "--host", "127.0.0.1", "--port", self.port]
         command += ["--max-model-len", "256" if model != MODEL else "512"]
         command += [*SMALL, *flags]
         command += ["--api-key", key] if key else []
         command += ["--worker-cls", "planted_worker.PlantedWorker"] if faults else []
+        command = [as_script(folder, command)] if in_script else command
         env = ENV | encode(*faults) | (env or {})
         self._policy = ("--policy", folder / "policy.yaml") if policy else ()
         super().__init__(folder, command, env=env, policy=policy, options=options, patience=600)

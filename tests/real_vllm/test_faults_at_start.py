@@ -1,12 +1,13 @@
 """Servers that hang before they have served, and one of several engines."""
 
 import json
+import socket
 import time
 from datetime import datetime
 
 import pytest
 
-from tests.harness import alive, cli
+from tests.harness import alive, cli, free_port
 from tests.real_vllm.server import RealVllm
 from vllm_supervisor.simulator.faults import Fault
 
@@ -85,3 +86,28 @@ def test_a_mistyped_flag_gets_one_launch(tmp_path):
         assert server.exit_code() == 3
     assert [incident["cause"] for incident in server.incidents()] == ["bad-arguments"]
     assert json.loads(cli("diagnose", server.stderr, "--json").stdout)["cause"] == "bad-arguments"
+
+
+@pytest.mark.variant
+def test_a_port_that_is_held_for_a_minute_is_outlasted(tmp_path, report):
+    holder = socket.create_server(("127.0.0.1", port := free_port()))
+    with holder, RealVllm(tmp_path, port=port) as server:
+        free_at = time.time() + 60
+        server.wait_for(lambda: time.time() > free_at)  # here the passing of time is the condition
+        holder.close()
+        assert server.wait_until("serving")["remedies"] == []
+        assert server.complete() == 2
+        launches = server.events("launch")
+        assert {event["reason"] for event in launches} == {"as given"}
+        assert len(server.events("give-up")) == 1
+        launched_at = datetime.fromisoformat(launches[-1]["timestamp"]).timestamp()
+        report("from the free port to the launch", launched_at - free_at)
+
+
+@pytest.mark.variant
+def test_a_hub_that_does_not_answer_is_a_cause_outside_the_launch(tmp_path):
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path / "empty")}
+    with RealVllm(tmp_path, env=env) as server:
+        incident = server.wait_for_incident(1)
+    assert incident["cause"] == "model-access"
+    assert "outside the launch" in incident["action_reason"]

@@ -1,4 +1,7 @@
-"""One two-rank server meets each fault in turn, under the default deadlines."""
+"""One two-rank server meets each fault in turn, under the default deadlines.
+
+A script starts it, and keeps its port, its key and its size from the supervisor.
+"""
 
 import signal
 
@@ -9,6 +12,7 @@ from tests.real_vllm.server import RealVllm
 from vllm_supervisor.simulator.faults import Fault
 
 pytestmark = pytest.mark.xdist_group("serving")
+KEY = "sk-real-51c0ffee"
 POLICY = "{version: 1, recovery: {budget: {restarts: 20}, backoff: {factor: 1}}}"
 
 
@@ -19,11 +23,14 @@ def server(tmp_path_factory):
         Fault(kind, "step", rank, token=str(folder / f"{kind}-{rank}"))
         for kind, rank in [("spin", 0), ("spin", 1), ("raise", 1)]
     ]
-    with RealVllm(folder, "-tp", "2", faults=faults, policy=POLICY) as running:
+    with RealVllm(
+        folder, "-tp", "2", faults=faults, policy=POLICY, key=KEY, in_script=True
+    ) as running:
         yield running
         processes = running.tree()
         assert running.stop() == 0
         assert not alive(processes)
+        assert KEY not in str(running.events()) + str(running.incidents())
 
 
 def mid_request(server, name):

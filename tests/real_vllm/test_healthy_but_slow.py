@@ -134,3 +134,21 @@ def test_the_canary_fits_a_pooling_model_behind_tls_or_a_unix_socket(tmp_path, m
         server.wait_for_ranks(1)
         server.wait_for(lambda: server.metric("canaries_total", reply="answered") >= 2)
         assert left_alone(server)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "route"),
+    [
+        ("openai/whisper-tiny", [], "/v1/audio/transcriptions"),
+        pytest.param(
+            MODEL, ["--skip-tokenizer-init"], "/v1/completions", marks=pytest.mark.variant
+        ),
+    ],
+)
+def test_the_canary_fits_a_server_that_refuses_text(tmp_path, model, flags, route):
+    with RealVllm(tmp_path, *flags, model=model) as server:
+        server.wait_until("serving", reason="it answers")
+        server.wait_for(lambda: server.metric("canaries_total", reply="answered") >= 3)
+        assert server.stdout.read_text().count(f'"POST {route} HTTP/1.1" 200') >= 2
+        assert server.status()["canaries"].keys() == {"answered"}
+        assert left_alone(server)

@@ -58,15 +58,14 @@ def test_a_torch_mismatch_shows_only_in_the_companion_s_log(tmp_path):
     token.touch()
     faults, options = [Fault("sleep", "warm-up", 0, token=str(token))], ["--companion-log", log]
     with Simulated(tmp_path, faults=faults, options=options, policy=POLICY) as daemon:
-        for number in (1, 2):  # a server that only stalls gets one more chance
+        for number in (1, 2, 3):
             daemon.wait_for(lambda: not token.exists())
             token.touch()
             with log.open("a") as file:
                 file.write(f"{mismatch}\n")
             daemon.wait_for_incident(number)
-        assert daemon.exit_code() == 3
     assert summary(daemon) == [
-        ("torch-ipc-mismatch", [], action) for action in ("restart", "give-up")
+        ("torch-ipc-mismatch", [], action) for action in ("restart", "restart", "give-up")
     ]
     shown = cli("incidents", 1, "--state-dir", daemon.state_dir).stdout
     assert "one torch version" in shown
@@ -100,9 +99,9 @@ def test_a_new_version_fails_where_the_old_one_served(tmp_path):
     with Simulated(
         tmp_path, faults=[fault], env={"SIMULATED_VERSION": "0.10.2"}, **options
     ) as daemon:
-        assert daemon.exit_code() == 3
+        daemon.logged("give-up")
     assert summary(daemon) == [
-        ("cuda-launch-failure", [0], action) for action in ("fallback", "give-up")
+        ("cuda-launch-failure", [0], action) for action in ("fallback", "restart", "give-up")
     ]
     (event,) = daemon.events("give-up")
     assert event["advice"][0].startswith("Go back to the last launch that served (vLLM 0.10.1")

@@ -240,7 +240,7 @@ def test_giving_up_stops_every_node(tmp_path):
         leader.wait_for_incident(1, "recovered")
         ranks, old = leader.wait_for_ranks(2), servers(leader, member)
         ranks[1].send_signal(signal.SIGSTOP)
-        assert leader.exit_code() == 3
+        leader.wait_until("failed", pid=None)
         assert (alive(old), servers(member)) == ([], [])
 
 

@@ -121,9 +121,11 @@ def test_the_chat_hears_of_a_hang_and_its_end(tmp_path, webhook):
 def test_giving_up_calls_for_a_person_and_the_log_stays_text(tmp_path, webhook):
     loud = f"No CUDA GPUs are available <!channel> @here <http://127.0.0.1/|fix> {'long ' * 900}"
     policy = policy_under("Post to a chat", tmp_path)
-    with Simulated(tmp_path, faults=[once(tmp_path, loud)], policy=policy, env=NO_PROXY) as daemon:
-        assert daemon.exit_code() == 3
-    verdict, give_up = map(text_of, webhook.messages)
+    with Simulated(
+        tmp_path, faults=[Fault("raise", "load", 0, message=loud)], policy=policy, env=NO_PROXY
+    ) as daemon:
+        daemon.wait_for(lambda: len(webhook.messages) == 4 and daemon.events("retry"))
+    _, _, verdict, give_up = map(text_of, webhook.messages)
     assert verdict.endswith("giving up")
     assert "is down and needs a person (cuda-device-mismatch" in give_up
     assert "Try: No GPU is visible." in give_up

@@ -81,10 +81,8 @@ def test_the_supervisor_reports_giving_up_before_it_exits(tmp_path):
     hook["command"][2] = (
         f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.05)\n{APPEND}"
     )
-    policy = with_hooks(
-        QUICK.replace("recovery: {", "recovery: {budget: {restarts: 0}, "), notes=hook
-    )
-    with script(tmp_path, python("exit(1)"), policy=policy) as daemon:
+    refuses = python("exit('vllm: error: unrecognized arguments: -x')")
+    with script(tmp_path, refuses, policy=with_hooks(QUICK, notes=hook)) as daemon:
         daemon.wait_until("failed")
         daemon.wait_for(lambda: daemon.metric("state_duration_seconds") > 1)
         assert daemon.status()["state"] == "failed"

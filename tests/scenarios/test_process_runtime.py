@@ -165,21 +165,25 @@ def test_of_the_files_that_a_server_has_made_only_vllm_s_own_kinds_are_removed(n
     assert was_removed is is_removed
 
 
-def test_nothing_is_launched_on_a_port_that_another_process_holds(tmp_path):
-    with socket.create_server(("127.0.0.1", free_port())) as holder:
-        with Simulated(tmp_path, port=holder.getsockname()[1]) as daemon:
-            assert daemon.exit_code() == 3
-        assert {incident["cause"] for incident in daemon.incidents()} == {"port-in-use"}
-        assert f"(pid {os.getpid()})" in daemon.incidents()[0]["reason"]
+def test_a_port_that_another_process_holds_is_left_alone_and_outlasted(tmp_path):
+    holder = socket.create_server(("127.0.0.1", port := free_port()))
+    policy = QUICK.replace("first: 0s", "first: 0.05s")
+    with holder, Simulated(tmp_path, port=port, policy=policy) as daemon:
+        daemon.logged("retry", 2)
+        assert "another --port" in daemon.status()["advice"][0]
         assert not daemon.stdout.read_text()
+        holder.close()
+        assert daemon.wait_until("serving")["remedies"] == []
+    assert [incident["cause"] for incident in daemon.incidents()] == ["port-in-use"] * 3
+    assert f"(pid {os.getpid()})" in daemon.incidents()[0]["reason"]
+    assert len(daemon.events("give-up")) == 1
 
 
 def test_a_command_that_cannot_be_executed_is_an_incident(tmp_path):
     (tmp_path / "start").write_text("#!/no/such/interpreter\n")
     (tmp_path / "start").chmod(0o755)
     with script(tmp_path, [tmp_path / "start"]) as daemon:
-        assert daemon.exit_code() == 3
-    assert daemon.incidents()[0]["cause"] == "launch-failed"
+        assert daemon.wait_for_incident(1)["cause"] == "launch-failed"
 
 
 def test_as_pid_1_it_reaps_orphans_and_stays_alive_after_giving_up(tmp_path):
@@ -205,7 +209,7 @@ def test_events_are_readable_on_a_terminal(tmp_path):
     (tmp_path / "policy.yaml").write_text(QUICK)
     argv = [*SUPERVISOR, "run", "--state-dir", tmp_path, "--listen", "127.0.0.1:0"]
     argv += ["--url", f"http://127.0.0.1:{free_port()}", "--policy", tmp_path / "policy.yaml"]
-    argv += python(r"print('ValueError: \x1b]0;title\x07'); exit(1)")
+    argv += python(r"print('vllm: error: \x1b]0;title\x07'); exit(1)")
     ours, theirs = os.openpty()
     env = os.environ | {"NO_COLOR": "1"}
     assert subprocess.run(argv, stdout=subprocess.DEVNULL, stderr=theirs, env=env).returncode == 3

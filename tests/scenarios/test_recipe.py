@@ -25,7 +25,7 @@ def test_the_commands_print_what_the_page_shows(tmp_path):
     with Simulated(
         crashing, faults=[ASSERTS], policy="{version: 1, recovery: {budget: {restarts: 0}}}"
     ) as daemon:
-        assert daemon.exit_code() == 3
+        daemon.logged("give-up")
     daemon.stdout.rename(tmp_path / "crash.log")
     sooner = "{version: 1, hangs: {stuck-first-request: {when: {unexplained_for: 12s}}}}"
     with Simulated(tmp_path, faults=[SPINS], policy=sooner) as daemon:

@@ -98,6 +98,7 @@ def test_a_mistyped_flag_gets_one_launch_and_exit_3(tmp_path):
         0
     ]
     assert (status["state"], status["last_cause"]) == ("failed", "bad-arguments")
+    assert "Correct the flag that the message names." in daemon.ask("status")
 
 
 def test_a_shared_ray_cluster_s_worker_is_read_and_never_signalled(tmp_path):

@@ -138,7 +138,9 @@ def _carry_out(target: Target, diagnosis: Diagnosis, decision: Decision, now: fl
     target.history = replace(target.history, gave_up=summary)
     plan += "" if target.pause is None else f"; trying again in {duration(target.pause)}"
     if still_trying:
-        yield Announce("retry", f"{diagnosis.reason}; {plan}", "warning", {"cause": diagnosis.cause})
+        yield Announce(
+            "retry", f"{diagnosis.reason}; {plan}", "warning", {"cause": diagnosis.cause}
+        )
     else:
         yield Announce(decision.response, plan, "error", {"advice": list(decision.advice)})
     yield from target.enter(State.FAILED, summary, now)

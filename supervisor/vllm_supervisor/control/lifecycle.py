@@ -111,6 +111,7 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
         redact,
         launched_at=now,
         has_http=target.has_url or endpoint_of(command) is not None,
+        has_url=target.has_url,
         address_is_guess=not target.has_url and not states_its_address(command),
         logging_prefix=command.env.get("VLLM_LOGGING_PREFIX", ""),
         nodes_in_sight=target.nodes,

@@ -12,6 +12,7 @@ from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.step import step
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.companions import Companion, Followers
+from vllm_supervisor.daemon.connection import Connection
 from vllm_supervisor.daemon.hooks import Hooks
 from vllm_supervisor.group.runtime import GroupRuntime
 from vllm_supervisor.model import actions as do
@@ -22,10 +23,7 @@ from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.probes.canary import CanarySender
 from vllm_supervisor.probes.gpus import GpuReader
-from vllm_supervisor.probes.http import Client
-from vllm_supervisor.probes.scrape import Scraper
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.runtimes.base import Runtime, SharedRuntime
@@ -33,7 +31,7 @@ from vllm_supervisor.runtimes.outsiders import Outsiders
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor
-from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address
+from vllm_supervisor.vllm.settings import endpoint_of, states_its_address
 
 Work = Coroutine[None, None, seen.Event]
 _TICK = seen.Tick()
@@ -83,7 +81,7 @@ class Driver:
         self._probes: set[asyncio.Task[None]] = set()
         self._followers = Followers(self.feed, self._log)
         self._outsiders = Outsiders()
-        self._client: Client | None = None
+        self._http: Connection | None = None
         self._ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._followers.follow(companions, target.policy.probes)
         self._hooks.warn_of_missing(target)
@@ -103,7 +101,7 @@ class Driver:
             self._followers.follow((), self.target.policy.probes)
             for task in self._tasks:
                 task.cancel()
-            await self._close_client()
+            await self._disconnect()
 
     def _tick(self) -> None:
         """On a grid that all targets share, as waking up costs more than a tick."""
@@ -121,8 +119,6 @@ class Driver:
         self._url, self.target.has_url = url, url is not None
         for action in reconfigure(self.target, policy, launch, self._clock()):
             self._carry_out(action)
-        if self._client:
-            self._scraper.policy = self._canary.policy = policy
         self._followers.follow(companions, policy.probes)
         self._hooks.warn_of_missing(self.target)
 
@@ -197,12 +193,15 @@ class Driver:
             case do.SampleGpus():
                 return self._gpus.sample(timeout), seen.GpusSampled((), _BROKEN)
             case do.Scrape():
-                return self._scraper.scrape(), seen.Scraped(seen.Reach.ANSWERED, problem=_BROKEN)
+                assert self._http
+                return self._http.scrape(), seen.Scraped(seen.Reach.ANSWERED, problem=_BROKEN)
             case do.CheckHold():
-                return self._canary.check_hold(), seen.HoldChecked(None)
+                assert self._http
+                return self._http.check_hold(), seen.HoldChecked(None)
             case do.SendCanary(engine):
+                assert self._http
                 unavailable = seen.CanaryReturned(engine, seen.Reply.UNAVAILABLE, _BROKEN)
-                return self._canary.send(action), unavailable
+                return self._http.send_canary(action), unavailable
             case _:
                 assert_never(action)
 
@@ -226,29 +225,26 @@ class Driver:
         task.add_done_callback(forget)
 
     async def _start(self, order: do.StartServer | do.AttachServer) -> seen.Event:
-        policy, runtime = self.target.policy, self._runtime
-        command = Command(order.launch, policy.command_line)
-        endpoint, is_guess = endpoint_of(command), not states_its_address(command)
-        await self._close_client()
+        target, runtime = self.target, self._runtime
+        command = Command(order.launch, target.policy.command_line)
+        await self._disconnect()
         await self._store.settle()  # or our death could take back a remedy, or the budget's count
         self._outsiders = Outsiders()
-        listener = partial(self.feed, generation=self.target.generation)
+        listener = partial(self.feed, generation=target.generation)
         started: seen.Event
         if self._shared and isinstance(order, do.AttachServer):
             started = await self._shared.attach(listener)
-        else:  # a script's default port is a guess, and --url overrules it
-            binds = None if is_guess and self._url else endpoint
+        else:
+            binds = endpoint_of(command) if states_its_address(command) else None
             started = await runtime.start(order.launch, binds, listener)
         if isinstance(started, seen.Launched):
-            reached = endpoint and runtime.reach(endpoint, port_is_guess=is_guess)
-            key, patience = self._api_key or api_key_of(command), policy.probes.timeout / 2
-            self._client = Client(reached, self._url, key, connect_seconds=patience)
-            self._scraper = Scraper(self._client, policy)
-            self._canary = CanarySender(self._client, policy)
+            self._http = Connection(target, command, runtime, listener, self._url, self._api_key)
         return started
 
     async def _sample_processes(self, outsiders: Sequence[int]) -> seen.ProcessesSampled:
         own = await self._runtime.processes()
+        if self._http:
+            await self._http.search(own.processes)
         return await self._outsiders.added_to(own, outsiders, self.target.policy)
 
     async def _sample_stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
@@ -279,7 +275,7 @@ class Driver:
         return await self._group.sight.machines(seconds) if self._group else ()
 
     async def _stop(self, order: do.StopServer) -> seen.Event:
-        await self._close_client()  # vLLM waits for open connections before it exits
+        await self._disconnect()  # vLLM waits for open connections before it exits
         stopped = await self._runtime.stop(order)
         with suppress(UsageError):  # vLLM will report it
             coming = self.target.next_launch or self.target.launch
@@ -290,9 +286,9 @@ class Driver:
                 self.feed(seen.ConfigChanged(config))
         return stopped
 
-    async def _close_client(self) -> None:
+    async def _disconnect(self) -> None:
         for probe in self._probes:
             probe.cancel()
-        client, self._client = self._client, None
-        if client:
-            await client.close()
+        http, self._http = self._http, None
+        if http:
+            await http.close()

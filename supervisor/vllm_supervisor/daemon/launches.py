@@ -9,8 +9,8 @@ from dataclasses import replace
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.runtimes.process import read_config
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.config_file import read_config
 
 _FOR_US_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")  # systemd's
 

@@ -67,7 +67,7 @@ class Spec:
     def address(self) -> str | None:
         """Of a server of our own, in the same words for any supervisor. Never a guess."""
         binds = self.binds
-        if self.launch and self.probed and (self.url or (binds and binds.port)):
+        if self.launch and self.probed:
             return f"the server at {self.probed.partition('//')[2]}"
         if binds and binds.unix_socket:
             with suppress(OSError):  # another container may have a folder of the same name
@@ -78,8 +78,8 @@ class Spec:
 
     @cached_property
     def probed(self) -> str | None:
-        """Where the probes go, if that does not depend on a container."""
-        endpoint = self.command and endpoint_of(self.command)
+        """Where the probes go, if that depends on no container and no script."""
+        endpoint = self.binds
         url = self.url or (endpoint.url if endpoint and not endpoint.unix_socket else None)
         return url and url.replace("//localhost", "//127.0.0.1")
 

@@ -163,7 +163,7 @@ class Engine:
             self.busy_since = at
 
     def _note_cache(self, at: float, before: float, after: float) -> None:
-        """Growing use is the only sign of a long prefill. But to win back lost ground is no advance.
+        """Growing use is the only sign of a long prefill. But regaining old ground is no advance.
 
         Use falls when a request is aborted or preempted, and either can go on for ever.
         """
@@ -183,11 +183,15 @@ class Engine:
         if self.asked_at is None:
             self.asked_at = at
 
-    def canary_returned(self, at: float, canary: CanaryReturned, *, surely_this_engine: bool) -> None:
+    def canary_returned(
+        self, at: float, canary: CanaryReturned, *, surely_this_engine: bool
+    ) -> None:
         reply, sent_at, self.canary_sent_at = canary.reply, self.canary_sent_at, None
         self.canary_returned_at, self.canary_reply = at, reply
         first_at = self.failing.first_at if self.failing else at
-        self.failing = CanaryFailures(first_at, at, canary.detail) if reply is Reply.FAILED else None
+        self.failing = (
+            CanaryFailures(first_at, at, canary.detail) if reply is Reply.FAILED else None
+        )
         if reply is Reply.ANSWERED and surely_this_engine:
             self.advance(at, at if sent_at is None else sent_at, token=True)
         # A queue that has filled up behind a hang does not settle the canaries before it.
@@ -196,7 +200,12 @@ class Engine:
             self.asked_at = None
 
     def note_positions(
-        self, at: float, positions: Mapping[Member, Position], *, uncounted: bool, data_parallel: bool
+        self,
+        at: float,
+        positions: Mapping[Member, Position],
+        *,
+        uncounted: bool,
+        data_parallel: bool,
     ) -> None:
         """`uncounted`: the engine may be serving others without our seeing its tokens."""
         stall = self.stall

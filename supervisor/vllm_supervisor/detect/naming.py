@@ -62,11 +62,13 @@ def diagnose_stall(view: View, hang: Match, now: float, lead: Lead | None = None
 
 def _outside_wait(view: View, hang: Match, now: float) -> Lead | None:
     """No flag of ours cures what the server was waiting for."""
-    cause, stall, probes = view.policy.causes[hang.cause], hang.facts.engine.stall, view.policy.probes
+    if not (cause := view.policy.causes[hang.cause].while_waiting):
+        return None
+    stall, probes = hang.facts.engine.stall, view.policy.probes
     lately = now - probes.stacks_after - 2 * probes.interval - probes.timeout
-    if cause.while_waiting and stall.is_outside and (stall.explained_at or 0) >= lately:
-        return Lead(cause.while_waiting, stall.explanation or "")
-    return Lead(cause.while_waiting, "") if cause.while_waiting and hang.facts.may_wait_for else None
+    if stall.is_outside and (stall.explained_at or 0) >= lately:
+        return Lead(cause, stall.explanation or "")
+    return Lead(cause, "") if hang.facts.may_wait_for else None
 
 
 def diagnose_exit(view: View, code: int, now: float, node: int = 0) -> Diagnosis:

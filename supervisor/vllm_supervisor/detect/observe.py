@@ -33,6 +33,7 @@ from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.model.status import ProbeStatus
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.lines import Source, head_splitter
+from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import endpoint_of, topology_of
 from vllm_supervisor.vllm.showing import without_secrets
 
@@ -43,7 +44,9 @@ def observe(view: View, at: float, finding: Finding) -> Finding:
     """Returns the finding as it may be kept: lines that may hold a client's text are empty."""
     match finding:
         case Printed(lines, node):
-            return Printed(_note_responses(view, at, lines, read_lines(view, at, lines, node)), node)
+            return Printed(
+                _note_responses(view, at, lines, read_lines(view, at, lines, node)), node
+            )
         case FlagsFound(launch):
             return FlagsFound(_note_flags(view, at, Command(launch, view.policy.command_line)))
         case Recalled():
@@ -94,14 +97,15 @@ def _note_responses(
 
 def _note_flags(view: View, at: float, command: Command) -> Launch:
     """Returns the launch as it may be kept."""
+    view.script = view.script or view.command
     view.use_flags(command)
     view.topology, view.address_is_guess = topology_of(command), False
-    view.redact = view.redact.including(command)
+    view.redact = Redactor(command, view.policy, view.script)
     if view.up_at is None:
-        view.has_http = view.has_http and endpoint_of(command) is not None
+        view.has_http = view.has_url or endpoint_of(command) is not None
         view.engines = {i: view.engines.get(i) or Engine(i, at) for i in view.topology.engines}
     view.refresh_roster()
-    return without_secrets(command)
+    return without_secrets(command, policy=view.policy)
 
 
 def _note_probe(view: View, probe: Probe, problem: str | None) -> None:

@@ -55,6 +55,6 @@ def _condition(view: View, member: Member, rank: int, now: float) -> tuple[RankS
         return RankState.APART, place
     if position and position.activity is Activity.WORK:
         return RankState.WORKING, position.place
-    if position and position.activity in (Activity.OUTSIDE, Activity.COLLECTIVE, Activity.DEVICE_WAIT):
+    if position and position.waits and position.activity is not Activity.IDLE:
         return RankState.WAITING, place
     return RankState.OK, place

@@ -28,6 +28,7 @@ class View:
     redact: Redactor
     launched_at: float
     has_http: bool = True
+    has_url: bool = False
     address_is_guess: bool = False
     logging_prefix: str = ""
     nodes_in_sight: int = MAX_NODES
@@ -35,6 +36,7 @@ class View:
     engines: dict[int, Engine] = field(init=False)
     version: str | None = None
     command: Command | None = None  # as far as it is known
+    script: Command | None = None  # the launch's own, once vLLM's has been found behind it
     least_patience: float = 0  # which its flags call for
     engine_limit: int = MAX_ENGINES  # those from here on have been removed, but keep their series
     held: bool = False

@@ -104,8 +104,11 @@ class GroupRuntime:
     async def read_config(self, command: Command) -> Mapping[str, object]:
         return await self._own.read_config(command)
 
-    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint | None:
-        return self._own.reach(endpoint, port_is_guess=port_is_guess)
+    def reach(self, endpoint: Endpoint) -> Endpoint | None:
+        return self._own.reach(endpoint)
+
+    def guess(self, likely: Endpoint) -> Endpoint | None:
+        return self._own.guess(likely)
 
     def forward(self, signal: int) -> None:
         self._own.forward(signal)

@@ -1,5 +1,7 @@
 """The sections of a policy that say what vLLM looks like from outside."""
 
+import hashlib
+import json
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Annotated, Any
@@ -125,6 +127,12 @@ class Canary(Section):
     body: Json[dict[str, Any]]
     audio: str | None = None
     answer: str
+
+    @cached_property
+    def digest(self) -> str:
+        """Histories store it, so that an edited canary does not count as one that has worked."""
+        request = [self.path, self.body, self.audio, self.answer]
+        return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class FlagMatch(Section):

@@ -83,11 +83,13 @@ class Client:
         self, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> Response:
         """GET, or POST if there is a body. Reads the whole answer."""
+        is_form = isinstance(body, aiohttp.FormData)
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
                 self.url + path,
-                json=body,
+                data=body if is_form else None,
+                json=None if is_form else body,
                 headers=self._headers | (headers or {}),
                 ssl=self._tls or True,
                 allow_redirects=False,

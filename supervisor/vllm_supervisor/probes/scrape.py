@@ -1,6 +1,7 @@
 """Read /metrics, which also shows whether the API server responds at all."""
 
 import asyncio
+import time
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -10,6 +11,7 @@ from vllm_supervisor.probes.http import Client, NoResponse
 from vllm_supervisor.vllm.metrics import SeriesFilter, parse_metrics
 
 _VERSION_TRIES = 3
+_MOST_TIMEOUTS = 4  # times probes.timeout
 _MIB = 2**20
 _LARGEST = 256 * _MIB
 _LARGE = 16 * _MIB  # a server that has sent this much is not silent
@@ -20,6 +22,7 @@ class Scraper:
         self._client, self.policy = client, policy
         self._path = "/metrics"
         self._version_tries = _VERSION_TRIES
+        self._took = 0.0  # the last time: an overloaded API server is slow, and then gets longer
 
     async def scrape(self) -> Scraped:
         series = SeriesFilter(self.policy.metrics)
@@ -28,8 +31,9 @@ class Scraper:
             series.feed(piece)
             return series.size <= _LARGEST
 
+        began, least = time.monotonic(), self.policy.probes.timeout
         try:
-            async with asyncio.timeout(self.policy.probes.timeout):
+            async with asyncio.timeout(min(max(least, 3 * self._took), _MOST_TIMEOUTS * least)):
                 status = await self._client.stream(self._path, take)
                 if status == HTTPStatus.TEMPORARY_REDIRECT:  # old versions
                     self._path, series = "/metrics/", SeriesFilter(self.policy.metrics)
@@ -41,6 +45,8 @@ class Scraper:
             return Scraped(Reach.SILENT, problem="/metrics does not answer in time")
         except NoResponse as error:
             return Scraped(Reach.REFUSED, problem=str(error))
+        finally:
+            self._took = time.monotonic() - began
         version = await self._version() if self._version_tries else None
         if status != HTTPStatus.OK:
             return Scraped(Reach.ANSWERED, {}, f"/metrics answers {status}", version)

@@ -64,18 +64,9 @@ def climb(
     def rung(name: str, change: Change | None, beside: Sequence[Applied]) -> Applied | None:
         change = change and _with_image(change, last_image)
         change = change and _usable(name, change, beside, command, policy, advice)
-        if change and shared_ray and (stranded := _short_of_ray_workers(change, command)):
-            advice.append(
-                f"{name}: {policy.remedies[name].summary} ({change_words(change, policy)}) It was "
-                f"not applied: {stranded} would not reach the workers of a Ray cluster that was "
-                "started separately. Set it where Ray is started, on every node."
-            )
-            return None
-        if change and latest.has_outside_peers and not change.container:
-            advice.append(
-                f"{name}: {policy.remedies[name].summary} ({change_words(change)}) It was not "
-                "applied, as the data-parallel ranks must agree. Set it on every node."
-            )
+        if change and (why := _out_of_reach(change, command, latest, shared_ray)):
+            offer = f"{name}: {policy.remedies[name].summary} ({change_words(change, policy)})"
+            advice.append(f"{offer} It was not applied: {why}")
             return None
         return Applied(name, change, case.failure, probation) if change else None
 
@@ -143,6 +134,20 @@ def _usable(
         return change
     needs = f"`allow: [{name}]`" if policy.recovery.fallback else "`recovery.fallback`"
     advice.append(f"{offer} The policy needs {needs} to apply it.")
+    return None
+
+
+def _out_of_reach(
+    change: Change, command: Command, latest: Diagnosis, shared_ray: bool
+) -> str | None:
+    """Why the change would reach only a part of the server, and what to do instead."""
+    if shared_ray and (stranded := _short_of_ray_workers(change, command)):
+        return (
+            f"{stranded} would not reach the workers of a Ray cluster that was started "
+            "separately. Set it where Ray is started, on every node."
+        )
+    if latest.has_outside_peers and not change.container:
+        return "the data-parallel ranks must agree. Set it on every node."
     return None
 
 

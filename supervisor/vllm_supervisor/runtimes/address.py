@@ -92,7 +92,10 @@ class AddressRuntime:
     async def read_config(self, command: Command) -> Mapping[str, object]:
         return {}
 
-    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> None:
+    def reach(self, endpoint: Endpoint) -> None:
+        """The URL says where."""
+
+    def guess(self, likely: Endpoint) -> None:
         """The URL says where."""
 
     def forward(self, signal: int) -> None:

@@ -35,8 +35,11 @@ class Runtime(Protocol):
     async def read_config(self, command: Command) -> Mapping[str, object]:
         """vLLM's --config file as it is now. Raises UsageError."""
 
-    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint | None:
+    def reach(self, endpoint: Endpoint) -> Endpoint | None:
         """Where we find what the started server binds."""
+
+    def guess(self, likely: Endpoint) -> Endpoint | None:
+        """The same for a server whose port is unknown, if it has its network to itself."""
 
     def forward(self, signal: int) -> None:
         """Pass on a signal that is not a request to stop."""

@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
 from signal import SIGKILL
 from typing import IO
 
@@ -19,7 +18,6 @@ from vllm_supervisor.model.observations import (
     ProcessesSampled,
     ServerStopped,
 )
-from vllm_supervisor.policy.files import read_bounded
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.probes.host import HostReader, oom_kills
 from vllm_supervisor.runtimes import ports
@@ -29,7 +27,7 @@ from vllm_supervisor.system.children import Child, Children, open_reader
 from vllm_supervisor.system.outlet import Sink
 from vllm_supervisor.system.waiting import wait_until
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.config_file import parse_config, unreadable
+from vllm_supervisor.vllm.config_file import read_config
 from vllm_supervisor.vllm.lines import LineSplitter
 
 MARKER = "SUPERVISED_LAUNCH"  # not VLLM_*: vLLM objects to such variables that it does not know
@@ -97,8 +95,11 @@ class ProcessRuntime:
     async def read_config(self, command: Command) -> Mapping[str, object]:
         return read_config(command)
 
-    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint:
+    def reach(self, endpoint: Endpoint) -> Endpoint:
         return endpoint
+
+    def guess(self, likely: Endpoint) -> None:
+        """Any port of this machine may be somebody else's."""
 
     def forward(self, signal: int) -> None:
         self._holdings.signal_top(signal)
@@ -111,15 +112,6 @@ class ProcessRuntime:
         if not survivors and endpoint:
             await wait_until(lambda: not ports.is_taken(endpoint), self._timing().release_timeout)
         return ServerStopped(survivors)
-
-
-def read_config(command: Command, locate: Callable[[str], Path] = Path) -> Mapping[str, object]:
-    if command.config_file is None:
-        return {}
-    try:
-        return parse_config(command, read_bounded(locate(command.config_file)))
-    except OSError as error:
-        return unreadable(command, error.strerror)
 
 
 async def _pump(pipe: IO[bytes], outlet: Sink, listener: Listener) -> None:

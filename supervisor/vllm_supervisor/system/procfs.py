@@ -4,8 +4,10 @@ Not through psutil, whose start times follow the wall clock: ours must identify 
 runs of the supervisor and steps of the clock.
 """
 
+import ipaddress
 import os
 import re
+import struct
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -109,18 +111,41 @@ def own_container_id() -> str | None:
 
 def has_tcp_socket(port: int) -> bool:
     """Whether any socket with this local port listens, is connected or is closing."""
-    return bool(_tcp_states(port, "self"))
+    return bool(_tcp_rows(port, "self"))
 
 
-def listens_on(port: int, pid: int) -> bool:
-    """Whether anything does, in the network of this process."""
-    return _LISTEN in _tcp_states(port, str(pid))
+def listening_hosts(port: int, pid: int) -> dict[int, str]:
+    """The address of each socket that listens on this port in the process's network, by inode."""
+
+    def address(text: bytes) -> str:
+        words = [int(text[at : at + 8], 16) for at in range(0, len(text), 8)]
+        return str(ipaddress.ip_address(struct.pack(f"={len(words)}I", *words)))
+
+    rows = (row for row in _tcp_rows(port, str(pid)) if row[3] == _LISTEN)
+    return {int(row[9]): address(row[1].partition(b":")[0]) for row in rows}
 
 
-def _tcp_states(port: int, process: str) -> set[bytes]:
+def unix_sockets(path: str, pid: int) -> set[int]:
+    """The inodes of those that were bound to this path, in the process's network."""
+    rows = (line.split(maxsplit=7) for line in _read(f"{pid}/net/unix").splitlines())
+    return {int(row[6]) for row in rows if row[7:] == [os.fsencode(path)]}
+
+
+def sockets_of(pid: int) -> set[int]:
+    """The inodes of those that it has open."""
+    inodes = set()
+    with suppress(OSError):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(OSError):  # it has been closed since
+                if found := re.fullmatch(r"socket:\[(\d+)\]", str(descriptor.readlink())):
+                    inodes.add(int(found[1]))
+    return inodes
+
+
+def _tcp_rows(port: int, process: str) -> list[list[bytes]]:
     tables = _read(f"{process}/net/tcp") + _read(f"{process}/net/tcp6")
     rows = (line.split() for line in tables.splitlines())
-    return {row[3] for row in rows if row[1].endswith(b":%04X" % port)}
+    return [row for row in rows if row[1].endswith(b":%04X" % port)]
 
 
 def has_variable(pid: int, assignment: str) -> bool:

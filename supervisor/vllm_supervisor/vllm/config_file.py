@@ -1,13 +1,24 @@
 """vLLM's --config file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import yaml
 
 from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.policy.bounds import MAX_BYTES, TOO_LARGE, BoundedLoader, Refused
+from vllm_supervisor.policy.files import read_bounded
 from vllm_supervisor.vllm.command import Command
+
+
+def read_config(command: Command, locate: Callable[[str], Path] = Path) -> Mapping[str, object]:
+    if command.config_file is None:
+        return {}
+    try:
+        return parse_config(command, read_bounded(locate(command.config_file)))
+    except OSError as error:
+        return unreadable(command, error.strerror)
 
 
 def parse_config(command: Command, content: bytes) -> Mapping[str, object]:

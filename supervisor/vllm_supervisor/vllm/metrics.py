@@ -14,6 +14,7 @@ from vllm_supervisor.policy.grammar import Metrics
 MAX_ENGINES = 1024
 _MOST_SERIES = 10 * MAX_ENGINES
 _LARGEST = 1e30  # so that no sum overflows
+_WANTED_LABELS = {(None, None), ("awake", None), (None, "deferred")}  # sleep state, and reason
 _LONGEST_LINE = 8192  # bytes; no series that is read comes near it
 
 
@@ -50,7 +51,8 @@ def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
         engine = sample.labels.get("engine", "0")  # V0 has one engine and no label
         if not engine.isdecimal() or len(engine) > 4 or int(engine) >= MAX_ENGINES:
             continue
-        if sample.labels.get("sleep_state", "awake") == "awake":
+        labels = sample.labels
+        if (labels.get("sleep_state"), labels.get("reason")) in _WANTED_LABELS:
             values[int(engine)][sample.name] += sample.value
     return {
         engine: EngineMetrics(
@@ -58,6 +60,8 @@ def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
             cache_usage=max((found.get(name, 0) for name in names.cache_usage), default=0),
             requests=sum(found.get(name, 0) for name in names.requests),
             asleep=found.get(names.sleep_state) == 0,
+            running=next((found[name] for name in names.running if name in found), None),
+            deferred=sum(found.get(name, 0) for name in names.waiting_by_reason),
         )
         for engine, found in values.items()
         if any(name in found for name in names.tokens)
@@ -65,7 +69,8 @@ def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
 
 
 def _lines_of(names: Metrics) -> re.Pattern[str]:
-    return _lines_named(*names.tokens, *names.cache_usage, *names.requests, names.sleep_state)
+    requests = (*names.requests, *names.running, *names.waiting_by_reason)
+    return _lines_named(*names.tokens, *names.cache_usage, *requests, names.sleep_state)
 
 
 @lru_cache(16)

@@ -54,10 +54,14 @@ class Redactor:
     shows which words are ordinary in a log.
     """
 
-    def __init__(self, command: Command, policy: Policy | None = None) -> None:
+    def __init__(
+        self, command: Command, policy: Policy | None = None, script: Command | None = None
+    ) -> None:
+        """`script` is what has started `command`, and may have secrets of its own."""
         self._secret_names = command.grammar.secret_names
         self._vocabulary = _vocabulary(policy) if policy else _IN_ANY_LOG.lower()
-        found = [s for each in (command, command.passed_on) if each for s in _secrets_of(each)]
+        commands = (command, command.passed_on, script, script and script.passed_on)
+        found = [secret for each in commands if each for secret in _secrets_of(each)]
         found = [secret for secret in found if secret.value and secret.value not in _NO_VALUE]
         self._values = {secret.value for secret in found}
         in_the_open = _open_words(command)

@@ -12,15 +12,15 @@ _ANY = ("", "0.0.0.0", "::")
 
 def reach(endpoint: Endpoint, network: Container, own: Container | None) -> Endpoint | None:
     """`network` is the container whose network the server has; `own` that whose network we have."""
-    on_host = own is None or _has_host_network(own)
-    if (own and own.id == network.id) or (on_host and _has_host_network(network)):
+    on_host = own is None or has_host_network(own)
+    if (own and own.id == network.id) or (on_host and has_host_network(network)):
         return endpoint
     if _is_loopback(endpoint.host):
         return None
     ours = {} if own is None or on_host else own.networks
     gateway = next((n["Gateway"] for n in ours.values() if n.get("Gateway")), None)
     ways: list[tuple[str | None, int]] = []
-    if _has_host_network(network):
+    if has_host_network(network):
         ways.append((gateway if endpoint.host in _ANY else endpoint.host, endpoint.port))
     theirs = network.networks
     ways += [(theirs[name].get("IPAddress"), endpoint.port) for name in theirs if name in ours]
@@ -48,7 +48,7 @@ def _published(container: Container) -> dict[str, list[dict[str, str]] | None]:
     return container.document["NetworkSettings"].get("Ports") or {}
 
 
-def _has_host_network(container: Container) -> bool:
+def has_host_network(container: Container) -> bool:
     return container.host_config.get("NetworkMode") == "host"
 
 

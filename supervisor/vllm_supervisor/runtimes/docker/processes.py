@@ -73,7 +73,7 @@ class ContainerProcesses:
         # The kernel ends them all with the top one, and they must not seem to have gone first.
         if procfs.command(self.host_pid):
             listening = self._last.listening or (  # once is enough, and a busy table is long
-                self.port is not None and procfs.listens_on(self.port, self.host_pid)
+                self.port is not None and bool(procfs.listening_hosts(self.port, self.host_pid))
             )
             self._last = ProcessesSampled(tuple(samples), listening=listening)
         return self._last

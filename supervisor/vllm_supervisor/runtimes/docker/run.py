@@ -49,17 +49,22 @@ class Run:
         if log:
             log.close()
 
-    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint | None:
+    def reach(self, endpoint: Endpoint) -> Endpoint | None:
         if endpoint.unix_socket:
             if not self.processes.are_visible:
                 return None
             path = _path_in(self.container, endpoint.unix_socket)
             return replace(endpoint, unix_socket=f"/proc/{self.processes.host_pid}/root{path}")
-        if port_is_guess:
-            endpoint = endpoints.with_only_port(endpoint, self._network)
         self.processes.port = endpoint.port
-        self._shows_listening = self.processes.are_visible and not port_is_guess
+        self._shows_listening = self.processes.are_visible
         return endpoints.reach(endpoint, self._network, self._ours)
+
+    def guess(self, likely: Endpoint) -> Endpoint | None:
+        if self._network.id != self.container.id or endpoints.has_host_network(self._network):
+            return None
+        only = endpoints.with_only_port(likely, self._network)
+        self.processes.port = only.port
+        return endpoints.reach(only, self._network, self._ours)
 
 
 async def own_container(engine: Engine) -> Container | None:

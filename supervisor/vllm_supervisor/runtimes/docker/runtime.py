@@ -132,8 +132,11 @@ class DockerRuntime:
         except Unreachable as error:
             raise UsageError(error) from None
 
-    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint | None:
-        return self._run.reach(endpoint, port_is_guess=port_is_guess) if self._run else None
+    def reach(self, endpoint: Endpoint) -> Endpoint | None:
+        return self._run.reach(endpoint) if self._run else None
+
+    def guess(self, likely: Endpoint) -> Endpoint | None:
+        return self._run.guess(likely) if self._run else None
 
     def forward(self, signal: int) -> None:
         """That is for `docker kill`."""

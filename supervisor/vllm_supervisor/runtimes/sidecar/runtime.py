@@ -19,11 +19,12 @@ from vllm_supervisor.probes.host import HostReader, machine_oom_kills, oom_kills
 from vllm_supervisor.runtimes import ports
 from vllm_supervisor.runtimes.base import Listener, Started
 from vllm_supervisor.runtimes.holdings import Holdings
-from vllm_supervisor.runtimes.process import DEFAULTS, MARKER, read_config
+from vllm_supervisor.runtimes.process import DEFAULTS, MARKER
 from vllm_supervisor.runtimes.sidecar.volume import Facts, Order, Output, Run, Volume
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import Errand, wait_until
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.config_file import read_config
 
 _LOOK = 0.2  # seconds; the launcher lingers for longer than this, so that its last word is read
 _STOPPING = "vLLM's container has been told to stop"
@@ -89,7 +90,7 @@ class SidecarRuntime:
     async def start(self, launch: Launch, binds: Endpoint | None, listener: Listener) -> Started:
         if survivors := await self._release(SIGKILL, 0):
             return seen.LaunchFailed.beside(survivors)
-        self._binds = binds and self.reach(binds, port_is_guess=False)
+        self._binds = binds and self.reach(binds)
         if self._binds and ports.is_taken(self._binds):
             return seen.LaunchFailed(
                 CoreCause.PORT_IN_USE.value, ports.describe_holder(self._binds)
@@ -145,7 +146,7 @@ class SidecarRuntime:
         except TimeoutError:
             raise UsageError("vLLM's --config file cannot be read in time") from None
 
-    def reach(self, endpoint: Endpoint, *, port_is_guess: bool) -> Endpoint:
+    def reach(self, endpoint: Endpoint) -> Endpoint:
         """The pod has one network, but each container its own files."""
 
         def ours(path: str | None) -> str | None:
@@ -157,6 +158,9 @@ class SidecarRuntime:
             certificate=ours(endpoint.certificate),
             certificate_key=ours(endpoint.certificate_key),
         )
+
+    def guess(self, likely: Endpoint) -> None:
+        """Any port of the pod may be another container's."""
 
     def forward(self, signal: int) -> None:
         """The launcher passes on those that its own container gets."""

@@ -1,0 +1,126 @@
+"""The HTTP probes of one launch, and the address that they go to.
+
+Where a script hides vLLM's flags, they are read from the running vLLM. No request goes to a port
+until it is shown to be this server's: another's answers would make it ready, and hide its hangs.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from vllm_supervisor.control.target import Target
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import SendCanary
+from vllm_supervisor.model.launch import Endpoint
+from vllm_supervisor.model.nodes import node_of
+from vllm_supervisor.probes import flags
+from vllm_supervisor.probes.canary import CanarySender
+from vllm_supervisor.probes.http import Client
+from vllm_supervisor.probes.scrape import Scraper
+from vllm_supervisor.runtimes.base import Listener, Runtime
+from vllm_supervisor.system.waiting import Errand
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address
+
+_NO_ADDRESS = "no port is shown to be this server's; see --url"
+
+
+class Connection:
+    def __init__(
+        self,
+        target: Target,
+        command: Command,
+        runtime: Runtime,
+        listener: Listener,
+        url: str | None,
+        api_key: str | None,
+    ) -> None:
+        """`url` and `api_key` overrule the launch's."""
+        self._target, self._runtime, self._listener = target, runtime, listener
+        self._given, self._url, self._api_key = command, url, api_key
+        self._vllm: flags.VllmProcess | None = None
+        self._is_searching = not command.editable
+        self._errand, self._turn = Errand(), asyncio.Lock()
+        self._clients: list[Client] = []
+        stated = endpoint_of(command) if states_its_address(command) else None
+        self._stated = stated and runtime.reach(stated)
+        self._connect(self._stated, command)
+
+    async def close(self) -> None:
+        self._is_searching = False
+        for client in self._clients:
+            await client.close()
+
+    async def scrape(self) -> seen.Scraped:
+        if not self._clients[-1].url:
+            return seen.Scraped(seen.Reach.REFUSED, problem=_NO_ADDRESS)
+        self._scraper.policy = self._target.policy
+        scraped = await self._scraper.scrape()
+        if self._is_searching and scraped.reach is seen.Reach.ANSWERED:  # a last look, for its key
+            await self.search((await self._runtime.processes()).processes)
+            self._is_searching = False
+        return scraped
+
+    async def check_hold(self) -> seen.HoldChecked:
+        self._canary.policy = self._target.policy
+        return await self._canary.check_hold()
+
+    async def send_canary(self, order: SendCanary) -> seen.CanaryReturned:
+        self._canary.policy = self._target.policy
+        return await self._canary.send(order)
+
+    async def search(self, processes: Sequence[seen.ProcessSample]) -> None:
+        """Until the server has answered."""
+        if not self._is_searching:
+            return
+        here = sorted(
+            (p for p in processes if not node_of(p.pid)), key=lambda p: (p.started, p.pid)
+        )
+        pids = [process.host_pid or process.pid for process in here]
+        async with self._turn:
+            with suppress(TimeoutError):  # the probe of processes reports that /proc hangs
+                seconds = self._target.policy.probes.timeout
+                self._take(*await self._errand.run(lambda: self._look(pids), seconds))
+
+    def _look(self, pids: Sequence[int]) -> tuple[flags.VllmProcess | None, Endpoint | None]:
+        """The vLLM process, and where the server is shown to listen. May block."""
+        view = self._target.view
+        has_said_so = view is not None and view.listening_at is not None
+        # It may have replaced its command line with a title since the last look.
+        earlier = self._vllm if self._vllm and self._vllm.pid in pids else None
+        if vllm := flags.find_vllm(pids, self._target.policy.command_line) or earlier:
+            bound = vllm.endpoint and flags.listening_at(pids, vllm.endpoint)
+            if not bound and has_said_so and not flags.can_see_sockets(vllm.pid):
+                bound = vllm.endpoint
+            return vllm, bound and flags.with_whole_paths(vllm, bound)
+        # A program that has vLLM inside it, or processes that we cannot see.
+        if not (likely := endpoint_of(self._given)):
+            return None, None
+        if view and view.logged_port:
+            likely = replace(likely, port=view.logged_port)
+            if not pids and has_said_so:
+                return None, likely
+        return None, flags.listening_at(pids, likely)
+
+    def _take(self, vllm: flags.VllmProcess | None, bound: Endpoint | None) -> None:
+        if not self._is_searching:
+            return
+        is_news = vllm and (not self._vllm or self._vllm.command.launch != vllm.command.launch)
+        self._vllm = vllm
+        if vllm and is_news:
+            self._listener(seen.FlagsFound(vllm.command.launch))
+        endpoint = self._runtime.reach(bound) if bound else self._stated
+        if not endpoint and not vllm and (likely := endpoint_of(self._given)):
+            endpoint = self._runtime.guess(likely)
+        if is_news or endpoint != self._endpoint:
+            self._connect(endpoint, vllm.command if vllm else self._given)
+
+    def _connect(self, endpoint: Endpoint | None, command: Command) -> None:
+        """An earlier client may have a request under way, so it is closed with the last."""
+        policy = self._target.policy
+        key = self._api_key or api_key_of(command) or api_key_of(self._given)
+        client = Client(endpoint, self._url, key, connect_seconds=policy.probes.timeout / 2)
+        self._clients.append(client)
+        self._endpoint, self._scraper = endpoint, Scraper(client, policy)
+        self._canary = CanarySender(client, policy, command)

@@ -1,0 +1,89 @@
+"""Find the vLLM that a script has started, and read its flags from its process. All may block."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.policy.grammar import CommandLineGrammar
+from vllm_supervisor.system import procfs
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.config_file import read_config
+from vllm_supervisor.vllm.settings import endpoint_of
+
+
+@dataclass(frozen=True)
+class VllmProcess:
+    pid: int
+    command: Command
+    endpoint: Endpoint | None
+
+
+def find_vllm(pids: Sequence[int], grammar: CommandLineGrammar) -> VllmProcess | None:
+    """Of several, the oldest that listens: a wrapper shows the same flags, but not the same key."""
+
+    def order(process: VllmProcess) -> tuple[bool, bool]:
+        endpoint = process.endpoint
+        return endpoint is None, not (endpoint and listening_at([process.pid], endpoint))
+
+    return min(filter(None, (_read(pid, grammar) for pid in pids)), key=order, default=None)
+
+
+def listening_at(pids: Sequence[int], endpoint: Endpoint) -> Endpoint | None:
+    """With the address that is really bound, if one of these processes listens there."""
+    if not pids:
+        return None
+    if endpoint.unix_socket:
+        bound = procfs.unix_sockets(endpoint.unix_socket, pids[0])
+        return endpoint if any(procfs.sockets_of(pid) & bound for pid in pids) else None
+    if hosts := procfs.listening_hosts(endpoint.port, pids[0]):
+        for inode in (inode for pid in pids for inode in procfs.sockets_of(pid) & hosts.keys()):
+            return replace(endpoint, host=hosts[inode])
+    return None
+
+
+def with_whole_paths(process: VllmProcess, endpoint: Endpoint) -> Endpoint:
+    """The script may have moved to another directory."""
+
+    def whole(path: str | None) -> str | None:
+        with suppress(psutil.Error):
+            return path and str(Path(psutil.Process(process.pid).cwd(), path))
+        return path
+
+    return replace(
+        endpoint,
+        unix_socket=whole(endpoint.unix_socket),
+        certificate=whole(endpoint.certificate),
+        certificate_key=whole(endpoint.certificate_key),
+    )
+
+
+def can_see_sockets(pid: int) -> bool:
+    """Asked of the kernel, as /proc shows a process's descriptors by the same right as its root."""
+    return os.access(f"/proc/{pid}/root", os.R_OK)
+
+
+def _read(pid: int, grammar: CommandLineGrammar) -> VllmProcess | None:
+    def as_it_sees(path: str) -> Path:
+        return Path(
+            f"/proc/{pid}/root{path}" if path.startswith("/") else f"/proc/{pid}/cwd/{path}"
+        )
+
+    try:
+        process = psutil.Process(pid)
+        launch = Launch(tuple(process.cmdline()))
+    except psutil.Error:
+        return None
+    if not Command(launch, grammar).editable:
+        return None
+    with suppress(psutil.Error, OSError):  # another user's
+        launch = replace(launch, env=process.environ())
+    with suppress(UsageError):  # vLLM will report it
+        launch = replace(launch, config=read_config(Command(launch, grammar), as_it_sees))
+    command = Command(launch, grammar)
+    return VllmProcess(pid, command, endpoint_of(command))

@@ -81,9 +81,16 @@ def changes(remedy, policy):
     )
     removed = ids((*remedy.remove_flags, *remedy.remove_env))
     computed = [f"`{setting}`: {way(formula)}" for setting, formula in remedy.compute.items()]
+    added = [addition(since, each) for since, each in remedy.also_since.items()]
     return "; ".join(
-        filter(None, [fixed and f"`{fixed}`", removed and f"remove {removed}", *computed])
+        filter(None, [fixed and f"`{fixed}`", removed and f"remove {removed}", *computed, *added])
     )
+
+
+def addition(since, added):
+    words = f"`{change_words(Change(added.flags, env=added.env))}`"
+    removed = f", without {ids(added.remove_env)}" if added.remove_env else ""
+    return f"from vLLM {'.'.join(map(str, since))} also {words}{removed}"
 
 
 def way(formula):

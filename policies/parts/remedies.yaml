@@ -10,11 +10,20 @@ remedies:
     summary: Turn off GPU peer-to-peer transfers and the custom all-reduce.
     env: {NCCL_P2P_DISABLE: 1}
     flags: {--disable-custom-all-reduce: true}
+    # The flag leaves these on, and each of them reads its peers' memory without NCCL.
+    also_since: &other-all-reduces
+      0.11:
+        env: {VLLM_ALLREDUCE_USE_SYMM_MEM: 0}
+      0.17:
+        env: {VLLM_ALLREDUCE_USE_FLASHINFER: 0}
+        remove_env: VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC # off unless it is set
+        flags: {--compilation-config.pass_config.fuse_allreduce_rms: false}
     min_ranks: 2
 
   no-custom-all-reduce:
     summary: Use NCCL in place of vLLM's own all-reduce.
     flags: {--disable-custom-all-reduce: true}
+    also_since: *other-all-reduces
     min_ranks: 2
 
   no-expandable-segments:

@@ -107,7 +107,8 @@ def test_a_wrapper_keeps_its_own_flags_and_its_variables_are_edited_in_place():
 def test_inside_a_script_variables_still_work_and_flags_are_advice(script):
     diagnosis = Diagnosis("nccl-init-hang", "", Stage.STARTING, 3)
     decision = decide(diagnosis, History(), command(script), policy(), 0)
-    assert decision.history.remedies[0].change == Change(env={"NCCL_P2P_DISABLE": "1"})
+    change = decision.history.remedies[0].change
+    assert (change.env["NCCL_P2P_DISABLE"], change.flags) == ("1", {})
     assert "inside a script" in decision.advice[0]
 
 

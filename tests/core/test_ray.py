@@ -99,3 +99,16 @@ causes: {{nccl-error: {{ladder: [ours, enforce-eager]}}}}
     assert world.status.remedies == (("ours",) if is_applied else ("enforce-eager",))
     advice = " ".join(world.incidents[-1].advice)
     assert (f"not applied: {variable} would not reach" in advice) is not is_applied
+
+
+def test_a_remedy_s_flags_are_applied_though_what_its_version_adds_would_not_arrive():
+    def fail(server):
+        server.say("vLLM API server version 0.14.0")
+        server.say("RuntimeError: NCCL error: unhandled system error", level="ERROR")
+        server.exit(1)
+
+    rules = "causes: {nccl-error: {ladder: [no-custom-all-reduce]}}"
+    world = World(FLAGS, rules, on_launch=on_ray(SHARED, fault=fail))
+    world.until(lambda: world.status.remedies)
+    assert world.status.remedies == ("no-custom-all-reduce",)
+    assert "VLLM_ALLREDUCE_USE_SYMM_MEM may not reach" in " ".join(world.incidents[-1].advice)

@@ -12,6 +12,12 @@ KV_ERROR = (
     "ValueError: To serve at least one request with the model's max seq len (9999), more KV cache"
     " is needed. Based on the available memory, the estimated maximum model length is 4096."
 )
+UNFUSED = '{"pass_config": {"fuse_allreduce_rms": false}}'
+NCCL_WITHOUT_P2P = {
+    "NCCL_P2P_DISABLE": "1",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+}
 
 
 def hangs_at_first_request(unless=lambda launch: False):
@@ -62,7 +68,8 @@ def test_a_first_request_hang_is_cured_by_the_second_relaunch():
         ("restart", "failed-again"),
         ("fallback", "recovered"),
     ]
-    assert world.launches[2].argv == (*world.launches[0].argv, "--disable-custom-all-reduce")
+    added = ("--disable-custom-all-reduce", "--compilation-config", UNFUSED)
+    assert world.launches[2].argv == (*world.launches[0].argv, *added)
     assert world.status.on_probation == ("no-p2p",)
     assert world.run(590).status.on_probation
     assert (world.run(30).status.on_probation, world.status.remedies) == ((), ("no-p2p",))
@@ -79,7 +86,11 @@ def test_each_rung_is_taken_back_then_all_are_combined_then_it_gives_up():
 @pytest.mark.parametrize(
     ("flags", "env", "first_rung"),
     [
-        ("-tp 2 --disable_custom_all_reduce", {"NCCL_P2P_DISABLE": "1"}, "no-async-scheduling"),
+        (
+            "-tp 2 --disable_custom_all_reduce -cc.pass_config.fuse_allreduce_rms=false",
+            NCCL_WITHOUT_P2P,
+            "no-async-scheduling",
+        ),
         ("--no-async-scheduling", {}, "enforce-eager"),  # one rank has no peer
     ],
 )
@@ -290,7 +301,7 @@ def test_a_rejected_flag_costs_only_the_remedy_that_added_it():
             dies_saying("vllm: error: unrecognized arguments: --compilation-config {}")(server)
         hangs_at_first_request(unless=p2p_is_off)(server)
 
-    world = World(on_launch=plant)
+    world = World("-tp 2", "remedies: {no-p2p: {also_since: null}}", plant)
     freeze_and_recover(world)
     freeze_and_recover(world)
     assert world.serving().status.remedies == ("no-p2p", "enforce-eager")

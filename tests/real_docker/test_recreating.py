@@ -16,7 +16,9 @@ from tests.real_docker.containers import (
 )
 from vllm_supervisor.simulator.faults import Fault, encode
 
-FLAG = "--disable-custom-all-reduce"
+UNFUSED = '{"pass_config": {"fuse_allreduce_rms": false}}'
+FLAGS = ["--disable-custom-all-reduce", "--compilation-config", UNFUSED]
+VARIABLES = [CURE, "VLLM_ALLREDUCE_USE_SYMM_MEM=0", "VLLM_ALLREDUCE_USE_FLASHINFER=0"]
 
 
 def build(engine, folder, tag, *lines):
@@ -54,8 +56,8 @@ def test_a_stand_in_differs_only_in_the_remedy_and_reset_brings_the_original_bac
         assert server.answers()
         after = server.inspect()
         changed = differences(before, after)
-        assert changed.pop("Config.Cmd") == (list(SERVE), [*SERVE, FLAG])
-        assert changed.pop("Config.Env")[1] == [*before["Config"]["Env"], CURE]
+        assert changed.pop("Config.Cmd") == (list(SERVE), [*SERVE, *FLAGS])
+        assert changed.pop("Config.Env")[1] == [*before["Config"]["Env"], *VARIABLES]
         volumes = {mount["Destination"]: mount.get("Name") for mount in before["Mounts"]}
         assert {m["Target"]: m["Source"] for m in changed.pop("HostConfig.Mounts")[1]} == {
             path: volumes[path] for path in ("/anonymous", "/mounted")
@@ -126,7 +128,7 @@ def test_a_reset_that_cannot_succeed_leaves_the_stand_in_serving(tmp_path, engin
 @pytest.mark.parametrize(
     ("options", "command", "entrypoint", "arguments"),
     [
-        (["--entrypoint=vllm"], SERVE[1:], ["vllm"], [*SERVE[1:], FLAG]),
+        (["--entrypoint=vllm"], SERVE[1:], ["vllm"], [*SERVE[1:], *FLAGS]),
         ([], ["sh", "-c", f"exec {' '.join(SERVE)}"], None, None),
     ],
     ids=["entrypoint", "script"],

@@ -110,6 +110,15 @@ def test_every_remedy_for_recent_versions_is_accepted_and_has_an_effect(real):
     assert all(difference(*pair) for pair in real[1][-len(REMEDIES) :])
 
 
+def test_the_fused_all_reduce_is_turned_off(real):
+    pairs = zip(REMEDIES, real[1][-len(REMEDIES) :], strict=True)
+    parsed = [
+        after for change, (_, after) in pairs if "--disable-custom-all-reduce" in change.flags
+    ]
+    passes = [each["compilation_config"]["pass_config"] for each in parsed]
+    assert [each["fuse_allreduce_rms"] for each in passes] == [False, False]
+
+
 def test_every_flag_that_a_remedy_looks_for_or_our_advice_names_exists(real):
     remedies = [r for r in POLICY.remedies.values() if within(None, r.since, r.before)]
     named = {name for r in remedies for name in (*r.settings, *r.unless_flags)}

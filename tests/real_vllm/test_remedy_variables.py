@@ -18,12 +18,14 @@ from vllm_supervisor.vllm.versions import parse_version, within
 pytestmark = pytest.mark.xdist_group("flags")
 
 POLICY = load_policy()
-SET = [
-    (remedy, name)
-    for remedy in POLICY.remedies.values()
-    for name in remedy.settings
+PARTS = [(r, r.since, r.before) for r in POLICY.remedies.values()]
+PARTS += [(a, v, r.before) for r in POLICY.remedies.values() for v, a in r.also_since.items()]
+SET = {
+    name: (part.env.get(name), since, before)
+    for part, since, before in PARTS
+    for name in (*part.env, *part.remove_env, *getattr(part, "compute", ()))
     if name.startswith("VLLM_")  # the rest are NCCL's and torch's
-]
+}
 ADVISED = {
     name
     for entry in (*POLICY.causes.values(), *POLICY.signatures.values())
@@ -49,14 +51,15 @@ def source():
     return Source(Path(subprocess.check_output([python, "-c", FIND], text=True).strip()))
 
 
-@pytest.mark.parametrize(("remedy", "name"), SET, ids=[name for _, name in SET])
-def test_a_remedy_s_variable_is_read_and_its_value_is_accepted(source, remedy, name, monkeypatch):
-    if not within(source.version, remedy.since, remedy.before):
+@pytest.mark.parametrize("name", SET)
+def test_a_remedy_s_variable_is_read_and_its_value_is_accepted(source, name, monkeypatch):
+    value, since, before = SET[name]
+    if not within(source.version, since, before):
         pytest.skip("not for this version")
     assert name in source.read
     monkeypatch.delenv(name, raising=False)
     default = source.variables[name]()
-    monkeypatch.setenv(name, remedy.env.get(name, "1"))
+    monkeypatch.setenv(name, value or "1")
     assert source.variables[name]() != default
 
 

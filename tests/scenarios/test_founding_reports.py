@@ -79,11 +79,12 @@ def test_four_ranks_start_and_the_first_request_never_returns(tmp_path):
     with Simulated(tmp_path, *flags, faults=[fault], env=env, policy=POLICY, patience=90) as daemon:
         assert daemon.wait_until("serving")["remedies"] == ["no-async-scheduling"]
         assert daemon.answers()
+    # The first fallback is no-p2p: the user's settings leave the newer all-reduces on.
     assert summary(daemon) == [
-        ("stuck-first-request", [], action) for action in ("restart", "fallback")
+        ("stuck-first-request", [], action) for action in ("restart", "fallback", "fallback")
     ]
     assert replays_the_same(daemon)
-    first, second = daemon.incidents()
+    first, second, _ = daemon.incidents()
     assert first["outage_seconds"] == second["outage_seconds"] > second["at"] - first["at"]
     assert first["host"]["shm_total_bytes"]
     report = cli("incidents", 1, "--markdown", "--state-dir", daemon.state_dir).stdout

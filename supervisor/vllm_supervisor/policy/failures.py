@@ -135,6 +135,14 @@ class ContainerChange(Section):
         return {name: f"{v:.0f}" if isinstance(v, float) else v for name, v in given.items()}
 
 
+class Addition(Section):
+    """A part of a remedy that older versions of vLLM would refuse."""
+
+    flags: dict[Flag, FlagValue] = {}
+    env: dict[Variable, Argument] = {}
+    remove_env: Annotated[tuple[Variable, ...], BeforeValidator(one_or_more)] = ()
+
+
 class Remedy(Section):
     summary: str
     flags: dict[Flag, FlagValue] = {}
@@ -143,6 +151,7 @@ class Remedy(Section):
     remove_env: Annotated[tuple[Variable, ...], BeforeValidator(one_or_more)] = ()
     compute: dict[Setting, Formula] = {}
     container: ContainerChange = ContainerChange()
+    also_since: dict[VllmVersion, Addition] = {}
     tries: Count = 1
     since: VllmVersion | None = None
     before: VllmVersion | None = None
@@ -159,7 +168,9 @@ class Remedy(Section):
     @property
     def settings(self) -> tuple[str, ...]:
         """Everything that it touches."""
-        return (*self.fixed_change.settings(), *self.compute)
+        additions = self.also_since.values()
+        added = (name for each in additions for name in (*each.flags, *each.env, *each.remove_env))
+        return (*self.fixed_change.settings(), *self.compute, *added)
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:

@@ -1,4 +1,4 @@
-"""Work out the values of a remedy that computes them."""
+"""Work out the values of a remedy that computes them, or that depends on the version."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,25 @@ def change_of(remedy: Remedy, command: Command, numbers: Numbers) -> Change | No
         return None
     flags = {name: value for name, value in values.items() if name.startswith("--")}
     env = {name: value for name, value in values.items() if name not in flags}
-    return replace(remedy.fixed_change, flags=remedy.flags | flags, env=remedy.env | env)
+    fixed = fixed_change_of(remedy, command)
+    return replace(fixed, flags={**fixed.flags, **flags}, env={**fixed.env, **env})
+
+
+def fixed_change_of(remedy: Remedy, command: Command) -> Change:
+    """All that is not computed, with the additions for this version of vLLM."""
+    change = remedy.fixed_change
+    for since, addition in sorted(remedy.also_since.items()):
+        if within(command.version, since, None):
+            present = (name for name in addition.remove_env if name in command.env)
+            # An unknown version may be old, and a refused flag would cost the whole remedy.
+            flags = addition.flags if command.version else {}
+            change = replace(
+                change,
+                flags={**change.flags, **flags},
+                env={**change.env, **addition.env},
+                remove_env=(*change.remove_env, *present),
+            )
+    return change
 
 
 def _evaluate(formula: Formula, setting: str, command: Command, numbers: Numbers) -> str | None:

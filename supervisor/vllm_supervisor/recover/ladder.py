@@ -9,7 +9,7 @@ from vllm_supervisor.model.history import Applied, Case
 from vllm_supervisor.model.launch import IMAGE, LAST_SERVED, Change
 from vllm_supervisor.policy.failures import Remedy
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.formulas import Numbers, change_of
+from vllm_supervisor.recover.formulas import Numbers, change_of, fixed_change_of
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.editing import CannotEdit, apply_change, without_flags
 from vllm_supervisor.vllm.secrets import Redactor
@@ -64,10 +64,24 @@ def climb(
     def rung(name: str, change: Change | None, beside: Sequence[Applied]) -> Applied | None:
         change = change and _with_image(change, last_image)
         change = change and _usable(name, change, beside, command, policy, advice)
-        if change and (why := _out_of_reach(change, command, latest, shared_ray)):
-            offer = f"{name}: {policy.remedies[name].summary} ({change_words(change, policy)})"
-            advice.append(f"{offer} It was not applied: {why}")
+        if change and latest.has_outside_peers and not change.container:
+            advice.append(
+                f"{name}: {policy.remedies[name].summary} ({change_words(change, policy)}) It was "
+                "not applied: the data-parallel ranks must agree. Set it on every node."
+            )
             return None
+        if change and shared_ray and (stranded := list(_short_of_ray_workers(change, command))):
+            remedy = policy.remedies[name]
+            # The rest of a remedy is worth a try without what only a later version adds to it.
+            own = [v for v in stranded if v in (*remedy.env, *remedy.remove_env, *remedy.compute)]
+            fate = f"It was not applied: {own[0]} would" if own else f"{', '.join(stranded)} may"
+            advice.append(
+                f"{name}: {remedy.summary} ({change_words(change, policy)}) {fate} not reach the workers "
+                "of a Ray cluster that was started separately. Set it where Ray is started, on "
+                "every node."
+            )
+            if own:
+                return None
         return Applied(name, change, case.failure, probation) if change else None
 
     for name in ladder:
@@ -86,7 +100,7 @@ def climb(
     together: list[Applied] = []
     tried = [name for name in dict.fromkeys(case.tried) if name in policy.remedies]
     for name in reversed(tried):  # a stronger rung makes a milder one needless
-        change = case.computed.get(name, policy.remedies[name].fixed_change)
+        change = case.computed.get(name, fixed_change_of(policy.remedies[name], command))
         worth_it = name not in case.harmful and not case.combined
         if worth_it and (applied := rung(name, change, [*kept, *together])):
             together.insert(0, applied)
@@ -137,21 +151,7 @@ def _usable(
     return None
 
 
-def _out_of_reach(
-    change: Change, command: Command, latest: Diagnosis, shared_ray: bool
-) -> str | None:
-    """Why the change would reach only a part of the server, and what to do instead."""
-    if shared_ray and (stranded := _short_of_ray_workers(change, command)):
-        return (
-            f"{stranded} would not reach the workers of a Ray cluster that was started "
-            "separately. Set it where Ray is started, on every node."
-        )
-    if latest.has_outside_peers and not change.container:
-        return "the data-parallel ranks must agree. Set it on every node."
-    return None
-
-
-def _short_of_ray_workers(change: Change, command: Command) -> str | None:
+def _short_of_ray_workers(change: Change, command: Command) -> Iterator[str]:
     """vLLM copies some variables and removes none, and a value of the cluster's own wins.
 
     A cluster is likely to have what the server has, from the same image or shell.
@@ -161,8 +161,7 @@ def _short_of_ray_workers(change: Change, command: Command) -> str | None:
     for name in (*change.env, *change.remove_env):
         arrives = copies and grammar.ray_copies.matches(name) and name not in command.env
         if not arrives and command.env.get(name) != settings[name]:
-            return name
-    return None
+            yield name
 
 
 def _with_image(change: Change, last_image: str | None) -> Change | None:

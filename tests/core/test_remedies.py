@@ -333,3 +333,14 @@ def test_the_last_exception_of_a_rank_that_died_is_quoted():
 def test_a_wrapper_s_secret_is_not_in_the_launch_that_is_shown():
     launch = command("uv run --token S3 vllm serve m --ssl-keyfile-password S3 --port 1")
     assert "S3" not in shell_words(without_secrets(launch))
+
+
+@pytest.mark.parametrize("frame", ["process_weights_after_loading", "load_weights", "load_model"])
+def test_weights_that_do_not_fit_get_no_ladder_where_vllm_does_not_say_so(frame):
+    def plant(server):
+        server.say(f'  File "/venv/vllm/model_executor/a.py", line 1, in {frame}', level="ERROR")
+        fails(lambda _: OOM)(server)
+
+    world = to_the_end(World(on_launch=plant))
+    assert len(world.launches) == 1
+    assert "The weights do not fit" in world.incidents[-1].advice[-1]

@@ -44,9 +44,9 @@ signatures:
       The weights do not fit. Use more GPUs, a quantized checkpoint or --cpu-offload-gb, and check
       that no other process holds GPU memory.
 
-  oom-while-creating-weights: # older versions do not say so themselves
+  oom-while-creating-weights: # only some versions say so themselves, and none from 0.35
     match: '\b(CUDA|HIP) out of memory'
-    after: ', in create_weights$'
+    after: ', in (create_weights|load_weights|process_weights_after_loading|load_model)$'
     cause: gpu-oom
     restart: last
     ladder: []

@@ -1,4 +1,4 @@
-# What vLLM 0.4 to 0.35 looks like from outside.
+# What vLLM 0.4 to 0.36 looks like from outside.
 version: 1
 extends: []
 

@@ -108,7 +108,7 @@ remedies:
   no-compile-cache:
     summary: Compile afresh, and leave the compile cache as it is.
     env: {VLLM_DISABLE_COMPILE_CACHE: 1}
-    since: 0.6
+    since: 0.6.5
 
   no-flashinfer-sampler:
     summary: Sample without FlashInfer.
@@ -166,6 +166,10 @@ remedies:
         add: 0.05
         default: 0.9
         default_since: {0.32: 0.92, 0.35: 1.0}
+        former_default_with: # 1.0 needs the extensible KV cache
+          --enable-extensible-kv-cache: false
+          --enable-elastic-ep: true
+          --kv-transfer-config: '*' # it depends on the connector and the host
         max: 0.95
     tries: 2
     unless_flags: *fixed-cache

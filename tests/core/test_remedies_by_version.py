@@ -58,3 +58,23 @@ def test_rungs_that_are_combined_keep_what_the_version_needs():
     world.until(lambda: world.finished)
     assert "--enforce-eager" in world.launches[-1].argv
     assert world.launches[-1].env[FLASHINFER] == "0"
+
+
+def test_the_compile_cache_is_turned_off_only_where_the_variable_exists():
+    assert not after("no-compile-cache", (0, 6, 4))
+    assert after("no-compile-cache", (0, 6, 5))
+
+
+@pytest.mark.parametrize(
+    ("flags", "share"),
+    [
+        ("", None),  # the default is all of the memory
+        ("--no-enable-extensible-kv-cache", "0.95"),
+        ("--disable-extensible-kv-cache", "0.95"),
+        ("--enable-elastic-ep", "0.95"),
+        ("--kv-transfer-config.kv_connector=NixlConnector", "0.95"),
+    ],
+)
+def test_the_share_of_memory_is_raised_where_the_cache_is_not_extensible(flags, share):
+    launch = after("raise-utilization", (0, 36, 0), flags)
+    assert (launch and launch.value("--gpu-memory-utilization")) == share

@@ -105,6 +105,7 @@ class Formula(Section):
     must_divide: bool = False
     default: float | None = None
     default_since: dict[VllmVersion, float] = {}
+    former_default_with: dict[Flag, FlagValue] = {}
     min: float | None = None
     max: float | None = None
 

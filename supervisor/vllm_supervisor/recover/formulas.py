@@ -45,6 +45,14 @@ def fixed_change_of(remedy: Remedy, command: Command) -> Change:
     return change
 
 
+def has_any(command: Command, flags: Mapping[str, str]) -> bool:
+    """Whether one of the flags has its value, or any value for "*"."""
+    return any(
+        command.setting(flag) is not None if value == "*" else command.has(flag, value)
+        for flag, value in flags.items()
+    )
+
+
 def _evaluate(formula: Formula, setting: str, command: Command, numbers: Numbers) -> str | None:
     text = command.setting(setting)
     if formula.replace:
@@ -90,7 +98,10 @@ def _divides(formula: Formula, step: float, present: float | None, numbers: Numb
 
 
 def _default(formula: Formula, command: Command) -> float | None:
-    versions = [since for since in formula.default_since if within(command.version, since, None)]
+    changes = sorted(formula.default_since)
+    if has_any(command, formula.former_default_with):
+        changes = changes[:-1]
+    versions = [since for since in changes if within(command.version, since, None)]
     return formula.default_since[max(versions)] if versions else formula.default
 
 

@@ -9,7 +9,7 @@ from vllm_supervisor.model.history import Applied, Case
 from vllm_supervisor.model.launch import IMAGE, LAST_SERVED, Change
 from vllm_supervisor.policy.failures import Remedy
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.formulas import Numbers, change_of, fixed_change_of
+from vllm_supervisor.recover.formulas import Numbers, change_of, fixed_change_of, has_any
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.editing import CannotEdit, apply_change, without_flags
 from vllm_supervisor.vllm.secrets import Redactor
@@ -191,14 +191,10 @@ def _less_absent(change: Change, command: Command) -> Change:
 def _fits(remedy: Remedy, command: Command) -> bool:
     topology = topology_of(command)
     ranks = topology.ranks_per_engine * topology.data
-    ruled_out = (
-        command.setting(flag) is not None if value == "*" else command.has(flag, value)
-        for flag, value in remedy.unless_flags.items()
-    )
     return (
         within(command.version, remedy.since, remedy.before)
         and (not topology.sizes_known or ranks >= remedy.min_ranks)
-        and not any(ruled_out)
+        and not has_any(command, remedy.unless_flags)
         and (remedy.only_models is None or remedy.only_models.matches(command.model))
     )
 

@@ -20,6 +20,7 @@ from tests.kubernetes.cluster import running_cluster
 from tests.lab.engine import PROJECT
 
 PTRACE = {"supervisor": {"ptrace": True}}
+NO_RDMA = {"securityContext": {"capabilities": {"add": []}}}
 MONITORED = {"monitoring": {"podMonitor": True, "rules": True, "labels": {"release": "stack"}}}
 EVERY_VALUE = {
     "replicas": 3,
@@ -45,7 +46,7 @@ EVERY_VALUE = {
 SHAPES = {
     "defaults": {},
     "single-node": merged(example("single-node"), MONITORED),
-    "leader-worker-set": merged(example("leader-worker-set"), MONITORED),
+    "leader-worker-set": merged(example("leader-worker-set"), NO_RDMA, MONITORED),
     "observe": {"supervisor": {"observe": True}},
     "state-claim": {"supervisor": {"stateClaim": "state"}},
     "every-value": EVERY_VALUE,
@@ -85,6 +86,17 @@ def test_with_ptrace_the_pods_need_the_privileged_level(cluster, shape):
     privileged = cluster.namespace("privileged")
     cluster.install(privileged, SHAPES[shape], PTRACE)
     cluster.create(privileged, *wanted)
+
+
+def test_the_example_for_two_nodes_may_lock_memory_and_needs_the_privileged_level(cluster):
+    wanted = pods(render(example("leader-worker-set")))
+    for pod in wanted:
+        for name in ("vllm", "supervisor"):  # the sidecar reads only a process that has no more
+            capabilities = containers(pod)[name]["securityContext"]["capabilities"]
+            assert capabilities == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+    refusal = cluster.create(cluster.namespace("baseline"), *wanted, check=False).stderr
+    assert refusal.count('must not include "IPC_LOCK"') == len(wanted)
+    cluster.create(cluster.namespace("privileged"), *wanted)
 
 
 def test_as_another_user_the_pod_passes_the_restricted_level(cluster):

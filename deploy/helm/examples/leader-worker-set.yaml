@@ -13,6 +13,11 @@ vllm:
     requests: {cpu: 32, memory: 512Gi}
     limits: {memory: 512Gi, nvidia.com/gpu: 8}
 
+# NCCL locks memory for InfiniBand and RoCE. The baseline Pod Security level refuses this
+# capability, so leave it out if the nodes use TCP.
+securityContext:
+  capabilities: {add: [IPC_LOCK]}
+
 pod:
   volumes:
     - {name: cache, emptyDir: {}}

@@ -15,11 +15,13 @@ MONITORING ?= $(CACHE)/monitoring
 KUBE_TOOLS ?= $(CACHE)/kubernetes
 # Where `make bench` keeps Monit, mtail, supervisord and superlance.
 PEERS ?= $(CACHE)/peers
+# A Python that has torch, for `make test-gpu`.
+TORCH_PYTHON ?= python3
 CASES ?= ../shared/cases
 
 .PHONY: demo test lint format docs test-cases test-scenarios test-install test-vllm lock
 .PHONY: lab test-docker test-systemd test-monitoring kube-tools test-kubernetes test-ray picture
-.PHONY: test-faults bench
+.PHONY: test-faults test-gpu bench
 
 demo: $(READY)
 	@$(BIN)/vllm-supervisor demo
@@ -66,6 +68,10 @@ test-vllm: $(READY)
 	$(if $(VLLM),,PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)")
 	VLLM="$(or $(VLLM),$(VLLM_VENV)/bin/vllm)" $(BIN)/pytest -v tests/real_vllm \
 		$(if $(VLLM),,-n 2 --dist loadgroup) $(ARGS)
+
+# Needs an NVIDIA GPU that nothing else uses, and so is no part of CI.
+test-gpu: $(READY)
+	TORCH_PYTHON="$(TORCH_PYTHON)" $(BIN)/pytest -q -rP tests/real_gpu $(ARGS)
 
 # These three need root and Debian's apt. Each worker starts an engine of its own.
 lab: $(READY)

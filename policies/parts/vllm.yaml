@@ -177,6 +177,8 @@ frames:
   device_wait:
     synchronize: ':(synchronize|_sync_device)$'
     output: 'vllm/v1/(worker|sample)/.*:(_to_list|_bookkeeping_sync|parse_output|get_output)$'
+    # A wait for a torch.Event leaves no frame of its own.
+    event: 'vllm/v1/.*/(async_utils\.py:collect|(spec_decode/utils|adaptive_verification)\.py:wait)$|:(record_confidences|input_tensor_semaphore)$'
   idle:
     queue: ':dequeue$|shm_broadcast\.py:'
     engine: ':_process_input_queue$'

@@ -125,7 +125,7 @@ def test_a_wrong_url_is_named_and_is_no_hang(tmp_path):
         somebody_elses(port, tmp_path / "log", host="127.0.0.2"),
         Daemon(tmp_path, (), options=["--config", config], policy=QUICK) as daemon,
     ):
-        daemon.wait_until("serving", "path")
+        daemon.wait_until("warming", "path")
         daemon.wait_for(lambda: "is this vLLM's address?" in daemon.ask("status", "path"))
         daemon.wait_for(lambda: "no HTTP endpoint is in reach" in daemon.status("scheme")["reason"])
         assert "ssl" in daemon.status("scheme")["probes"]["metrics"]["problem"].lower()

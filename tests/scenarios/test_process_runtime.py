@@ -216,7 +216,7 @@ def test_events_are_readable_on_a_terminal(tmp_path):
     os.close(theirs)
     with os.fdopen(ours, "rb", buffering=0) as terminal:
         screen = terminal.read(2**16).decode()
-    assert r"supervisor verdict    ValueError: \x1b]0;title\x07 (the server exited" in screen
+    assert r"supervisor verdict    vllm: error: \x1b]0;title\x07 (the server exited" in screen
     assert "\x1b" not in screen
 
 

@@ -102,13 +102,15 @@ def _state(
         peers = engines[0].may_wait_for
         plain = "waiting for the server to listen" + (f", which needs {peers}" if peers else "")
         return State.STARTING, explanation or plain
+    no_canary = all(engine.canary_reply is Reply.UNAVAILABLE for engine in view.engines.values())
     if not target.has_served:
-        return State.WARMING, explanation or "waiting for the first token"
+        plain = "waiting for the first token" + (", as the canary is unavailable" * no_canary)
+        return State.WARMING, explanation or plain
     if doubt:
         return State.SUSPECT, describe_doubt(view, doubt)
     if target.state is State.SUSPECT and _doubt_stands(target, view):
         return State.SUSPECT, target.reason
-    if all(engine.canary_reply is Reply.UNAVAILABLE for engine in view.engines.values()):
+    if no_canary:
         return State.SERVING, explanation or "it takes requests, but not the canary"
     return State.SERVING, explanation or "it answers"
 

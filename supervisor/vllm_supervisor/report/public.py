@@ -10,7 +10,7 @@ import re
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.model.states import Probe, RankState, State
 from vllm_supervisor.model.status import Outage, ProbeStatus, RankStatus, TargetStatus
-from vllm_supervisor.model.words import name_ranks
+from vllm_supervisor.model.words import name_ranks, waits_for
 from vllm_supervisor.policy.schema import Policy
 
 _RELEASE = re.compile(r"[0-9]{1,3}(\.[0-9]{1,3}){1,3}((a|b|rc)[0-9]{1,2})?")
@@ -103,6 +103,8 @@ def _by_state(state: State, status: TargetStatus, target: Target) -> str:
         return "asked to stop"
     if state is State.STARTING and target.view and target.view.unreachable:
         return "no HTTP endpoint is in reach (see --url)"
+    if state is State.HELD and target.view and target.view.awaited:
+        return f"it {waits_for(target.view.awaited[0])}"
     if status.busy_since is not None:
         return "it is busy with work that explains the wait"
     if state is State.SERVING and status.probes.get(Probe.CANARY, ProbeStatus()).working is False:

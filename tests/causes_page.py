@@ -15,8 +15,8 @@ INTRODUCTION = """\
 Every cause that the default policy names, what shows it, and what is tried. The patterns of each
 signature are in [policies/parts/signatures/](../policies/parts/signatures), and the limits of each
 hang rule in [default.yaml](../policies/default.yaml). [Recovery](recovery.md) says how a ladder is
-climbed; a remedy that is on none is there for ladders of your own. "Lately" is within the window of
-the restart budget."""
+climbed; a remedy that is on none is there for ladders of your own. A cause is
+[in the launch](recovery.md#giving-up) where a plain restart needs that launch to have served."""
 OUTSIDE = "every 20 s for as long as it lasts, as the cause is outside the launch"
 RESTARTS = {
     Restart.FIRST: "tried first",
@@ -81,14 +81,14 @@ def changes(remedy, policy):
     )
     removed = ids((*remedy.remove_flags, *remedy.remove_env))
     computed = [f"`{setting}`: {way(formula)}" for setting, formula in remedy.compute.items()]
-    added = [addition(since, each) for since, each in remedy.also_since.items()]
+    added = [addition(since, each, policy) for since, each in remedy.also_since.items()]
     return "; ".join(
         filter(None, [fixed and f"`{fixed}`", removed and f"remove {removed}", *computed, *added])
     )
 
 
-def addition(since, added):
-    words = f"`{change_words(Change(added.flags, env=added.env))}`"
+def addition(since, added, policy):
+    words = f"`{change_words(Change(added.flags, env=added.env), policy)}`"
     removed = f", without {ids(added.remove_env)}" if added.remove_env else ""
     return f"from vLLM {'.'.join(map(str, since))} also {words}{removed}"
 

@@ -32,7 +32,7 @@ groups:
             unless on (job, instance, target) vllm_supervisor_ready
           )
 
-      # Until it serves again: a failed target is retried every half hour, and that is no news.
+      # Until it serves again: a failed target is tried again and again, and that is no news.
       - record: target:vllm_supervisor_state:given_up
         expr: |
           max without (state) (vllm_supervisor_state{state="failed"} == 1)
@@ -45,8 +45,8 @@ groups:
             unless on (job, instance, target) vllm_supervisor_ready
           )
 
-      # Each supervisor, with its target's name if it has just one. `run -- vllm serve` gives up by
-      # exiting, and the name puts that on the page that is open for the outage.
+      # Each supervisor, with its target's name if it has just one. `run -- vllm serve` exits on a
+      # launch that cannot work, and the name puts that on the page that is open for the outage.
       - record: instance:vllm_supervisor:labels
         expr: |
           (

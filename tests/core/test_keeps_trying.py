@@ -1,5 +1,6 @@
 """Wherever `Restart=always` would bring the server back, so does the supervisor."""
 
+import signal
 from itertools import pairwise
 
 import pytest
@@ -8,7 +9,7 @@ from tests.core.test_recovery import KV_ERROR, dies_saying, hangs_at_first_reque
 from tests.timeline import Attached, World, policy
 from vllm_supervisor.control.requests import reconfigure, refusal
 from vllm_supervisor.model.actions import Notify
-from vllm_supervisor.model.observations import RestartRequested
+from vllm_supervisor.model.observations import RestartRequested, StopRequested
 from vllm_supervisor.policy.failures import Restart
 
 DISK_FULL = "OSError: [Errno 28] No space left on device"
@@ -143,6 +144,13 @@ def test_a_spent_budget_slows_restarts_and_never_ends_them(restarts):
     count = len(world.launches)
     assert world.until(lambda: len(world.launches) > count) == pytest.approx(304, abs=3)
     assert world.serving().finished is None
+
+
+def test_a_supervisor_that_stops_hands_a_failed_container_back_running():
+    world = Attached(rules="recovery: {budget: {restarts: 0}}").serving()
+    world.server.exit(1)
+    world.given_up().feed(StopRequested(signal.SIGTERM))
+    assert (world.run(5).finished, len(world.launches)) == ("stopped", 2)
 
 
 def test_the_ladder_is_still_climbed_when_the_budget_is_spent():

@@ -88,10 +88,16 @@ def stop_requested(target: Target, signal: int, now: float) -> Actions:
 
 
 def let_go(target: Target, now: float) -> Actions:
-    """Once asked to stop. The server is left as it is, but a restart is seen through."""
+    """Once asked to stop. The server is left as it is, but a restart is seen through.
+
+    So is the next attempt at a container: once we have stopped it, Docker will not start it.
+    """
+    is_owed = target.state is State.RECOVERING or (
+        target.state is State.FAILED and target.launch_at is not None and target.launch.container
+    )
     if target.is_deferred:
         yield from _finish(target, now)
-    elif target.task is Task.WAITING and target.state is State.RECOVERING:
+    elif target.task is Task.WAITING and is_owed:
         yield from lifecycle.relaunch_when_prepared(target, now)
     elif target.task not in (Task.LAUNCHING, Task.GATHERING, Task.STOPPING):
         yield from _finish(target, now)

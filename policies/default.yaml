@@ -109,6 +109,7 @@ hangs:
     without: {metrics: 590s, peers: 590s}
   preemption-livelock:
     when: {state: [warming, serving], cache_refilling_for: 4m}
+    without: {peers: 590s}
 
   # Not during start-up either: healthy compilation prints the same warning.
   first-request-shm-timeout:

@@ -74,6 +74,7 @@ causes:
 
   preemption-livelock:
     summary: Requests keep evicting each other from the KV cache, and none gets a token.
+    while_waiting: dependency-stall
     ladder: [fewer-sequences]
     advice: Lower --max-num-seqs or --max-model-len, or give the KV cache more memory.
 
@@ -163,6 +164,18 @@ causes:
     outside: true
     last_resort: false
     advice: Free space where models, caches and temporary files are written.
+
+  storage-failure:
+    summary: A file system fails, or has turned read-only.
+    outside: true
+    last_resort: false
+    advice: Check the mounts that hold the model and the caches, and the kernel log.
+
+  network-unreachable:
+    summary: A name does not resolve, or an address is out of reach.
+    outside: true
+    last_resort: false
+    advice: Check DNS, the routes and the proxy, and that this machine has the address in --host.
 
   # Kernels
 

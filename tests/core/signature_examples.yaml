@@ -168,6 +168,7 @@ kv-cache-too-small:
   - 'ValueError: max_num_seqs (1024) exceeds available Mamba cache blocks (317). Each decode sequence requires one Mamba cache block, so CUDA graph capture cannot proceed. Please lower max_num_seqs to at most 317 or increase gpu_memory_utilization.'
 
 gpu-memory-busy:
+  - 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 96.00 MiB. GPU 0 has a total capacity of 79.11 GiB of which 60.00 MiB is free. Process 7 has 78.20 GiB memory in use. Of the allocated memory 310.00 MiB is allocated by PyTorch'
   - 'ValueError: Free memory on device cuda:1 (11.42/44.39 GiB) on startup is less than desired GPU memory utilization (0.92, 40.84 GiB).'
   - 'ValueError: Available memory on node 0 (9.1/31.2 GiB) on startup is less than desired CPU memory utilization (0.92, 28.7 GiB).'
   - 'ValueError: Available memory on node 0 (3.2/31.2 GiB) on kv cache allocation is less than requested memory for kv (8.0 GiB).'
@@ -194,6 +195,13 @@ host-oom:
   - |
     ERROR 03-11 09:14:02 [multiproc_executor.py:312] Worker proc VllmWorker-1 died unexpectedly (exit code: -9), shutting down executor.
     [81234.112233] Out of memory: Killed process 5120 (VLLM::Worker_TP) total-vm:91234560kB
+
+storage-failure:
+  - "OSError: [Errno 116] Stale file handle: '/models/m/model.py'"
+
+network-unreachable:
+  - 'socket.gaierror: [Errno -3] Temporary failure in name resolution'
+  - 'botocore.exceptions.EndpointConnectionError: Could not connect to the endpoint URL: "https://s3.example/m"'
 
 disk-full:
   - "OSError: [Errno 28] No space left on device: '/data/hub/tmpq1w2e3'"
@@ -360,6 +368,7 @@ tp-shape-mismatch:
   - 'ValueError: MXFP4 requires input_size_per_partition (360) to be divisible by 32.'
 
 cuda-device-mismatch:
+  - 'ValueError: World size (2) is larger than the number of available GPUs (0) in this node.'
   - 'RuntimeError: No HIP GPUs are available'
   - 'RuntimeError: CUDA error: no CUDA-capable device is detected'
   - 'RuntimeError: Failed to infer device type, please set the environment variable `VLLM_LOGGING_LEVEL=DEBUG` to turn on verbose logging to help debug the issue.'

@@ -18,6 +18,9 @@ MEMORY_HELD = (
 )
 OUTSIDE = {
     "disk": DISK_FULL,
+    "nfs": "OSError: [Errno 116] Stale file handle: '/models/m'",
+    "dns": "socket.gaierror: [Errno -3] Temporary failure in name resolution",
+    "no address yet": "OSError: [Errno 99] Cannot assign requested address",
     "late mount": "OSError: Repo id must be in the form 'repo_name' or 'namespace/repo_name'",
     "late template": "ValueError: The supplied chat template (/m/t.jinja) looks like a file path",
     "silent hub": "ValueError: Invalid repository ID or local directory specified: 'a/b'",
@@ -79,6 +82,14 @@ def test_hours_of_trying_fill_neither_the_incidents_nor_the_chat_nor_the_budget(
     assert hooks(world).count("verdict") == len(world.incidents)
     assert (len(events(world, "give-up")), world.status.remedies) == (1, ())
     assert world.status.restarts_left == 8
+
+
+def test_an_outside_cause_that_strikes_after_each_start_calls_for_help_too():
+    world = World()
+    for _ in range(10):
+        dies_saying(DISK_FULL)(world.serving().server)
+    assert [incident.action for incident in world.incidents[7:]] == ["restart", *["give-up"] * 2]
+    assert max(gaps(world)) < 65
 
 
 def test_each_outage_calls_for_help_once():

@@ -1,6 +1,7 @@
 """A server that waits for something outside itself is not hung. Frames and lines are vLLM 0.36's."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
@@ -15,12 +16,14 @@ from tests.timeline import (
     SHM_WARNING,
     WORKER,
     World,
+    command,
     stack,
 )
 from vllm_supervisor.model.actions import SendCanary
 from vllm_supervisor.model.observations import (
     CanaryReturned,
     EngineMetrics,
+    FlagsFound,
     HoldChecked,
     Printed,
     Reach,
@@ -202,6 +205,25 @@ def test_any_other_stall_with_a_full_cache_is_a_hang(flags, running):
     world = World(flags).serving()
     pin_the_cache(world, running=running)
     assert world.verdict()[1] <= 120
+
+
+def test_a_cache_that_fills_and_empties_for_want_of_a_prefill_server_is_no_livelock():
+    world = World(PREFILL).serving()
+    engine, uses = world.server.engines[0], cycle([0.7, 0.8, 0.9])
+    pin_the_cache(world, running=0, deferred=9)
+    world.server.every(
+        5, lambda: setattr(engine, "metrics", replace(engine.metrics, cache_usage=next(uses)))
+    )
+    incident, seconds = world.verdict()
+    assert (incident.cause, seconds > 560) == ("dependency-stall", True)
+
+
+def test_a_script_whose_vllm_listens_out_of_our_sight_is_left_alone():
+    world = World(on_launch=never_up)
+    world.target.launch = command("./start.sh").launch
+    world.run(5).feed(FlagsFound(command("docker run image vllm serve m -tp 2").launch))
+    world.server.say("Starting vLLM server on http://0.0.0.0:8000", API)
+    assert not world.run(900).incidents
 
 
 @pytest.mark.parametrize("flags", EXTERNAL)

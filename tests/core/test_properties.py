@@ -1,7 +1,7 @@
 """What must hold whatever the server does."""
 
 import signal
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -65,9 +65,12 @@ def play(timeline):
 @settings(max_examples=60)
 def test_never_two_servers_no_quick_restart_over_budget_and_a_stop_always_ends_it(timeline):
     world = play(timeline)  # which itself refuses a launch beside a running server
-    quick = [incident.at for incident in world.incidents if incident.action != "give-up"]
-    quick = [at for at in quick if any(0 < launch - at < 20 for launch in world.launched_at)]
-    assert all(later - earlier >= 280 for earlier, later in zip(quick, quick[3:], strict=False))
+    quick = [
+        incident.at
+        for incident, following in pairwise(world.incidents)
+        if incident.action != "give-up" and following.cause != "unkillable-process"
+    ]
+    assert all(later - earlier >= 300 for earlier, later in zip(quick, quick[3:], strict=False))
     launches = len(world.launches)
     world.feed(StopRequested(signal.SIGTERM))
     world.until(lambda: world.finished, limit=30)

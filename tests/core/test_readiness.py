@@ -52,6 +52,33 @@ def test_one_failed_canary_before_a_long_queue_is_forgiven():
     assert "suspect" not in world.states
 
 
+@pytest.mark.parametrize(("reply", "status"), [(Reply.UNAVAILABLE, 503), (Reply.UNANSWERED, None)])
+def test_a_full_queue_on_an_idle_server_and_a_cut_connection_are_failures(reply, status):
+    def plant(server):
+        def refuse(order, _):
+            engine = server.engines[0]
+            engine.metrics = replace(engine.metrics, tokens=engine.metrics.tokens + (not status))
+            return CanaryReturned(0, reply, "refused", status, has_worked=bool(order.answered))
+
+        server._canary = refuse
+
+    world = World().serving()
+    world.on_launch = plant
+    world.server.exit(1)
+    states = len(world.states)
+    assert world.verdict()[0].cause == "requests-failing"
+    assert "serving" not in world.states[states:]
+
+
+def test_a_queue_that_is_really_full_is_no_failure():
+    world = World().serving()
+    world.server.engines[0].requests = 30
+    world.run(4)
+    for _ in range(20):
+        world.run(5).feed(CanaryReturned(0, Reply.UNAVAILABLE, "503", 503, has_worked=True))
+    assert (world.incidents, "suspect" in world.states) == ([], False)
+
+
 def saw_tooth(world, period):
     engine, began = world.server.engines[0], world.now
     engine.stalled = True

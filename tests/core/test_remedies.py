@@ -342,5 +342,5 @@ def test_weights_that_do_not_fit_get_no_ladder_where_vllm_does_not_say_so(frame)
         fails(lambda _: OOM)(server)
 
     world = to_the_end(World(on_launch=plant))
-    assert len(world.launches) == 1
+    assert world.launches == [world.target.launch] * 3
     assert "The weights do not fit" in world.incidents[-1].advice[-1]

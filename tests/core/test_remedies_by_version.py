@@ -55,7 +55,7 @@ def test_the_flag_alone_makes_the_remedy_needless_on_old_versions_only():
 
 def test_rungs_that_are_combined_keep_what_the_version_needs():
     world = World(on_launch=lambda server: server.stall())
-    world.until(lambda: world.finished)
+    world.given_up()
     assert "--enforce-eager" in world.launches[-1].argv
     assert world.launches[-1].env[FLASHINFER] == "0"
 

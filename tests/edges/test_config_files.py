@@ -59,7 +59,6 @@ targets:
         ("targets:\n  a: {command: \"true 'open\"}", "a quote is not closed"),
         ("targets:\n  a: {command: true serve m}\n  b: {command: true serve n}", ":4: targets.b.command: the target a has this address"),
         ("targets:\n  a: {container: a, policy: patiant}", ":3: targets.a.policy: no file or built-in policy named 'patiant'"),
-        ("targets:\n  a: {command: true serve m}\n  b: {command: env}", "the target a has this address"),
         ("targets:\n  a: {command: true serve m}\n  b: {container: b, url: 'http://localhost:8000'}", ":4: targets.b.url: the target a has"),
         ("listen: 0.0.0.0:8000\ntargets: {a: {command: true serve m}}", "`listen` has this address"),
         ("targets: {a: {command: 'true serve m # --port 1'}}", "so # would be an argument"),

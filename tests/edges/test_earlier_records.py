@@ -24,7 +24,7 @@ def test_secrets_go_from_histories_incidents_recordings_and_free_pages(tmp_path)
     (tmp_path / "state").mkdir()
     path = tmp_path / "state/state.db"
     dump = DUMP.replace('"NCCL_P2P_DISABLE": "1"', '"NCCL_P2P_DISABLE": "1", "A_TOKEN": "Zq7"')
-    dump = dump.replace("its peer waits", f"{URL} waits")
+    dump = dump.replace("its peer waits", f"{URL} --api-key ''***'' waits")
     recording = RECORDING.replace('"remedies":[]', f'"remedies":[{REMEDY}]')
     recording = recording.replace('"env":{}', '"env":{"VLLM_PASS":"Zq7"}')
     recording = recording.replace('"vllm serve"', f'"vllm serve {URL}"')

@@ -51,7 +51,10 @@ async def test_the_series_are_read_from_a_large_body_in_little_memory():
             _, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
-    assert (scraped.engines, scraped.problem) == ({0: EngineMetrics(12345, requests=3)}, None)
+    assert (scraped.engines, scraped.problem) == (
+        {0: EngineMetrics(12345, requests=3, running=3)},
+        None,
+    )
     assert peak < 10 * 2**20
 
 
@@ -59,7 +62,7 @@ async def test_the_series_are_read_from_a_large_body_in_little_memory():
 async def test_it_makes_no_difference_where_the_body_is_cut(size):
     body = TOKENS + b"# " + b"x" * 3000 + TOKENS + RUNNING
     async with scraper_of([body[at : at + size] for at in range(0, len(body), size)]) as scraper:
-        assert (await scraper.scrape()).engines == {0: EngineMetrics(12345, requests=3)}
+        assert (await scraper.scrape()).engines == {0: EngineMetrics(12345, requests=3, running=3)}
 
 
 async def test_past_the_limit_the_size_is_blamed_and_no_part_is_believed():

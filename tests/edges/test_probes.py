@@ -36,7 +36,7 @@ async def server():
     stub.routes["/health"] = (200, {})
 
     async def handle(request):
-        stub.seen.append((request.path, request.headers, await request.text()))
+        stub.seen.append((request.path, request.headers, (await request.read()).decode("latin-1")))
         route = stub.routes.get(request.path, (404, {}))
         return (
             await route(request)
@@ -118,6 +118,22 @@ async def test_another_canary_stands_in_only_for_one_that_a_new_server_refuses(
     server.routes["/v1/score"] = (status, {})
     assert (await server.canary.send(order)).reply is Reply.FAILED
     assert (await CanarySender(server.client, POLICY).send(order)).reply is reply
+
+
+@pytest.mark.parametrize("status", [408, 502, 504])
+async def test_a_proxy_that_tires_of_waiting_is_no_failure_of_the_canary(server, status):
+    server.routes["/v1/completions"] = ANSWER
+    await server.ask()
+    server.routes["/v1/completions"] = (status, {})
+    assert (await server.ask()).reply is Reply.UNANSWERED
+
+
+async def test_what_one_model_has_answered_is_not_held_against_another(server):
+    server.routes["/v1/completions"] = ANSWER
+    order = SendCanary(0, None, 30, (await server.ask()).canary)
+    server.routes["/v1/models"] = (200, {"data": [{"id": "m", "root": "another"}]})
+    server.routes["/v1/completions"] = (500, {})
+    assert (await CanarySender(server.client, POLICY).send(order)).reply is Reply.UNAVAILABLE
 
 
 async def test_a_server_that_answers_503_to_everything_owes_an_answer(server):

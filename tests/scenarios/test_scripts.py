@@ -1,6 +1,7 @@
 """A script that keeps vLLM's flags to itself, and no --url."""
 
 import gzip
+import shlex
 import signal
 import socket
 import sys
@@ -45,6 +46,18 @@ def test_a_key_that_the_script_exports(tmp_path, with_url):
         assert answered(daemon)
 
 
+def test_another_server_that_the_script_starts_first_is_not_taken_for_vllm(tmp_path):
+    asked, port = tmp_path / "asked", free_port()
+    listens = (
+        f"import socket; socket.create_server(('127.0.0.1', {port})).accept(); open('{asked}', 'w')"
+    )
+    exporter = shlex.join([*python(listens), "serve", "--port", str(port)])
+    script = as_script(tmp_path, [*SIMULATOR, "--port", free_port()], f"{exporter} &")
+    with Daemon(tmp_path, [script], policy=QUICK) as daemon:
+        assert answered(daemon)
+    assert not asked.exists()
+
+
 def test_a_socket_in_the_directory_that_the_script_moves_to(tmp_path):
     script = as_script(tmp_path, [*SIMULATOR, "--uds", "vllm.sock"], f"cd {tmp_path}")
     with Daemon(tmp_path, [script], policy=QUICK) as daemon:
@@ -68,7 +81,7 @@ def test_a_port_that_another_process_holds_is_never_probed(tmp_path, shows_it):
             "INFO:     Application startup complete.",
         ]
         command = python(f"import time; print(*{said}, sep=chr(10)); time.sleep(600)")
-        command += ["serve", "model", "--port", port] * (shows_it == "in its flags")
+        command += ["vllm", "serve", "model", "--port", port] * (shows_it == "in its flags")
         with Daemon(tmp_path, [as_script(tmp_path, command)], policy=QUICK) as daemon:
             daemon.wait_for(lambda: "--url" in daemon.status().get("reason", ""))
             assert not daemon.ready()

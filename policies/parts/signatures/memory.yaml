@@ -95,6 +95,12 @@ signatures:
       Another process freed GPU memory while vLLM measured it. Start servers that share a GPU one
       after the other.
 
+  # The GPU is full, and next to none of it is ours.
+  oom-beside-another-process:
+    match: 'out of memory.* of which [\d.]+ (bytes|KiB|MiB) is free.*Of the allocated memory [\d.]+ (bytes|KiB|MiB) is allocated by PyTorch'
+    cause: gpu-memory-busy
+    ladder: []
+
   gpu-held-exclusively:
     match:
       - 'CUDA-capable device(s are|\(s\) is/are) busy or unavailable'
@@ -148,6 +154,11 @@ signatures:
       - 'low on resource: ephemeral-storage|ephemeral local storage usage exceeds' # Kubernetes
     cause: disk-full
     yields_to: [shm-too-small]
+
+  storage-failure:
+    match: '\bOSError: \[Errno (5|30|107|116)\] ' # I/O error, read-only, FUSE gone, stale NFS handle
+    cause: storage-failure
+    yields_to: [model-access, disk-full, compile-cache-corrupt]
 
   shm-too-small:
     match:

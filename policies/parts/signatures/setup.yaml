@@ -80,6 +80,13 @@ signatures:
       The ranks' meeting port was taken. vLLM picks another at each start, unless VLLM_PORT or
       --master-port fixes it.
 
+  network-unreachable:
+    match:
+      - '(Error|gaierror): .*\[Errno (-2|-3|99|101|113)\] ' # no name, no DNS, no such address, no route
+      - '\bbotocore\.exceptions\.(EndpointConnection|ConnectTimeout|ReadTimeout)Error: '
+    cause: network-unreachable
+    yields_to: [model-access, gloo-connect-failed, ray-placement-stuck]
+
   # --- The model's files ---
   # Hub patterns include the exception's name: vLLM logs the bare text of requests that it
   # retries or can do without, and then starts.
@@ -204,6 +211,11 @@ signatures:
     advice: >-
       The parallel sizes need more GPUs than are visible. Lower them, or check
       CUDA_VISIBLE_DEVICES.
+
+  no-gpu-counted:
+    match: 'is larger than the number of available GPUs \(0\)'
+    cause: cuda-device-mismatch
+    outside: true
 
   invalid-device:
     match:

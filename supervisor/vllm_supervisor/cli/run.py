@@ -76,7 +76,7 @@ def run(
     nnodes: Annotated[int | None, _option("N", "The group's size.  [default: vLLM's]")] = None,
     node_rank: Annotated[int | None, _option("N", "This node's rank.  [default: vLLM's]")] = None,
 ) -> None:
-    """Keep vLLM answering. Exits with 3 if it gives up on a server that it started."""
+    """Keep vLLM answering. Exits with 3 if the command that it was given cannot work."""
     if sys.platform != "linux":
         raise UsageError("supervising needs Linux")
     kinds = sum((bool(command), container is not None, sidecar is not None, config is not None))

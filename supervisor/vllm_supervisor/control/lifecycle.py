@@ -22,7 +22,7 @@ from vllm_supervisor.model.observations import Launched
 from vllm_supervisor.model.recording import Checkpoint
 from vllm_supervisor.model.states import Ending, HookEvent, State
 from vllm_supervisor.model.tally import RestartReason
-from vllm_supervisor.recover.budget import Retry, spend_restart
+from vllm_supervisor.recover.budget import spend_restart, spends_budget
 from vllm_supervisor.recover.memory import adopt
 from vllm_supervisor.recover.recalling import recalled
 from vllm_supervisor.vllm.command import Command
@@ -86,7 +86,7 @@ def relaunch(target: Target, now: float) -> Actions:
     target.history = replace(target.history, restarts=target.history.restarts + 1)
     reason = RestartReason.OPERATOR if target.relaunch_asked else RestartReason.FAILURE
     target.tally.restarts[reason] += 1
-    if not target.relaunch_asked and target.retry is Retry.BACKOFF:
+    if not target.relaunch_asked and spends_budget(target.retry, target.history):
         target.history = spend_restart(target.history, target.policy.recovery.budget, now)
     yield from launch(target, now)
 

@@ -24,6 +24,7 @@ from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address
 
 _NO_ADDRESS = "no port is shown to be this server's; see --url"
+_NOT_VLLM = "what answers at the usual port is not vLLM; see --url"
 
 
 class Connection:
@@ -40,9 +41,10 @@ class Connection:
         self._target, self._runtime, self._listener = target, runtime, listener
         self._given, self._url, self._api_key = command, url, api_key
         self._vllm: flags.VllmProcess | None = None
-        self._is_searching = not command.editable
+        self._is_searching, self._has_answered = not command.editable, False
         self._errand, self._turn = Errand(), asyncio.Lock()
         self._clients: list[Client] = []
+        self._endpoint: Endpoint | None = None
         stated = endpoint_of(command) if states_its_address(command) else None
         self._stated = stated and runtime.reach(stated)
         self._connect(self._stated, command)
@@ -57,9 +59,14 @@ class Connection:
             return seen.Scraped(seen.Reach.REFUSED, problem=_NO_ADDRESS)
         self._scraper.policy = self._target.policy
         scraped = await self._scraper.scrape()
-        if self._is_searching and scraped.reach is seen.Reach.ANSWERED:  # a last look, for its key
-            await self.search((await self._runtime.processes()).processes)
-            self._is_searching = False
+        if not self._has_answered and scraped.reach is seen.Reach.ANSWERED:
+            view = self._target.view
+            is_stated = self._url or self._stated or self._vllm or (view and view.logged_port)
+            if not (is_stated or scraped.engines or scraped.version):
+                return seen.Scraped(seen.Reach.REFUSED, problem=_NOT_VLLM)
+            self._has_answered = True
+            if self._is_searching:  # before the first canary, which needs the key
+                await self.search((await self._runtime.processes()).processes)
         return scraped
 
     async def check_hold(self) -> seen.HoldChecked:
@@ -71,7 +78,7 @@ class Connection:
         return await self._canary.send(order)
 
     async def search(self, processes: Sequence[seen.ProcessSample]) -> None:
-        """Until the server has answered."""
+        """Until a look at its processes has followed the server's first answer."""
         if not self._is_searching:
             return
         here = sorted(
@@ -81,7 +88,9 @@ class Connection:
         async with self._turn:
             with suppress(TimeoutError):  # the probe of processes reports that /proc hangs
                 seconds = self._target.policy.probes.timeout
+                is_last = self._has_answered and bool(pids)
                 self._take(*await self._errand.run(lambda: self._look(pids), seconds))
+                self._is_searching &= not is_last
 
     def _look(self, pids: Sequence[int]) -> tuple[flags.VllmProcess | None, Endpoint | None]:
         """The vLLM process, and where the server is shown to listen. May block."""
@@ -107,14 +116,19 @@ class Connection:
         if not self._is_searching:
             return
         is_news = vllm and (not self._vllm or self._vllm.command.launch != vllm.command.launch)
-        self._vllm = vllm
+        self._vllm = vllm = vllm or self._vllm  # a look can fail
         if vllm and is_news:
             self._listener(seen.FlagsFound(vllm.command.launch))
-        endpoint = self._runtime.reach(bound) if bound else self._stated
-        if not endpoint and not vllm and (likely := endpoint_of(self._given)):
-            endpoint = self._runtime.guess(likely)
+        endpoint = self._endpoint if self._has_answered else self._reach(bound)
         if is_news or endpoint != self._endpoint:
             self._connect(endpoint, vllm.command if vllm else self._given)
+
+    def _reach(self, bound: Endpoint | None) -> Endpoint | None:
+        if bound:
+            return self._runtime.reach(bound)
+        if self._stated or self._vllm or not (likely := endpoint_of(self._given)):
+            return self._stated
+        return self._runtime.guess(likely)
 
     def _connect(self, endpoint: Endpoint | None, command: Command) -> None:
         """An earlier client may have a request under way, so it is closed with the last."""

@@ -68,7 +68,7 @@ def _outside_wait(view: View, hang: Match, now: float) -> Lead | None:
     lately = now - probes.stacks_after - 2 * probes.interval - probes.timeout
     if stall.is_outside and (stall.explained_at or 0) >= lately:
         return Lead(cause, stall.explanation or "")
-    return Lead(cause, "") if hang.facts.may_wait_for else None
+    return Lead(cause, "") if hang.facts.may_wait_for and not view.frontend_silent else None
 
 
 def diagnose_exit(view: View, code: int, now: float, node: int = 0) -> Diagnosis:

@@ -1,6 +1,7 @@
 """Take each finding of the probes into the view."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from http import HTTPStatus
 
 from vllm_supervisor.detect.engine import Engine
@@ -99,7 +100,7 @@ def _note_flags(view: View, at: float, command: Command) -> Launch:
     """Returns the launch as it may be kept."""
     view.script = view.script or view.command
     view.use_flags(command)
-    view.topology, view.address_is_guess = topology_of(command), False
+    view.topology = topology_of(command)
     view.redact = Redactor(command, view.policy, view.script)
     if view.up_at is None:
         view.has_http = view.has_url or endpoint_of(command) is not None
@@ -256,6 +257,8 @@ def _note_canary(view: View, at: float, canary: CanaryReturned) -> None:
         view.rescale(min(canary.engine, view.engine_limit))
     if not (engine := view.engines.get(canary.engine)):
         return
+    if canary.has_worked and _is_failure_after_all(view, engine, at, canary):
+        canary = replace(canary, reply=Reply.FAILED)
     # Pooling models and old versions ignore the pin, so among several only metrics are sure.
     sure = len(view.engines) == 1 or not engine.metrics_fresh
     engine.canary_returned(at, canary, surely_this_engine=sure)
@@ -264,3 +267,13 @@ def _note_canary(view: View, at: float, canary: CanaryReturned) -> None:
     elif canary.reply is not Reply.UNANSWERED:
         view.responded_at = at
         _note_probe(view, Probe.CANARY, None if canary.reply is Reply.ANSWERED else canary.detail)
+
+
+def _is_failure_after_all(view: View, engine: Engine, at: float, canary: CanaryReturned) -> bool:
+    """A full queue on an idle engine, or a connection that a responsive server cuts at once."""
+    if canary.status == HTTPStatus.SERVICE_UNAVAILABLE:
+        is_idle = all(each.requests == 0 for each in view.engines.values())
+        return is_idle and (engine.worked_at or 0) <= (engine.canary_returned_at or at)
+    at_once = at - (engine.canary_sent_at or 0) < view.policy.probes.interval
+    is_cut = canary.reply is Reply.UNANSWERED and canary.status is None
+    return is_cut and at_once and not view.frontend_silent

@@ -277,7 +277,8 @@ class CanaryReturned:
     reply: Reply
     detail: str = ""
     status: int | None = None  # of an HTTP error
-    canary: str | None = None  # the digest of the one that was answered
+    canary: str | None = None  # the digest of the one that was answered, and of the model
+    has_worked: bool = False  # this launch has answered it before
 
 
 @dataclass(frozen=True)

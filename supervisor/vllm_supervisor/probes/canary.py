@@ -14,11 +14,13 @@ from vllm_supervisor.policy.grammar import Canary
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.http import Client, NoResponse
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.secrets import digest
 from vllm_supervisor.vllm.settings import has_flag
 
 _MODELS = "/v1/models"
 _NEEDS_KEY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 _OVERLOADED = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_PROXY_GAVE_UP = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT)
 _KEY_HINT = "set VLLM_API_KEY to a key that the server accepts"
 
 
@@ -27,6 +29,7 @@ class CanarySender:
         self._client, self.policy, self._command = client, policy, command
         self._missing_routes: set[str] = set()
         self._model: str | None = None  # its name, for as long as it answers to it
+        self._model_digest: str | None = None  # a script can be edited to serve another
         self._answered: str | None = None  # the digest of the canary that it last answered
 
     async def send(self, order: SendCanary) -> CanaryReturned:
@@ -38,7 +41,8 @@ class CanarySender:
             async with asyncio.timeout(order.timeout):
                 return await self._send_unless_held(order)
         except (TimeoutError, NoResponse) as error:
-            return CanaryReturned(order.engine, Reply.UNANSWERED, str(error) or "timed out")
+            detail, has_worked = str(error) or "timed out", self._proven(order) is not None
+            return CanaryReturned(order.engine, Reply.UNANSWERED, detail, has_worked=has_worked)
 
     async def check_hold(self) -> HoldChecked:
         try:
@@ -78,46 +82,54 @@ class CanarySender:
                 return CanaryReturned(order.engine, Reply.HELD)
 
     async def _ask(self, order: SendCanary) -> CanaryReturned:
-        known = self._answered or order.answered
-        canaries = sorted(self.policy.http.canaries.values(), key=lambda c: c.digest != known)
-        if not canaries:
-            return CanaryReturned(order.engine, Reply.UNAVAILABLE, "the policy defines no canary")
-        has_worked = canaries[0].digest == known  # not if it has been edited since
-        if (model := self._model) is None:
+        if self._model is None:
             listing = await self._client.request(_MODELS)
             match listing.field("data"):
-                case [{"id": str(model)}, *_]:
-                    pass
+                case [{"id": str(name)} as model, *_]:
+                    self._model = name
+                    self._model_digest = digest([name, str(model.get("root"))])
                 case _:
-                    return await self._refused(order, _MODELS, listing.status, has_worked)
+                    return await self._refused(order, _MODELS, listing.status)
         headers = {} if order.pin is None else {"X-data-parallel-rank": str(order.pin)}
-        refusals = []
-        for canary in canaries:
-            response = await self._client.request(canary.path, _body(canary, model), headers)
+        name, proven, refusals = self._model, self._proven(order), []
+        for canary in sorted(self.policy.http.canaries.values(), key=lambda c: c is not proven):
+            response = await self._client.request(canary.path, _body(canary, name), headers)
+            status = response.status
             # A transcript of silence may well be the empty text.
-            if response.status == HTTPStatus.OK and response.field(canary.answer) not in (None, []):
-                self._model, self._answered = model, canary.digest
-                return CanaryReturned(order.engine, Reply.ANSWERED, canary=canary.digest)
-            refusals.append((canary.path, response.status))
+            if status == HTTPStatus.OK and response.field(canary.answer) not in (None, []):
+                self._answered = f"{canary.digest}:{self._model_digest}"
+                return CanaryReturned(order.engine, Reply.ANSWERED, canary=self._answered)
+            refusals.append((canary.path, status))
             # An upgraded vLLM may refuse what the last one took. Other failures are the server's.
-            may_not_fit = not self._answered and HTTPStatus.BAD_REQUEST <= response.status < 500
-            if response.status in (*_NEEDS_KEY, *_OVERLOADED) or (has_worked and not may_not_fit):
+            may_not_fit = not self._answered and (400 <= status < 500 or status == 501)
+            if status in (*_NEEDS_KEY, *_OVERLOADED) or (proven and not may_not_fit):
                 break
+        if not refusals:
+            return CanaryReturned(order.engine, Reply.UNAVAILABLE, "the policy defines no canary")
         self._model = None
         # A route that exists tells more than one that does not.
-        path, status = min(refusals, key=lambda refusal: refusal[1] == HTTPStatus.NOT_FOUND)
-        return await self._refused(order, path, status, has_worked)
+        return await self._refused(
+            order, *min(refusals, key=lambda r: r[1] == HTTPStatus.NOT_FOUND)
+        )
 
-    async def _refused(
-        self, order: SendCanary, path: str, status: int, has_worked: bool
-    ) -> CanaryReturned:
+    def _proven(self, order: SendCanary) -> Canary | None:
+        """The canary that this launch has answered, unless it or the model has changed since."""
+        request, _, model = (self._answered or order.answered or "").partition(":")
+        same = (each for each in self.policy.http.canaries.values() if each.digest == request)
+        return next(same, None) if self._model_digest in (model, None) else None
+
+    async def _refused(self, order: SendCanary, path: str, status: int) -> CanaryReturned:
         """An error counts against the server only if it is known not to be our request's fault."""
+        has_worked = self._proven(order) is not None
 
         def result(reply: Reply, hint: str = "") -> CanaryReturned:
-            return CanaryReturned(order.engine, reply, f"{path} answers {status}{hint}", status)
+            detail = f"{path} answers {status}{hint}"
+            return CanaryReturned(order.engine, reply, detail, status, has_worked=has_worked)
 
         if status in _NEEDS_KEY:
             return result(Reply.UNAVAILABLE, f"; {_KEY_HINT}")
+        if has_worked and status in _PROXY_GAVE_UP:
+            return result(Reply.UNANSWERED)
         if has_worked and status not in _OVERLOADED:
             return result(Reply.FAILED, " with no result" if status == HTTPStatus.OK else "")
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
@@ -127,7 +139,7 @@ class CanarySender:
             if refuses_all or health.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
                 return result(Reply.UNANSWERED)
         if status in _OVERLOADED:
-            return result(Reply.UNAVAILABLE, "; the queue is full")
+            return result(Reply.UNAVAILABLE, ", as for a full queue")
         if path == _MODELS:
             return result(Reply.UNAVAILABLE, "; is this vLLM's address?")
         return result(Reply.UNAVAILABLE, "; add one that fits the model under http.canaries")

@@ -68,6 +68,14 @@ def can_see_sockets(pid: int) -> bool:
     return os.access(f"/proc/{pid}/root", os.R_OK)
 
 
+def _is_vllm(command: Command) -> bool:
+    """A script may also run `ray serve`, an exporter, or `vllm bench serve`."""
+    if not command.editable:
+        return False
+    *_, program, last = "", *command.words[: command.start]
+    return last != "serve" or "vllm" in Path(program).name
+
+
 def _read(pid: int, grammar: CommandLineGrammar) -> VllmProcess | None:
     def as_it_sees(path: str) -> Path:
         return Path(
@@ -79,7 +87,7 @@ def _read(pid: int, grammar: CommandLineGrammar) -> VllmProcess | None:
         launch = Launch(tuple(process.cmdline()))
     except psutil.Error:
         return None
-    if not Command(launch, grammar).editable:
+    if not _is_vllm(Command(launch, grammar)):
         return None
     with suppress(psutil.Error, OSError):  # another user's
         launch = replace(launch, env=process.environ())

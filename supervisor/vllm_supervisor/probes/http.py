@@ -66,23 +66,17 @@ class Client:
     async def close(self) -> None:
         await self._session.close()
 
-    async def stream(self, path: str, take: Callable[[bytes], bool]) -> int:
-        """GET, and return the status. `take` gets the body in pieces, until it says False."""
-        try:
-            async with self._session.get(
-                self.url + path, headers=self._headers, ssl=self._tls or True, allow_redirects=False
-            ) as response:
-                async for piece in response.content.iter_chunked(2**16):
-                    if not take(piece):
-                        break
-                return response.status
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise NoResponse(str(error)[:200] or type(error).__name__) from None
+    async def stream(
+        self,
+        path: str,
+        take: Callable[[bytes], bool],
+        body: object = None,
+        headers: dict[str, str] | None = None,
+    ) -> int:
+        """GET, or POST if there is a body, and return the status.
 
-    async def request(
-        self, path: str, body: object = None, headers: dict[str, str] | None = None
-    ) -> Response:
-        """GET, or POST if there is a body. Reads the whole answer."""
+        `take` gets the answer in pieces, until it says False.
+        """
         is_form = isinstance(body, aiohttp.FormData)
         try:
             async with self._session.request(
@@ -94,14 +88,25 @@ class Client:
                 ssl=self._tls or True,
                 allow_redirects=False,
             ) as response:
-                content = bytearray()
-                async for chunk in response.content.iter_chunked(2**16):
-                    content += chunk
-                    if len(content) > MAX_BODY:
-                        return Response(response.status, b"")
-                return Response(response.status, bytes(content))
+                async for piece in response.content.iter_chunked(2**16):
+                    if not take(piece):
+                        break
+                return response.status
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise NoResponse(str(error)[:200] or type(error).__name__) from None
+
+    async def request(
+        self, path: str, body: object = None, headers: dict[str, str] | None = None
+    ) -> Response:
+        """The same, for the whole answer."""
+        content = bytearray()
+
+        def take(piece: bytes) -> bool:
+            content.extend(piece)
+            return len(content) <= MAX_BODY
+
+        status = await self.stream(path, take, body, headers)
+        return Response(status, bytes(content) if len(content) <= MAX_BODY else b"")
 
 
 def _tls(endpoint: Endpoint | None, url: str) -> ssl.SSLContext | None:

@@ -12,7 +12,7 @@ from vllm_supervisor.model.states import Stage
 from vllm_supervisor.model.words import duration
 from vllm_supervisor.policy.failures import Cause, Restart
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.budget import Retry, restarts_left
+from vllm_supervisor.recover.budget import Retry, restarts_left, spends_budget
 from vllm_supervisor.recover.ladder import climb
 from vllm_supervisor.recover.learning import learn
 from vllm_supervisor.recover.memory import has_served, last_image, way_back, with_case
@@ -59,9 +59,10 @@ def decide(
     if climbing and step.added and not may_pass:
         history = replace(with_case(history, step.case), remedies=history.remedies + step.added)
         trying = "trying " + " with ".join(_label(applied, policy) for applied in step.added)
-    if not outside and not restarts_left(history, budget, now):
+    if spends_budget(usual, history) and not restarts_left(history, budget, now):
         spent = f"the budget of {budget.restarts} restarts in {duration(budget.window)} is spent"
-        return decision(Response.GIVE_UP, "; ".join(filter(None, [spent, trying])), Retry.SLOW)
+        reason = "; ".join(filter(None, [spent, trying]))
+        return decision(Response.GIVE_UP, reason, usual if outside else Retry.SLOW)
     if trying:
         why = "it has happened before" if plain_helps else "a plain restart is unlikely to help"
         return decision(Response.FALLBACK, trying if lesson.note else f"{why}; {trying}")

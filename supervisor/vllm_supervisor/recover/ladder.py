@@ -76,9 +76,9 @@ def climb(
             own = [v for v in stranded if v in (*remedy.env, *remedy.remove_env, *remedy.compute)]
             fate = f"It was not applied: {own[0]} would" if own else f"{', '.join(stranded)} may"
             advice.append(
-                f"{name}: {remedy.summary} ({change_words(change, policy)}) {fate} not reach the workers "
-                "of a Ray cluster that was started separately. Set it where Ray is started, on "
-                "every node."
+                f"{name}: {remedy.summary} ({change_words(change, policy)}) {fate} not reach the "
+                "workers of a Ray cluster that was started separately. Set it where Ray is "
+                "started, on every node."
             )
             if own:
                 return None

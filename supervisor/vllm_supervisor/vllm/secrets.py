@@ -107,7 +107,7 @@ class Redactor:
             return _end_of_brackets(text, start)
         several = name[0].replace("_", "-") == "--api-key "
         value = (several and _WORDS.match(text, start)) or _VALUE.match(text, start)
-        if not value or value[0] in _NO_VALUE:
+        if not value or value[0] in _NO_VALUE or value[0] == f"'{MASK}'":  # as a shell needs it
             return None
         # As in "in the forward pass: CUDA out of memory".
         in_sentence = _ALSO_IN_SENTENCES.fullmatch(name[0])

@@ -76,16 +76,17 @@ def topology_of(command: Command) -> Topology:
     )
     has_many_ports = bool(command.switch("--data-parallel-multi-port-external-lb"))
     has_engines_elsewhere = not on_ray and local < (data if headless else len(engines))
+    nodes = 1 if stands_alone else max(size("--nnodes"), 1 + has_engines_elsewhere)
     return Topology(
         tensor=size("--tensor-parallel-size"),
         pipeline=size("--pipeline-parallel-size"),
         context=size("--prefill-context-parallel-size"),
         data=data,
         engines=tuple(engines),
-        nodes=1 if stands_alone else max(size("--nnodes"), 1 + has_engines_elsewhere),
+        nodes=nodes,
         all_local=not on_ray and size("--nnodes") == 1 and local >= len(engines),
         sizes_known=command.editable or command.in_shell_text,
-        has_outside_peers=stands_alone and max(len(engines), local * has_many_ports) < data,
+        has_outside_peers=nodes == 1 and max(len(engines), local * has_many_ports) < data,
         is_elastic=bool(command.switch("--enable-elastic-ep")),
         transfers_cache=bool(command.uses("--kv-transfer-config")),
     )

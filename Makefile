@@ -42,81 +42,81 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 docs: $(READY)
-	$(BIN)/python -m tests.causes_page > docs/causes.md
+	$(BIN)/python -m tools.causes_page > docs/causes.md
 	$(BIN)/python deploy/grafana/generate.py
-	$(BIN)/python -m tests.schema_files
+	$(BIN)/python -m tools.schema_files
 
 picture: $(READY)
-	$(BIN)/python -m tests.demo_picture
+	$(BIN)/python -m tools.demo_picture
 
 # Saved logs with their right diagnoses, kept outside this repository.
 test-cases: $(READY)
 	VLLM_SUPERVISOR="$(abspath $(BIN))/vllm-supervisor" $(BIN)/python $(CASES)/check
 
 test-scenarios: $(READY)
-	$(BIN)/pytest -q -n 3 tests/scenarios $(ARGS)
+	$(BIN)/pytest -q -n 3 tests/e2e/scenarios $(ARGS)
 
 test-faults: $(READY)
 	@$(BIN)/python -m compileall -q supervisor
-	$(BIN)/pytest -q -rP -n 3 --dist worksteal tests/faults $(ARGS)
+	$(BIN)/pytest -q -rP -n 3 --dist worksteal tests/e2e/faults $(ARGS)
 
 test-install: $(READY)
-	$(BIN)/pytest -q tests/install $(ARGS)
+	$(BIN)/pytest -q tests/e2e/install $(ARGS)
 
 # Two servers at a time; but one of a vLLM of your own, which may want the whole GPU.
 test-vllm: $(READY)
-	$(if $(VLLM),,PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)")
-	VLLM="$(or $(VLLM),$(VLLM_VENV)/bin/vllm)" $(BIN)/pytest -v tests/real_vllm \
+	$(if $(VLLM),,PYTHON="$(PYTHON)" tests/e2e/real_vllm/install "$(VLLM_VENV)")
+	VLLM="$(or $(VLLM),$(VLLM_VENV)/bin/vllm)" $(BIN)/pytest -v tests/e2e/real_vllm \
 		$(if $(VLLM),,-n 2 --dist loadgroup) $(ARGS)
 
 # Needs an NVIDIA GPU that nothing else uses, and so is no part of CI.
 test-gpu: $(READY)
-	TORCH_PYTHON="$(TORCH_PYTHON)" $(BIN)/pytest -q -rP tests/real_gpu $(ARGS)
+	TORCH_PYTHON="$(TORCH_PYTHON)" $(BIN)/pytest -q -rP tests/e2e/real_gpu $(ARGS)
 
 # These three need root and Debian's apt. Each worker starts an engine of its own.
 lab: $(READY)
-	PYTHON="$(abspath $(BIN))/python" tests/lab/install "$(LAB)"
+	PYTHON="$(abspath $(BIN))/python" tests/e2e/lab/install "$(LAB)"
 
 test-docker: lab
-	PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)"
+	PYTHON="$(PYTHON)" tests/e2e/real_vllm/install "$(VLLM_VENV)"
 	@$(BIN)/python -m compileall -q supervisor
-	LAB="$(abspath $(LAB))" VLLM_VENV="$(abspath $(VLLM_VENV))" $(BIN)/pytest -q tests/real_docker \
+	LAB="$(abspath $(LAB))" VLLM_VENV="$(abspath $(VLLM_VENV))" $(BIN)/pytest -q tests/e2e/real_docker \
 		-n 3 --dist loadgroup $(ARGS)
 
 test-systemd: lab
-	LAB="$(abspath $(LAB))" $(BIN)/pytest -q tests/real_systemd $(ARGS)
+	LAB="$(abspath $(LAB))" $(BIN)/pytest -q tests/e2e/real_systemd $(ARGS)
 
 # Needs Debian's apt. The tests mostly wait for alerts, so there are more workers than cores.
 test-monitoring: $(READY)
-	tests/monitoring/install "$(MONITORING)"
+	tests/e2e/monitoring/install "$(MONITORING)"
 	@$(BIN)/python -m compileall -q supervisor
-	MONITORING="$(abspath $(MONITORING))" $(BIN)/pytest -q tests/monitoring -n 4 --dist worksteal $(ARGS)
+	MONITORING="$(abspath $(MONITORING))" $(BIN)/pytest -q tests/e2e/monitoring -n 4 --dist worksteal $(ARGS)
 
 # Needs micromamba.
 kube-tools:
-	tests/kubernetes/install "$(KUBE_TOOLS)"
+	tests/e2e/kubernetes/install "$(KUBE_TOOLS)"
 
 # By file, as each starts something costly: an API server, an engine or a real vLLM.
 test-kubernetes: lab kube-tools
-	PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)"
+	PYTHON="$(PYTHON)" tests/e2e/real_vllm/install "$(VLLM_VENV)"
 	@$(BIN)/python -m compileall -q supervisor
 	LAB="$(abspath $(LAB))" KUBE_TOOLS="$(abspath $(KUBE_TOOLS))" \
-		VLLM="$(abspath $(VLLM_VENV))/bin/vllm" $(BIN)/pytest -q -rP tests/kubernetes \
+		VLLM="$(abspath $(VLLM_VENV))/bin/vllm" $(BIN)/pytest -q -rP tests/e2e/kubernetes \
 		-n 2 --dist loadfile $(ARGS)
 
 # Needs root and `ip`. Ray listens on every address, so it gets a network of its own.
 test-ray: $(READY)
-	PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)"
-	tests/real_ray/install "$(VLLM_VENV)"
+	PYTHON="$(PYTHON)" tests/e2e/real_vllm/install "$(VLLM_VENV)"
+	tests/e2e/real_ray/install "$(VLLM_VENV)"
 	VLLM="$(abspath $(VLLM_VENV))/bin/vllm" unshare --net \
-		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest -q tests/real_ray $(ARGS)
+		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest -q tests/e2e/real_ray $(ARGS)
 
 # On the simulator, or with REAL=1 on real vLLM and at full length. Needs Debian's apt.
 # A missed target in one part does not keep the other from running.
 PARTS ?= detection cost
 bench: $(READY)
 	PYTHON="$(PYTHON)" benchmarks/install "$(PEERS)"
-	$(if $(REAL),$(if $(VLLM),,PYTHON="$(PYTHON)" tests/real_vllm/install "$(VLLM_VENV)"))
+	$(if $(REAL),$(if $(VLLM),,PYTHON="$(PYTHON)" tests/e2e/real_vllm/install "$(VLLM_VENV)"))
 	@$(BIN)/python -m compileall -q supervisor
 	@export PEERS="$(abspath $(PEERS))" VLLM="$(or $(VLLM),$(VLLM_VENV)/bin/vllm)"; status=0; \
 	for part in $(PARTS); do \

@@ -17,8 +17,8 @@ from threading import Thread
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from vllm_supervisor.cli.control import ask_supervisor
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.cli.common import ask_supervisor
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.store.database import read_incidents
 from vllm_supervisor.store.directory import StateDirectory
 

@@ -1,8 +1,8 @@
 """Write a log line by line, and diagnose it without starting a process."""
 
 from tests.timeline import policy
-from vllm_supervisor.review.log import LogReader
-from vllm_supervisor.saved.entries import read_entries
+from vllm_supervisor.logfiles.entries import read_entries
+from vllm_supervisor.offline.launches import LogReader
 
 UP = "INFO:     Application startup complete."
 

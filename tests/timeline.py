@@ -326,7 +326,7 @@ class Attached(World):
 
     def find(self, launch, running=None, is_new=False):
         self.server = None
-        self.feed(seen.Found(launch, running or launch, is_new))
+        self.feed(seen.Discovered(launch, running or launch, is_new))
         return self.run(0.5)
 
     def _result(self, action, age):

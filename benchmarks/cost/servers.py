@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.cost.figures import Setting
-from tests.edges.simulated import Simulated
+from tests.e2e.real_vllm.server import RealVllm
 from tests.harness import Daemon, free_port
-from tests.real_vllm.server import RealVllm
+from tests.integration.simulated import Simulated
 
 
 def simulator_command(port: int) -> list[str]:

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from benchmarks.cost import servers
 from benchmarks.cost.figures import PAIRS, Figure, Setting, mean_and_noise
+from tests.e2e.real_vllm.server import MODEL
 from tests.harness import Daemon, in_background, request
-from tests.real_vllm.server import MODEL
 
 CLIENTS = 8
 _PIPE = 2**16  # bytes

@@ -16,9 +16,9 @@ from typing import Any
 import psutil
 
 from benchmarks.detection.waiting import GLANCE, Waiter
-from tests.edges.simulated import Simulated
+from tests.e2e.real_vllm.server import MODEL, RealVllm
 from tests.harness import alive, in_background, request
-from tests.real_vllm.server import MODEL, RealVllm
+from tests.integration.simulated import Simulated
 from vllm_supervisor.simulator.faults import Fault
 
 PATIENCE = 900  # only keeps a broken scenario from hanging

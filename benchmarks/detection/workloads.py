@@ -2,7 +2,7 @@
 
 from benchmarks.detection.server import Broken, Server
 from benchmarks.detection.settings import STEP_COUNTER_GRACE
-from tests.real_vllm.server import MODEL
+from tests.e2e.real_vllm.server import MODEL
 
 HOLD = STEP_COUNTER_GRACE + 20  # longer than the most patient watcher waits
 _FATAL = "\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"

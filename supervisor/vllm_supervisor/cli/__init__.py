@@ -13,21 +13,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from vllm_supervisor import __version__
-from vllm_supervisor.cli import (
-    check,
-    demo,
-    diagnose,
-    hold,
-    incidents,
-    place_launcher,
-    replay,
-    reset,
-    restart,
-    run,
-    status,
-)
+from vllm_supervisor.cli import controls, demo, incidents, offline, run, status
 from vllm_supervisor.cli.common import EXIT_USAGE
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.directory import DISK_TROUBLE
 
@@ -39,16 +27,16 @@ app = typer.Typer(
 )
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for command in (
-    diagnose.diagnose,
+    offline.diagnose,
     status.status,
     incidents.incidents,
-    replay.replay,
-    hold.hold,
-    hold.resume,
-    restart.restart,
-    reset.reset,
-    check.check,
-    place_launcher.place_launcher,
+    incidents.replay,
+    controls.hold,
+    controls.resume,
+    controls.restart,
+    controls.reset,
+    offline.check,
+    run.place_launcher,
     demo.demo,
 ):
     app.command()(command)

@@ -14,7 +14,7 @@ from typing import Any
 
 import typer
 
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import wants_colour
 from vllm_supervisor.simulator.faults import Fault, encode
 

@@ -1,13 +1,21 @@
-"""`incidents`: list the failures, or show one."""
+"""`incidents`: list the failures, or show one.
+
+`replay`: what another policy would have decided in an incident.
+"""
 
 import json
 from typing import Annotated
 
 import typer
 
-from vllm_supervisor.cli.common import AsJson, StateDir
-from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.store.database import read_controls, read_incident, read_incidents
+from vllm_supervisor.cli.common import AsJson, PolicyName, StateDir
+from vllm_supervisor.model.states import UsageError
+from vllm_supervisor.store.database import (
+    read_controls,
+    read_incident,
+    read_incidents,
+    read_recording,
+)
 from vllm_supervisor.store.directory import StateDirectory
 
 
@@ -25,9 +33,13 @@ def incidents(
     ] = False,
 ) -> None:
     """List past failures, oldest first, with what was done about each."""
-    from vllm_supervisor.report.incident_markdown import incident_markdown
-    from vllm_supervisor.report.incident_record import completed
-    from vllm_supervisor.report.incident_text import control_table, incident_table, incident_text
+    from vllm_supervisor.report.incident import (
+        control_table,
+        incident_markdown,
+        incident_table,
+        incident_text,
+    )
+    from vllm_supervisor.report.incident_content import completed
 
     if markdown and as_json:
         raise UsageError("give either --markdown or --json, not both")
@@ -50,3 +62,28 @@ def incidents(
         record = read_incident(database, number)
         for_people = incident_markdown if markdown else incident_text
         print(json.dumps(completed(record), indent=2) if as_json else for_people(record))
+
+
+def replay(
+    number: Annotated[int, typer.Argument(metavar="INCIDENT", help="Its ID in `incidents`.")],
+    policy: PolicyName = "default",
+    state_dir: StateDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run an incident's recording through a policy, and compare the decisions. Changes nothing."""
+    from vllm_supervisor.offline.replay import replay as judge_again
+    from vllm_supervisor.policy.loading import load_policy
+    from vllm_supervisor.report.diagnosis import comparison, replay_text
+    from vllm_supervisor.report.incident_content import completed
+    from vllm_supervisor.store.recordings import decode
+
+    rules, database = load_policy(policy), StateDirectory.at(state_dir).database
+    incident = completed(read_incident(database, number))
+    if (data := read_recording(database, number)) is None:
+        raise UsageError(
+            f"incident {number} has no recording; old ones make way (see `retention`), and "
+            "there is none of a failure to stop"
+        )
+    recording = decode(data)
+    result = comparison(incident, recording, judge_again(recording, rules), policy)
+    print(json.dumps(result, indent=2) if as_json else replay_text(result))

@@ -1,4 +1,7 @@
-"""`run`: supervise a server, a container, a pod's, or all that a config file lists."""
+"""`run`: supervise a server, a container, a pod's, or all that a config file lists.
+
+`place-launcher`: what the init container of a pod runs.
+"""
 
 import os
 import re
@@ -13,7 +16,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vllm_supervisor.cli.common import BUILT_IN_POLICIES, POLICY_HELP, StateDir
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.states import UsageError
+from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.directory import StateDirectory
 
 if TYPE_CHECKING:
@@ -104,11 +108,10 @@ def run(
 
     import asyncio
 
-    from vllm_supervisor.daemon.grouping import GroupOptions
     from vllm_supervisor.daemon.main import supervise
-    from vllm_supervisor.daemon.settings import docker_of, for_one, from_file
+    from vllm_supervisor.daemon.settings import GroupOptions, docker_of, for_one, from_file
     from vllm_supervisor.daemon.watched_policy import WatchedPolicy
-    from vllm_supervisor.system.outlet import fill_standard_descriptors
+    from vllm_supervisor.system.output import fill_standard_descriptors
 
     fill_standard_descriptors()
     if config is not None:
@@ -160,9 +163,9 @@ def _container_name(reference: str, state: StateDirectory) -> str:
 
     from vllm_supervisor.daemon.containers import name_of
     from vllm_supervisor.daemon.settings import docker_of
-    from vllm_supervisor.store.custody import CustodyFiles
+    from vllm_supervisor.store.ownership import OwnershipFiles
 
-    return asyncio.run(name_of(reference, docker_of(None), CustodyFiles(state.containers)))
+    return asyncio.run(name_of(reference, docker_of(None), OwnershipFiles(state.containers)))
 
 
 def _checked_name(name: str | None) -> str | None:
@@ -200,3 +203,11 @@ def _entry(
         companion_logs=tuple(companion_logs),
         companion_containers=tuple(companion_containers),
     )
+
+
+def place_launcher(folder: Annotated[str, typer.Argument(metavar="DIR")]) -> None:
+    """Put the launcher into a volume that vLLM's container shares with `run --sidecar`."""
+    from vllm_supervisor.runtimes.sidecar.volume import Volume
+
+    path = Volume(Path(folder)).place_launcher()
+    print(printable(f"start vLLM with: python3 {path} vllm serve MODEL"))

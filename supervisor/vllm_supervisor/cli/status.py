@@ -11,13 +11,11 @@ from typing import Annotated
 
 import typer
 
-from vllm_supervisor.cli.common import AsJson, StateDir
-from vllm_supervisor.cli.control import ask_supervisor, choose, complete_target
-from vllm_supervisor.model.controls import Hold
-from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.states import State
+from vllm_supervisor.cli.common import AsJson, StateDir, ask_supervisor, choose, complete_target
+from vllm_supervisor.model.history import Hold
+from vllm_supervisor.model.states import State, UsageError
 from vllm_supervisor.model.status import Status, TargetStatus
-from vllm_supervisor.report.status_text import status_text
+from vllm_supervisor.report.status import status_text
 from vllm_supervisor.report.text import printable, timestamp, wants_colour
 from vllm_supervisor.store.database import Document, read_histories, read_incidents
 from vllm_supervisor.store.directory import StateDirectory

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from vllm_supervisor.control.target import Target, Task
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Breaker as Rule
-from vllm_supervisor.recover.budget import Retry
+from vllm_supervisor.recover.decide import Retry
 
 _AT_REST = (State.SERVING, State.HELD, State.STOPPED, State.FAILED)
 
@@ -57,7 +57,8 @@ class Breaker:
                 del self._turns[name]
                 self._at_once += target is not None and target.state is State.SERVING
             elif (
-                target.tally.incidents.total() > turn.incidents or now - turn.began_at >= rule.turn
+                target.counters.incidents.total() > turn.incidents
+                or now - turn.began_at >= rule.turn
             ):
                 del self._turns[name]
                 self._since[name] = self._since.pop(name)
@@ -67,7 +68,7 @@ class Breaker:
         due = [name for name in self._since if name not in self._turns and _is_due(targets[name])]
         free = max(self._at_once - len(self._turns), 0)
         for target in (targets[name] for name in due[:free]):
-            verdicts = target.tally.incidents.total() + (target.task is Task.WATCHING)
+            verdicts = target.counters.incidents.total() + (target.task is Task.WATCHING)
             self._turns[target.name] = _Turn(now, verdicts)
         self.line = due[free:]
 

@@ -12,26 +12,24 @@ from vllm_supervisor.control.incidents import (
     open_incident,
 )
 from vllm_supervisor.control.target import Actions, Target, Task
-from vllm_supervisor.detect.view import View
+from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import Announce, GatherEvidence, StopServer
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.incident import Outcome, Response
-from vllm_supervisor.model.nodes import name_pid
-from vllm_supervisor.model.observations import Deferrer, EvidenceGathered
-from vllm_supervisor.model.states import Role, Stage, State
-from vllm_supervisor.model.words import duration
-from vllm_supervisor.recover.budget import Retry, pause_before
-from vllm_supervisor.recover.decide import Decision, decide
+from vllm_supervisor.model.launch import name_pid
+from vllm_supervisor.model.observations import Blocker, EvidenceGathered
+from vllm_supervisor.model.states import Role, Stage, State, duration
+from vllm_supervisor.recover.decide import Decision, Retry, decide, pause_before
 
 
-def hung(target: Target, view: View, diagnosis: Diagnosis, now: float) -> Actions:
+def hung(target: Target, server: ServerState, diagnosis: Diagnosis, now: float) -> Actions:
     yield from _fail(target, diagnosis, now)
     if not target.observing:
         target.task = Task.GATHERING
-    yield _gather(view)
+    yield _gather(server)
 
 
-def ended(target: Target, view: View, diagnosis: Diagnosis, now: float) -> Actions:
+def ended(target: Target, server: ServerState, diagnosis: Diagnosis, now: float) -> Actions:
     if target.unacted:  # it has had its verdict
         yield from observing.after_end(target, now)
     elif target.history.hold and (target.attached or not target.observing):
@@ -39,7 +37,7 @@ def ended(target: Target, view: View, diagnosis: Diagnosis, now: float) -> Actio
     else:
         yield from _fail(target, diagnosis, now)
         target.task, target.postponed = Task.GATHERING, None
-        yield _gather(view)
+        yield _gather(server)
 
 
 def never_started(target: Target, diagnosis: Diagnosis, now: float) -> Actions:
@@ -53,15 +51,15 @@ def never_started(target: Target, diagnosis: Diagnosis, now: float) -> Actions:
         yield from lifecycle.after_stop(target, now)
 
 
-def _gather(view: View) -> GatherEvidence:
-    return GatherEvidence(tuple(m.pid for m in view.live_members() if m.role is not Role.HELPER))
+def _gather(server: ServerState) -> GatherEvidence:
+    return GatherEvidence(tuple(m.pid for m in server.live_members() if m.role is not Role.HELPER))
 
 
 def evidence_gathered(
-    target: Target, view: View, evidence: EvidenceGathered, now: float
+    target: Target, server: ServerState, evidence: EvidenceGathered, now: float
 ) -> Actions:
     if not target.is_repeat:
-        yield from add_evidence(target, view, evidence)
+        yield from add_evidence(target, server, evidence)
     yield from notify_of_verdict(target)
     if target.observing:
         yield from observing.after_end(target, now)
@@ -79,7 +77,7 @@ def stop_unless_held(target: Target) -> Actions:
 def _stop_failed(target: Target) -> Actions:
     target.task, target.suspension, target.stop_is_due = Task.STOPPING, None, False
     rests = target.attached and (
-        target.state is State.FAILED or Deferrer.BREAKER in target.deferrals
+        target.state is State.FAILED or Blocker.BREAKER in target.deferrals
     )
     leave_as = target.remedied.launch if rests else None
     yield StopServer(SIGTERM, target.policy.stop.failed_grace, leave_as)
@@ -94,16 +92,16 @@ def _fail(target: Target, diagnosis: Diagnosis, now: float) -> Actions:
 
 def _since_the_doubt(target: Target, diagnosis: Diagnosis, now: float) -> Diagnosis:
     """Deadlines start again after a hold, but the outage does not."""
-    since, view = target.since or now, target.view
-    if target.state is not State.SUSPECT or since > target.resumed_at or not view:
+    since, server = target.since or now, target.server
+    if target.state is not State.SUSPECT or since > target.resumed_at or not server:
         return diagnosis
-    served_for = max(since - (view.first_token_at or since), 0)
+    served_for = max(since - (server.first_token_at or since), 0)
     return replace(diagnosis, down_for=max(diagnosis.down_for, now - since), served_for=served_for)
 
 
 def survived(target: Target, survivors: tuple[int, ...], now: float) -> Actions:
     reason = f"{', '.join(map(name_pid, survivors))} is still there after SIGKILL"
-    stage = target.view.stage if target.view else Stage.STARTING
+    stage = target.server.stage if target.server else Stage.STARTING
     diagnosis = Diagnosis(CoreCause.UNKILLABLE.value, reason, stage)
     advice = target.policy.causes[diagnosis.cause].advice
     history = replace(target.history, last_cause=diagnosis.cause)

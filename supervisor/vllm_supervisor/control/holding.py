@@ -5,11 +5,10 @@ from dataclasses import replace
 from vllm_supervisor.control.restarting import call_off
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.model.actions import Announce
-from vllm_supervisor.model.controls import Hold
 from vllm_supervisor.model.diagnosis import Diagnosis
+from vllm_supervisor.model.history import Hold
 from vllm_supervisor.model.observations import HoldRequested
-from vllm_supervisor.model.states import State
-from vllm_supervisor.model.words import duration
+from vllm_supervisor.model.states import State, duration
 
 
 def hold(target: Target, request: HoldRequested, now: float) -> Actions:
@@ -26,8 +25,8 @@ def resume(target: Target, reason: str, now: float) -> Actions:
     if target.history.hold:
         target.history = replace(target.history, hold=None)
         target.resumed_at = now
-        if target.view:
-            target.view.restart_clocks(now)
+        if target.server:
+            target.server.restart_clocks(now)
         yield Announce("resume", reason)
 
 

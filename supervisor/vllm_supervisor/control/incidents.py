@@ -3,18 +3,23 @@
 from dataclasses import replace
 
 from vllm_supervisor.control.target import Actions, Target
-from vllm_supervisor.detect.positions import model_thread, position_of
-from vllm_supervisor.detect.roster import Member
-from vllm_supervisor.detect.view import View
+from vllm_supervisor.detect.processes import ServerProcess
+from vllm_supervisor.detect.stacks import model_thread, position_of
+from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import Announce, Notify, SaveIncident, SaveRecording
 from vllm_supervisor.model.diagnosis import Diagnosis
-from vllm_supervisor.model.incident import Incident, Outcome, ProcessEvidence, Response
+from vllm_supervisor.model.incident import (
+    Incident,
+    Outcome,
+    ProcessEvidence,
+    Recording,
+    Response,
+    SetUp,
+)
 from vllm_supervisor.model.observations import EvidenceGathered, Host
-from vllm_supervisor.model.recording import Recording, SetUp
 from vllm_supervisor.model.states import HookEvent, Role, Stage, State
-from vllm_supervisor.recover.budget import Retry
-from vllm_supervisor.recover.decide import Decision
-from vllm_supervisor.vllm.showing import without_secrets
+from vllm_supervisor.recover.decide import Decision, Retry
+from vllm_supervisor.vllm.secrets import without_secrets
 
 MAX_FRAMES = 40
 MAX_IN_OUTAGE = 50  # that are told of its length
@@ -23,9 +28,9 @@ MAX_IN_OUTAGE = 50  # that are told of its length
 def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
     """Call while the history still has the remedies of the launch that failed."""
     yield from close_incident(target, Outcome.FAILED_AGAIN, now)
-    target.tally.incidents[diagnosis.cause] += 1
+    target.counters.incidents[diagnosis.cause] += 1
     if diagnosis.progress:  # or else there was no server to watch
-        target.tally.to_detect.add(max(diagnosis.down_for, 0))
+        target.counters.to_detect.add(max(diagnosis.down_for, 0))
     gives_up, is_last = decision.response is Response.GIVE_UP, decision.retry is Retry.NEVER
     incident = Incident(
         target=target.name,
@@ -51,42 +56,42 @@ def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now:
     target.outage = [*target.outage[:1], *target.outage[1:][2 - MAX_IN_OUTAGE :], incident]
     yield SaveIncident(incident)
     recorder, target.recorder = target.recorder, None
-    if recorder and target.view:
+    if recorder and target.server:
         yield SaveRecording(
-            incident, Recording(_set_up(target), recorder.entries()), target.view.scrub
+            incident, Recording(_set_up(target), recorder.entries()), target.server.scrub
         )
     verdict = {"cause": diagnosis.cause, "ranks": list(diagnosis.ranks), "rule": diagnosis.rule}
     yield Announce("verdict", diagnosis.reason, "error", verdict)
 
 
-def add_evidence(target: Target, view: View, evidence: EvidenceGathered) -> Actions:
-    processes = view.processes.values() if evidence.processes is None else evidence.processes
+def add_evidence(target: Target, server: ServerState, evidence: EvidenceGathered) -> Actions:
+    processes = server.processes.values() if evidence.processes is None else evidence.processes
     statuses = {process.pid: process.status for process in processes}
 
-    def describe(member: Member) -> ProcessEvidence:
-        lines = list(view.last_lines.get(member.source, ()))
-        if member.pid == view.top:  # lines without a prefix have no better owner
-            lines += view.last_lines.get(None, ())
-        live = view.is_live(member)
+    def describe(member: ServerProcess) -> ProcessEvidence:
+        lines = list(server.last_lines.get(member.source, ()))
+        if member.pid == server.top:  # lines without a prefix have no better owner
+            lines += server.last_lines.get(None, ())
+        live = server.is_live(member)
         threads = evidence.stacks.get(member.pid) if live else None
-        stack = model_thread(threads, view.policy.frames)[:MAX_FRAMES] if threads else ()
+        stack = model_thread(threads, server.policy.frames)[:MAX_FRAMES] if threads else ()
         return ProcessEvidence(
-            view.shown_pid(member),
+            server.shown_pid(member),
             member.role,
             member.rank,
-            statuses.get(member.pid, "ended") if live or member in view.gone else "not seen",
-            stack=tuple(view.clean(f"{f.function} ({f.file}:{f.line})") for f in stack),
-            last_lines=tuple(map(view.clean, lines)),
-            position=f"{position_of(threads, view.policy.frames).key:x}" if threads else None,
+            statuses.get(member.pid, "ended") if live or member in server.gone else "not seen",
+            stack=tuple(server.clean(f"{f.function} ({f.file}:{f.line})") for f in stack),
+            last_lines=tuple(map(server.clean, lines)),
+            position=f"{position_of(threads, server.policy.frames).key:x}" if threads else None,
             node=member.node,
         )
 
-    members = {**view.members, **{member.source: member for member in view.gone}}.values()
+    members = {**server.members, **{member.source: member for member in server.gone}}.values()
     target.outage[-1] = replace(
         target.outage[-1],
         processes=tuple(describe(member) for member in members if member.role is not Role.HELPER),
         gpus=evidence.gpus,
-        host=evidence.host and _since_launch(evidence.host, view),
+        host=evidence.host and _since_launch(evidence.host, server),
         other_nodes=evidence.other_nodes,
     )
     yield SaveIncident(target.outage[-1])
@@ -101,7 +106,7 @@ def close_incident(target: Target, outcome: Outcome, now: float) -> Actions:
 def end_outage(target: Target, now: float) -> Actions:
     yield from close_incident(target, Outcome.RECOVERED, now)
     incidents, target.outage, target.lapsed = target.outage, [], None
-    target.tally.to_recover.add(now - incidents[0].at)
+    target.counters.to_recover.add(now - incidents[0].at)
     ended = [replace(i, outage_seconds=now - (i.outage_began_at or i.at)) for i in incidents]
     yield from map(SaveIncident, ended)
     yield from _notify(target, HookEvent.RECOVERY, ended[-1])
@@ -133,8 +138,8 @@ def _notify(target: Target, event: HookEvent, incident: Incident) -> Actions:
 def _outage_began_at(target: Target, diagnosis: Diagnosis, now: float) -> float | None:
     if target.outage:
         return target.outage[0].outage_began_at
-    if target.view and diagnosis.stage is not Stage.SERVING:
-        return target.view.launched_at
+    if target.server and diagnosis.stage is not Stage.SERVING:
+        return target.server.launched_at
     return now - diagnosis.down_for
 
 
@@ -151,7 +156,7 @@ def _set_up(target: Target) -> SetUp:
     )
 
 
-def _since_launch(host: Host, view: View) -> Host:
-    if host.oom_kills is None or view.oom_kills is None:
+def _since_launch(host: Host, server: ServerState) -> Host:
+    if host.oom_kills is None or server.oom_kills is None:
         return replace(host, oom_kills=None)
-    return replace(host, oom_kills=host.oom_kills - view.oom_kills[0])
+    return replace(host, oom_kills=host.oom_kills - server.oom_kills[0])

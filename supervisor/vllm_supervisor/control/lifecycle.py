@@ -8,7 +8,7 @@ from signal import SIGKILL, Signals
 from vllm_supervisor.control.incidents import close_incident
 from vllm_supervisor.control.recorder import Recorder
 from vllm_supervisor.control.target import Actions, Schedule, Target, Task
-from vllm_supervisor.detect.view import View
+from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import (
     Announce,
     AttachServer,
@@ -17,14 +17,13 @@ from vllm_supervisor.model.actions import (
     StartServer,
     StopServer,
 )
-from vllm_supervisor.model.incident import Outcome
+from vllm_supervisor.model.incident import Checkpoint, Outcome
 from vllm_supervisor.model.observations import Launched
-from vllm_supervisor.model.recording import Checkpoint
 from vllm_supervisor.model.states import Ending, HookEvent, State
-from vllm_supervisor.model.tally import RestartReason
-from vllm_supervisor.recover.budget import spend_restart, spends_budget
-from vllm_supervisor.recover.memory import adopt
-from vllm_supervisor.recover.recalling import recalled
+from vllm_supervisor.model.status import RestartReason
+from vllm_supervisor.recover.decide import spend_restart, spends_budget
+from vllm_supervisor.recover.history import adopt
+from vllm_supervisor.recover.stored import recalled
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
 from vllm_supervisor.vllm.settings import (
@@ -85,7 +84,7 @@ def relaunch(target: Target, now: float) -> Actions:
         yield from adopt_history(target, now)
     target.history = replace(target.history, restarts=target.history.restarts + 1)
     reason = RestartReason.OPERATOR if target.relaunch_asked else RestartReason.FAILURE
-    target.tally.restarts[reason] += 1
+    target.counters.restarts[reason] += 1
     if not target.relaunch_asked and spends_budget(target.retry, target.history):
         target.history = spend_restart(target.history, target.policy.recovery.budget, now)
     yield from launch(target, now)
@@ -105,7 +104,7 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
     target.companion_causes.clear()
     target.history = replace(target.history, gave_up=None)
     target.recorder = Recorder(now, Checkpoint(target.history))
-    target.view = View(
+    target.server = ServerState(
         target.policy,
         topology,
         redact,
@@ -116,7 +115,7 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
         logging_prefix=command.env.get("VLLM_LOGGING_PREFIX", ""),
         nodes_in_sight=target.nodes,
     )
-    target.view.use_flags(command)
+    target.server.use_flags(command)
     added = [f"{k}={v}" for k, v in command.launch.env.items() if target.launch.env.get(k) != v]
     shown = redact(shlex.join(redact.words([*added, *command.launch.argv])))
     remedies = list(target.history.remedy_names)
@@ -132,9 +131,9 @@ def launch(target: Target, now: float, running: Command | None = None) -> Action
 def launched(target: Target, event: Launched, now: float) -> Actions:
     target.task, target.pid = Task.WATCHING, event.host_pid or event.pid
     target.relaunch_asked = False
-    if target.view:
-        target.view.top = event.pid
-        target.view.restart_clocks(now)  # clearing leftovers may have taken a while
+    if target.server:
+        target.server.top = event.pid
+        target.server.restart_clocks(now)  # clearing leftovers may have taken a while
     if target.stop_signal and not target.attached:
         yield from stop_gracefully(target, target.stop_signal)
 

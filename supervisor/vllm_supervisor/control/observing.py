@@ -3,14 +3,13 @@
 from vllm_supervisor.control.incidents import close_incident, open_incident
 from vllm_supervisor.control.outlook import in_words
 from vllm_supervisor.control.target import Actions, Target, Task
-from vllm_supervisor.detect.view import View
+from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import Announce, Finish
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.incident import Outcome
 from vllm_supervisor.model.states import Ending, Stage, State
-from vllm_supervisor.recover.budget import Retry
-from vllm_supervisor.recover.decide import Decision
-from vllm_supervisor.recover.memory import as_running
+from vllm_supervisor.recover.decide import Decision, Retry
+from vllm_supervisor.recover.history import as_running
 
 
 def note_failure(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
@@ -23,14 +22,14 @@ def note_failure(target: Target, diagnosis: Diagnosis, decision: Decision, now: 
     yield from target.enter(State.SUSPECT, target.unacted, now)
 
 
-def note_comeback(target: Target, view: View, now: float) -> Actions:
+def note_comeback(target: Target, server: ServerState, now: float) -> Actions:
     """A doubt also lifts while somebody kills the server, so it takes a token to prove one."""
     incident = target.outage[-1]
-    tokens = all((engine.last_token_at or 0) > incident.at for engine in view.engines.values())
+    tokens = all((engine.last_token_at or 0) > incident.at for engine in server.engines.values())
     came_up = incident.stage is Stage.STARTING and target.has_served
     if (tokens or came_up) and not target.is_doubted:
         target.unacted = None
-        if incident.stage is Stage.STARTING or view.broke_off_at < incident.at:
+        if incident.stage is Stage.STARTING or server.broke_off_at < incident.at:
             yield from close_incident(target, Outcome.CLEARED, now)
             yield Announce("observed", "it has come back without a restart", "warning")
 

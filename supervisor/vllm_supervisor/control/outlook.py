@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from vllm_supervisor.control.target import Target, Task
-from vllm_supervisor.detect.facts import Facts
-from vllm_supervisor.detect.judge import nearest_hang
-from vllm_supervisor.detect.naming import diagnose_hang
-from vllm_supervisor.detect.view import View
+from vllm_supervisor.detect.diagnosis import diagnose_hang
+from vllm_supervisor.detect.rules import Facts, nearest_hang
+from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.incident import Response
 from vllm_supervisor.model.states import State
 from vllm_supervisor.model.status import Next
@@ -38,7 +37,7 @@ def next_step(target: Target) -> Next | None:
     return Next("relaunch", target.launch_at) if target.task is Task.WAITING else None
 
 
-def look_ahead(target: Target, view: View, engines: Sequence[Facts], now: float) -> None:
+def look_ahead(target: Target, server: ServerState, engines: Sequence[Facts], now: float) -> None:
     """To the verdict that a doubt is heading for."""
     policy = target.policy
     target.coming_hang = target.forecast = None
@@ -48,7 +47,7 @@ def look_ahead(target: Target, view: View, engines: Sequence[Facts], now: float)
         target.coming_hang, seconds = nearest
         if target.is_deferred:
             return
-        diagnosis = diagnose_hang(view, target.coming_hang, now)
+        diagnosis = diagnose_hang(server, target.coming_hang, now)
         step = in_words(decide(diagnosis, target.history, target.command, policy, now), target)
         target.forecast = Next(f"would {step}" if target.observing else step, now + seconds)
 

@@ -7,7 +7,7 @@ as long as each cut falls in a calm moment.
 from dataclasses import dataclass, field
 
 from vllm_supervisor.model import observations as seen
-from vllm_supervisor.model.recording import Checkpoint, Entry, Unkept
+from vllm_supervisor.model.incident import Checkpoint, Entry, Unkept
 
 WINDOW = 600  # seconds that are kept before the trouble began
 BUDGET = 32 * 2**20  # about the bytes of memory
@@ -79,7 +79,7 @@ class Recorder:
 
 def _weight(event: object) -> int:
     match event:
-        case seen.Printed(lines) | seen.Recalled(lines) | seen.CompanionPrinted(_, lines):
+        case seen.Printed(lines) | seen.EarlierOutput(lines) | seen.CompanionPrinted(_, lines):
             return sum(map(len, lines)) + 60 * len(lines) - 52 * lines.count("")
         case seen.ProcessesSampled(processes):
             return sum(len(process.command) + 300 for process in processes)

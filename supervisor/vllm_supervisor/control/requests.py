@@ -10,10 +10,9 @@ from vllm_supervisor.model.actions import Action, Announce, RestoreOriginal, Sav
 from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.incident import Outcome
 from vllm_supervisor.model.launch import Launch
-from vllm_supervisor.model.states import State
-from vllm_supervisor.model.words import duration
+from vllm_supervisor.model.states import State, duration
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.memory import afresh
+from vllm_supervisor.recover.history import afresh
 
 _BUSY = (Task.GATHERING, Task.STOPPING)
 
@@ -102,10 +101,10 @@ def _runs_as_given(target: Target) -> bool:
 def reconfigure(target: Target, policy: Policy, launch: Launch | None, now: float) -> list[Action]:
     """The policy holds from now on. A changed launch waits until the server has ended."""
     target.policy, actions = policy, list[Action]()
-    if view := target.view:
-        view.policy = policy
-        view.use_flags(view.command or target.command)
-        for engine in view.engines.values():
+    if server := target.server:
+        server.policy = policy
+        server.use_flags(server.command or target.command)
+        for engine in server.engines.values():
             engine.errors = [e for e in engine.errors if e.signature in (None, *policy.signatures)]
     target.coming_hang = None  # its cause may be gone; the next tick looks again
     if target.postponed and target.postponed.cause not in policy.causes:

@@ -5,7 +5,7 @@ from signal import SIGTERM
 
 from vllm_supervisor.control import lifecycle
 from vllm_supervisor.control.target import Actions, Drain, Target, Task
-from vllm_supervisor.detect.view import View
+from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import Announce
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.states import State
@@ -40,17 +40,17 @@ def call_off(target: Target) -> None:
 def may_have_requests(target: Target) -> bool:
     """That can finish: in a stall or a pause there is nothing to wait for."""
     is_up = target.task is Task.WATCHING and target.has_served and not target.postponed
-    return is_up and not target.is_doubted and not (target.view and target.view.held)
+    return is_up and not target.is_doubted and not (target.server and target.server.held)
 
 
-def keep_draining(target: Target, view: View, drain: Drain, now: float) -> Actions:
+def keep_draining(target: Target, server: ServerState, drain: Drain, now: float) -> Actions:
     if target.obstacle:
         call_off(target)
         yield Announce("drained", f"the restart is called off: {target.obstacle}", "warning")
         return
-    counts = [engine.requests for engine in view.engines.values()]
+    counts = [engine.requests for engine in server.engines.values()]
     left = None if None in counts else sum(filter(None, counts))
-    noticed = view.scraped_at >= drain.since + target.policy.stop.unready_for
+    noticed = server.scraped_at >= drain.since + target.policy.stop.unready_for
     if noticed and left == 0:
         yield Announce("drained", "no request is left")
     elif not may_have_requests(target):

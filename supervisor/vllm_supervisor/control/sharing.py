@@ -5,16 +5,15 @@ from vllm_supervisor.control.incidents import close_incident
 from vllm_supervisor.control.target import Actions, Target, Task
 from vllm_supervisor.model.actions import Announce, Finish
 from vllm_supervisor.model.incident import Outcome
-from vllm_supervisor.model.launch import Launch
-from vllm_supervisor.model.nodes import NEEDS_A_GROUP
-from vllm_supervisor.model.observations import Deferrer, Found
+from vllm_supervisor.model.launch import NEEDS_A_GROUP, Launch
+from vllm_supervisor.model.observations import Blocker, Discovered
 from vllm_supervisor.model.states import Ending, State
-from vllm_supervisor.recover.memory import afresh, as_running
+from vllm_supervisor.recover.history import afresh, as_running
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import topology_of
 
 
-def found(target: Target, event: Found, now: float) -> Actions:
+def found(target: Target, event: Discovered, now: float) -> Actions:
     nodes = topology_of(Command(event.launch, target.policy.command_line)).nodes
     if nodes > target.nodes and not target.observing:
         target.task = Task.NEW
@@ -32,7 +31,7 @@ def found(target: Target, event: Found, now: float) -> Actions:
         return
     if not event.running and target.task is not Task.NEW and target.state is not State.STOPPED:
         return  # we have given up, and when to try again is for us to say
-    if not event.running and Deferrer.GROUP in target.deferrals:
+    if not event.running and Blocker.GROUP in target.deferrals:
         return
     target.launch = event.launch
     yield from lifecycle.adopt_history(target, now)
@@ -57,7 +56,7 @@ def note_changed_launch(target: Target, launch: Launch, now: float) -> Actions:
         yield from lifecycle.adopt_history(target, now)
 
 
-def _await_end_of_hold(target: Target, event: Found, now: float) -> Actions:
+def _await_end_of_hold(target: Target, event: Discovered, now: float) -> Actions:
     target.launch, target.task, target.launch_at = event.launch, Task.WAITING, now
     yield from lifecycle.adopt_history(target, now)
     yield from target.enter(State.RECOVERING, "an earlier supervisor has stopped it", now)
@@ -74,8 +73,8 @@ def left(target: Target, reason: str, now: float) -> Actions:
 
 
 def suspended(target: Target, reason: str | None, now: float) -> Actions:
-    if target.view and target.suspension and not reason:
-        target.view.restart_clocks(now)
+    if target.server and target.suspension and not reason:
+        target.server.restart_clocks(now)
     target.suspension, target.ticked_at = reason, None
     if reason:
         yield from target.enter(State.HELD, reason, now)

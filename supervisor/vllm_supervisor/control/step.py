@@ -12,7 +12,7 @@ from vllm_supervisor.control import (
 )
 from vllm_supervisor.control.incidents import add_evidence
 from vllm_supervisor.control.target import Actions, Target, Task
-from vllm_supervisor.detect.naming import (
+from vllm_supervisor.detect.diagnosis import (
     diagnose_docker_restart,
     diagnose_exit,
     diagnose_lost_node,
@@ -25,7 +25,7 @@ from vllm_supervisor.model.states import Stage, State
 
 # A finding is kept once it has been read. The others hold secrets, or are no part of the evidence.
 _NOT_RECORDED = (
-    seen.Finding | seen.Found | seen.ResetRequested | seen.RestartRequested | seen.LogChecked
+    seen.Finding | seen.Discovered | seen.ResetRequested | seen.RestartRequested | seen.LogChecked
 )
 
 
@@ -49,8 +49,8 @@ def step(target: Target, observation: seen.Observation) -> list[Action]:
 
 
 def _react(target: Target, event: seen.Event, now: float) -> Actions:
-    view = target.view
-    if isinstance(event, seen.Found) and not event.running:
+    server = target.server
+    if isinstance(event, seen.Discovered) and not event.running:
         yield from sharing.note_changed_launch(target, event.launch, now)
     match target.task, event:
         case Task.DONE, _:
@@ -70,52 +70,52 @@ def _react(target: Target, event: seen.Event, now: float) -> Actions:
             yield from probing.note_log(target, problem)
         case _, seen.HooksRan():
             target.awaited_hooks, target.is_prepared = (), True
-        case _, seen.Deferred(by, reason):
+        case _, seen.Blocked(by, reason):
             target.deferrals.pop(by, None)
             target.deferrals |= {by: reason} if reason else {}
         case _, seen.ConfigChanged(config):
             yield from lifecycle.config_changed(target, config, now)
         case _, seen.Tick():
             yield from _tick(target, now)
-        case Task.NEW | Task.WAITING, seen.Found():
+        case Task.NEW | Task.WAITING, seen.Discovered():
             yield from sharing.found(target, event, now)
-        case Task.WATCHING, seen.Found(running=running) if running and target.postponed:
+        case Task.WATCHING, seen.Discovered(running=running) if running and target.postponed:
             yield from sharing.found(target, event, now)
-        case Task.NEW | Task.WAITING | Task.WATCHING, seen.Left(reason):
+        case Task.NEW | Task.WAITING | Task.WATCHING, seen.StoppedExternally(reason):
             yield from sharing.left(target, reason, now)
-        case Task.LAUNCHING, seen.Left(reason, answers_start=True):
+        case Task.LAUNCHING, seen.StoppedExternally(reason, answers_start=True):
             yield from sharing.left(target, reason, now)
         case Task.LAUNCHING, seen.Launched():
             yield from lifecycle.launched(target, event, now)
-        case Task.LAUNCHING, seen.LaunchFailed(cause, reason, remedy) if view:
-            diagnosis = Diagnosis(cause, view.clean(reason), Stage.STARTING, refused=remedy)
+        case Task.LAUNCHING, seen.LaunchFailed(cause, reason, remedy) if server:
+            diagnosis = Diagnosis(cause, server.clean(reason), Stage.STARTING, refused=remedy)
             yield from failures.never_started(target, diagnosis, now)
         case Task.WATCHING, _ if target.postponed:
             return
         case Task.WATCHING, seen.Suspended(reason):
             yield from sharing.suspended(target, reason, now)
-        case Task.WATCHING, seen.Exited(with_docker=True) if view:
-            yield from failures.ended(target, view, diagnose_docker_restart(view, now), now)
-        case Task.WATCHING, seen.Exited(code, oom_kills, unseen_nodes=unseen) if view:
-            view.unseen_nodes = unseen
-            view.note_oom_kills(now, oom_kills)
-            yield from failures.ended(target, view, diagnose_exit(view, code, now), now)
+        case Task.WATCHING, seen.Exited(with_docker=True) if server:
+            yield from failures.ended(target, server, diagnose_docker_restart(server, now), now)
+        case Task.WATCHING, seen.Exited(code, oom_kills, unseen_nodes=unseen) if server:
+            server.unseen_nodes = unseen
+            server.note_oom_kills(now, oom_kills)
+            yield from failures.ended(target, server, diagnose_exit(server, code, now), now)
         case Task.WATCHING, seen.NodeEnded() if target.suspension:  # all its pods are being deleted
             return
-        case Task.WATCHING, seen.NodeEnded(node, None) if view:
-            yield from failures.ended(target, view, diagnose_lost_node(view, node, now), now)
-        case Task.WATCHING, seen.NodeEnded(node, int(code), oom_kills) if view:
-            view.note_oom_kills(now, oom_kills)
-            yield from failures.ended(target, view, diagnose_exit(view, code, now, node), now)
-        case Task.WATCHING, seen.Vanished(reason) if view:
-            diagnosis = diagnose_vanishing(view, reason, target.coming_hang, now)
-            yield from failures.ended(target, view, diagnosis, now)
-        case Task.WATCHING, seen.EvidenceGathered() if view and target.unacted:
-            yield from add_evidence(target, view, event)
-        case Task.WATCHING, _ if view and isinstance(event, seen.Finding):
-            yield from probing.receive(target, view, event, now)
-        case Task.GATHERING, seen.EvidenceGathered() if view:
-            yield from failures.evidence_gathered(target, view, event, now)
+        case Task.WATCHING, seen.NodeEnded(node, None) if server:
+            yield from failures.ended(target, server, diagnose_lost_node(server, node, now), now)
+        case Task.WATCHING, seen.NodeEnded(node, int(code), oom_kills) if server:
+            server.note_oom_kills(now, oom_kills)
+            yield from failures.ended(target, server, diagnose_exit(server, code, now, node), now)
+        case Task.WATCHING, seen.Vanished(reason) if server:
+            diagnosis = diagnose_vanishing(server, reason, target.coming_hang, now)
+            yield from failures.ended(target, server, diagnosis, now)
+        case Task.WATCHING, seen.EvidenceGathered() if server and target.unacted:
+            yield from add_evidence(target, server, event)
+        case Task.WATCHING, _ if server and isinstance(event, seen.Finding):
+            yield from probing.receive(target, server, event, now)
+        case Task.GATHERING, seen.EvidenceGathered() if server:
+            yield from failures.evidence_gathered(target, server, event, now)
         case Task.STOPPING, seen.ServerStopped(survivors):
             if survivors:
                 yield from failures.survived(target, survivors, now)
@@ -141,8 +141,8 @@ def _tick(target: Target, now: float) -> Actions:
     elif target.task is Task.WAITING:
         if not target.observing:
             yield from lifecycle.relaunch_when_due(target, now)
-    elif target.view and target.postponed:
+    elif target.server and target.postponed:
         if not target.history.hold:
-            yield from failures.ended(target, target.view, target.postponed, now)
-    elif target.view:
-        yield from watching.tick(target, target.view, now)
+            yield from failures.ended(target, target.server, target.postponed, now)
+    elif target.server:
+        yield from watching.tick(target, target.server, now)

@@ -5,25 +5,23 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from vllm_supervisor.control.recorder import Recorder
-from vllm_supervisor.detect.judge import Match
-from vllm_supervisor.detect.view import View
+from vllm_supervisor.detect.rules import Match
+from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import Action, Announce
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.history import Applied, History
 from vllm_supervisor.model.incident import Incident, Response
 from vllm_supervisor.model.launch import IMAGE, Launch
-from vllm_supervisor.model.observations import Deferrer
+from vllm_supervisor.model.observations import Blocker
 from vllm_supervisor.model.states import Stage, State
-from vllm_supervisor.model.status import Next, ProbeStatus
-from vllm_supervisor.model.tally import Tally
+from vllm_supervisor.model.status import Counters, Next, ProbeStatus
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.budget import Retry
+from vllm_supervisor.recover.decide import Retry
+from vllm_supervisor.recover.history import patience
 from vllm_supervisor.recover.ladder import with_remedies
-from vllm_supervisor.recover.memory import patience
-from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.command import Command, parse_version
+from vllm_supervisor.vllm.secrets import shell_words, without_secrets
 from vllm_supervisor.vllm.settings import shutdown_seconds
-from vllm_supervisor.vllm.showing import shell_words, without_secrets
-from vllm_supervisor.vllm.versions import parse_version
 
 Actions = Iterator[Action]
 
@@ -79,9 +77,9 @@ class Target:
     since: float | None = None
     reason_since: float | None = None
     ticked_at: float | None = None
-    tally: Tally = field(default_factory=Tally)
+    counters: Counters = field(default_factory=Counters)
 
-    view: View | None = None
+    server: ServerState | None = None
     recorder: Recorder | None = None  # from a launch to its verdict
     log_probe: ProbeStatus | None = None  # outlasts a launch, as the file does
     schedule: Schedule = field(default_factory=Schedule)
@@ -114,7 +112,7 @@ class Target:
     stop_is_due: bool = False  # a hold has come between a verdict and its stop
     resumed_at: float = 0  # when the last hold ended
     suspension: str | None = None  # why an operator's doing keeps the server from answering
-    deferrals: dict[Deferrer, str] = field(default_factory=dict)  # reasons not to act
+    deferrals: dict[Blocker, str] = field(default_factory=dict)  # reasons not to act
 
     @property
     def is_deferred(self) -> bool:
@@ -126,7 +124,7 @@ class Target:
     @property
     def obstacle(self) -> str | None:
         """What keeps us from launching, even if the operator asks."""
-        return self.deferrals.get(Deferrer.RUNTIME) or self.deferrals.get(Deferrer.GROUP)
+        return self.deferrals.get(Blocker.RUNTIME) or self.deferrals.get(Blocker.GROUP)
 
     @property
     def is_finishing(self) -> bool:
@@ -167,7 +165,7 @@ class Target:
     def patience(self, now: float) -> dict[Stage, float]:
         """How long an unexplained stall may last at least, by its past and by its flags."""
         stages = patience(self.history, self.policy.patience, now)
-        if least := self.view and self.view.least_patience:
+        if least := self.server and self.server.least_patience:
             stages |= {s: max(least, stages.get(s, 0)) for s in (Stage.WARMING, Stage.SERVING)}
         return stages
 

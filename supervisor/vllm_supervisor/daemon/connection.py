@@ -12,14 +12,12 @@ from dataclasses import replace
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import SendCanary
-from vllm_supervisor.model.launch import Endpoint
-from vllm_supervisor.model.nodes import node_of
+from vllm_supervisor.model.launch import Endpoint, node_of
 from vllm_supervisor.probes import flags
 from vllm_supervisor.probes.canary import CanarySender
-from vllm_supervisor.probes.http import Client
-from vllm_supervisor.probes.scrape import Scraper
+from vllm_supervisor.probes.http import Client, Scraper
 from vllm_supervisor.runtimes.base import Listener, Runtime
-from vllm_supervisor.system.waiting import Errand
+from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address
 
@@ -42,7 +40,7 @@ class Connection:
         self._given, self._url, self._api_key = command, url, api_key
         self._vllm: flags.VllmProcess | None = None
         self._is_searching, self._has_answered = not command.editable, False
-        self._errand, self._turn = Errand(), asyncio.Lock()
+        self._blocking, self._turn = BlockingCalls(), asyncio.Lock()
         self._clients: list[Client] = []
         self._endpoint: Endpoint | None = None
         stated = endpoint_of(command) if states_its_address(command) else None
@@ -60,7 +58,7 @@ class Connection:
         self._scraper.policy = self._target.policy
         scraped = await self._scraper.scrape()
         if not self._has_answered and scraped.reach is seen.Reach.ANSWERED:
-            view = self._target.view
+            view = self._target.server
             is_stated = self._url or self._stated or self._vllm or (view and view.logged_port)
             if not (is_stated or scraped.engines or scraped.version):
                 return seen.Scraped(seen.Reach.REFUSED, problem=_NOT_VLLM)
@@ -89,12 +87,12 @@ class Connection:
             with suppress(TimeoutError):  # the probe of processes reports that /proc hangs
                 seconds = self._target.policy.probes.timeout
                 is_last = self._has_answered and bool(pids)
-                self._take(*await self._errand.run(lambda: self._look(pids), seconds))
+                self._take(*await self._blocking.run(lambda: self._look(pids), seconds))
                 self._is_searching &= not is_last
 
     def _look(self, pids: Sequence[int]) -> tuple[flags.VllmProcess | None, Endpoint | None]:
         """The vLLM process, and where the server is shown to listen. May block."""
-        view = self._target.view
+        view = self._target.server
         has_said_so = view is not None and view.listening_at is not None
         # It may have replaced its command line with a title since the last look.
         earlier = self._vllm if self._vllm and self._vllm.pid in pids else None

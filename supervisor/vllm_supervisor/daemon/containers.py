@@ -1,30 +1,47 @@
-"""What is done with Docker before the daemon runs, or without it."""
+"""What is done with Docker before the daemon runs, or without it.
 
+Turn each entry that selects by label into one target for each container that it matches.
+"""
+
+import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from vllm_supervisor.model.custody import Custody
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.daemon.services import Services
+from vllm_supervisor.daemon.settings import Spec
+from vllm_supervisor.model.ownership import Ownership
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.config import CONTAINER_NAME
-from vllm_supervisor.policy.mistakes import suggestion
+from vllm_supervisor.policy.errors import suggestion
 from vllm_supervisor.policy.schema import Stop
-from vllm_supervisor.runtimes.docker.container import is_set_aside
-from vllm_supervisor.runtimes.docker.custodian import Custodian, Survived
-from vllm_supervisor.runtimes.docker.engine import Engine, Refused, Unreachable
+from vllm_supervisor.runtimes.docker.client import (
+    DockerClient,
+    Refused,
+    Unreachable,
+    discover,
+    has_labels,
+)
+from vllm_supervisor.runtimes.docker.container import Container, is_set_aside
+from vllm_supervisor.runtimes.docker.ownership import ContainerOwner, Survived
+from vllm_supervisor.runtimes.docker.replace import Replacer, SwapFailed
 from vllm_supervisor.runtimes.docker.run import own_container
-from vllm_supervisor.runtimes.docker.swapper import SwapFailed, Swapper
-from vllm_supervisor.store.custody import CustodyFiles
+from vllm_supervisor.store.ownership import OwnershipFiles
+from vllm_supervisor.system.waiting import wait_for_event
 
 
-async def name_of(reference: str, url: str, files: CustodyFiles) -> str:
+async def name_of(reference: str, url: str, files: OwnershipFiles) -> str:
     """Of the container with this name or id. By name we know it again when it has been replaced."""
-    reference, engine = reference.removeprefix("/"), Engine(url)
+    reference, engine = reference.removeprefix("/"), DockerClient(url)
     if not re.fullmatch(CONTAINER_NAME, reference):
         raise UsageError(f"--container takes a container's name or id, not {reference!r}")
     try:
         container = await engine.inspect(reference)
-        custody = files.load(reference)
-        if custody and (custody.swap or custody.owes_start):  # there may be none at the moment
+        ownership = files.load(reference)
+        if ownership and (
+            ownership.swap or ownership.owes_start
+        ):  # there may be none at the moment
             return reference
         if not container or (container.name != reference and len(reference) < 12):
             listing = await engine.get("containers/json", all="1") or ()
@@ -42,18 +59,86 @@ async def name_of(reference: str, url: str, files: CustodyFiles) -> str:
 
 
 async def restore(
-    custody: Custody, files: CustodyFiles, timing: Stop, say: Callable[[str], None]
+    ownership: Ownership, files: OwnershipFiles, timing: Stop, say: Callable[[str], None]
 ) -> None:
     """Bring the original back. Call while holding the state directory's lock."""
-    custodian = Custodian(
-        Engine(custody.engine),
-        custody.name,
-        custody.target,
+    owner = ContainerOwner(
+        DockerClient(ownership.engine),
+        ownership.name,
+        ownership.target,
         files,
         lambda: timing,
         lambda _, reason: say(reason),
     )
     try:
-        await Swapper(custodian).restore()
+        await Replacer(owner).restore()
     except (Unreachable, Refused, SwapFailed, Survived) as error:
-        raise UsageError(f"cannot restore {custody.name}: {error}") from None
+        raise UsageError(f"cannot restore {ownership.name}: {error}") from None
+
+
+_UNASKED_LOOK = 30  # seconds
+_SETTLE = 0.2  # seconds between looks, as events come in bursts
+
+
+class Selection:
+    def __init__(self, services: Services, warn: Callable[[str, str | None], None]) -> None:
+        """`warn` takes a subject, and what is wrong with it or None."""
+        self._services, self._warn = services, warn
+        self._specs: Sequence[Spec] = ()
+        self._matches: dict[tuple[str, ...], set[str]] = {}
+        self._wakeup = asyncio.Event()
+        self._watcher: asyncio.Task[None] | None = None
+
+    def select(self, specs: Sequence[Spec]) -> None:
+        self._specs = specs
+        self._wakeup.set()
+        if any(spec.labels for spec in specs):
+            self._watcher = self._watcher or asyncio.create_task(self._watch())
+        elif self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
+
+    def wanted(self) -> dict[str, Spec]:
+        """An entry that names a container comes first, and then the first label that matches."""
+        wanted = {spec.name: spec for spec in self._specs if not spec.labels}
+        named = {spec.container for spec in wanted.values()}
+        for spec in self._specs:
+            for name in sorted(self._matches.get(spec.labels, set()) - named):
+                if not wanted.setdefault(name, replace(spec, name=name, container=name)).labels:
+                    self._warn(name, f"the container {name} is left alone: a target has its name")
+        return wanted
+
+    def still_selects(self, spec: Spec) -> bool:
+        """Whether the entry that found this container still stands, and no other claims it."""
+        if any(each.container == spec.container for each in self._specs):
+            return False
+        return bool(spec.labels) and any(each.labels == spec.labels for each in self._specs)
+
+    async def _watch(self) -> None:
+        engine, event_stream = self._services.docker
+        with event_stream.ringing(self._wakeup, None):
+            while True:
+                try:
+                    self._matches = await self._look(engine)
+                    self._warn("labels", None)
+                except (Unreachable, Refused) as error:
+                    self._warn("labels", f"cannot look for containers: {error}")
+                await asyncio.sleep(_SETTLE)
+                await wait_for_event(self._wakeup, _UNASKED_LOOK)
+
+    async def _look(self, engine: DockerClient) -> dict[tuple[str, ...], set[str]]:
+        known = self._services.ownership.names()
+        owed = dict(self._owed(known))
+        return {
+            labels: await discover(engine, labels, known)
+            | {name for name, original in owed.items() if has_labels(original.labels, labels)}
+            for labels in {spec.labels for spec in self._specs if spec.labels}
+        }
+
+    def _owed(self, known: Sequence[str]) -> Iterator[tuple[str, Container]]:
+        """With their originals. In the midst of a recreate no container may bear the name."""
+        for name in known:
+            with suppress(UsageError):
+                ownership = self._services.ownership.load(name)
+                if ownership and ownership.original and (ownership.swap or ownership.owes_start):
+                    yield name, Container(ownership.original)

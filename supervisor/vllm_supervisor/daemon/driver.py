@@ -1,37 +1,72 @@
-"""Drives one target: carries out the core's actions, and feeds it what comes of them."""
+"""Drives one target: carries out the core's actions, and feeds it what comes of them.
+
+Keep following a target's companions, whichever they are at the moment.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import assert_never
+from typing import Protocol, assert_never
 
 from vllm_supervisor.control.requests import reconfigure
 from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.step import step
 from vllm_supervisor.control.target import Target
-from vllm_supervisor.daemon.companions import Companion, Followers
 from vllm_supervisor.daemon.connection import Connection
 from vllm_supervisor.daemon.hooks import Hooks
 from vllm_supervisor.group.runtime import GroupRuntime
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.diagnosis import CoreCause
-from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Launch
-from vllm_supervisor.model.states import Ending, State
+from vllm_supervisor.model.observations import CompanionPrinted
+from vllm_supervisor.model.states import Ending, State, UsageError
 from vllm_supervisor.model.status import TargetStatus
-from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.policy.schema import Policy, Probes
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.runtimes.base import Runtime, SharedRuntime
-from vllm_supervisor.runtimes.outsiders import Outsiders
+from vllm_supervisor.runtimes.tree import RayWorkers
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import endpoint_of, states_its_address
+
+
+class Companion(Protocol):
+    name: str
+
+    def follow(self, timing: Probes) -> AsyncGenerator[CompanionPrinted | str | None, None]:
+        """Its lines; and now and then what keeps it from being read, or None."""
+
+
+class CompanionReaders:
+    def __init__(self, listener: Callable[[CompanionPrinted], None], log: Log) -> None:
+        self._listener, self._log = listener, log
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def follow(self, companions: Sequence[Companion], timing: Probes) -> None:
+        """These and no others. One that is followed already keeps its place in its log."""
+        wanted = {companion.name: companion for companion in companions}
+        for name in self._tasks.keys() - wanted.keys():
+            self._tasks.pop(name).cancel()
+        for name in wanted.keys() - self._tasks.keys():
+            self._tasks[name] = asyncio.create_task(self._follow(wanted[name], timing))
+
+    async def _follow(self, companion: Companion, timing: Probes) -> None:
+        problem = None
+        async with aclosing(companion.follow(timing)) as news:
+            async for item in news:
+                if isinstance(item, CompanionPrinted):
+                    self._listener(item)
+                elif item != problem:
+                    problem = item
+                    reason = f"unavailable: {problem}" if problem else "working again"
+                    self._log.warning("probe", reason=reason, probe="companion", log=companion.name)
+
 
 Work = Coroutine[None, None, seen.Event]
 _TICK = seen.Tick()
@@ -79,8 +114,8 @@ class Driver:
         self._on_change: Callable[[], None] = lambda: None
         self._tasks: set[asyncio.Task[None]] = set()
         self._probes: set[asyncio.Task[None]] = set()
-        self._followers = Followers(self.feed, self._log)
-        self._outsiders = Outsiders()
+        self._followers = CompanionReaders(self.feed, self._log)
+        self._ray_workers = RayWorkers()
         self._http: Connection | None = None
         self._ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._followers.follow(companions, target.policy.probes)
@@ -129,7 +164,7 @@ class Driver:
     def has_come_up(self) -> bool:
         """Or as far as we can ever tell."""
         target = self.target
-        return target.state is State.SERVING or bool(target.view and target.view.unreachable)
+        return target.state is State.SERVING or bool(target.server and target.server.unreachable)
 
     def status(self) -> TargetStatus:
         status = status_of(self.target, self._clock())
@@ -229,7 +264,7 @@ class Driver:
         command = Command(order.launch, target.policy.command_line)
         await self._disconnect()
         await self._store.settle()  # or our death could take back a remedy, or the budget's count
-        self._outsiders = Outsiders()
+        self._ray_workers = RayWorkers()
         listener = partial(self.feed, generation=target.generation)
         started: seen.Event
         if self._shared and isinstance(order, do.AttachServer):
@@ -245,15 +280,15 @@ class Driver:
         own = await self._runtime.processes()
         if self._http:
             await self._http.search(own.processes)
-        return await self._outsiders.added_to(own, outsiders, self.target.policy)
+        return await self._ray_workers.added_to(own, outsiders, self.target.policy)
 
     async def _sample_stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
         """The core knows a container's processes by their own pids, and py-spy by the host's."""
         if self._group:
-            return await self._group.sight.stacks(pids, seconds)
-        on_host = self.target.view.host_pids if self.target.view else {}
+            return await self._group.probes.stacks(pids, seconds)
+        on_host = self.target.server.host_pids if self.target.server else {}
         inner = {on_host.get(pid, pid): pid for pid in pids}
-        sample = await self._stacks.sample(list(inner), seconds, unpaused=self._outsiders.pids)
+        sample = await self._stacks.sample(list(inner), seconds, unpaused=self._ray_workers.pids)
         return seen.StacksSampled(
             {inner[pid]: threads for pid, threads in sample.stacks.items()},
             {inner[pid]: problem for pid, problem in sample.problems.items()},
@@ -272,7 +307,7 @@ class Driver:
         return seen.EvidenceGathered(stacks.stacks, gpus.gpus, processes, host, others)
 
     async def _other_machines(self, seconds: float) -> tuple[seen.Machine, ...]:
-        return await self._group.sight.machines(seconds) if self._group else ()
+        return await self._group.probes.machines(seconds) if self._group else ()
 
     async def _stop(self, order: do.StopServer) -> seen.Event:
         await self._disconnect()  # vLLM waits for open connections before it exits

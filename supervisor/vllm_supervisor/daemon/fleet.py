@@ -5,19 +5,17 @@ import signal
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.control.breaker import Breaker
-from vllm_supervisor.daemon.claims import Claims
+from vllm_supervisor.daemon.containers import Selection
 from vllm_supervisor.daemon.driver import Driver
 from vllm_supervisor.daemon.follower import Follower
-from vllm_supervisor.daemon.selection import Selection
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, Spec, clash
-from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.observations import Deferred, Deferrer, StopRequested
-from vllm_supervisor.model.states import Ending, State
-from vllm_supervisor.model.status import TargetStatus
-from vllm_supervisor.model.tally import Tally
+from vllm_supervisor.daemon.sockets import Claims
+from vllm_supervisor.model.observations import Blocked, Blocker, StopRequested
+from vllm_supervisor.model.states import Ending, State, UsageError
+from vllm_supervisor.model.status import Counters, TargetStatus
+from vllm_supervisor.report.http import public_status
 from vllm_supervisor.report.metrics import Reading
-from vllm_supervisor.report.public import public_status
 
 _BARRED = "many targets are in trouble together, so restarts take turns"
 
@@ -74,8 +72,8 @@ class Fleet:
     def readings(self) -> list[Reading]:
         now, policy = self._clock(), self.settings.policy
         return [
-            *(Reading(d.status(), d.target.tally, d.target.policy, now) for d in self._reported),
-            *(Reading(status, Tally(), policy, now) for status in self._kept_out.values()),
+            *(Reading(d.status(), d.target.counters, d.target.policy, now) for d in self._reported),
+            *(Reading(status, Counters(), policy, now) for status in self._kept_out.values()),
         ]
 
     @property
@@ -194,8 +192,8 @@ class Fleet:
             self._breaker_announced = False
             self._log.info("breaker", reason="restarts no longer take turns")
         for name, driver in drivers.items():
-            if (name in barred) != (Deferrer.BREAKER in driver.target.deferrals):
-                driver.feed(Deferred(Deferrer.BREAKER, _BARRED if name in barred else None))
+            if (name in barred) != (Blocker.BREAKER in driver.target.deferrals):
+                driver.feed(Blocked(Blocker.BREAKER, _BARRED if name in barred else None))
 
     def _warn_once(self, subject: str, problem: str | None) -> None:
         if problem and subject not in self._problems:

@@ -6,19 +6,16 @@ from dataclasses import replace
 from signal import SIGKILL
 
 from vllm_supervisor.control.target import Target
-from vllm_supervisor.daemon.companions import Companion
-from vllm_supervisor.daemon.driver import Tools, persist
-from vllm_supervisor.group.leader_line import LeaderLine
-from vllm_supervisor.group.part import Part
+from vllm_supervisor.daemon.driver import Companion, Tools, persist
+from vllm_supervisor.group.member import LeaderConnection, Part
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Announce, StopServer
-from vllm_supervisor.model.launch import Launch
-from vllm_supervisor.model.nodes import Membership
+from vllm_supervisor.model.launch import Launch, Membership
 from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.model.status import NodeStatus, TargetStatus
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.runtimes.base import Runtime
-from vllm_supervisor.system.waiting import hear
+from vllm_supervisor.system.waiting import wait_for_event
 
 
 class Follower:
@@ -35,8 +32,8 @@ class Follower:
             (tools.stacks, tools.gpus),
             lambda event, reason: self._log.info(event, reason=reason),
         )
-        self._bell = asyncio.Event()
-        self._line = LeaderLine(membership, self._part, self._log, self._bell.set)
+        self._wakeup = asyncio.Event()
+        self._line = LeaderConnection(membership, self._part, self._log, self._wakeup.set)
         self._killing: asyncio.Task[object] | None = None
 
     async def run(self, on_change: Callable[[], None]) -> Ending:
@@ -51,7 +48,7 @@ class Follower:
                 self._mirror(on_change)
                 if self._line.news is None and part.standing.holds:
                     await part.sample()  # to know what is ours, should we have to stop it
-                await hear(self._bell, target.policy.probes.interval)
+                await wait_for_event(self._wakeup, target.policy.probes.interval)
             self._mirror(on_change)
             if not target.attached:
                 part.retire()
@@ -69,7 +66,7 @@ class Follower:
             if self.target.stop_signal and not self.target.attached:
                 self._killing = asyncio.create_task(self._part.stop(StopServer(SIGKILL, 0)))
             self.target.stop_signal = event.signal
-            self._bell.set()
+            self._wakeup.set()
 
     def reconfigure(
         self,

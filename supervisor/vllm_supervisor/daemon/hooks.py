@@ -11,15 +11,14 @@ from dataclasses import asdict
 from typing import IO
 
 from vllm_supervisor.control.target import Target
-from vllm_supervisor.daemon.launches import without_systemd
+from vllm_supervisor.daemon.settings import without_systemd
 from vllm_supervisor.model.actions import Notify, PrepareRelaunch
 from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import MASK
 from vllm_supervisor.model.observations import HooksRan
-from vllm_supervisor.model.states import HookEvent
-from vllm_supervisor.model.tally import HookResult
-from vllm_supervisor.model.words import duration
-from vllm_supervisor.policy.hooks import Hook
+from vllm_supervisor.model.states import HookEvent, duration
+from vllm_supervisor.model.status import HookResult
+from vllm_supervisor.policy.schema import Hook
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children, open_reader
@@ -129,9 +128,9 @@ class Hooks:
     def _note(
         self, target: Target, name: str, event: HookEvent, result: HookResult, reason: str
     ) -> None:
-        target.tally.hook_runs[name, result] += 1
+        target.counters.hook_runs[name, result] += 1
         say = self._log.info if result is HookResult.OK else self._log.warning
-        reason = target.view.clean(reason) if target.view else reason
+        reason = target.server.clean(reason) if target.server else reason
         say("hook", reason=reason, hook=name, on=event, result=result, target=target.name)
 
 

@@ -1,4 +1,9 @@
-"""Put the daemon together, and run it until its targets are finished."""
+"""Put the daemon together, and run it until its targets are finished.
+
+Say so when output could not be passed on.
+
+Tell systemd how things stand (sd_notify). Without NOTIFY_SOCKET this does nothing.
+"""
 
 import asyncio
 import math
@@ -6,43 +11,115 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import AsyncExitStack, closing
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 
 from aiohttp import web
 
 from vllm_supervisor import __version__
-from vllm_supervisor.daemon.controls import add_controls
+from vllm_supervisor.daemon.api import add_controls
 from vllm_supervisor.daemon.driver import Tools
 from vllm_supervisor.daemon.fleet import Fleet
-from vllm_supervisor.daemon.listeners import (
+from vllm_supervisor.daemon.reload import Reloader
+from vllm_supervisor.daemon.services import Services
+from vllm_supervisor.daemon.settings import Settings, clash
+from vllm_supervisor.daemon.sockets import (
     DEFAULT_LISTEN,
     address_of,
     listen_in,
     listen_on_tcp,
     serving,
 )
-from vllm_supervisor.daemon.output import flush, report_losses
-from vllm_supervisor.daemon.reloading import Reloader
-from vllm_supervisor.daemon.services import Services
-from vllm_supervisor.daemon.settings import Settings, clash
-from vllm_supervisor.daemon.systemd import Notifier, summary
-from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint
-from vllm_supervisor.model.states import Ending
+from vllm_supervisor.model.states import Ending, UsageError
 from vllm_supervisor.model.status import Status, TargetStatus
 from vllm_supervisor.report.events import Log, capture_library_logs, event_log
 from vllm_supervisor.report.http import application
 from vllm_supervisor.report.metrics import Metrics, Vitals
-from vllm_supervisor.report.text import wants_colour
-from vllm_supervisor.store.custody import CustodyFiles, NoCustody
+from vllm_supervisor.report.text import printable, wants_colour
 from vllm_supervisor.store.directory import StateDirectory
+from vllm_supervisor.store.ownership import NoOwnership, OwnershipFiles
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children
-from vllm_supervisor.system.outlet import standard_outlets
-from vllm_supervisor.system.waiting import hear
+from vllm_supervisor.system.output import OutputWriter, standard_writers
+from vllm_supervisor.system.waiting import wait_for_event
 from vllm_supervisor.vllm.secrets import general_redactor
+
+_EVERY = 5  # seconds
+
+
+async def report_losses(writers: tuple[OutputWriter, OutputWriter], log: Log) -> None:
+    reported = 0
+    while True:
+        await asyncio.sleep(_EVERY)
+        if (lost := _dropped(writers)) > reported:
+            _report(lost, log)
+            reported = lost
+
+
+async def flush(writers: tuple[OutputWriter, OutputWriter], log: Log) -> None:
+    """Before we exit: wait for readers that still read."""
+    stdout, stderr = writers
+    await stdout.drain(down_to=0, stalled_after=_EVERY)
+    if lost := stdout.held + _dropped(writers):
+        _report(lost, log)
+    await stderr.drain(down_to=0, stalled_after=_EVERY)
+
+
+def _dropped(writers: tuple[OutputWriter, OutputWriter]) -> int:
+    return sum(writer.dropped for writer in set(writers))  # the two may be one
+
+
+def _report(lost: int, log: Log) -> None:
+    log.warning("output", reason=f"{lost} bytes lost so far: their reader has stalled or gone")
+
+
+_EXTENSION = 30  # seconds more for a start or a stop, granted again and again while we are alive
+_LONGEST_STATUS = 300
+
+
+class Notifier:
+    def __init__(self) -> None:
+        address = os.environ.get("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        watchdog = os.environ.get("WATCHDOG_USEC", "")
+        self._every = min(int(watchdog) / 4e6, 5) if watchdog.isdecimal() else 5
+        self._last: list[str] = []
+        self._sent_at = 0.0
+
+    @property
+    def is_heard(self) -> bool:
+        return bool(self._address)
+
+    def beat(self, status: str, *, ready: bool, stopping: bool) -> None:
+        """Call from the loop whose life the watchdog is to prove."""
+        fields = ["WATCHDOG=1", f"STATUS={printable(status)[:_LONGEST_STATUS]}"]
+        if stopping or ready:
+            fields.append("STOPPING=1" if stopping else "READY=1")
+        if stopping or not ready:
+            fields.append(f"EXTEND_TIMEOUT_USEC={_EXTENSION * 10**6}")
+        now = time.monotonic()
+        if fields != self._last or now - self._sent_at >= self._every:
+            self._last, self._sent_at = fields, now
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+                manager.setblocking(False)
+                manager.sendto("\n".join(fields).encode(errors="replace"), self._address)
+
+
+def summary(targets: Sequence[TargetStatus]) -> str:
+    """Those that are not ready by name, as they are what an operator is looking for."""
+    if len(targets) == 1:
+        return f"{targets[0].name}: {targets[0].state}: {targets[0].reason}"
+    parts = []
+    for state, count in Counter(target.state for target in targets).most_common():
+        names = [target.name for target in targets if target.state is state and not target.ready]
+        listed = ", ".join([*names[:3], *["..."] * (len(names) > 3)])
+        parts.append(f"{count} {state}" + (f" ({listed})" if names else ""))
+    return ", ".join(parts) or "no targets"
+
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
@@ -52,9 +129,9 @@ _LAST_NOTIFICATIONS = 5  # seconds for them, once we are told to stop
 
 async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Ending:
     """Raises UsageError before anything is launched."""
-    outlets = standard_outlets()
+    writers = standard_writers()
     readable, colour = os.isatty(2), wants_colour(sys.stderr)
-    log = event_log(outlets[1].write_line, readable=readable, colour=colour)
+    log = event_log(writers[1].write_line, readable=readable, colour=colour)
     capture_library_logs(log)
     state = StateDirectory.at(settings.state_dir)
 
@@ -70,15 +147,15 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Endin
         if private := listen_in(state, warn):
             stack.enter_context(private)
         children = stack.enter_context(Children())
-        custody = (NoCustody if settings.observe else CustodyFiles)(state.containers)
-        services = Services(settings, store, custody, children, outlets, log)
+        ownership = (NoOwnership if settings.observe else OwnershipFiles)(state.containers)
+        services = Services(settings, store, ownership, children, writers, log)
         stack.push_async_callback(services.tools.hooks.close)
         daemon = _Daemon(Fleet(settings, services), reread, services.tools)
         _announce_start(settings, state, public, log)
         await stack.enter_async_context(serving(daemon.applications(public, private)))
-        stack.callback(asyncio.create_task(report_losses(outlets, log)).cancel)
+        stack.callback(asyncio.create_task(report_losses(writers, log)).cancel)
         await daemon.run(asyncio.create_task(services.clear_leftovers()))
-    await flush(outlets, log)
+    await flush(writers, log)
     return daemon.fleet.ending
 
 
@@ -115,7 +192,7 @@ class _Daemon:
         reloader = asyncio.create_task(self._reloader.run())
         fleet.tend()
         while not fleet.is_finished or self._awaits_hooks():
-            await hear(fleet.changed, _TICK)
+            await wait_for_event(fleet.changed, _TICK)
             self._notify()  # first, so that systemd is left with a finished target's last state
             fleet.tend()
         reloader.cancel()

@@ -1,49 +1,58 @@
-"""What all targets share, and how a target's driver is put together from it."""
+"""What all targets share, and how a target's driver is put together from it.
+
+The daemon's one clock.
+"""
 
 import asyncio
 import os
 import signal
+import time
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property, partial
 
 from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.target import Target
-from vllm_supervisor.daemon.clock import Clock
-from vllm_supervisor.daemon.companions import Companion
-from vllm_supervisor.daemon.driver import Driver, Tools
+from vllm_supervisor.daemon.driver import Companion, Driver, Tools
 from vllm_supervisor.daemon.follower import Follower
 from vllm_supervisor.daemon.hooks import Hooks
-from vllm_supervisor.daemon.listeners import listen_for_members
 from vllm_supervisor.daemon.settings import Settings, Spec, docker_of
-from vllm_supervisor.group.members import Members
-from vllm_supervisor.group.messages import News, Start
+from vllm_supervisor.daemon.sockets import listen_for_members
+from vllm_supervisor.group.leader import GroupProbes, Members
+from vllm_supervisor.group.protocol import News, Start
 from vllm_supervisor.group.runtime import GroupRuntime
-from vllm_supervisor.group.sight import Sight
-from vllm_supervisor.model.footprint import Footprint
 from vllm_supervisor.model.history import History
-from vllm_supervisor.model.launch import Launch
-from vllm_supervisor.model.nodes import Membership
-from vllm_supervisor.model.observations import Deferrer
-from vllm_supervisor.probes.companions import CompanionLog
+from vllm_supervisor.model.launch import Launch, Membership
+from vllm_supervisor.model.observations import Blocker
+from vllm_supervisor.model.ownership import ResourceRecord
 from vllm_supervisor.probes.gpus import GpuReader
+from vllm_supervisor.probes.log_file import CompanionLog
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
-from vllm_supervisor.runtimes.address import AddressRuntime
 from vllm_supervisor.runtimes.base import Runtime
-from vllm_supervisor.runtimes.docker.custodian import Custodian
-from vllm_supervisor.runtimes.docker.engine import Engine
-from vllm_supervisor.runtimes.docker.events import Bells
+from vllm_supervisor.runtimes.cleanup import Resources
+from vllm_supervisor.runtimes.docker.client import DockerClient, EventStream
 from vllm_supervisor.runtimes.docker.logs import CompanionContainer
+from vllm_supervisor.runtimes.docker.ownership import ContainerOwner
 from vllm_supervisor.runtimes.docker.runtime import DockerRuntime
-from vllm_supervisor.runtimes.holdings import Holdings
 from vllm_supervisor.runtimes.process import ProcessRuntime
 from vllm_supervisor.runtimes.sidecar.runtime import SidecarRuntime
 from vllm_supervisor.runtimes.sidecar.volume import Volume
-from vllm_supervisor.store.custody import CustodyFiles
+from vllm_supervisor.runtimes.url import UrlRuntime
+from vllm_supervisor.store.ownership import OwnershipFiles
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children
-from vllm_supervisor.system.outlet import Labelled, Outlet
+from vllm_supervisor.system.output import Labelled, OutputWriter
+
+
+class Clock:
+    """Unix time as it was at the start, plus the time since: fit to store, and it never jumps."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - time.monotonic()
+
+    def __call__(self) -> float:
+        return self._offset + time.monotonic()
 
 
 class Services:
@@ -51,21 +60,21 @@ class Services:
         self,
         settings: Settings,
         store: Store,
-        custody: CustodyFiles,
+        ownership: OwnershipFiles,
         children: Children,
-        outlets: tuple[Outlet, Outlet],
+        writers: tuple[OutputWriter, OutputWriter],
         log: Log,
     ) -> None:
         stacks = StackReader(children, may_pause=not settings.observe)
         self.tools = Tools(stacks, GpuReader(), store, Hooks(children, store, log), log, Clock())
-        self.custody, self._children, self._outlets = custody, children, outlets
+        self.ownership, self._children, self._writers = ownership, children, writers
         self._settings = settings  # as at the start
         self._leftovers = {
-            name: Holdings(
-                settings.policy, self.tools.gpus, partial(store.save_footprint, name), it
+            name: Resources(
+                settings.policy, self.tools.gpus, partial(store.save_resources, name), it
             )
-            for name, it in list(store.footprints.items())
-            if it != Footprint() and not settings.observe
+            for name, it in list(store.resources.items())
+            if it != ResourceRecord() and not settings.observe
         }
 
     @cached_property
@@ -75,16 +84,18 @@ class Services:
         return os.path.realpath(url.removeprefix("unix://")) if url.startswith("unix://") else url
 
     @cached_property
-    def docker(self) -> tuple[Engine, Bells]:
-        engine = Engine(docker_of(self._settings.docker_host), read_only=self._settings.observe)
-        return engine, Bells(engine)
+    def docker(self) -> tuple[DockerClient, EventStream]:
+        engine = DockerClient(
+            docker_of(self._settings.docker_host), read_only=self._settings.observe
+        )
+        return engine, EventStream(engine)
 
     async def clear_leftovers(self) -> None:
-        async def clear(holdings: Holdings) -> None:
-            if pids := await holdings.find_leftovers():
+        async def clear(resources: Resources) -> None:
+            if pids := await resources.find_leftovers():
                 reason = "ending the server of a supervisor that died"
                 self.tools.log.warning("leftovers", reason=reason, pids=pids)
-            await holdings.release(signal.SIGTERM, self._settings.policy.stop.failed_grace)
+            await resources.release(signal.SIGTERM, self._settings.policy.stop.failed_grace)
 
         await asyncio.gather(*map(clear, self._leftovers.values()))
         self._leftovers = {name: it for name, it in self._leftovers.items() if it.tree.known}
@@ -127,16 +138,16 @@ class Services:
         ]
 
     def _child(self, target: Target, others: Collection[str]) -> Runtime:
-        def new_holdings() -> Holdings:
-            remember = partial(self.tools.store.save_footprint, target.name)
-            return Holdings(target.policy, self.tools.gpus, remember)
+        def new_resources() -> Resources:
+            remember = partial(self.tools.store.save_resources, target.name)
+            return Resources(target.policy, self.tools.gpus, remember)
 
         return ProcessRuntime(
             lambda: target.policy.stop,
             self._children,
-            [Labelled(o, target.name) if self._settings.from_file else o for o in self._outlets],
-            new_holdings,
-            [holdings for name, holdings in self._leftovers.items() if name not in others],
+            [Labelled(o, target.name) if self._settings.from_file else o for o in self._writers],
+            new_resources,
+            [resources for name, resources in self._leftovers.items() if name not in others],
             self.tools.store.settle,
         )
 
@@ -145,7 +156,7 @@ class Services:
             volume,
             lambda: target.policy,
             # No footprint is stored: the next supervisor is to take this server up, not clear it.
-            lambda: Holdings(target.policy, self.tools.gpus, lambda _: None),
+            lambda: Resources(target.policy, self.tools.gpus, lambda _: None),
             lambda reason: self.tools.log.warning("launcher", reason=reason, target=target.name),
             observing=target.observing,
         )
@@ -167,21 +178,23 @@ class Services:
             )
 
         members = Members(group, listen_for_members(group), tell)
-        target.nodes, target.deferrals[Deferrer.GROUP] = group.size, members.obstacle() or ""
-        sight = Sight(own, self.tools.stacks, members)
-        return GroupRuntime(own, members, sight, lambda: target.policy, plan, news)
+        target.nodes, target.deferrals[Blocker.GROUP] = group.size, members.obstacle() or ""
+        probes = GroupProbes(own, self.tools.stacks, members)
+        return GroupRuntime(own, members, probes, lambda: target.policy, plan, news)
 
     def _address(self, target: Target, spec: Spec) -> Runtime:
         assert spec.url
-        return AddressRuntime(spec.url, spec.log, lambda: target.policy)
+        return UrlRuntime(spec.url, spec.log, lambda: target.policy)
 
     def _container(self, target: Target, spec: Spec) -> Runtime:
         def tell(event: str, reason: str) -> None:
             self.tools.log.warning(event, reason=reason, target=target.name)
 
         assert spec.container
-        engine, bells = self.docker
-        custodian = Custodian(
-            engine, spec.container, target.name, self.custody, lambda: target.policy.stop, tell
+        engine, event_stream = self.docker
+        owner = ContainerOwner(
+            engine, spec.container, target.name, self.ownership, lambda: target.policy.stop, tell
         )
-        return DockerRuntime(bells, custodian, spec.labels, lambda: target.policy, self.tools.gpus)
+        return DockerRuntime(
+            event_stream, owner, spec.labels, lambda: target.policy, self.tools.gpus
+        )

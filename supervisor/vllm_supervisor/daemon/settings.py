@@ -1,24 +1,131 @@
-"""What to supervise and how, from the command line or a config file. Read again on a reload."""
+"""What to supervise and how, from the command line or a config file. Read again on a reload.
+
+The user's launch, with the one file that belongs to it.
+
+This supervisor's place in a group, from its own options and vLLM's flags.
+"""
 
 import os
-from collections.abc import Callable, Iterator
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from vllm_supervisor.daemon.grouping import GroupOptions
-from vllm_supervisor.daemon.launches import read_launch
 from vllm_supervisor.daemon.watched_policy import WatchedPolicy
-from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.launch import Endpoint, Launch
-from vllm_supervisor.model.nodes import NEEDS_A_GROUP, Membership
+from vllm_supervisor.model.launch import (
+    MAX_NODES,
+    NEEDS_A_GROUP,
+    NEEDS_HEADLESS,
+    Endpoint,
+    Launch,
+    Membership,
+)
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.config import Entry, docker_url, host_and_port, parse_config
 from vllm_supervisor.policy.document import Document, PolicyError, read_document
 from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topology_of
+from vllm_supervisor.vllm.settings import (
+    endpoint_of,
+    has_an_api_server,
+    read_config,
+    states_its_address,
+    topology_of,
+)
+
+_FOR_US_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")  # systemd's
+
+
+def read_launch(argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> Launch:
+    if shutil.which(argv[0], path=env.get("PATH")) is None:
+        raise UsageError(_not_a_command(argv[0]))
+    launch = Launch(tuple(argv), without_systemd(env))
+    return replace(launch, config=read_config(Command(launch, policy.command_line)))
+
+
+def without_systemd(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name not in _FOR_US_ALONE}
+
+
+def _not_a_command(word: str) -> str:
+    """What follows a space or an equals sign may be a secret."""
+    if os.path.exists(word):  # noqa: PTH110 - never raises
+        return f"{word}: not an executable file"
+    if assignment := re.match(r"\w+=", word):
+        return f"{assignment[0]}... is not a command; put `env` before it"
+    if len(words := word.split()) > 1:
+        return f"'{words[0]} ...' is one word; do not put quotes around the command"
+    return f"{word}: command not found"
+
+
+DEFAULT_PORT = 9848
+SHORTEST_SECRET = 16
+_LEADER = re.compile(r"(?:\[(?P<six>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
+
+
+@dataclass(frozen=True)
+class GroupOptions:
+    secret: Path
+    size: int | None = None
+    node: int | None = None
+    leader: str | None = None
+
+    def membership(self, command: Command | None) -> Membership:
+        """A sidecar has no `command` yet. Raises UsageError."""
+        size = _agreed("--nnodes", self.size, command)
+        if not 2 <= size <= MAX_NODES:
+            raise UsageError(f"a group has from 2 to {MAX_NODES} nodes, not {size}")
+        serves = command is not None and has_an_api_server(command)
+        node = _agreed("--node-rank", self.node, command, default=0 if serves else None)
+        if not 0 <= node < size:
+            raise UsageError(f"--node-rank must be from 0 to {size - 1}, not {node}")
+        if node == 0 and command and command.switch("--headless"):
+            raise UsageError("node 0 leads, so it must be the one with the API server")
+        if node and serves:
+            raise UsageError(NEEDS_HEADLESS)
+        leader = self.leader or (command and command.value("--master-addr"))
+        if not leader:
+            raise UsageError("a group needs --leader, as no --master-addr is in sight")
+        return Membership(size, node, *_host_and_port(leader), _read_secret(self.secret))
+
+
+def _agreed(
+    flag: str, ours: int | None, command: Command | None, default: int | None = None
+) -> int:
+    vllm = command.number(flag) if command else None
+    if None not in (ours, vllm) and ours != vllm:
+        raise UsageError(f"{flag} is {ours} for the supervisor and {vllm} for vLLM")
+    for number in (ours, vllm, default):
+        if number is not None:
+            return number
+    raise UsageError(f"a group needs {flag}, as vLLM's own is not in sight")
+
+
+def _host_and_port(leader: str) -> tuple[str, int]:
+    is_bare_ipv6 = leader.count(":") > 1 and not leader.startswith("[")
+    found = _LEADER.fullmatch(f"[{leader}]" if is_bare_ipv6 else leader)
+    if not found or not 0 < (port := int(found["port"] or DEFAULT_PORT)) < 2**16:
+        raise UsageError(f"--leader takes HOST or HOST:PORT, not {leader!r}")
+    return found["six"] or found["host"], port
+
+
+def _read_secret(path: Path) -> bytes:
+    """Without the line ends and marks that editors add, which may differ from node to node."""
+    try:
+        with path.open("rb") as file:
+            secret = file.read(4096).removeprefix(b"\xef\xbb\xbf").strip()
+    except OSError as error:
+        raise UsageError(f"cannot read the file of --group-secret: {error.strerror}") from None
+    if len(secret) < SHORTEST_SECRET:
+        raise UsageError(
+            f"{path} must hold at least {SHORTEST_SECRET} characters; try: openssl rand -hex 32"
+        )
+    return secret
+
 
 DEFAULT_DOCKER = "unix:///var/run/docker.sock"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.loading import read_policy
 from vllm_supervisor.runtimes.sidecar.launcher import write_whole
 

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from vllm_supervisor.detect.positions import Activity, Apart, Position, ranks_apart
-from vllm_supervisor.detect.roster import Member
+from vllm_supervisor.detect.processes import ServerProcess
+from vllm_supervisor.detect.stacks import Activity, Apart, Position, ranks_apart
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.observations import CanaryReturned, EngineMetrics, Reply
-from vllm_supervisor.model.states import Stage
-from vllm_supervisor.model.words import waits_for
+from vllm_supervisor.model.states import Stage, waits_for
 from vllm_supervisor.vllm.lines import Source
 
 LIKE_SAMPLES = 3  # fewer could be chance
@@ -19,23 +18,23 @@ _FURTHER = 1.1  # times the cache use before a fall; less may be the same peak, 
 _COUNTER_LAG = 1.0  # tokens reach the API server's counters a moment after they were made
 
 
-class Credit(IntEnum):
+class Trust(IntEnum):
     """How far an error line may be believed."""
 
-    HEARSAY = 0  # it may be a client's text, so nothing is decided by it
+    UNTRUSTED = 0  # it may be a client's text, so nothing is decided by it
     PLAUSIBLE = 1  # it may name a failure that other evidence shows
     TRUSTED = 2  # no client can have written it, so it may also hasten a verdict
 
 
 @dataclass(slots=True)
-class Error:
+class ErrorLine:
     """A line that would explain a failure, should one follow."""
 
     at: float
     quote: Quote
     source: Source | None
     order: int  # of the lines, a companion's among them
-    credit: Credit
+    trust: Trust
     signature: str | None = None
     raised: bool = False  # a worker reports that its step failed
     final: bool = False  # it says that the server is lost, but not why
@@ -46,11 +45,11 @@ class Error:
     kind: int = field(init=False)  # stored, as a flood of errors compares it all the time
 
     def __post_init__(self) -> None:
-        self.kind = hash((self.signature, self.raised, self.final, self.credit))
+        self.kind = hash((self.signature, self.raised, self.final, self.trust))
 
     @property
     def alarming(self) -> bool:
-        return bool(self.signature or self.raised) and self.credit > Credit.HEARSAY
+        return bool(self.signature or self.raised) and self.trust > Trust.UNTRUSTED
 
 
 @dataclass
@@ -82,11 +81,11 @@ class CanaryFailures:
 
 
 @dataclass
-class Engine:
+class EngineState:
     index: int
     advanced_at: float
     stall: Stall = field(default_factory=Stall)
-    errors: list[Error] = field(default_factory=list)
+    errors: list[ErrorLine] = field(default_factory=list)
     worked_at: float | None = None  # the last real advance, whatever clocks were restarted since
     first_token_at: float | None = None
     last_token_at: float | None = None  # only of those that came while we were looking
@@ -140,7 +139,7 @@ class Engine:
         self.stall.is_outside = is_outside
         self.stall.shm_warnings.clear()
 
-    def note_error(self, error: Error) -> None:
+    def note_error(self, error: ErrorLine) -> None:
         # Plain exceptions are common, and must not crowd out the rarer kinds.
         if [other.kind for other in self.errors].count(error.kind) < MAX_ERRORS:
             self.errors.append(error)
@@ -202,7 +201,7 @@ class Engine:
     def note_positions(
         self,
         at: float,
-        positions: Mapping[Member, Position],
+        positions: Mapping[ServerProcess, Position],
         *,
         uncounted: bool,
         data_parallel: bool,

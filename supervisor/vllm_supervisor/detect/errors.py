@@ -1,16 +1,75 @@
-"""Keep the lines that would explain a failure, and forget those that did no harm."""
+"""Keep the lines that would explain a failure, and forget those that did no harm.
 
-from collections.abc import Iterable
+What a line means, and whether a client may have written it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from enum import Enum, auto
+from typing import NamedTuple
 
-from vllm_supervisor.detect.engine import Credit, Engine, Error
-from vllm_supervisor.detect.hearing import Heard, Voice
-from vllm_supervisor.detect.roster import whole_number
-from vllm_supervisor.detect.view import View
+from vllm_supervisor.detect.engine import EngineState, ErrorLine, Trust
+from vllm_supervisor.detect.processes import whole_number
+from vllm_supervisor.detect.state import ClientText, ServerState
 from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.launch import on_node
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.policy.failures import Signature
 from vllm_supervisor.vllm.lines import Line, Source, ends_in_quotes, may_quote, parse_line
+
+MAX_SOURCES = 1024
+
+# What a line matches: the kind (a key of `logs`, "phase" or "signature") and id, and named groups.
+Meaning = tuple[tuple[str, str], Mapping[str, str]]
+
+
+class Origin(Enum):
+    SERVER = auto()
+    CLIENT = auto()  # a request, or the rest of one
+    SIDE_ERROR = auto()  # that of one request, which may quote it, or of a background task
+
+
+class ClassifiedLine(NamedTuple):
+    line: Line
+    meanings: Sequence[Meaning]
+    kinds: Mapping[str, str]  # an id that matched, for each kind
+    voice: Origin
+
+
+def classify(server: ServerState, at: float, raw: str, node: int = 0) -> list[ClassifiedLine]:
+    """One for each line of a record. Of the view, only its place in a record changes."""
+    lines = parse_line(raw, server.logging_prefix)
+    return [_classify(server, at, _from_node(node, line) if node else line) for line in lines]
+
+
+def _from_node(node: int, line: Line) -> Line:
+    source = line.source and line.source._replace(pid=on_node(node, line.source.pid))
+    return line._replace(source=source, node=node)
+
+
+def _classify(server: ServerState, at: float, line: Line) -> ClassifiedLine:
+    if len(server.last_lines) >= MAX_SOURCES and line.source not in server.last_lines:
+        line = line._replace(source=None, name=None)
+    meanings = server.policy.line_meanings.search(line.text)
+    kinds = {kind: name for (kind, name), _ in meanings}
+    if "ignore" in kinds or "request_error" in kinds or "background_error" in kinds:
+        server.client_text = ClientText(line, line.text, at, is_error="ignore" not in kinds)
+    elif server.client_text and not server.client_text.takes(line, line.text, at):
+        server.client_text = None
+    if (
+        "private" in kinds
+        and "ignore" not in kinds
+        and (server.up_at is not None or not line.level)
+    ):
+        line = line._replace(text=server.without_prompt(line.text))
+        meanings = server.policy.line_meanings.search(line.text)
+        kinds = {kind: name for (kind, name), _ in meanings}
+    if server.client_text is None:
+        return ClassifiedLine(line, meanings, kinds, Origin.SERVER)
+    return ClassifiedLine(
+        line, meanings, kinds, Origin.SIDE_ERROR if server.client_text.is_error else Origin.CLIENT
+    )
+
 
 KINDS = frozenset({"signature", "raised", "failed", "exception"})
 _HARMLESS = {"DEBUG", "INFO", "WARNING"}
@@ -18,127 +77,131 @@ _IDLE_MEMORY = 60  # seconds
 _REORDERING = 1  # seconds by which a process's two streams may be read out of order
 
 
-def note_errors(view: View, at: float, heard: Heard) -> None:
-    line = heard.line
+def note_errors(server: ServerState, at: float, classified: ClassifiedLine) -> None:
+    line = classified.line
     kinds = {"failed"} if line.level in _HARMLESS else KINDS
-    if kinds.isdisjoint(heard.kinds) or "harmless" in heard.kinds:
+    if kinds.isdisjoint(classified.kinds) or "harmless" in classified.kinds:
         return
-    ranks = (groups.get("rank") for (kind, _), groups in heard.meanings if kind == "rank")
-    quote = Quote(view.line_count, line.text, whole_number(next(ranks, None)))
-    for (kind, name), groups in heard.meanings:
-        signature = view.policy.signatures[name] if kind == "signature" else None
-        if kind not in kinds or (signature and not _in_context(view, line, signature)):
+    ranks = (groups.get("rank") for (kind, _), groups in classified.meanings if kind == "rank")
+    quote = Quote(server.line_count, line.text, whole_number(next(ranks, None)))
+    for (kind, name), groups in classified.meanings:
+        signature = server.policy.signatures[name] if kind == "signature" else None
+        if kind not in kinds or (signature and not _in_context(server, line, signature)):
             continue
-        error = Error(
+        error = ErrorLine(
             at,
             quote,
             line.source,
-            order=_order(view),
-            credit=_credit(view, heard, kind, signature),
+            order=_order(server),
+            trust=_trust(server, classified, kind, signature),
             signature=name if signature else None,
             raised=kind == "raised",
             final=kind == "failed",
             uncaught=line.level is None,
             about=groups,
-            phase_count=view.phase_count,
+            phase_count=server.phase_count,
             node=line.node,
         )
-        for engine in view.engines_of(view.author(line)):
+        for engine in server.engines_of(server.author(line)):
             engine.note_error(error)
 
 
-def note_companion_line(view: View, at: float, log: str, raw: str) -> bool:
+def note_companion_line(server: ServerState, at: float, log: str, raw: str) -> bool:
     """Whether it shows a failure. Another program's troubles are mostly its own."""
-    view.companion_line_counts[log] += 1
+    server.companion_line_counts[log] += 1
     errors = [
-        Error(
+        ErrorLine(
             at,
-            Quote(view.companion_line_counts[log], line.text, log=log),
+            Quote(server.companion_line_counts[log], line.text, log=log),
             None,
-            order=_order(view),
-            credit=Credit.TRUSTED if view.up_at is None else Credit.PLAUSIBLE,
+            order=_order(server),
+            trust=Trust.TRUSTED if server.up_at is None else Trust.PLAUSIBLE,
             signature=name,
             about=groups,
-            phase_count=view.phase_count,
+            phase_count=server.phase_count,
         )
         for line in parse_line(raw)
-        for (kind, name), groups in view.policy.line_meanings.search(line.text)
-        if kind == "signature" and view.policy.signatures[name].companion
+        for (kind, name), groups in server.policy.line_meanings.search(line.text)
+        if kind == "signature" and server.policy.signatures[name].companion
     ]
     for error in errors:
-        for engine in view.engines.values():
+        for engine in server.engines.values():
             engine.note_error(error)
     return bool(errors)
 
 
-def outlive_errors(view: View, at: float, source: Source | None) -> None:
+def outlive_errors(server: ServerState, at: float, source: Source | None) -> None:
     """`source` has entered a new phase of start-up, so earlier errors may have done no harm.
 
     But one rank can fail while another goes on alone, as far as their next collective.
     """
-    for engine in view.engines.values():
+    for engine in server.engines.values():
         failed = {error.source for error in engine.errors if error.raised or error.final}
 
-        def outlived(error: Error) -> bool:
+        def outlived(error: ErrorLine) -> bool:
             if not error.signature:
                 return True
             went_on = source is not None and error.source == source and at - error.at > _REORDERING
-            return went_on or view.phase_count - error.phase_count >= 2
+            return went_on or server.phase_count - error.phase_count >= 2
 
         engine.errors = [e for e in engine.errors if e.source in failed or not outlived(e)]
 
 
-def forget_idle_errors(view: View, now: float) -> None:
+def forget_idle_errors(server: ServerState, now: float) -> None:
     """Without an advance to clear them: while the server is held, or cannot be asked."""
-    for engine in view.engines.values():
-        if engine.errors and view.owed_since(engine) is None:
+    for engine in server.engines.values():
+        if engine.errors and server.owed_since(engine) is None:
             engine.errors = [e for e in engine.errors if e.raised or now - e.at < _IDLE_MEMORY]
 
 
-def as_if_serving(view: View, error: Error) -> Error:
+def as_if_serving(server: ServerState, error: ErrorLine) -> ErrorLine:
     """With no more credit than its process gets once clients can reach the server."""
-    member = view.members.get(error.source) if error.source else None
-    most = Credit.PLAUSIBLE if member is None else Credit.TRUSTED
+    member = server.members.get(error.source) if error.source else None
+    most = Trust.PLAUSIBLE if member is None else Trust.TRUSTED
     if member and member.role is Role.FRONTEND:
-        most = Credit.PLAUSIBLE if error.final else Credit.HEARSAY
-    return replace(error, credit=min(error.credit, most))
+        most = Trust.PLAUSIBLE if error.final else Trust.UNTRUSTED
+    return replace(error, trust=min(error.trust, most))
 
 
-def errors_of(engines: Iterable[Engine], least: Credit = Credit.PLAUSIBLE) -> list[Error]:
+def errors_of(engines: Iterable[EngineState], least: Trust = Trust.PLAUSIBLE) -> list[ErrorLine]:
     """The earliest first."""
-    every = {id(e): e for engine in engines for e in engine.errors if e.credit >= least}
+    every = {id(e): e for engine in engines for e in engine.errors if e.trust >= least}
     return sorted(every.values(), key=lambda error: error.order)
 
 
-def _in_context(view: View, line: Line, signature: Signature) -> bool:
+def _in_context(server: ServerState, line: Line, signature: Signature) -> bool:
     """A common exception can tell a cause by the frames of its traceback."""
     after = signature.after
-    return after is None or any(map(after.matches, view.last_lines.get(line.source, ())))
+    return after is None or any(map(after.matches, server.last_lines.get(line.source, ())))
 
 
-def _order(view: View) -> int:
-    return view.line_count + view.companion_line_counts.total()
+def _order(server: ServerState) -> int:
+    return server.line_count + server.companion_line_counts.total()
 
 
-def _credit(view: View, heard: Heard, kind: str, signature: Signature | None) -> Credit:
-    role = view.role_behind(heard.line)
+def _trust(
+    server: ServerState, classified: ClassifiedLine, kind: str, signature: Signature | None
+) -> Trust:
+    role = server.role_behind(classified.line)
     computes = role in (Role.ENGINE, Role.WORKER)
-    if heard.voice is Voice.SIDE_ERROR:
-        return Credit.HEARSAY
-    if view.up_at is None:  # no client yet, but a wrapper or a library may only be grumbling
-        uncaught = "exception" in heard.kinds and (heard.line.level is None or bool(signature))
-        fatal = uncaught or kind == "raised" or "failed" in heard.kinds
-        return Credit.TRUSTED if computes or fatal else Credit.PLAUSIBLE
-    if signature and may_quote(heard.line.text) and _is_quoted(signature, heard):
-        return Credit.HEARSAY
+    if classified.voice is Origin.SIDE_ERROR:
+        return Trust.UNTRUSTED
+    if server.up_at is None:  # no client yet, but a wrapper or a library may only be grumbling
+        uncaught = "exception" in classified.kinds and (
+            classified.line.level is None or bool(signature)
+        )
+        fatal = uncaught or kind == "raised" or "failed" in classified.kinds
+        return Trust.TRUSTED if computes or fatal else Trust.PLAUSIBLE
+    if signature and may_quote(classified.line.text) and _is_quoted(signature, classified):
+        return Trust.UNTRUSTED
     if role is Role.FRONTEND:  # what it logs is about a request; what it leaves uncaught is its own
-        its_own = kind == "failed" or (kind == "exception" and heard.line.level is None)
-        return Credit.PLAUSIBLE if its_own else Credit.HEARSAY
-    return Credit.TRUSTED if computes else Credit.PLAUSIBLE
+        its_own = kind == "failed" or (kind == "exception" and classified.line.level is None)
+        return Trust.PLAUSIBLE if its_own else Trust.UNTRUSTED
+    return Trust.TRUSTED if computes else Trust.PLAUSIBLE
 
 
-def _is_quoted(signature: Signature, heard: Heard) -> bool:
-    relayed = (groups.get("text") for (kind, _), groups in heard.meanings if kind == "relay")
-    text = next(relayed, None) or heard.line.text
+def _is_quoted(signature: Signature, classified: ClassifiedLine) -> bool:
+    relayed = (groups.get("text") for (kind, _), groups in classified.meanings if kind == "relay")
+    text = next(relayed, None) or classified.line.text
     heads = [head for pattern in signature.match if (head := pattern.before(text)) is not None]
     return bool(heads) and all(map(ends_in_quotes, heads))

@@ -10,19 +10,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from signal import SIGTERM
 
-from vllm_supervisor.group.link import HEARTBEAT
-from vllm_supervisor.group.members import Member, Members
-from vllm_supervisor.group.messages import News, Start
-from vllm_supervisor.group.sight import Sight
+from vllm_supervisor.group.leader import GroupProbes, Member, Members
+from vllm_supervisor.group.protocol import HEARTBEAT, News, Start
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.diagnosis import CoreCause
-from vllm_supervisor.model.launch import Endpoint, Launch
-from vllm_supervisor.model.nodes import on_node
+from vllm_supervisor.model.launch import Endpoint, Launch, on_node
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.runtimes.base import Listener, Runtime, SharedRuntime, Started
-from vllm_supervisor.system.waiting import hear
+from vllm_supervisor.system.waiting import wait_for_event
 from vllm_supervisor.vllm.command import Command
 
 
@@ -31,12 +28,12 @@ class GroupRuntime:
         self,
         own: Runtime,
         members: Members,
-        sight: Sight,
+        probes: GroupProbes,
         policy: Callable[[], Policy],
         plan: Callable[[], Start],
         news: Callable[[], News],
     ) -> None:
-        self._own, self.members, self.sight = own, members, sight
+        self._own, self.members, self.probes = own, members, probes
         self._policy, self._plan, self._news = policy, plan, news
         self._listener: Listener | None = None  # while the core is watching a launch
         # Whether no part of the server should be running; None until our own has been looked for.
@@ -46,9 +43,9 @@ class GroupRuntime:
 
     async def watch(self, report: Listener) -> None:
         def hear_own(event: seen.Event) -> None:
-            if isinstance(event, seen.Left):
+            if isinstance(event, seen.StoppedExternally):
                 self._listener, self._is_over = None, True
-            elif isinstance(event, seen.Found) and self._is_over is None:
+            elif isinstance(event, seen.Discovered) and self._is_over is None:
                 self._is_over = not event.running
             report(event)
 
@@ -95,11 +92,11 @@ class GroupRuntime:
         return seen.ServerStopped()
 
     async def processes(self) -> seen.ProcessesSampled:
-        return await self.sight.processes(self._policy().probes.timeout)
+        return await self.probes.processes(self._policy().probes.timeout)
 
     async def host(self, seconds: float) -> seen.Host:
         host = await self._own.host(seconds)
-        return replace(host, oom_kills=self.sight.oom_kills(0, host.oom_kills))
+        return replace(host, oom_kills=self.probes.oom_kills(0, host.oom_kills))
 
     async def read_config(self, command: Command) -> Mapping[str, object]:
         return await self._own.read_config(command)
@@ -124,7 +121,7 @@ class GroupRuntime:
     def _own_listener(self, listener: Listener) -> Listener:
         def hear_own(event: seen.Event) -> None:
             if isinstance(event, seen.Exited):
-                kills = self.sight.oom_kills(0, event.oom_kills)
+                kills = self.probes.oom_kills(0, event.oom_kills)
                 event = replace(event, oom_kills=kills, unseen_nodes=self.members.absent)
             listener(event)
 
@@ -143,17 +140,17 @@ class GroupRuntime:
                 obstacle = "all nodes are in contact; taking a fresh look at them"
             if obstacle != told:
                 told = obstacle
-                report(seen.Deferred(seen.Deferrer.GROUP, obstacle))
+                report(seen.Blocked(seen.Blocker.GROUP, obstacle))
             news = replace(self._news(), listening=self._listener is not None)
             for member in list(self.members.present.values()):
                 member.link.send(news)
                 self._check_on(member, is_held=news.state is State.HELD)
-            await hear(self.members.changed, HEARTBEAT)
+            await wait_for_event(self.members.changed, HEARTBEAT)
 
     def _check_on(self, member: Member, *, is_held: bool) -> None:
         standing, is_tidying = member.standing, self._tidying and not self._tidying.done()
         if self._listener and not standing.runs:
-            kills = self.sight.oom_kills(member.node, standing.oom_kills)
+            kills = self.probes.oom_kills(member.node, standing.oom_kills)
             self._listener(seen.NodeEnded(member.node, standing.code, kills))
         elif self._is_over and standing.holds and not (is_held or is_tidying):
             self._tidying = asyncio.create_task(self._stop_members(self._clearing))

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from vllm_supervisor.model.history import History
-from vllm_supervisor.model.incident import Incident
+from vllm_supervisor.model.incident import Incident, Recording
 from vllm_supervisor.model.launch import Launch
-from vllm_supervisor.model.recording import Recording
 from vllm_supervisor.model.states import Ending, HookEvent
 
 

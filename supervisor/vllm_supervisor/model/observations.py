@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from vllm_supervisor.model.diagnosis import CoreCause
-from vllm_supervisor.model.launch import Launch
-from vllm_supervisor.model.nodes import name_pid
+from vllm_supervisor.model.launch import Launch, name_pid
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Launched:
 
 
 @dataclass(frozen=True)
-class Found:
+class Discovered:
     """A container has started without us, or we owe it a start. Repeated until it is taken up."""
 
     launch: Launch  # the user's
@@ -34,7 +33,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Left:
+class StoppedExternally:
     """No server runs, and it is not for us to start one."""
 
     reason: str
@@ -48,17 +47,17 @@ class Suspended:
     reason: str | None
 
 
-class Deferrer(StrEnum):
+class Blocker(StrEnum):
     RUNTIME = "runtime"  # Docker, or the launcher, is out of reach
     GROUP = "group"  # another node is
     BREAKER = "breaker"
 
 
 @dataclass(frozen=True)
-class Deferred:
+class Blocked:
     """Neither a verdict nor a relaunch for now. None lifts what `by` has imposed."""
 
-    by: Deferrer
+    by: Blocker
     reason: str | None
 
 
@@ -85,7 +84,7 @@ class Printed:
 
 
 @dataclass(frozen=True)
-class Recalled:
+class EarlierOutput:
     """What the server printed before we attached to it."""
 
     lines: tuple[str, ...]
@@ -346,7 +345,7 @@ class EvidenceGathered:
 
 Finding = (
     Printed
-    | Recalled
+    | EarlierOutput
     | FlagsFound
     | CompanionPrinted
     | ProcessesSampled
@@ -372,10 +371,10 @@ Event = (
     | ServerStopped
     | ConfigChanged
     | StopRequested
-    | Found
-    | Left
+    | Discovered
+    | StoppedExternally
     | Suspended
-    | Deferred
+    | Blocked
 )
 
 

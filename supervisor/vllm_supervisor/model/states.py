@@ -1,5 +1,11 @@
-"""The named conditions of a target and of its processes."""
+"""The named conditions of a target and of its processes.
 
+The one error that is the user's to fix.
+
+Phrases that reasons share.
+"""
+
+from collections.abc import Sequence
 from enum import IntEnum, StrEnum
 
 
@@ -70,3 +76,21 @@ class HookEvent(StrEnum):
     BEFORE_RELAUNCH = "before-relaunch"
     RECOVERY = "recovery"
     GIVE_UP = "give-up"
+
+
+class UsageError(Exception):
+    """Bad usage, configuration or policy. The message names the cause; the exit code is 2."""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(map(str, ranks))
+
+
+def waits_for(pattern_id: str) -> str:
+    return f"waits for the {pattern_id.replace('-', ' ')}"

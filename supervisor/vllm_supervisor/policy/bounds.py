@@ -1,6 +1,14 @@
-"""How much YAML is read. A small file can stand for a huge one, by aliases of aliases."""
+"""How much YAML is read. A small file can stand for a huge one, by aliases of aliases.
 
+Read a file that may turn out to be endless, or a pipe that nobody writes to.
+"""
+
+import errno
+import os
+import select
+import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import yaml
 
@@ -66,3 +74,23 @@ class BoundedLoader(yaml.SafeLoader):
             outer.values += size.values
             outer.characters += size.characters
             outer.levels = max(outer.levels, size.levels + 1)
+
+
+PATIENCE = 5  # seconds, for a pipe or a terminal
+
+
+def read_bounded(path: Path) -> bytes:
+    """More than MAX_BYTES only if the file is too large. Raises OSError."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        waiting, content, deadline = select.poll(), b"", time.monotonic() + PATIENCE
+        waiting.register(descriptor, select.POLLIN)
+        while len(content) <= MAX_BYTES:
+            if not waiting.poll(max(deadline - time.monotonic(), 0) * 1000):
+                raise OSError(errno.ETIMEDOUT, f"not a file, and it did not end in {PATIENCE} s")
+            if not (piece := os.read(descriptor, MAX_BYTES)):
+                break
+            content += piece
+        return content
+    finally:
+        os.close(descriptor)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
 
 from vllm_supervisor.policy.document import Document, PolicyError
-from vllm_supervisor.policy.mistakes import MAX_MISTAKES, schema_mistakes, valid_keys
+from vllm_supervisor.policy.errors import MAX_MISTAKES, schema_mistakes, valid_keys
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import Argument, Section, Variable, Words, one_or_more, shaped
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.config import Config
 from vllm_supervisor.policy.document import Document, KeyPath, Mistake, PolicyError, read_document
-from vllm_supervisor.policy.mistakes import (
+from vllm_supervisor.policy.errors import (
     MAX_MISTAKES,
     reference_mistakes,
     schema_mistakes,

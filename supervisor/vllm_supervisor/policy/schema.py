@@ -1,13 +1,16 @@
 """A whole policy. docs/policy.md explains every key; the default values live in policies/.
 
 A key that is added to format 1 needs a default here too, for policies that extend nothing.
+
+The user's own commands, to run at the turning points of an incident.
 """
 
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from vllm_supervisor.model.states import HookEvent, Stage
 from vllm_supervisor.policy.failures import Cause, Remedy, Signature
@@ -21,9 +24,9 @@ from vllm_supervisor.policy.grammar import (
     Patterns,
     Processes,
 )
-from vllm_supervisor.policy.hooks import Hook
 from vllm_supervisor.policy.values import (
     MOST,
+    Argument,
     Count,
     Duration,
     Id,
@@ -33,8 +36,40 @@ from vllm_supervisor.policy.values import (
     Rate,
     Section,
     Size,
+    Variable,
+    Words,
     one_or_more,
 )
+
+# A hook first runs in an incident, which is too late to learn that it cannot start.
+_NOT_A_PROGRAM = {
+    r"\w+=": "it begins with a variable; put that under `env`",
+    r"[~$]": "no shell expands the program's name; write its whole path",
+    r"[^/\s]+\s|.*\s-": "the program and its arguments are one word; separate them",
+}
+
+
+class Hook(Section):
+    events: Annotated[tuple[HookEvent, ...], BeforeValidator(one_or_more)]
+    command: Words
+    env: dict[Variable, Argument] = {}
+    causes: Ids = ()  # all, if there are none
+    timeout: Interval = 30
+
+    @field_validator("command")
+    @classmethod
+    def _begins_with_a_program(cls, words: tuple[str, ...]) -> tuple[str, ...]:
+        for pattern, problem in _NOT_A_PROGRAM.items():
+            if words and re.match(pattern, words[0]):
+                raise ValueError(problem)
+        return words
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not self.events or not any(self.command[:1]):
+            raise ValueError("give a command and at least one event; `null` removes a hook")
+        return self
+
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Factor = Annotated[float, Field(ge=1, le=100)]

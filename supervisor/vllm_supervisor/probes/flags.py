@@ -8,13 +8,12 @@ from pathlib import Path
 
 import psutil
 
-from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.grammar import CommandLineGrammar
 from vllm_supervisor.system import procfs
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.config_file import read_config
-from vllm_supervisor.vllm.settings import endpoint_of
+from vllm_supervisor.vllm.settings import endpoint_of, read_config
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,24 @@
-"""NVIDIA GPUs, through NVML. Their use is evidence for people; it never explains a stall."""
+"""NVIDIA GPUs, through NVML. Their use is evidence for people; it never explains a stall.
+
+The driver can take seconds to free a dead process's memory, and a launch would find it busy.
+"""
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
 
 from vllm_supervisor.model.observations import Gpu, GpusSampled
-from vllm_supervisor.system.waiting import Errand
+from vllm_supervisor.system.waiting import BlockingCalls
 
 _STUCK = GpusSampled((), "NVML does not answer; the driver may be stuck")
 
 
 class GpuReader:
     def __init__(self) -> None:
-        self._errand = Errand()  # a wedged driver hangs its callers
+        self._blocking = BlockingCalls()  # a wedged driver hangs its callers
         self._latest: asyncio.Task[GpusSampled] | None = None
 
     async def sample(self, seconds: float) -> GpusSampled:
@@ -26,7 +30,7 @@ class GpuReader:
 
     async def _sample(self, seconds: float) -> GpusSampled:
         try:
-            return GpusSampled(await self._errand.run(_read_all, seconds))
+            return GpusSampled(await self._blocking.run(_read_all, seconds))
         except TimeoutError:
             return _STUCK
         except pynvml.NVMLError as error:
@@ -58,3 +62,23 @@ def _read(index: int) -> Gpu:
         utilization=utilization.gpu if utilization else None,
         pids=tuple(p.pid for p in ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()),
     )
+
+
+_POLL = 1.0
+
+
+async def wait_for_gpu_memory(gpus: GpuReader, pids: set[int], seconds: float) -> None:
+    """Until no GPU lists one of `pids`, and use has stopped falling.
+
+    In a container NVML shows the host's pids, so the second sign is all that there is.
+    """
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            before = None
+            while sample := (await gpus.sample(seconds)).gpus:
+                used = sum(gpu.used_bytes or 0 for gpu in sample)
+                listed = any(pids.intersection(gpu.pids) for gpu in sample)
+                if not listed and before is not None and used >= before:
+                    return
+                before = used
+                await asyncio.sleep(_POLL)

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from vllm_supervisor.model.observations import Host, KernelMessage
-from vllm_supervisor.system.waiting import Errand
+from vllm_supervisor.system.waiting import BlockingCalls
 
 ROOT = Path("/")
 MAX_MESSAGES = 10
@@ -50,11 +50,11 @@ def machine_oom_kills() -> int | None:
 class HostReader:
     def __init__(self, root: Path = ROOT) -> None:
         self._root = root
-        self._errand = Errand()
+        self._blocking = BlockingCalls()
 
     async def read(self, seconds: float) -> Host:
         try:
-            return await self._errand.run(self._read, seconds)
+            return await self._blocking.run(self._read, seconds)
         except (TimeoutError, RuntimeError):  # the latter if no thread can be started
             return Host(oom_kills=oom_kills(self._root))
 

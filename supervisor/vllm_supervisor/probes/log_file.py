@@ -1,13 +1,20 @@
-"""Follow a log file, through rotation and truncation."""
+"""Follow a log file, through rotation and truncation.
 
+Follow the log file of a program that works with the server, such as LMCache.
+"""
+
+import asyncio
 import os
 import stat
 import threading
 import weakref
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
 
-from vllm_supervisor.system.waiting import Errand
+from vllm_supervisor.model.observations import CompanionPrinted
+from vllm_supervisor.policy.schema import Probes
+from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.lines import LineSplitter
 
 MAX_READ = 2**20  # bytes a call
@@ -18,7 +25,7 @@ class LogFile:
         """`with_past`: the first read gives the end of what the file holds already."""
         self.problem: str | None = None  # why it cannot be read at present
         self._path, self._with_past = path, with_past
-        self._errand = Errand()
+        self._blocking = BlockingCalls()
         self._tail: _Tail | None = None
         self._old_news: os.stat_result | None = None
         self._unreported: list[str] = []  # outlives a call that timed out
@@ -31,7 +38,7 @@ class LogFile:
         """The whole lines that were added since the last call."""
         lines: list[str] = []
         try:
-            self.problem = await self._errand.run(self._collect, seconds)
+            self.problem = await self._blocking.run(self._collect, seconds)
             lines, self._unreported = self._unreported, []
         except TimeoutError:
             self.problem = "its file system does not answer"
@@ -128,3 +135,16 @@ class _Tail:
 
 def _describe(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
+
+
+class CompanionLog:
+    def __init__(self, path: Path) -> None:
+        self.name, self._file = str(path), LogFile(path)
+
+    async def follow(self, timing: Probes) -> AsyncGenerator[CompanionPrinted | str | None, None]:
+        """Often, so that its lines are in before the server's exit is judged."""
+        while True:
+            if lines := await self._file.read(timing.timeout):
+                yield CompanionPrinted(self.name, lines)
+            yield self._file.problem
+            await asyncio.sleep(min(0.25, timing.interval / 4))

@@ -1,23 +1,68 @@
 """After a failure: restart, fall back or give up.
 
 To give up is to call for help. The attempts go on, unless the fault is in the launch itself.
+
+How often, and how soon, a server may be restarted.
 """
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.history import Applied, History
 from vllm_supervisor.model.incident import Response
-from vllm_supervisor.model.states import Stage
-from vllm_supervisor.model.words import duration
+from vllm_supervisor.model.states import Stage, duration
 from vllm_supervisor.policy.failures import Cause, Restart
-from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.budget import Retry, restarts_left, spends_budget
+from vllm_supervisor.policy.schema import Budget, Policy, Recovery
+from vllm_supervisor.recover.history import has_served, last_image, learn, way_back, with_case
 from vllm_supervisor.recover.ladder import climb
-from vllm_supervisor.recover.learning import learn
-from vllm_supervisor.recover.memory import has_served, last_image, way_back, with_case
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.showing import change_words
+from vllm_supervisor.vllm.secrets import change_words
+
+
+class Retry(Enum):
+    """When the next launch comes."""
+
+    BACKOFF = auto()
+    OUTSIDE = auto()  # often, as the cause is outside the launch and can pass at any moment
+    SLOW = auto()
+    NEVER = auto()
+
+
+def restarts_left(history: History, budget: Budget, now: float) -> int:
+    return max(0, budget.restarts - len(_in_window(history, budget, now)))
+
+
+def spends_budget(retry: Retry, history: History) -> bool:
+    """Not the attempts during one long outage, or the first crash after it would find none left."""
+    return retry is Retry.BACKOFF or (retry is Retry.OUTSIDE and not history.failed_starts)
+
+
+def spend_restart(history: History, budget: Budget, now: float) -> History:
+    return replace(history, recent_restarts=(*_in_window(history, budget, now), now))
+
+
+def pause_before(
+    retry: Retry, history: History, recovery: Recovery, now: float, chance: float
+) -> float | None:
+    """None if there is no next launch. `chance`, from 0 to 1, spreads a fleet's restarts."""
+    rule, recent = recovery.backoff, len(_in_window(history, recovery.budget, now))
+    match retry:
+        case Retry.NEVER:
+            return None
+        case Retry.SLOW:
+            return recovery.retry_after
+        case Retry.OUTSIDE:
+            earlier = max(history.failed_starts - 1, recent)
+            longest = min(recovery.outside.retry_after, rule.longest)
+        case Retry.BACKOFF:
+            earlier, longest = recent, rule.longest
+    pause = min(rule.first * rule.factor ** min(earlier, 100), longest)
+    return pause * (1 + rule.jitter * (2 * chance - 1))
+
+
+def _in_window(history: History, budget: Budget, now: float) -> tuple[float, ...]:
+    return tuple(at for at in history.recent_restarts if now - at < budget.window)
 
 
 @dataclass(frozen=True)

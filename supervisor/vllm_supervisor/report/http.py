@@ -1,12 +1,138 @@
-"""The read-only HTTP interface."""
+"""The read-only HTTP interface.
 
+A target's status for those who have not been authenticated.
+
+A server's output can quote its clients, and our reasons quote that output. So no text is copied
+from the full status. It is written afresh, from states, numbers and the policy's own words. A field
+that is not named here keeps its default.
+"""
+
+import re
 from collections.abc import Callable
 from dataclasses import asdict
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 
-from vllm_supervisor.model.status import Status
+from vllm_supervisor.control.target import Target
+from vllm_supervisor.model.states import Probe, RankState, State, name_ranks, waits_for
+from vllm_supervisor.model.status import Outage, ProbeStatus, RankStatus, Status, TargetStatus
+from vllm_supervisor.policy.schema import Policy
+
+_RELEASE = re.compile(r"[0-9]{1,3}(\.[0-9]{1,3}){1,3}((a|b|rc)[0-9]{1,2})?")
+_PROBE_PROBLEM = "it does not work; `vllm-supervisor status` says why"
+_IN_GENERAL = {
+    State.STARTING: "waiting for the server to listen",
+    State.WARMING: "waiting for the first token",
+    State.SERVING: "it answers",
+    State.SUSPECT: "it may be hung",
+    State.RECOVERING: "it is being restarted",
+    State.HELD: "it is paused, asleep or held by an operator",
+    State.FAILED: "the supervisor has given up",
+    State.STOPPED: "no server runs",
+}
+
+
+def public_status(status: TargetStatus, target: Target) -> TargetStatus:
+    policy, outage = target.policy, status.outage
+    release = _RELEASE.match(status.vllm_version or "")
+    advice = {each.advice for each in policy.causes.values()}
+    advice |= {each.advice for each in policy.signatures.values()}
+    return TargetStatus(
+        name=status.name,
+        state=status.state,
+        reason="; ".join(dict.fromkeys(filter(None, _reasons(status, target)))),
+        restarts=status.restarts,
+        remedies=status.remedies,
+        last_cause=status.last_cause,
+        ready=status.ready,
+        observing=status.observing,
+        since=status.since,
+        busy_since=status.busy_since,
+        next=status.next,  # made of the ids of remedies and hooks
+        outage=outage
+        and Outage(outage.cause, outage.verdict, _named(outage.cause, policy), outage.since),
+        advice=tuple(each for each in status.advice if each in advice),
+        hold=status.hold,  # given through the private socket
+        starting_since=status.starting_since,
+        phase=status.phase,
+        phase_since=status.phase_since,
+        pid=status.pid,
+        vllm_version=release[0] if release else None,
+        restarts_left=status.restarts_left,
+        incidents=status.incidents,
+        canaries=status.canaries,
+        on_probation=status.on_probation,
+        engines=status.engines,
+        ranks=tuple(
+            RankStatus(r.rank, r.pid, r.engine, r.status, r.state, None, r.silent_since, r.node)
+            for r in status.ranks
+        ),
+        node=status.node,
+        nodes=status.nodes,
+        probes={
+            probe: ProbeStatus(each.working, each.problem and _PROBE_PROBLEM)
+            for probe, each in status.probes.items()
+        },
+    )
+
+
+def _reasons(status: TargetStatus, target: Target) -> list[str | None]:
+    """A suspension and the deferrals come from runtimes, which never read the server's lines."""
+    if status.node and not any(node.in_contact for node in status.nodes):
+        return ["no contact with the leader"]
+    state = target.state if status.hold else status.state  # the one beneath a hold
+    first = (
+        target.suspension
+        or _by_its_cause(state, status, target)
+        or _by_state(state, status, target)
+    )
+    return [first, *_ranks_of_note(status), *target.deferrals.values()]
+
+
+def _by_its_cause(state: State, status: TargetStatus, target: Target) -> str | None:
+    """A member of a group knows of the leader's verdict only the cause."""
+    cause = None
+    if target.postponed:
+        cause = target.postponed.cause
+    elif target.outage and (target.unacted or state in (State.RECOVERING, State.FAILED)):
+        cause = target.outage[-1].cause
+    elif status.node and state is State.FAILED:
+        cause = status.last_cause
+    return _named(cause, target.policy) if cause and not target.relaunch_asked else None
+
+
+def _by_state(state: State, status: TargetStatus, target: Target) -> str:
+    if target.drain:
+        return "draining for a restart by the operator"
+    if state is State.STOPPED and target.stop_signal:
+        return "asked to stop"
+    if state is State.STARTING and target.server and target.server.unreachable:
+        return "no HTTP endpoint is in reach (see --url)"
+    if state is State.HELD and target.server and target.server.awaited:
+        return f"it {waits_for(target.server.awaited[0])}"
+    if status.busy_since is not None:
+        return "it is busy with work that explains the wait"
+    if state is State.SERVING and status.probes.get(Probe.CANARY, ProbeStatus()).working is False:
+        return "it takes requests, but not the canary"
+    return _IN_GENERAL.get(state, state.value)
+
+
+def _ranks_of_note(status: TargetStatus) -> list[str]:
+    states = (RankState.GONE, RankState.STOPPED, RankState.RAISED, RankState.APART)
+    groups = {state: [r.rank for r in status.ranks if r.state is state] for state in states}
+    is_doubted = status.state is State.SUSPECT
+    return [
+        f"{name_ranks(ranks)}: {state}" for state, ranks in groups.items() if ranks and is_doubted
+    ]
+
+
+def _named(cause: str, policy: Policy) -> str:
+    """A reload may have removed it, and a member's policy may lack the leader's."""
+    return (
+        f"{cause}: {policy.causes[cause].summary.rstrip('.')}" if cause in policy.causes else cause
+    )
+
 
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -20,11 +20,16 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from vllm_supervisor import __version__
-from vllm_supervisor.model.controls import Control
+from vllm_supervisor.model.history import Control
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import RankState, State
-from vllm_supervisor.model.status import TargetStatus
-from vllm_supervisor.model.tally import Durations, HookResult, RestartReason, Tally
+from vllm_supervisor.model.status import (
+    Counters,
+    Durations,
+    HookResult,
+    RestartReason,
+    TargetStatus,
+)
 from vllm_supervisor.policy.schema import Policy
 
 NAMESPACE = "vllm_supervisor"
@@ -35,7 +40,7 @@ class Reading:
     """Of one target."""
 
     status: TargetStatus
-    tally: Tally
+    counters: Counters
     policy: Policy
     now: float
 
@@ -153,49 +158,53 @@ COUNTERS = (
         "incidents_total",
         "Failures.",
         ("cause",),
-        lambda r: ((cause, r.tally.incidents[cause]) for cause in r.policy.causes),
+        lambda r: ((cause, r.counters.incidents[cause]) for cause in r.policy.causes),
     ),
     Family(
         "restarts_total",
         "Relaunches of the server.",
         ("reason",),
-        lambda r: ((reason, r.tally.restarts[reason]) for reason in RestartReason),
+        lambda r: ((reason, r.counters.restarts[reason]) for reason in RestartReason),
     ),
     _single(
         "shm_warnings_total",
         "Shared-memory warnings in the server's log.",
-        lambda r: r.tally.shm_warnings,
+        lambda r: r.counters.shm_warnings,
     ),
     Family(
         "canaries_total",
         "Canary requests.",
         ("reply",),
-        lambda r: ((reply, r.tally.canaries[reply]) for reply in Reply),
+        lambda r: ((reply, r.counters.canaries[reply]) for reply in Reply),
     ),
     Family(
         "controls_total",
         "Requests of operators.",
         ("control",),
-        lambda r: ((control, r.tally.controls[control]) for control in Control),
+        lambda r: ((control, r.counters.controls[control]) for control in Control),
     ),
     Family(
         "hook_runs_total",
         "Runs of the policy's hooks.",
         ("hook", "result"),
-        lambda r: ((*key, r.tally.hook_runs[key]) for key in product(r.policy.hooks, HookResult)),
+        lambda r: (
+            (*key, r.counters.hook_runs[key]) for key in product(r.policy.hooks, HookResult)
+        ),
     ),
 )
 HISTOGRAMS = (
-    _single("canary_duration_seconds", "Latency of answered canaries.", lambda r: r.tally.canary),
+    _single(
+        "canary_duration_seconds", "Latency of answered canaries.", lambda r: r.counters.canary
+    ),
     _single(
         "time_to_detect_seconds",
         "From the first sign of a failure to its verdict.",
-        lambda r: r.tally.to_detect,
+        lambda r: r.counters.to_detect,
     ),
     _single(
         "time_to_recover_seconds",
         "From an outage's first verdict until the target serves again.",
-        lambda r: r.tally.to_recover,
+        lambda r: r.counters.to_recover,
     ),
 )
 

@@ -10,14 +10,14 @@ from vllm_supervisor.model.observations import (
     Host,
     Launched,
     LaunchFailed,
-    Left,
     ProcessesSampled,
     ServerStopped,
+    StoppedExternally,
 )
 from vllm_supervisor.vllm.command import Command
 
 Listener = Callable[[Event], None]
-Started = Launched | LaunchFailed | Left
+Started = Launched | LaunchFailed | StoppedExternally
 
 
 class Runtime(Protocol):

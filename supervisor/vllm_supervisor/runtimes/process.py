@@ -1,10 +1,19 @@
-"""Run the server as our own child, and own everything that it starts."""
+"""Run the server as our own child, and own everything that it starts.
+
+Whether a server's address is free.
+"""
 
 import asyncio
+import errno
 import secrets
+import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from signal import SIGKILL
 from typing import IO
+
+import psutil
 
 from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.diagnosis import CoreCause
@@ -20,15 +29,61 @@ from vllm_supervisor.model.observations import (
 )
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.probes.host import HostReader, oom_kills
-from vllm_supervisor.runtimes import ports
 from vllm_supervisor.runtimes.base import Listener
-from vllm_supervisor.runtimes.holdings import Holdings
+from vllm_supervisor.runtimes.cleanup import Resources
+from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Child, Children, open_reader
-from vllm_supervisor.system.outlet import Sink
+from vllm_supervisor.system.output import Sink
 from vllm_supervisor.system.waiting import wait_until
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.config_file import read_config
 from vllm_supervisor.vllm.lines import LineSplitter
+from vllm_supervisor.vllm.settings import read_config
+
+
+def is_taken(endpoint: Endpoint) -> bool:
+    """vLLM may not notice: some versions share a port, and our probes would reach the other."""
+    if endpoint.unix_socket:
+        return _unix_socket_is_taken(Path(endpoint.unix_socket))
+    if _in_use(endpoint, reuse=True):
+        return True
+    # A vLLM that is still loading has bound its port but does not listen. Only a strict bind
+    # shows that, and a strict bind also fails for a dead server's closing connections.
+    return not procfs.has_tcp_socket(endpoint.port) and _in_use(endpoint, reuse=False)
+
+
+def _in_use(endpoint: Endpoint, *, reuse: bool) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
+            trial.bind((endpoint.host, endpoint.port))
+    except (OSError, OverflowError, TypeError) as error:  # a bad address is for vLLM to report
+        return getattr(error, "errno", None) == errno.EADDRINUSE
+    return False
+
+
+def describe_holder(endpoint: Endpoint) -> str:
+    if endpoint.unix_socket:
+        return f"{endpoint.unix_socket} is in use"
+    with suppress(psutil.Error):
+        for connection in psutil.net_connections("tcp"):
+            here = connection.laddr and connection.laddr.port == endpoint.port
+            if here and connection.pid and connection.status == psutil.CONN_LISTEN:
+                name = psutil.Process(connection.pid).name()
+                return f"port {endpoint.port} is held by {name} (pid {connection.pid})"
+    return f"port {endpoint.port} is in use"
+
+
+def _unix_socket_is_taken(path: Path) -> bool:
+    """Also removes a socket that no process holds, as vLLM cannot bind over it."""
+    # A live socket of the other type answers EPROTOTYPE, whether or not it listens yet.
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as trial:
+        if not path.is_socket():
+            return False
+        if trial.connect_ex(str(path)) != errno.ECONNREFUSED:
+            return True
+        path.unlink()
+    return False
+
 
 MARKER = "SUPERVISED_LAUNCH"  # not VLLM_*: vLLM objects to such variables that it does not know
 DEFAULTS = {
@@ -45,15 +100,15 @@ class ProcessRuntime:
         self,
         timing: Callable[[], Stop],
         children: Children,
-        outlets: Sequence[Sink],
-        new_holdings: Callable[[], Holdings],
-        leftovers: list[Holdings],
+        writers: Sequence[Sink],
+        new_resources: Callable[[], Resources],
+        leftovers: list[Resources],
         settle: Callable[[], Awaitable[None]],
     ) -> None:
         """`settle` waits until the holdings are on the disk."""
         self._settle = settle
-        self._timing, self._children, self._outlets = timing, children, outlets
-        self._new_holdings, self._holdings = new_holdings, new_holdings()
+        self._timing, self._children, self._writers = timing, children, writers
+        self._new_resources, self._resources = new_resources, new_resources()
         self._leftovers = leftovers  # an earlier supervisor's, which may have survived SIGKILL
         self._host = HostReader()
         self._endpoint: Endpoint | None = None
@@ -63,15 +118,15 @@ class ProcessRuntime:
     async def start(
         self, launch: Launch, binds: Endpoint | None, listener: Listener
     ) -> Launched | LaunchFailed:
-        for earlier in (*self._leftovers, self._holdings):
+        for earlier in (*self._leftovers, self._resources):
             if earlier.tree.known and (survivors := await earlier.release(SIGKILL, 0)):
                 return LaunchFailed.beside(survivors)
-        if binds and ports.is_taken(binds):
-            return LaunchFailed(CoreCause.PORT_IN_USE.value, ports.describe_holder(binds))
+        if binds and is_taken(binds):
+            return LaunchFailed(CoreCause.PORT_IN_USE.value, describe_holder(binds))
 
-        self._endpoint, self._holdings = binds, self._new_holdings()
+        self._endpoint, self._resources = binds, self._new_resources()
         token = secrets.token_hex(8)
-        self._holdings.expect(f"{MARKER}={token}")
+        self._resources.expect(f"{MARKER}={token}")
         await self._settle()
         await self._children.wait_for_turn()
         try:
@@ -80,14 +135,14 @@ class ProcessRuntime:
             return LaunchFailed(
                 CoreCause.LAUNCH_FAILED.value, f"{launch.argv[0]}: {error.strerror}"
             )
-        self._holdings.own(child.pid)
-        streams = zip((child.stdout, child.stderr), self._outlets, strict=True)
+        self._resources.own(child.pid)
+        streams = zip((child.stdout, child.stderr), self._writers, strict=True)
         self._pumps = [asyncio.create_task(_pump(*stream, listener)) for stream in streams]
         self._waiter = asyncio.create_task(_report_exit(child, self._pumps, listener))
         return Launched(child.pid)
 
     async def processes(self) -> ProcessesSampled:
-        return await self._holdings.sample()
+        return await self._resources.sample()
 
     async def host(self, seconds: float) -> Host:
         return await self._host.read(seconds)
@@ -102,31 +157,31 @@ class ProcessRuntime:
         """Any port of this machine may be somebody else's."""
 
     def forward(self, signal: int) -> None:
-        self._holdings.signal_top(signal)
+        self._resources.signal_top(signal)
 
     async def stop(self, order: StopServer) -> ServerStopped:
         endpoint = self._endpoint
-        survivors = await self._holdings.release(order.signal, order.grace)
+        survivors = await self._resources.release(order.signal, order.grace)
         if not survivors and self._pumps:
             await asyncio.wait(self._pumps, timeout=_LAST_OUTPUT)
         if not survivors and endpoint:
-            await wait_until(lambda: not ports.is_taken(endpoint), self._timing().release_timeout)
+            await wait_until(lambda: not is_taken(endpoint), self._timing().release_timeout)
         return ServerStopped(survivors)
 
 
-async def _pump(pipe: IO[bytes], outlet: Sink, listener: Listener) -> None:
+async def _pump(pipe: IO[bytes], writer: Sink, listener: Listener) -> None:
     """Pass the bytes on as they come, and tell the listener of each whole line."""
     reader, transport = await open_reader(pipe)
     splitter = LineSplitter()
     try:
         while True:
             chunk = await reader.read(2**16)
-            outlet.write(chunk)
+            writer.write(chunk)
             if lines := splitter.feed(chunk):
                 listener(Printed(lines))
             if not chunk:
                 return
-            await outlet.drain()
+            await writer.drain()
     finally:
         transport.close()
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.store.directory import DISK_TROUBLE, make_private
 
 # Entry N takes the schema from version N to N + 1. Released entries never change.

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.states import UsageError
 
 # These can pass, and are no reason to leave a server down.
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)

@@ -1,7 +1,11 @@
-"""The format of a recording: JSON lines in gzip. docs/operations.md describes it."""
+"""The format of a recording: JSON lines in gzip. docs/operations.md describes it.
+
+Take secrets out of what is stored, and out of what an earlier release has stored.
+"""
 
 import gzip
 import json
+import sqlite3
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,11 +15,20 @@ from typing import Any, get_args
 from pydantic import TypeAdapter
 
 from vllm_supervisor.model import observations as seen
-from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.recording import Checkpoint, Entry, Recording, SetUp, Unkept
+from vllm_supervisor.model.history import History
+from vllm_supervisor.model.incident import Checkpoint, Entry, Recording, SetUp, Unkept
+from vllm_supervisor.model.launch import MASK
+from vllm_supervisor.model.states import UsageError
 
 FORMAT = 1
-_KINDS = {kind.__name__: kind for kind in (Checkpoint, Unkept, *get_args(seen.Event))}
+# An entry is stored under the name of its class, but these keep the names that they first had.
+_TAGS = {kind: kind.__name__ for kind in (Checkpoint, Unkept, *get_args(seen.Event))} | {
+    seen.Discovered: "Found",
+    seen.StoppedExternally: "Left",
+    seen.EarlierOutput: "Recalled",
+    seen.Blocked: "Deferred",
+}
+_KINDS = {tag: kind for kind, tag in _TAGS.items()}
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 Scrub = Callable[[str], str]
@@ -51,7 +64,7 @@ def _lines(recording: Recording, scrub: Scrub) -> Iterator[object]:
     yield {"format": FORMAT, "set_up": recording.set_up}
     last: dict[str, object] = {}
     for at, entry in recording.entries:
-        kind = type(entry).__name__
+        kind = _TAGS[type(entry)]
         yield [at, kind] if last.get(kind) is entry else [at, kind, _scrubbed(entry, scrub)]
         last[kind] = entry
 
@@ -60,7 +73,7 @@ def _scrubbed(entry: object, scrub: Scrub) -> object:
     match entry:
         case Checkpoint(history):
             return replace(entry, history=history.without_secrets(scrub))
-        case seen.Printed(lines) | seen.Recalled(lines) | seen.CompanionPrinted(_, lines):
+        case seen.Printed(lines) | seen.EarlierOutput(lines) | seen.CompanionPrinted(_, lines):
             return replace(entry, lines=tuple(map(scrub, lines)))
         case seen.ProcessesSampled(processes):
             return replace(
@@ -75,3 +88,71 @@ def _scrubbed(entry: object, scrub: Scrub) -> object:
         case seen.LaunchFailed(reason=reason):
             return replace(entry, reason=scrub(reason))
     return entry
+
+
+# In `PRAGMA application_id`, which leaves the format as it is. Raise it when more is masked.
+_MASKED = 1
+
+
+def is_masked(connection: sqlite3.Connection) -> bool:
+    return bool(connection.execute("PRAGMA application_id").fetchone()[0] >= _MASKED)
+
+
+def masked_history(history: History, scrub: Scrub) -> History:
+    served = tuple(replace(each, command=scrub(each.command)) for each in history.served)
+    gave_up = history.gave_up and scrub(history.gave_up)
+    return replace(history.without_secrets(scrub), served=served, gave_up=gave_up)
+
+
+def rows_to_mask(connection: sqlite3.Connection) -> list[int]:
+    return [number for (number,) in connection.execute("SELECT id FROM incidents ORDER BY id")]
+
+
+def mask_incident(connection: sqlite3.Connection, number: int, scrub: Scrub) -> None:
+    """With its recording."""
+    rows = connection.execute("SELECT document FROM incidents WHERE id = ?", [number])
+    for (text,) in rows.fetchall():
+        document = json.dumps(_masked_texts(json.loads(text), scrub))
+        connection.execute("UPDATE incidents SET document = ? WHERE id = ?", [document, number])
+    rows = connection.execute("SELECT data FROM recordings WHERE incident = ?", [number])
+    for (data,) in rows.fetchall():
+        try:
+            masked = encode(_masked_recording(decode(data), scrub), scrub)
+        except UsageError:  # `replay` will say what is wrong with it
+            continue
+        connection.execute("UPDATE recordings SET data = ? WHERE incident = ?", [masked, number])
+
+
+def finish_masking(connection: sqlite3.Connection) -> None:
+    connection.execute("VACUUM")  # free pages keep the rows that were in them
+    connection.execute(f"PRAGMA application_id = {_MASKED}")
+
+
+def _masked_recording(recording: Recording, scrub: Scrub) -> Recording:
+    launch = recording.set_up.launch
+    launch = replace(
+        launch,
+        argv=tuple(map(scrub, launch.argv)),
+        env=_masked_texts(launch.env, scrub),
+        config=_masked_texts(launch.config, scrub),
+    )
+    entries = (
+        (
+            at,
+            replace(e, history=masked_history(e.history, scrub))
+            if isinstance(e, Checkpoint)
+            else e,
+        )
+        for at, e in recording.entries
+    )
+    return Recording(replace(recording.set_up, launch=launch), tuple(entries))
+
+
+def _masked_texts(value: Any, scrub: Scrub, name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _masked_texts(each, scrub, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_masked_texts(each, scrub, name) for each in value]
+    if not isinstance(value, str):
+        return value
+    return MASK if scrub(f"{name}=x") != f"{name}=x" else scrub(value)

@@ -14,12 +14,10 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter
 
-from vllm_supervisor.model.controls import ControlRecord
-from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.footprint import Footprint
-from vllm_supervisor.model.history import History
-from vllm_supervisor.model.incident import Incident, Outcome
-from vllm_supervisor.model.recording import Recording
+from vllm_supervisor.model.history import ControlRecord, History
+from vllm_supervisor.model.incident import Incident, Outcome, Recording
+from vllm_supervisor.model.ownership import ResourceRecord
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Retention
 from vllm_supervisor.store.database import (
     check,
@@ -28,14 +26,15 @@ from vllm_supervisor.store.database import (
     open_for_writing,
     set_aside,
 )
-from vllm_supervisor.store.masking import (
+from vllm_supervisor.store.recordings import (
+    Scrub,
+    encode,
     finish_masking,
     is_masked,
     mask_incident,
     masked_history,
     rows_to_mask,
 )
-from vllm_supervisor.store.recordings import Scrub, encode
 from vllm_supervisor.store.writer import Writer
 
 _PATIENCE = 5  # seconds for which anything waits for the disk
@@ -76,7 +75,7 @@ class Store:
         self._path, self._warn = path, warn
         self._kept, self._size = retention.incidents, retention.bytes
         self.histories: dict[str, History] = {}
-        self.footprints: dict[str, Footprint] = {}
+        self.resources: dict[str, ResourceRecord] = {}
         self._damage: str | None = None  # of a file that is still to be set aside
         self._is_new = False
         self._is_masked = False
@@ -117,8 +116,8 @@ class Store:
         self.histories[target] = history  # a container may go and come back
         self._replace("histories", target)
 
-    def save_footprint(self, target: str, footprint: Footprint) -> None:
-        self.footprints[target] = footprint
+    def save_resources(self, target: str, record: ResourceRecord) -> None:
+        self.resources[target] = record
         self._replace("footprints", target)
 
     def save_incident(self, incident: Incident) -> None:
@@ -186,8 +185,8 @@ class Store:
         self._writer.put(table, target, write)
 
     @property
-    def _tables(self) -> dict[str, Mapping[str, History | Footprint]]:
-        return {"histories": self.histories, "footprints": self.footprints}
+    def _tables(self) -> dict[str, Mapping[str, History | ResourceRecord]]:
+        return {"histories": self.histories, "footprints": self.resources}
 
     def _pruning(self) -> list[Statement]:
         count, size = self._kept, self._size
@@ -198,7 +197,7 @@ class Store:
         try:
             with closing(open_for_loading(self._path)) as connection:
                 if connection.execute("PRAGMA user_version").fetchone()[0]:  # else it is new
-                    self.footprints = self._load(connection, "footprints", Footprint)
+                    self.resources = self._load(connection, "footprints", ResourceRecord)
                     self.histories = self._load(connection, "histories", History)
                     check(connection)
                     self._is_masked = is_masked(connection)

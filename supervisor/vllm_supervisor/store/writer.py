@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from vllm_supervisor.model.errors import UsageError
+from vllm_supervisor.model.states import UsageError
 
 _RETRY = 2  # seconds
 _MOST_WAITING = 1000  # of each table; then the oldest go
@@ -35,7 +35,7 @@ class Writer:
         self._connection: sqlite3.Connection | None = None
         self._waiting: dict[str, dict[Hashable, _Job]] = {}
         self._sequels: list[Sequel] = []
-        self._lock, self._bell = threading.Lock(), threading.Event()
+        self._lock, self._wakeup = threading.Lock(), threading.Event()
         self._is_closing = False
         self._round_began: float | None = None
         self.problem: Exception | None = None  # of the last round
@@ -58,24 +58,24 @@ class Writer:
             jobs[key] = _Job(write, is_retried)
             if len(jobs) > _MOST_WAITING:
                 del jobs[next(iter(jobs))]
-        self._bell.set()
+        self._wakeup.set()
 
     def then(self, sequel: Sequel) -> None:
         """Once the writes before this call have been tried; without a connection if one failed."""
         with self._lock:
             self._sequels.append(sequel)
-        self._bell.set()
+        self._wakeup.set()
 
     def close(self) -> None:
         self._is_closing = True
-        self._bell.set()
+        self._wakeup.set()
         self._thread.join(_FLUSH_SECONDS)
 
     def _run(self) -> None:
         is_last = False
         while not is_last:
-            self._bell.wait(_RETRY if self.problem else None)
-            self._bell.clear()
+            self._wakeup.wait(_RETRY if self.problem else None)
+            self._wakeup.clear()
             is_last, self._round_began = self._is_closing, time.monotonic()
             self._round()
             self._round_began = None

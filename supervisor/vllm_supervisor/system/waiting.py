@@ -30,15 +30,15 @@ async def wait_until(condition: Callable[[], object], seconds: float) -> bool:
     return await retrying(check)
 
 
-async def hear(bell: asyncio.Event, seconds: float) -> None:
+async def wait_for_event(wakeup: asyncio.Event, seconds: float) -> None:
     """Until it has rung since the last call, or the time is up."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            await bell.wait()
-    bell.clear()
+            await wakeup.wait()
+    wakeup.clear()
 
 
-class Errand:
+class BlockingCalls:
     """Runs calls that can hang in the kernel, such as a driver's or a read of /proc.
 
     They run in a daemon thread, so that a stuck one blocks neither the loop nor our exit. While one

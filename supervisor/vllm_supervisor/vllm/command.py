@@ -1,4 +1,7 @@
-"""A launch, read as vLLM's own parser reads it."""
+"""A launch, read as vLLM's own parser reads it.
+
+vLLM's version numbers.
+"""
 
 import json
 import re
@@ -12,7 +15,21 @@ from typing import Any
 
 from vllm_supervisor.model.launch import Launch, Version
 from vllm_supervisor.policy.grammar import Alias, CommandLineGrammar, Meaning
-from vllm_supervisor.vllm.versions import within
+
+
+def parse_version(text: str | None) -> Version | None:
+    """None if unknown. A build without git tags calls itself 0.1.devN, whatever its age."""
+    match = re.match(r"v?(\d{1,6})\.(\d{1,6})(?:\.(\d{1,6}))?", text or "")
+    version = tuple(int(part or 0) for part in match.groups()) if match else ()
+    return version if version >= (0, 2) else None
+
+
+def within(version: Version | None, since: Version | None, before: Version | None) -> bool:
+    """An unknown version is taken to be a recent one."""
+    if version is None:
+        return before is None
+    return (since is None or version >= since) and (before is None or version < before)
+
 
 _DEEPEST = 32  # levels of JSON, or dots in a key; far more would overflow the stack
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash"}

@@ -6,8 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from vllm_supervisor.model.launch import SHM_SIZE, Change, Launch
-from vllm_supervisor.vllm.command import Command, Option, as_switch, is_option, json_or_text, put
-from vllm_supervisor.vllm.versions import within
+from vllm_supervisor.vllm.command import (
+    Command,
+    Option,
+    as_switch,
+    is_option,
+    json_or_text,
+    put,
+    within,
+)
 
 
 class CannotEdit(Exception):

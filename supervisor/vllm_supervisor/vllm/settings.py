@@ -1,6 +1,21 @@
-"""What a command says about where the server listens and how many ranks it has."""
+"""What a command says about where the server listens and how many ranks it has.
 
-from vllm_supervisor.model.launch import Endpoint, Topology
+vLLM's --config file.
+
+The flags of a launch, read back from the line in which vLLM prints its arguments.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import yaml
+
+from vllm_supervisor.model.launch import Endpoint, Launch, Topology
+from vllm_supervisor.model.states import UsageError
+from vllm_supervisor.policy.bounds import MAX_BYTES, TOO_LARGE, BoundedLoader, Refused, read_bounded
 from vllm_supervisor.policy.grammar import FlagMatch
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.metrics import MAX_ENGINES
@@ -90,3 +105,88 @@ def topology_of(command: Command) -> Topology:
         is_elastic=bool(command.switch("--enable-elastic-ep")),
         transfers_cache=bool(command.uses("--kv-transfer-config")),
     )
+
+
+def read_config(command: Command, locate: Callable[[str], Path] = Path) -> Mapping[str, object]:
+    if command.config_file is None:
+        return {}
+    try:
+        return parse_config(command, read_bounded(locate(command.config_file)))
+    except OSError as error:
+        return unreadable(command, error.strerror)
+
+
+def parse_config(command: Command, content: bytes) -> Mapping[str, object]:
+    """As vLLM reads it, so with YAML's usual types."""
+    if len(content) > MAX_BYTES:
+        return unreadable(command, TOO_LARGE)
+    try:
+        loaded = yaml.load(content, BoundedLoader)
+        if not isinstance(loaded, dict):
+            return unreadable(command, "expected keys and values")
+        config = {str(key): value for key, value in loaded.items()}
+        json.dumps(config, default=str)  # each value must be fit to become an argument
+    except Refused as error:
+        return unreadable(command, f"line {error.line}: {error.problem}")
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)  # not the message, which may quote a key
+        return unreadable(command, f"not YAML at line {mark.line + 1}" if mark else "not YAML")
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError):  # PyYAML's own
+        return unreadable(command, "a number, date or tagged value is impossible; put it in quotes")
+    return config
+
+
+def unreadable(command: Command, problem: str | None) -> Mapping[str, object]:
+    if command.editable:
+        raise UsageError(f"cannot read vLLM's --config file {command.config_file}: {problem}")
+    return {}  # a script's own flag, or relative to a directory that the script moves to
+
+
+# An open quote runs to the end, or each escaped quote within it would start a search of its own.
+_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[][(){}<>,]""")
+_PAIR = re.compile(r""" ?['"]?([a-z]\w*)['"]?(?:: ?|=)(.*)""")
+_UNREADABLE = "{}"  # the flag was given, and its value is an object of vLLM's
+
+Flags = Mapping[str, tuple[str, ...]]  # a switch has no values
+
+
+def flags_in(pairs: str) -> Flags:
+    """From `'name': value, ...` or `name=value, ...`."""
+    flags: dict[str, tuple[str, ...]] = {}
+    for pair in filter(None, map(_PAIR.fullmatch, _split(pairs))):
+        name, value = pair[1].replace("_", "-"), _literal(pair[2])
+        if isinstance(value, bool):
+            flags[f"--{name}" if value else f"--no-{name}"] = ()
+        elif isinstance(value, dict):
+            flags[f"--{name}"] = (json.dumps(value, default=str, skipkeys=True),)
+        elif value is not None and value != []:
+            flags[f"--{name}"] = tuple(map(str, value if isinstance(value, list) else [value]))
+    return flags
+
+
+def launch_with(flags: Flags) -> Launch:
+    """With no flags at all, a launch of which nothing is known."""
+    model = (*flags.get("--model-tag", ()), *flags.get("--model", ()), "MODEL")[0]
+    words = [word for flag, values in flags.items() for word in (flag, *values)]
+    return Launch(("vllm", "serve", model, *words) if flags else ("vllm",))
+
+
+def _split(pairs: str) -> Iterator[str]:
+    """At the outermost commas. A pair that was cut short is left out."""
+    depth = start = 0
+    for token in _TOKEN.finditer(pairs):
+        depth += (token[0] in "[({<") - (token[0] in "])}>")
+        if depth < 0 or (depth == 0 and token[0] == ","):
+            yield pairs[start : token.start()]
+            start = token.end()
+        if depth < 0:
+            return
+
+
+def _literal(text: str) -> object:
+    try:
+        value = ast.literal_eval(text)
+        str(value)  # which refuses a number of thousands of digits
+    except (ValueError, SyntaxError, TypeError, OverflowError, MemoryError, RecursionError):
+        return _UNREADABLE
+    return value

@@ -1,25 +1,101 @@
-"""One life of a container, from a start to its end."""
+"""One life of a container, from a start to its end.
+
+A container's processes, as the host sees them, under the pids that its log shows.
+"""
 
 import io
 import tarfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
-from vllm_supervisor.model.errors import UsageError
-from vllm_supervisor.model.launch import Endpoint, Launch
-from vllm_supervisor.model.observations import Printed, Recalled
+from vllm_supervisor.model.launch import SHM_SIZE, Endpoint, Launch
+from vllm_supervisor.model.observations import EarlierOutput, Host, Printed, ProcessesSampled
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.grammar import CommandLineGrammar
+from vllm_supervisor.probes.host import space
 from vllm_supervisor.runtimes.base import Listener
-from vllm_supervisor.runtimes.docker import endpoints
-from vllm_supervisor.runtimes.docker.container import Container
-from vllm_supervisor.runtimes.docker.engine import Engine, Refused
+from vllm_supervisor.runtimes.docker.client import DockerClient, Refused
+from vllm_supervisor.runtimes.docker.container import (
+    Container,
+    has_host_network,
+    reach,
+    with_only_port,
+)
 from vllm_supervisor.runtimes.docker.logs import RunLog
-from vllm_supervisor.runtimes.docker.processes import ContainerProcesses
+from vllm_supervisor.runtimes.tree import STUCK, Tree
 from vllm_supervisor.system import procfs
+from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.config_file import parse_config, unreadable
+from vllm_supervisor.vllm.settings import parse_config, unreadable
+
+_HIDDEN = (
+    "the container's processes and stacks cannot be seen, so no stopped or spinning rank is named "
+    "and hangs are found later; give the supervisor the host's pid namespace (--pid=host)"
+)
+
+
+class ContainerProcesses:
+    def __init__(self, container: Container) -> None:
+        self._container, self.host_pid = container, int(container.state["Pid"])
+        # In another pid namespace the same number would be a stranger.
+        visible = procfs.is_in_container(self.host_pid, container.id)
+        root = procfs.stat(self.host_pid) if visible else None
+        self._hidden = container.is_running and not root
+        self.tree = Tree(None, {root.pid: root.started} if root else {})
+        unshared = 1 if container.host_config.get("PidMode") != "host" else self.host_pid
+        self.top = (root and procfs.inner_pid(root.pid)) or unshared
+        self.port: int | None = None  # that the server is to listen on
+        self._inner: dict[tuple[int, int], int | None] = {}
+        self._last, self._blocking = ProcessesSampled(()), BlockingCalls()
+
+    @property
+    def are_visible(self) -> bool:
+        return self.host_pid in self.tree.known
+
+    async def sample(self, seconds: float) -> ProcessesSampled:
+        if self._hidden:
+            return ProcessesSampled((), _HIDDEN)
+        try:
+            return await self._blocking.run(self._read, seconds)
+        except TimeoutError:
+            return ProcessesSampled((), STUCK)
+
+    def within(self, host: Host) -> Host:
+        """With the container's /dev/shm and memory limit in place of our own."""
+        total, used = None, None
+        if self.are_visible:
+            total, used = space(Path(f"/proc/{self.host_pid}/root/dev/shm"))
+        if total is None and (size := self._container.launch.container.get(SHM_SIZE)):
+            total = int(size)
+        limit = self._container.host_config.get("Memory") or None
+        if limit or procfs.own_container_id():  # or else both have the machine's
+            host = replace(host, memory_limit_bytes=limit, memory_used_bytes=None)
+        return replace(host, shm_total_bytes=total, shm_used_bytes=used)
+
+    def _read(self) -> ProcessesSampled:
+        stats = self.tree.scan()
+        keys = [(stat.pid, stat.started) for stat in stats]
+        self._inner = {key: self._inner.get(key) or procfs.inner_pid(key[0]) for key in keys}
+        inner = {pid: number for (pid, _), number in self._inner.items() if number}
+        samples = [
+            replace(
+                procfs.sample(stat),
+                pid=inner[stat.pid],
+                parent=inner.get(stat.parent, 0),
+                host_pid=stat.pid,
+            )
+            for stat in stats
+            if stat.pid in inner
+        ]
+        # The kernel ends them all with the top one, and they must not seem to have gone first.
+        if procfs.command(self.host_pid):
+            listening = self._last.listening or (  # once is enough, and a busy table is long
+                self.port is not None and bool(procfs.listening_hosts(self.port, self.host_pid))
+            )
+            self._last = ProcessesSampled(tuple(samples), listening=listening)
+        return self._last
 
 
 class Run:
@@ -32,15 +108,15 @@ class Run:
         self._shows_listening = False  # by its sockets, whatever its log says
 
     @classmethod
-    async def of(cls, engine: Engine, container: Container) -> "Run":
+    async def of(cls, engine: DockerClient, container: Container) -> "Run":
         own = await own_container(engine)
         network = await _network_of(engine, container)
         return cls(container, network, own and await _network_of(engine, own))
 
-    def follow(self, engine: Engine, listener: Listener, warn: Callable[[str], None]) -> None:
-        def hear(event: Printed | Recalled) -> None:
-            needs_no_guess = isinstance(event, Recalled) and self._shows_listening
-            listener(Recalled(event.lines) if needs_no_guess else event)
+    def follow(self, engine: DockerClient, listener: Listener, warn: Callable[[str], None]) -> None:
+        def hear(event: Printed | EarlierOutput) -> None:
+            needs_no_guess = isinstance(event, EarlierOutput) and self._shows_listening
+            listener(EarlierOutput(event.lines) if needs_no_guess else event)
 
         self.log = RunLog(engine, self.container, hear, warn)
 
@@ -57,24 +133,27 @@ class Run:
             return replace(endpoint, unix_socket=f"/proc/{self.processes.host_pid}/root{path}")
         self.processes.port = endpoint.port
         self._shows_listening = self.processes.are_visible
-        return endpoints.reach(endpoint, self._network, self._ours)
+        return reach(endpoint, self._network, self._ours)
 
     def guess(self, likely: Endpoint) -> Endpoint | None:
-        if self._network.id != self.container.id or endpoints.has_host_network(self._network):
+        if self._network.id != self.container.id or has_host_network(self._network):
             return None
-        only = endpoints.with_only_port(likely, self._network)
+        only = with_only_port(likely, self._network)
         self.processes.port = only.port
-        return endpoints.reach(only, self._network, self._ours)
+        return reach(only, self._network, self._ours)
 
 
-async def own_container(engine: Engine) -> Container | None:
+async def own_container(engine: DockerClient) -> Container | None:
     """That which the supervisor runs in, if it is one of this engine's."""
     own_id = procfs.own_container_id()
     return await engine.inspect(own_id) if own_id else None
 
 
 async def launch_of(
-    engine: Engine, container: Container, holder: Container | None, grammar: CommandLineGrammar
+    engine: DockerClient,
+    container: Container,
+    holder: Container | None,
+    grammar: CommandLineGrammar,
 ) -> Launch:
     """With vLLM's --config file, as the container that now bears the name has it."""
     launch = container.launch
@@ -87,7 +166,7 @@ async def launch_of(
 
 
 async def read_config(
-    engine: Engine, container: Container, command: Command
+    engine: DockerClient, container: Container, command: Command
 ) -> Mapping[str, object]:
     """Works on a stopped container too."""
     if command.config_file is None:
@@ -110,6 +189,6 @@ def _path_in(container: Container, path: str) -> PurePosixPath:
     return PurePosixPath(container.config.get("WorkingDir") or "/", path)
 
 
-async def _network_of(engine: Engine, container: Container) -> Container:
+async def _network_of(engine: DockerClient, container: Container) -> Container:
     other = container.shares("NetworkMode")
     return (await engine.inspect(other) if other else None) or container

@@ -12,19 +12,18 @@ from signal import SIGKILL
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.diagnosis import CoreCause
-from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.host import HostReader, machine_oom_kills, oom_kills
-from vllm_supervisor.runtimes import ports
 from vllm_supervisor.runtimes.base import Listener, Started
-from vllm_supervisor.runtimes.holdings import Holdings
-from vllm_supervisor.runtimes.process import DEFAULTS, MARKER
+from vllm_supervisor.runtimes.cleanup import Resources
+from vllm_supervisor.runtimes.process import DEFAULTS, MARKER, describe_holder, is_taken
 from vllm_supervisor.runtimes.sidecar.volume import Facts, Order, Output, Run, Volume
 from vllm_supervisor.system import procfs
-from vllm_supervisor.system.waiting import Errand, wait_until
+from vllm_supervisor.system.waiting import BlockingCalls, wait_until
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.config_file import read_config
+from vllm_supervisor.vllm.settings import read_config
 
 _LOOK = 0.2  # seconds; the launcher lingers for longer than this, so that its last word is read
 _STOPPING = "vLLM's container has been told to stop"
@@ -53,13 +52,13 @@ class SidecarRuntime:
         self,
         volume: Volume,
         policy: Callable[[], Policy],
-        new_holdings: Callable[[], Holdings],
+        new_resources: Callable[[], Resources],
         warn: Callable[[str], None],
         *,
         observing: bool,
     ) -> None:
         self._volume, self._policy, self._warn = volume, policy, warn
-        self._new_holdings, self._holdings = new_holdings, new_holdings()
+        self._new_resources, self._resources = new_resources, new_resources()
         self._held: Run | None = None  # whose holdings those are
         self._facts: Facts | None = None  # the last that were read
         self._launcher: Facts | None = None  # the same, while it is alive
@@ -69,7 +68,7 @@ class SidecarRuntime:
         self._followed: _Followed | None = None
         self._binds: Endpoint | None = None
         self._problem: str | None = None
-        self._errand = Errand()
+        self._blocking = BlockingCalls()
         self._observing, self._lock = observing, volume.claim()
         if observing:
             volume.give(Order(None, defaults=DEFAULTS))
@@ -91,10 +90,8 @@ class SidecarRuntime:
         if survivors := await self._release(SIGKILL, 0):
             return seen.LaunchFailed.beside(survivors)
         self._binds = binds and self.reach(binds)
-        if self._binds and ports.is_taken(self._binds):
-            return seen.LaunchFailed(
-                CoreCause.PORT_IN_USE.value, ports.describe_holder(self._binds)
-            )
+        if self._binds and is_taken(self._binds):
+            return seen.LaunchFailed(CoreCause.PORT_IN_USE.value, describe_holder(self._binds))
         try:
             launcher = await self._order(launch)
         except OSError as error:
@@ -103,7 +100,7 @@ class SidecarRuntime:
         except UsageError as error:
             return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, str(error))
         if launcher.stopping or not launcher.run:
-            return seen.Left(_STOPPING, answers_start=True)
+            return seen.StoppedExternally(_STOPPING, answers_start=True)
         if launcher.run.error:
             return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, launcher.run.error)
         return self._follow(launcher, launcher.run, listener, is_past=False)
@@ -112,7 +109,7 @@ class SidecarRuntime:
         self._followed, binds = None, self._binds
         survivors = await self._release(order.signal, order.grace)
         if binds and not survivors:
-            await wait_until(lambda: not ports.is_taken(binds), self._policy().stop.release_timeout)
+            await wait_until(lambda: not is_taken(binds), self._policy().stop.release_timeout)
         return seen.ServerStopped(survivors)
 
     async def restore(self) -> seen.ServerStopped:
@@ -120,7 +117,7 @@ class SidecarRuntime:
         return seen.ServerStopped()
 
     async def processes(self) -> seen.ProcessesSampled:
-        followed, sample = self._followed, await self._holdings.sample()
+        followed, sample = self._followed, await self._resources.sample()
         if not followed:
             return sample
         # Asked of the kernel, as /proc shows a process's files by the same right as its counters.
@@ -142,7 +139,7 @@ class SidecarRuntime:
             raise UsageError(_ENDED)
         try:
             seconds = self._policy().probes.timeout
-            return await self._errand.run(lambda: read_config(command, launcher.path_of), seconds)
+            return await self._blocking.run(lambda: read_config(command, launcher.path_of), seconds)
         except TimeoutError:
             raise UsageError("vLLM's --config file cannot be read in time") from None
 
@@ -176,7 +173,7 @@ class SidecarRuntime:
                 self._offer(launcher, report)
             if self._problem != told:  # last, so that no relaunch has an earlier launcher's command
                 told = self._problem
-                report(seen.Deferred(seen.Deferrer.RUNTIME, told))
+                report(seen.Blocked(seen.Blocker.RUNTIME, told))
             if self._observing or not (launcher and launcher.stopping):
                 running_at = time.monotonic()
             elif time.monotonic() - running_at > self._policy().stop.operator_grace:
@@ -222,11 +219,11 @@ class SidecarRuntime:
         assert self._given
         given, run = self._given[1], launcher.run
         if launcher.is_idle:
-            report(seen.Found(given, None))
+            report(seen.Discovered(given, None))
         elif run and run.order != self._ordered and not self._holds(run):
             self._offered = launcher, run
             changes = {name: value for name, value in run.order.env.items() if name != MARKER}
-            report(seen.Found(given, replace(run.order, env=changes).applied_to(given)))
+            report(seen.Discovered(given, replace(run.order, env=changes).applied_to(given)))
 
     def _holds(self, run: Run) -> bool:
         return self._held is not None and self._held.output == run.output
@@ -267,16 +264,16 @@ class SidecarRuntime:
     def _hold(self, launcher: Facts, run: Run) -> None:
         if run.process and not self._holds(run):
             token = run.order.env.get(MARKER)
-            self._held, self._holdings = run, self._new_holdings()
-            self._holdings.adopt(run.process, f"{MARKER}={token}", reaper=launcher.process[0])
+            self._held, self._resources = run, self._new_resources()
+            self._resources.adopt(run.process, f"{MARKER}={token}", reaper=launcher.process[0])
 
     async def _release(self, signal: int, grace: float) -> tuple[int, ...]:
         """Also what is left of a run that we never watched."""
-        earlier = self._holdings
+        earlier = self._resources
         if (launcher := self._look()) and launcher.run:  # now: a later run is not meant
             self._hold(launcher, launcher.run)
-        both = dict.fromkeys((earlier, self._holdings))
-        return tuple([pid for holdings in both for pid in await holdings.release(signal, grace)])
+        both = dict.fromkeys((earlier, self._resources))
+        return tuple([pid for resources in both for pid in await resources.release(signal, grace)])
 
     def _follow_up(self, followed: _Followed, report: Listener) -> None:
         launcher = self._facts if self._facts and self._facts.id == followed.launcher.id else None
@@ -286,7 +283,7 @@ class SidecarRuntime:
         lines = followed.output.read()  # after the facts, so that its last words are in
         if followed.is_past:
             followed.is_past = False
-            followed.listener(seen.Recalled(lines))
+            followed.listener(seen.EarlierOutput(lines))
         elif lines:
             followed.listener(seen.Printed(lines))
         if launcher and launcher.stopping and not followed.is_stopping:
@@ -297,7 +294,7 @@ class SidecarRuntime:
             return
         self._followed = None
         if followed.is_stopping:
-            report(seen.Left(_STOPPING))
+            report(seen.StoppedExternally(_STOPPING))
         else:
             followed.listener(seen.Exited(code, kills))
 

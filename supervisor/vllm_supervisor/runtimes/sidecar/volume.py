@@ -11,8 +11,8 @@ from typing import IO
 
 from pydantic import TypeAdapter
 
-from vllm_supervisor.model.errors import UsageError
 from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.runtimes.sidecar import launcher
 from vllm_supervisor.runtimes.sidecar.launcher import FACTS, FORMAT, ORDER, write_whole
 from vllm_supervisor.system import procfs

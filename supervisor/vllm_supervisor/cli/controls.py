@@ -1,0 +1,110 @@
+"""`reset`: back to the user's own launch, and a full budget.
+
+`hold` and `resume`: keep the supervisor's hands off a server for a while.
+
+`restart`: replace a server without losing the requests that it has.
+"""
+
+import time
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from vllm_supervisor.cli.common import (
+    Every,
+    Note,
+    StateDir,
+    TargetName,
+    ask_supervisor,
+    checked_note,
+    choose,
+    give_order,
+    operator,
+    seconds_in,
+)
+from vllm_supervisor.model.history import Control, ControlRecord
+from vllm_supervisor.model.states import UsageError
+from vllm_supervisor.report.text import printable
+from vllm_supervisor.store.database import read_histories
+from vllm_supervisor.store.directory import StateDirectory
+
+
+def hold(
+    target: TargetName = None,
+    length: Annotated[
+        str, typer.Option("--for", metavar="DURATION", help="Such as 90s, 30m or 1h30m.")
+    ] = "30m",
+    every: Every = False,
+    note: Note = None,
+    state_dir: StateDir = None,
+) -> None:
+    """Go on watching a target, but neither stop nor relaunch it."""
+    if not (seconds := seconds_in("--for", length)):
+        raise UsageError("--for must be more than zero; `resume` ends a hold")
+    directory = StateDirectory.at(state_dir)
+    give_order(directory, Control.HOLD, target, note, seconds=seconds, every=every)
+
+
+def resume(
+    target: TargetName = None, every: Every = False, note: Note = None, state_dir: StateDir = None
+) -> None:
+    """End a hold."""
+    give_order(StateDirectory.at(state_dir), Control.RESUME, target, note, every=every)
+
+
+_DRAIN_HELP = "The longest wait for its requests; 0s for none.  [default: the policy's, 2m]"
+
+
+def restart(
+    target: TargetName = None,
+    drain: Annotated[str | None, typer.Option(metavar="DURATION", help=_DRAIN_HELP)] = None,
+    note: Note = None,
+    state_dir: StateDir = None,
+) -> None:
+    """Turn a target unready, let its requests finish, and restart it. Its remedies stay."""
+    seconds = None if drain is None else seconds_in("--drain", drain)
+    give_order(StateDirectory.at(state_dir), Control.RESTART, target, note, seconds=seconds)
+
+
+_DONE = "back to the launch as given, with a full budget"
+
+
+def reset(target: TargetName = None, note: Note = None, state_dir: StateDir = None) -> None:
+    """Drop a target's remedies and refill its budget. A server with remedies is restarted."""
+    directory = StateDirectory.at(state_dir)
+    if ask_supervisor(directory) is None:
+        _reset_unsupervised(target, checked_note(note), directory)
+    else:
+        give_order(directory, Control.RESET, target, note)
+
+
+def _reset_unsupervised(target: str | None, note: str | None, directory: StateDirectory) -> None:
+    import asyncio
+
+    from vllm_supervisor.daemon.containers import restore
+    from vllm_supervisor.model.history import History
+    from vllm_supervisor.policy.loading import load_policy
+    from vllm_supervisor.recover.history import afresh
+    from vllm_supervisor.store.ownership import OwnershipFiles
+    from vllm_supervisor.store.store import Store
+
+    def say(text: str) -> None:
+        print(printable(f"{name}: {text}"), flush=True)
+
+    names, policy = set(read_histories(directory.database)), load_policy()
+    with directory.claimed():
+        files = OwnershipFiles(directory.containers)
+        containers = [ownership for ownership in map(files.load, files.names()) if ownership]
+        name = choose(target, names | {ownership.target for ownership in containers})
+        for ownership in containers:
+            if ownership.target == name:
+                asyncio.run(restore(ownership, files, policy.stop, say))
+        with closing(Store(directory.database, policy.retention, say)) as store:
+            store.save_history(name, afresh(store.histories.get(name, History())))
+            store.save_control(
+                ControlRecord(name, time.time(), Control.RESET, _DONE, operator(), note)
+            )
+        if store.is_behind:
+            raise UsageError(f"{name} is not reset, as {directory.database} cannot be written")
+    say(f"{_DONE}; no supervisor is running, so start one")

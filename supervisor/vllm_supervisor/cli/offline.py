@@ -1,0 +1,130 @@
+"""`check`: find the mistakes in policy and config files.
+
+`diagnose`: name what went wrong in a saved log.
+"""
+
+import json
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vllm_supervisor.cli.common import EXIT_FOUND_FAILURE, EXIT_USAGE, AsJson, PolicyName
+from vllm_supervisor.model.diagnosis import LogReport, StartReport, Verdict
+from vllm_supervisor.model.states import UsageError
+from vllm_supervisor.report.diagnosis import diagnosis_text
+from vllm_supervisor.report.text import printable
+
+if TYPE_CHECKING:
+    from vllm_supervisor.policy.schema import Policy
+
+_CHUNK = 2**16
+_BIG = 4 * 2**20  # bytes that take about a second
+
+
+def diagnose(
+    file: Annotated[str, typer.Argument(metavar="FILE|-", help="A saved log, or - for a pipe.")],
+    policy: PolicyName = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Name the cause in a saved log, and what to try. Exits with 1 on a hang or a failure."""
+    from vllm_supervisor.policy.loading import load_policy
+
+    rules = load_policy(policy)
+    try:
+        report = _read(file, rules)
+    except (UsageError, OSError) as error:
+        problem = (
+            f"{'standard input' if file == '-' else file}: {getattr(error, 'strerror', error)}"
+        )
+        if as_json:  # a script still gets its keys
+            _write(_as_json(LogReport(StartReport(Verdict.INCONCLUSIVE, problem))))
+        raise UsageError(problem) from None
+    _write(_as_json(report) if as_json else diagnosis_text(report))
+    if report.last.verdict in (Verdict.HUNG, Verdict.FAILED):
+        raise typer.Exit(EXIT_FOUND_FAILURE)
+
+
+def _read(file: str, policy: "Policy") -> LogReport:
+    from vllm_supervisor.logfiles.entries import read_entries
+    from vllm_supervisor.offline.launches import LogReader
+
+    reader = LogReader(policy)
+    for entry in read_entries(_chunks(file)):
+        reader.read(entry)
+    if (report := reader.report()) is None:
+        raise UsageError("this is not a vLLM log: no line of it comes from vLLM or names a failure")
+    return report
+
+
+def _chunks(file: str) -> Iterator[bytes]:
+    """With a progress bar, once there has been enough to wait for."""
+    with open(0 if file == "-" else file, "rb", buffering=0) as stream:  # noqa: PTH123
+        done = 0
+        while (done < _BIG or not sys.stderr.isatty()) and (chunk := stream.read(_CHUNK)):
+            done += len(chunk)
+            yield chunk
+        if not chunk:
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+        status = os.fstat(stream.fileno())
+        size = status.st_size if stat.S_ISREG(status.st_mode) else None
+        columns = "reading", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+        with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+            task = progress.add_task("", total=size, completed=done)
+            while chunk := stream.read(_CHUNK):
+                progress.advance(task, len(chunk))
+                yield chunk
+
+
+def _as_json(report: LogReport) -> str:
+    starts = {"starts": list(map(asdict, report.starts)), "unlisted_starts": report.unlisted}
+    return json.dumps(asdict(report.last) | starts, indent=2)
+
+
+def _write(text: str) -> None:
+    """Trouble with the output must not end in exit code 1, which means a failure of vLLM's."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        if not isinstance(error, BrokenPipeError):
+            raise UsageError(f"cannot write the result: {error.strerror}") from None
+
+
+def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")]) -> None:
+    """Validate policy and config files, naming the file, line and key of each mistake."""
+    from vllm_supervisor.policy.document import PolicyError
+
+    failed = False
+    for file in files:
+        try:
+            _load(file)
+        except UsageError as error:
+            failed = True
+            for mistake in error.mistakes if isinstance(error, PolicyError) else [error]:
+                print(printable(str(mistake)), file=sys.stderr)
+        else:
+            print(f"{printable(file)}: ok")
+    if failed:
+        raise typer.Exit(EXIT_USAGE)
+
+
+def _load(file: str) -> None:
+    from vllm_supervisor.policy.config import is_config
+    from vllm_supervisor.policy.document import read_document
+    from vllm_supervisor.policy.loading import load_policy
+
+    if os.path.isfile(file) and is_config(read_document(Path(file))):  # noqa: PTH113 - never raises
+        from vllm_supervisor.daemon.settings import from_file
+
+        from_file(Path(file))
+    else:
+        load_policy(file)

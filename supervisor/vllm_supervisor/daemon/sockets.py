@@ -1,0 +1,126 @@
+"""Keep two supervisors off one server, whatever their state directories.
+
+A claim is a name in the kernel's abstract socket namespace. It needs no disk, ends with its
+process, and has the same scope as a port: one network namespace.
+
+The sockets that the supervisor listens on. They are bound before anything is launched.
+"""
+
+import errno
+import hashlib
+import ipaddress
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from aiohttp import web
+
+from vllm_supervisor.model.launch import Membership
+from vllm_supervisor.model.states import UsageError
+from vllm_supervisor.policy.config import host_and_port
+from vllm_supervisor.store.directory import DISK_TROUBLE, StateDirectory
+
+DEFAULT_LISTEN = "127.0.0.1:9847"
+
+
+def listen_on_tcp(address: str | None) -> socket.socket:
+    """Where none was asked for, a taken default gives way to any free port."""
+    try:
+        host, port = host_and_port(address or DEFAULT_LISTEN)
+    except ValueError as error:
+        raise UsageError(f"--listen {error}") from None
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        if address is None and number == errno.EADDRINUSE:
+            return socket.create_server((host, 0))
+        problem = os.strerror(number) if number > 0 else "unknown host"
+        raise UsageError(f"cannot listen on {address or DEFAULT_LISTEN}: {problem}") from None
+
+
+def listen_for_members(group: Membership) -> socket.socket:
+    """On every address where the leader is given by name: a pod's own may not resolve yet."""
+    try:
+        if group.host != "localhost" and not _is_address(group.host):
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            return socket.create_server(("", group.port), family=family, dualstack_ipv6=both)
+        family = socket.AF_INET6 if ":" in group.host else socket.AF_INET
+        return socket.create_server((group.host, group.port), family=family)
+    except OSError as error:
+        problem = os.strerror(error.errno or 0)
+        raise UsageError(f"cannot listen for members on {group.leader}: {problem}") from None
+
+
+def _is_address(host: str) -> bool:
+    with suppress(ValueError):
+        return bool(ipaddress.ip_address(host))
+    return False
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen_in(directory: StateDirectory, warn: Callable[[str], None]) -> socket.socket | None:
+    """For the owner alone. Call while holding the directory's lock."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with directory.socket_address() as address:
+            with suppress(FileNotFoundError):
+                os.unlink(address)  # noqa: PTH108
+            os.fchmod(listener.fileno(), 0o600)  # bind gives the file this mode
+            listener.bind(address)
+    except OSError as error:
+        listener.close()
+        problem = f"cannot make a socket in {directory.path}: {error.strerror}"
+        if error.errno not in (*DISK_TROUBLE, errno.ENOENT):  # or it could not even be made
+            raise UsageError(problem) from None
+        warn(f"{problem}; `status` and the controls cannot reach us, but /api/v1/status works")
+        return None
+    listener.listen()
+    return listener
+
+
+@asynccontextmanager
+async def serving(apps: Mapping[socket.socket, web.Application]) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        for listener, app in apps.items():
+            runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, listener).start()
+        yield
+
+
+class Claims:
+    def __init__(self) -> None:
+        self._held: dict[str, socket.socket] = {}
+
+    def take(self, server: str) -> None:
+        """Raises UsageError."""
+        if server in self._held:
+            return
+        digest = hashlib.sha256(server.encode(errors="replace")).hexdigest()[:32]
+        try:
+            with socket.socket(socket.AF_UNIX) as claim:
+                claim.bind(f"\0vllm-supervisor-{digest}")
+                self._held[server] = claim.dup()
+        except OSError as error:  # any other is no reason to leave the server down
+            if error.errno == errno.EADDRINUSE:
+                raise UsageError(
+                    f"another supervisor is in charge of {server}; stop it, or add --observe"
+                ) from None
+
+    def keep(self, servers: Collection[str]) -> None:
+        """These and no others, as far as they are free."""
+        for server in self._held.keys() - servers:
+            self._held.pop(server).close()
+        for server in servers:
+            if server not in self._held:
+                with suppress(UsageError):
+                    self.take(server)

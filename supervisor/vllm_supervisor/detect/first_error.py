@@ -1,0 +1,204 @@
+"""What the error lines say of a failure: which came first, and which only followed.
+
+Error lines as evidence: which ranks they point to, and how they are quoted.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from vllm_supervisor.detect.engine import ErrorLine, Trust
+from vllm_supervisor.detect.processes import whole_number
+from vllm_supervisor.detect.state import ServerState
+from vllm_supervisor.model.diagnosis import CoreCause, Quote
+from vllm_supervisor.model.launch import on_node
+from vllm_supervisor.model.states import name_ranks
+from vllm_supervisor.policy.failures import Signature
+from vllm_supervisor.vllm.lines import Source
+
+MAX_QUOTES = 8
+
+
+def printer_of(server: ServerState, error: ErrorLine) -> int | None:
+    member = server.members.get(error.source) if error.source else None
+    return member.rank if member and member.is_rank else error.quote.rank
+
+
+def ranks_in(
+    server: ServerState, errors: Iterable[ErrorLine], *, printers: bool = True
+) -> tuple[int, ...]:
+    """The ranks that the messages name, or else those that printed them."""
+    ranks: set[int | None] = set()
+    for error in errors:
+        pid, rank = whole_number(error.about.get("pid")), whole_number(error.about.get("rank"))
+        if rank is not None:
+            member = server.members.get(error.source) if error.source else None
+            engine, size = (member and member.engine) or 0, server.topology.ranks_per_engine
+            ranks.add(rank + engine * size if rank < size else rank)
+        elif pid is not None:
+            member = server.members.get(Source(on_node(error.node, pid)))
+            ranks.add(member.rank if member and member.is_rank else None)
+        elif printers:
+            ranks.add(printer_of(server, error))
+    return tuple(sorted(rank for rank in ranks if rank is not None))
+
+
+def quotes_of(server: ServerState, errors: Iterable[ErrorLine]) -> tuple[Quote, ...]:
+    """A process that repeats its error is quoted once."""
+    distinct: dict[tuple[object, ...], ErrorLine] = {}
+    for error in errors:
+        distinct.setdefault((error.source, error.quote.text), error)
+    chosen = sorted(list(distinct.values())[:MAX_QUOTES], key=lambda error: error.order)
+    return tuple(
+        replace(e.quote, text=server.clean(e.quote.text).strip(), rank=printer_of(server, e))
+        for e in chosen
+    )
+
+
+@dataclass(frozen=True)
+class SuspectedCause:
+    cause: str
+    description: str
+    ranks: tuple[int, ...] = ()
+    quotes: tuple[Quote, ...] = ()
+    signature: str | None = None
+    numbers: Mapping[str, float] = field(default_factory=dict)
+
+
+class _Known(NamedTuple):
+    signature: Signature
+    error: ErrorLine
+
+
+def fatal_error(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause | None:
+    """The earliest line that a signature knows, unless it only follows from another."""
+    known = [_Known(server.policy.signatures[e.signature], e) for e in errors if e.signature]
+    if not known or not (root := _behind_an_exception(server, _root(server, known), known, errors)):
+        return None
+    signature, first = root
+    alike = [k for k in known if k.signature.cause == signature.cause and _weighs_as_much(k, root)]
+    specific = next((k.error for k in (root, *alike) if k.signature.is_specific), first)
+    lines = [k.error for k in alike]
+    # Of several that died, the others followed the first.
+    dead = ranks_in(server, [first], printers=False) if _is_onlooker(server, first) else ()
+    last_words = [e for e in errors if printer_of(server, e) in dead and e.order < first.order][-1:]
+    return SuspectedCause(
+        signature.cause,
+        description=server.clean(first.quote.text).strip(),
+        ranks=dead or ranks_in(server, lines, printers=not server.policy.is_second_hand(signature)),
+        quotes=quotes_of(server, [first, specific, *last_words, *lines]),
+        signature=specific.signature,
+        numbers={
+            k: v for error in (*reversed(lines), first) for k, v in _numbers(error.about).items()
+        },
+    )
+
+
+def raised_rank(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause | None:
+    raised = [error for error in errors if error.raised]
+    if not raised:
+        return None
+    # A rank that only lost its peer is not among those that failed.
+    echoes = {
+        e.source for e in errors if e.signature and server.policy.signatures[e.signature].echo
+    }
+    raised = [error for error in raised if error.source not in echoes] or raised
+    ranks = ranks_in(server, raised)
+    quotes = quotes_of(server, [raised[0], *_ends_of_chain(_exceptions_after(raised[0], errors))])
+    who = name_ranks(ranks) if ranks else "a worker"
+    return SuspectedCause(
+        CoreCause.SILENT_RANK, f"{who} raised: {quotes[:2][-1].text}", ranks, quotes
+    )
+
+
+def first_exception(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause:
+    """Where no signature fits: that of the first process to fail, or else the very first."""
+    if raised := raised_rank(server, errors):
+        description = raised.quotes[:2][-1].text
+        return replace(raised, cause=CoreCause.UNKNOWN, description=description)
+    finals = [error for error in errors if error.final][:1]
+    own = [error for final in finals for error in _exceptions_after(final, errors)]
+    exceptions = own or sorted(own_exceptions(errors), key=lambda error: -error.trust)
+    chosen = _ends_of_chain(exceptions) or finals
+    quotes = quotes_of(server, chosen)
+    description = quotes[0].text if quotes else ""
+    return SuspectedCause(CoreCause.UNKNOWN, description, ranks_in(server, chosen), quotes)
+
+
+def own_exceptions(errors: Sequence[ErrorLine]) -> list[ErrorLine]:
+    """Not the wrappers, which only say that another has failed."""
+    wrappers = {error.order for error in errors if error.final or error.raised}
+    return [error for error in errors if not error.signature and error.order not in wrappers]
+
+
+def _ends_of_chain(exceptions: Sequence[ErrorLine]) -> list[ErrorLine]:
+    """The first is often the cause; but if it was handled, or is only a heading, the last is."""
+    chain = [error for error in exceptions if error.source == exceptions[0].source]
+    return [*chain[:1], *chain[1:][-1:]]
+
+
+def _root(server: ServerState, known: Sequence[_Known]) -> _Known:
+    """The earliest that is no echo, or what that yields to."""
+    place = list(server.policy.signatures).index
+
+    def precedence(each: _Known) -> tuple[bool, int, int]:
+        # On one line the last defined wins, so a user's signature beats a built-in one.
+        return each.signature.echo, each.error.order, -place(each.error.signature or "")
+
+    root, *others = sorted(known, key=precedence)
+    others = [each for each in others if _weighs_as_much(each, root)]
+    while reasons := [each for each in others if each.signature.cause in root.signature.yields_to]:
+        root = reasons[0]
+        others.remove(root)
+    return root
+
+
+def _behind_an_exception(
+    server: ServerState, root: _Known, known: Sequence[_Known], errors: Sequence[ErrorLine]
+) -> _Known | None:
+    """A lost peer, a timeout or a death may only follow from an earlier exception.
+
+    Then the signature of that exception counts, and None says that it has none.
+    """
+    signature, first = root
+    earlier = [error for error in errors if error.order < first.order]
+    if not server.policy.is_second_hand(signature):
+        return root
+    markers = [e for e in earlier if e.raised or (e.final and _exceptions_after(e, earlier))]
+    if signature.echo:
+        markers += [e for e in own_exceptions(earlier) if e.trust is Trust.TRUSTED]
+    if not markers:
+        return root
+    source = markers[0].source
+    exception_lines = {error.order for error in own_exceptions(errors)}
+    own = [k for k in known if k.error.source == source and k.error.order in exception_lines]
+    if not own:
+        return None
+    names_another = set(ranks_in(server, [first], printers=False)) - {
+        printer_of(server, markers[0])
+    }
+    return root if names_another else _root(server, own)
+
+
+def _weighs_as_much(one: _Known, other: _Known) -> bool:
+    return other.signature.echo or not one.signature.echo
+
+
+def _is_onlooker(server: ServerState, error: ErrorLine) -> bool:
+    return error.source is not None and printer_of(server, error) is None
+
+
+def _exceptions_after(marker: ErrorLine, errors: Sequence[ErrorLine]) -> list[ErrorLine]:
+    own = own_exceptions(errors)
+    return [error for error in own if error.source == marker.source and error.order > marker.order]
+
+
+def _numbers(groups: Mapping[str, str]) -> dict[str, float]:
+    numbers = {}
+    for name, text in groups.items():
+        with suppress(ValueError):
+            if math.isfinite(number := float(text.replace(",", ""))):
+                numbers[name] = number
+    return numbers

@@ -1,0 +1,299 @@
+"""What is known of one launch. `observe.py` keeps it up to date; `facts.py` reads it.
+
+A record that may hold a client's text, and which of the next lines belong to it.
+"""
+
+import re
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from vllm_supervisor.detect.engine import EngineState
+from vllm_supervisor.detect.processes import Clues, ServerProcess, identify
+from vllm_supervisor.model.launch import MAX_NODES, Topology, local_pid, name_pid
+from vllm_supervisor.model.observations import ProcessSample, Reach
+from vllm_supervisor.model.states import Probe, Role, Stage
+from vllm_supervisor.model.status import ProbeStatus
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.lines import Line, LineSplitter, Source, ends_in_quotes
+from vllm_supervisor.vllm.metrics import MAX_ENGINES
+from vllm_supervisor.vllm.secrets import Redactor
+from vllm_supervisor.vllm.settings import has_flag
+
+_LONGEST_RECORD = 5  # seconds in which its lines arrive
+_UNCUT = LineSplitter.LONGEST - 512  # bytes of text that surely fit behind a header
+_NEW_TRACEBACK = re.compile(r"Traceback \(most recent call last\)|\[rank\d+\]:")
+_CHAINS = ("exception occurred:", "following exception:")
+
+
+@dataclass(slots=True)
+class ClientText:
+    opener: Line  # or any line with its head
+    text: str  # the opener's
+    at: float
+    is_error: bool
+    _awaits_traceback: bool = True
+
+    def takes(self, line: Line, text: str, at: float) -> bool:
+        """Of `line`, only the head counts."""
+        opener = self.opener
+        if at - self.at > _LONGEST_RECORD or line.source not in (None, opener.source):
+            return False
+        if line.level is not None:
+            return bool(line.place) and (line.place, line.source) == (opener.place, opener.source)
+        if self.is_error and opener.place is None:  # no header is repeated
+            awaited, self._awaits_traceback = self._awaits_traceback, text.endswith(_CHAINS)
+            return awaited or not _NEW_TRACEBACK.match(text)
+        # vLLM escapes a prompt's line breaks, but what carries its log may undo that.
+        return len(self.text.encode(errors="replace")) < _UNCUT and ends_in_quotes(self.text)
+
+
+LONGEST_QUOTE = 600
+
+
+@dataclass
+class ServerState:
+    policy: Policy
+    topology: Topology
+    redact: Redactor
+    launched_at: float
+    has_http: bool = True
+    has_url: bool = False
+    address_is_guess: bool = False
+    logging_prefix: str = ""
+    nodes_in_sight: int = MAX_NODES
+
+    engines: dict[int, EngineState] = field(init=False)
+    version: str | None = None
+    command: Command | None = None  # as far as it is known
+    script: Command | None = None  # the launch's own, once vLLM's has been found behind it
+    least_patience: float = 0  # which its flags call for
+    engine_limit: int = MAX_ENGINES  # those from here on have been removed, but keep their series
+    held: bool = False
+    awaited: tuple[str, float] | None = None  # what an engine has said it waits for, and when
+    hold_confirmed_at: float = 0
+    probes: dict[Probe, ProbeStatus] = field(default_factory=dict)
+
+    # From the output.
+    phase: str | None = None
+    phase_since: float = 0
+    furthest_phase: int = 0
+    phase_count: int = 0  # how often the furthest phase has changed
+    listening_at: float | None = None  # by its own word
+    logged_port: int | None = None
+    settings: dict[str, float] = field(default_factory=dict)  # by flag
+    switches: set[str] = field(default_factory=set)  # that are on
+    joined_ray: bool | None = None  # False if it has started one
+    line_count: int = 0
+    shm_warning_count: int = 0
+    companion_line_counts: Counter[str] = field(default_factory=Counter)
+    client_text: ClientText | None = None
+    last_lines: dict[Source | None, deque[str]] = field(default_factory=dict)
+    printed_at: dict[Source | None, float] = field(default_factory=dict)
+    line_shapes: set[int] = field(default_factory=set)
+    bars: dict[str, str] = field(default_factory=dict)
+    names: dict[Source, str] = field(default_factory=dict)
+
+    # From HTTP.
+    up_at: float | None = None
+    responded_at: float = 0
+    scraped_at: float = 0
+    broke_off_at: float = 0  # a connection failed or counters fell, as at a restart behind a proxy
+    reach: Reach = Reach.REFUSED
+
+    # From the processes.
+    top: int | None = None  # the one that was launched; an orphan does not take its place
+    clues: dict[Source, Clues] = field(default_factory=dict)
+    members: dict[Source, ServerProcess] = field(default_factory=dict)
+    processes: dict[int, ProcessSample] = field(default_factory=dict)
+    processes_at: float | None = None
+    has_own_workers: bool = False  # one has been seen whose parent is of the launch too
+    unseen_nodes: tuple[int, ...] = ()  # whose processes are as they were last seen
+    host_pids: dict[int, int] = field(default_factory=dict)  # of a container's processes
+    rank_work: dict[int, tuple[float, str]] = field(default_factory=dict)  # the last sign of it
+    peak_memory: dict[int, int] = field(default_factory=dict)
+    stopped_since: dict[int, float] = field(default_factory=dict)
+    gone: dict[ServerProcess, float] = field(default_factory=dict)
+    oom_kills: tuple[int, int] | None = None  # the kernel's count at first, and now
+    oom_kill_at: float | None = None
+    stack_read_at: dict[int, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.engines = {
+            index: EngineState(index, self.launched_at) for index in self.topology.engines
+        }
+
+    @property
+    def stage(self) -> Stage:
+        if self.up_at is None:
+            return Stage.STARTING
+        return Stage.WARMING if self.first_token_at is None else Stage.SERVING
+
+    @property
+    def first_token_at(self) -> float | None:
+        times = (engine.first_token_at for engine in self.engines.values())
+        return min((at for at in times if at is not None), default=None)
+
+    @property
+    def unreachable(self) -> bool:
+        """We knock at the wrong door, or there is none. That is no fault of the server's."""
+        if self.listening_at is None or self.up_at is not None:
+            return not self.has_http
+        had_time = self.scraped_at - self.listening_at >= self.policy.probes.interval
+        return not self.has_http or (had_time and self.reach is Reach.REFUSED)
+
+    @property
+    def frontend_silent(self) -> bool:
+        return self.up_at is not None and self.reach is not Reach.ANSWERED
+
+    def progress_at(self, stage: Stage) -> int:
+        """How far the launch has come, as a number to compare with other launches."""
+        if stage is Stage.STARTING:
+            return 1 + self.furthest_phase
+        return len(self.policy.phases) + 1 + list(Stage).index(stage)
+
+    def owed_since(self, engine: EngineState) -> float | None:
+        """None during a hold, and for a start that may be waiting for the other nodes."""
+        if self.held or (self.topology.nodes > self.nodes_in_sight and self.up_at is None):
+            return None
+        owed = engine.advanced_at if self.up_at is None else engine.owed_since
+        if owed is not None and not self.unreachable:
+            return owed
+        # With nothing to ask, a lost process is debt enough, unless the server works without it.
+        advanced_at = max(each.advanced_at for each in self.engines.values())
+        lost = min(self.lost_since(advanced_at).values(), default=None)
+        return None if lost is None else max(lost, advanced_at)
+
+    def lost_since(self, at: float) -> dict[ServerProcess, float]:
+        """With some slack, as an advance is seen a scrape late."""
+        slack = 2 * self.policy.probes.interval
+        return {member: gone_at for member, gone_at in self.gone.items() if gone_at >= at - slack}
+
+    def is_live(self, member: ServerProcess) -> bool:
+        return member.source.host is None and member.pid in self.processes
+
+    def shown_pid(self, member: ServerProcess) -> int:
+        """The one that an operator can signal on its node, where it is known."""
+        return local_pid(self._outer_pid(member))
+
+    def pid_in_words(self, member: ServerProcess) -> str:
+        return name_pid(self._outer_pid(member))
+
+    def _outer_pid(self, member: ServerProcess) -> int:
+        return member.pid if member.source.host else self.host_pids.get(member.pid, member.pid)
+
+    def live_members(self) -> list[ServerProcess]:
+        return [member for member in self.members.values() if self.is_live(member)]
+
+    @property
+    def shared_ray(self) -> bool | None:
+        """Whether its workers are those of a cluster that outlives it.
+
+        A script may start Ray and then vLLM, and then the workers' parent is part of the launch.
+        """
+        if not self.joined_ray:
+            return self.joined_ray
+        workers = (m for m in self.members.values() if m.role is Role.WORKER)
+        return not self.has_own_workers or any(worker.source.host for worker in workers)
+
+    def outside_workers(self) -> tuple[int, ...]:
+        """The pids that a shared Ray cluster has shown as workers on this machine."""
+        if not self.shared_ray or self.top not in self.processes:
+            return ()
+        workers = (m for m in self.members.values() if m.role is Role.WORKER and m not in self.gone)
+        return tuple(worker.pid for worker in workers if worker.source.host is None)
+
+    def engines_of(self, member: ServerProcess | None) -> list[EngineState]:
+        """The engines that a process's lines and errors concern; all, if that is not known."""
+        if member and member.engine in self.engines:
+            return [self.engines[member.engine]]
+        return list(self.engines.values())
+
+    def engines_explained_by(self, member: ServerProcess | None) -> list[EngineState]:
+        """Only an engine's own processes can explain its stall; an API server is busy anyway."""
+        if self.up_at is None:
+            return list(self.engines.values())
+        if member and member.engine is None and not self.frontend_silent:
+            separate = any(other.role is Role.ENGINE for other in self.members.values())
+            return [] if separate else list(self.engines.values())
+        return self.engines_of(member)
+
+    def processes_of(self, engine: EngineState) -> list[ServerProcess]:
+        """The live processes whose stacks show what an engine is doing."""
+        return [
+            member
+            for member in self.live_members()
+            if member.role is not Role.HELPER
+            and (
+                member.engine == engine.index
+                or any(each is engine for each in self.engines_explained_by(member))
+            )
+        ]
+
+    def learn(self, source: Source, clues: Clues) -> bool:
+        """Whether the clues are news, so that the roster needs a refresh."""
+        if clues == self.clues.get(source, Clues()):
+            return False
+        self.clues[source] = clues
+        return True
+
+    def identify_processes(self) -> None:
+        grammar = self.policy.processes
+        self.members = identify(self.top, self.processes, self.clues, self.topology, grammar)
+        workers = (m for m in self.live_members() if m.role is Role.WORKER)
+        self.has_own_workers |= any(self.processes[m.pid].parent in self.processes for m in workers)
+
+    def restart_clocks(self, at: float) -> None:
+        self.responded_at = self.hold_confirmed_at = at
+        for engine in self.engines.values():
+            engine.restart_clocks(at)
+            engine.failing = None
+
+    def use_flags(self, command: Command) -> None:
+        """The launch's own at first, and vLLM's once they have been found behind a script."""
+        self.command = command
+        slow = (each for each in self.policy.patience.flags.values() if has_flag(command, each))
+        self.least_patience = max((each.least for each in slow), default=0)
+
+    def rescale(self, engines: int) -> None:
+        """Elastic expert parallelism removes the highest engines."""
+        if self.topology.is_elastic and engines > min(self.engines):
+            self.engine_limit = engines
+            self.engines = {index: e for index, e in self.engines.items() if index < engines}
+
+    def set_held(self, at: float, held: bool) -> None:
+        self.awaited = self.awaited if held else None
+        if held != self.held:
+            self.held = held
+            self.restart_clocks(at)
+
+    def note_oom_kills(self, at: float, count: int | None) -> None:
+        if count is not None:
+            first, last = self.oom_kills or (count, count)
+            self.oom_kills = first, count
+            if count > last:
+                self.oom_kill_at = at
+
+    def author(self, line: Line) -> ServerProcess | None:
+        return self.members.get(line.source) if line.source else None
+
+    def role_behind(self, line: Line) -> Role | None:
+        """Old versions give the API server no prefix, and run the engine inside it."""
+        if line.place and self.policy.processes.is_frontend_file(line.place):
+            return Role.FRONTEND
+        author = self.author(line)
+        return author.role if author else None
+
+    def without_prompt(self, text: str) -> str:
+        heads = (pattern.before(text) for pattern in self.policy.logs.private.values())
+        head = min((head for head in heads if head is not None), key=len, default=None)
+        return text if head is None else f"{head}[removed]"
+
+    def scrub(self, text: str) -> str:
+        """Text from outside, without secrets and prompts."""
+        return self.redact(self.without_prompt(text))
+
+    def clean(self, text: str) -> str:
+        """The same, and short enough to quote."""
+        text = self.scrub(text).rstrip()
+        return text if len(text) <= LONGEST_QUOTE else text[: LONGEST_QUOTE - 3] + "..."

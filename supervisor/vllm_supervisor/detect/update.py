@@ -1,0 +1,284 @@
+"""Take each finding of the probes into the view."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from http import HTTPStatus
+
+from vllm_supervisor.detect.engine import EngineState
+from vllm_supervisor.detect.errors import note_companion_line
+from vllm_supervisor.detect.output import read_lines, recall
+from vllm_supervisor.detect.processes import Clues, signs_of_work
+from vllm_supervisor.detect.stacks import position_of
+from vllm_supervisor.detect.state import ServerState
+from vllm_supervisor.model.launch import Launch, node_of
+from vllm_supervisor.model.observations import (
+    CanaryReturned,
+    CompanionPrinted,
+    EarlierOutput,
+    Finding,
+    FlagsFound,
+    GpusSampled,
+    HoldChecked,
+    Printed,
+    ProcessesSampled,
+    ProcessSample,
+    Reach,
+    Reply,
+    Scraped,
+    StacksSampled,
+)
+from vllm_supervisor.model.states import Probe, Role, Stage
+from vllm_supervisor.model.status import ProbeStatus
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.lines import Source, head_splitter
+from vllm_supervisor.vllm.secrets import Redactor, without_secrets
+from vllm_supervisor.vllm.settings import endpoint_of, topology_of
+
+_A_RESPONSE = '- "GET / HTTP/1.1" 200'
+
+
+def observe(server: ServerState, at: float, finding: Finding) -> Finding:
+    """Returns the finding as it may be kept: lines that may hold a client's text are empty."""
+    match finding:
+        case Printed(lines, node):
+            return Printed(
+                _note_responses(server, at, lines, read_lines(server, at, lines, node)), node
+            )
+        case FlagsFound(launch):
+            return FlagsFound(_note_flags(server, at, Command(launch, server.policy.command_line)))
+        case EarlierOutput():
+            return recall(server, at, finding)
+        case CompanionPrinted(log, lines):
+            kept = (line if note_companion_line(server, at, log, line) else "" for line in lines)
+            return CompanionPrinted(log, tuple(kept))
+        case ProcessesSampled(processes, problem, oom_kills, listening, unseen_nodes):
+            if listening and server.listening_at is None:
+                server.listening_at = at
+            server.note_oom_kills(at, oom_kills)
+            _note_probe(server, Probe.PROCESSES, problem)
+            server.unseen_nodes = unseen_nodes
+            if processes or not problem:
+                as_last_seen = (
+                    p for p in server.processes.values() if node_of(p.pid) in unseen_nodes
+                )
+                _note_processes(server, at, {p.pid: p for p in (*processes, *as_last_seen)})
+        case StacksSampled():
+            _note_stacks(server, at, finding)
+        case Scraped():
+            _note_scrape(server, at, finding)
+        case CanaryReturned():
+            _note_canary(server, at, finding)
+        case HoldChecked():
+            _note_hold(server, at, finding)
+        case GpusSampled(_, problem):
+            _note_probe(server, Probe.GPUS, problem)
+    return finding
+
+
+def _note_responses(
+    server: ServerState, at: float, lines: Sequence[str], kept: tuple[str, ...]
+) -> tuple[str, ...]:
+    """An API server that is too busy for us but answers clients has not stalled.
+
+    Clients choose the text of the access log, so a line of ours stands in for it in a recording.
+    """
+    if not server.frontend_silent:
+        return kept
+    split = head_splitter(server.logging_prefix)
+    for place, raw in enumerate(lines):
+        if "response" in server.policy.line_kinds(split(raw)[1]):
+            server.responded_at = at
+            return (*kept[:place], _A_RESPONSE, *kept[place + 1 :])
+    return kept
+
+
+def _note_flags(server: ServerState, at: float, command: Command) -> Launch:
+    """Returns the launch as it may be kept."""
+    server.script = server.script or server.command
+    server.use_flags(command)
+    server.topology = topology_of(command)
+    server.redact = Redactor(command, server.policy, server.script)
+    if server.up_at is None:
+        server.has_http = server.has_url or endpoint_of(command) is not None
+        server.engines = {
+            i: server.engines.get(i) or EngineState(i, at) for i in server.topology.engines
+        }
+    server.identify_processes()
+    return without_secrets(command, policy=server.policy)
+
+
+def _note_probe(server: ServerState, probe: Probe, problem: str | None) -> None:
+    if probe not in server.probes or server.probes[probe].problem != problem:
+        server.probes[probe] = ProbeStatus(not problem, server.clean(problem) if problem else None)
+
+
+def _note_processes(server: ServerState, at: float, after: dict[int, ProcessSample]) -> None:
+    before, sampled_at = server.processes, server.processes_at
+    for member in server.live_members():
+        may_be_removed = server.topology.is_elastic and member.engine not in (
+            None,
+            min(server.engines),
+        )
+        if member.pid not in after and member.essential and not may_be_removed:
+            server.gone[member] = at
+    server.processes, server.processes_at = after, at
+    server.top = server.top or next(iter(after), None)  # of a server that was found by its address
+    if _outline(before) != _outline(after):
+        _read_titles(server, before)
+        server.identify_processes()
+        known = server.host_pids | {pid: p.host_pid for pid, p in after.items() if p.host_pid}
+        server.host_pids = {
+            pid: host for pid, host in known.items() if Source(pid) in server.members
+        }
+    _note_earlier_deaths(server, at)
+    server.stopped_since = {
+        pid: server.stopped_since.get(pid, at) for pid, process in after.items() if process.stopped
+    }
+    if sampled_at is not None and at > sampled_at:
+        signs = signs_of_work(
+            before,
+            after,
+            at - sampled_at,
+            server.members,
+            server.peak_memory,
+            server.policy,
+            starting=server.up_at is None,
+        )
+        for member, explanation in signs:
+            if member.rank is not None:
+                server.rank_work[member.rank] = at, explanation
+            for engine in server.engines_explained_by(member):
+                engine.explain(at, explanation)
+    server.peak_memory = {
+        pid: max(process.resident_bytes, server.peak_memory.get(pid, 0))
+        for pid, process in after.items()
+    }
+
+
+def _note_earlier_deaths(server: ServerState, at: float) -> None:
+    """The log shows a server that came up before we attached, and only its wrapper is left."""
+    if server.unreachable and server.processes and not server.gone:
+        essential = [member for member in server.members.values() if member.essential]
+        if not any(map(server.is_live, essential)):
+            server.gone = {member: at for member in essential if member.source.host is None}
+
+
+def _outline(processes: dict[int, ProcessSample]) -> set[tuple[int, int, str]]:
+    return {(process.pid, process.parent, process.command) for process in processes.values()}
+
+
+def _read_titles(server: ServerState, before: dict[int, ProcessSample]) -> None:
+    for pid in before.keys() - server.processes.keys():
+        server.stack_read_at.pop(pid, None)
+        member = server.members.get(Source(pid))
+        if member and member.role is Role.HELPER:
+            server.clues.pop(member.source, None)
+    for pid, process in server.processes.items():
+        _, titled, title = process.command.partition(" ")[0].partition("::")
+        if titled:
+            clues = server.clues.get(Source(pid), Clues())
+            server.learn(Source(pid), clues.with_name(title, server.policy.processes))
+
+
+def _note_stacks(server: ServerState, at: float, sample: StacksSampled) -> None:
+    # The top process may be a shell, and an API server is not needed to tell ranks apart.
+    problems = [
+        problem
+        for pid, problem in sample.problems.items()
+        if pid in server.processes
+        and (not sample.stacks or server.members[Source(pid)].role is not Role.FRONTEND)
+    ]
+    if problems or sample.stacks:
+        _note_probe(server, Probe.STACKS, problems[0] if problems else None)
+    server.stack_read_at |= dict.fromkeys(sample.stacks, at)
+    positions = {
+        pid: position_of(threads, server.policy.frames)
+        for pid, threads in sample.stacks.items()
+        if pid not in server.stopped_since  # frozen in a compiler frame is not compiling
+    }
+    for engine in server.engines.values():
+        members = [m for m in server.processes_of(engine) if m.pid in positions]
+        if members and server.owed_since(engine) is not None:
+            uncounted = server.stage is Stage.SERVING and not engine.metrics_fresh
+            own = {member: positions[member.pid] for member in members}
+            several = max(server.topology.data, len(server.engines)) > 1
+            engine.note_positions(at, own, uncounted=uncounted, data_parallel=several)
+
+
+def _note_scrape(server: ServerState, at: float, scrape: Scraped) -> None:
+    server.reach, server.scraped_at = scrape.reach, at
+    if scrape.reach is Reach.ANSWERED:
+        server.responded_at = at
+        if server.up_at is None:
+            _come_up(server, at)
+    if server.up_at is not None or server.unreachable:
+        _note_probe(server, Probe.METRICS, scrape.problem)
+    if scrape.version:
+        server.version = server.clean(scrape.version[:64])
+    was_asleep = _asleep(server)
+    for index in scrape.engines.keys() - server.engines.keys():
+        if index < server.engine_limit:
+            server.engines[index] = EngineState(index, at)
+    for index, engine in server.engines.items():
+        before, after = engine.metrics, scrape.engines.get(index)
+        if scrape.reach is Reach.REFUSED or (before and after and after.tokens < before.tokens):
+            server.broke_off_at = at
+        engine.note_metrics(at, after)
+    if _asleep(server) != was_asleep:
+        server.set_held(at, not was_asleep)
+
+
+def _note_hold(server: ServerState, at: float, check: HoldChecked) -> None:
+    """A server that hangs during a hold, or on waking, must not hide behind it."""
+    if server.awaited:  # vLLM's routes know nothing of such a wait
+        server.set_held(at, at - server.awaited[1] < server.policy.probes.longest_wait)
+        return
+    if not check.silent:
+        server.hold_confirmed_at = at
+    if check.held is not None:
+        server.set_held(at, check.held)
+    elif at - server.hold_confirmed_at >= server.policy.probes.hold_silence:
+        server.set_held(at, False)
+
+
+def _asleep(server: ServerState) -> bool:
+    return any(engine.metrics and engine.metrics.asleep for engine in server.engines.values())
+
+
+def _come_up(server: ServerState, at: float) -> None:
+    server.up_at, server.phase = at, None
+    server.gone.clear()
+    server.line_shapes.clear()
+    for engine in server.engines.values():
+        engine.cleared[Stage.STARTING] = engine.stall.longest_unexplained
+        engine.errors.clear()
+        engine.restart_clocks(at)
+
+
+def _note_canary(server: ServerState, at: float, canary: CanaryReturned) -> None:
+    if canary.status == HTTPStatus.BAD_REQUEST:  # so vLLM answers for an engine that it has removed
+        server.rescale(min(canary.engine, server.engine_limit))
+    if not (engine := server.engines.get(canary.engine)):
+        return
+    if canary.has_worked and _is_failure_after_all(server, engine, at, canary):
+        canary = replace(canary, reply=Reply.FAILED)
+    # Pooling models and old versions ignore the pin, so among several only metrics are sure.
+    sure = len(server.engines) == 1 or not engine.metrics_fresh
+    engine.canary_returned(at, canary, surely_this_engine=sure)
+    if canary.reply is Reply.HELD:
+        server.set_held(at, True)
+    elif canary.reply is not Reply.UNANSWERED:
+        server.responded_at = at
+        _note_probe(server, Probe.CANARY, None if canary.reply is Reply.ANSWERED else canary.detail)
+
+
+def _is_failure_after_all(
+    server: ServerState, engine: EngineState, at: float, canary: CanaryReturned
+) -> bool:
+    """A full queue on an idle engine, or a connection that a responsive server cuts at once."""
+    if canary.status == HTTPStatus.SERVICE_UNAVAILABLE:
+        is_idle = all(each.requests == 0 for each in server.engines.values())
+        return is_idle and (engine.worked_at or 0) <= (engine.canary_returned_at or at)
+    at_once = at - (engine.canary_sent_at or 0) < server.policy.probes.interval
+    is_cut = canary.reply is Reply.UNANSWERED and canary.status is None
+    return is_cut and at_once and not server.frontend_silent

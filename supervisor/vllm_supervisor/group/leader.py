@@ -1,0 +1,242 @@
+"""The probes of every node, put together as if they were of one machine.
+
+The leader's side of the links: who has joined, and calls to them.
+"""
+
+import asyncio
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import TypeVar
+
+from vllm_supervisor.group.protocol import (
+    PROTOCOL,
+    Broken,
+    Call,
+    Hello,
+    Inspect,
+    Link,
+    Message,
+    ReadStacks,
+    Refusal,
+    Standing,
+)
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import SampleProcesses
+from vllm_supervisor.model.launch import Membership, local_pid, node_of, on_node
+from vllm_supervisor.model.observations import Printed
+from vllm_supervisor.model.status import NodeStatus
+from vllm_supervisor.probes.stacks import StackReader
+from vllm_supervisor.runtimes.base import Runtime
+
+T = TypeVar("T")
+_MAX_COMPLAINTS = 64  # different ones; a member that is turned away tries again and again
+
+
+class Member:
+    """For as long as one connection lasts."""
+
+    def __init__(self, node: int, link: Link, standing: Standing) -> None:
+        self.node, self.link, self.standing = node, link, standing
+        self._numbers = count(1)
+        self._answers: dict[int, asyncio.Future[Message | None]] = {}
+        self._is_lost = False
+
+    async def call(self, call: Call, kind: type[T], seconds: float | None = None) -> T | None:
+        """None if it does not answer in time, or contact is lost."""
+        if self._is_lost:
+            return None
+        number = next(self._numbers)
+        self._answers[number] = future = asyncio.get_running_loop().create_future()
+        self.link.send(call, number)
+        try:
+            with suppress(TimeoutError):
+                answer = await asyncio.wait_for(future, seconds)
+                return answer if isinstance(answer, kind) else None
+            return None
+        finally:
+            del self._answers[number]
+
+    def take(self, answer: Message | None, number: int) -> None:
+        if (future := self._answers.get(number)) and not future.done():
+            future.set_result(answer)
+
+    def lose(self) -> None:
+        self._is_lost = True
+        for number in self._answers:
+            self.take(None, number)
+
+
+class Members:
+    def __init__(
+        self, membership: Membership, listener: socket.socket, tell: Callable[[str, bool], None]
+    ) -> None:
+        """`tell` takes news for the operator, and whether it is bad."""
+        self._membership, self._listener, self._tell = membership, listener, tell
+        self.present: dict[int, Member] = {}
+        self.changed = asyncio.Event()  # who is present, or a member's standing
+        self.hear: Callable[[Printed], None] = lambda _: None
+        self._addresses: dict[int, str] = {}  # of all that have ever joined
+        self._server: asyncio.Server | None = None
+        self._complaints: set[str] = set()
+
+    @property
+    def absent(self) -> tuple[int, ...]:
+        return tuple(n for n in range(1, self._membership.size) if n not in self.present)
+
+    def statuses(self) -> tuple[NodeStatus, ...]:
+        nodes = range(1, self._membership.size)
+        return tuple(NodeStatus(n, n in self.present, self._addresses.get(n)) for n in nodes)
+
+    def obstacle(self) -> str | None:
+        """To acting on the group as a whole."""
+        if absent := self.absent:
+            named = ("node " if len(absent) == 1 else "nodes ") + ", ".join(map(str, absent))
+            if self._addresses.keys().isdisjoint(absent):
+                return f"waiting for {named} to join"
+            return f"no contact with the supervisor of {named}"
+        obstacles = ((n, member.standing.obstacle) for n, member in sorted(self.present.items()))
+        return next((f"on node {n}, {obstacle}" for n, obstacle in obstacles if obstacle), None)
+
+    async def listen(self) -> None:
+        self._server = self._server or await asyncio.start_server(self._serve, sock=self._listener)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        address = (writer.get_extra_info("peername") or ("an unknown address",))[0]
+        try:
+            link = await Link.over(reader, writer, self._membership.secret, leads=True)
+            await self._keep(await self._admit(link), address)
+        except Broken as error:
+            complaint = f"{address} is turned away: {error}"
+            if complaint not in self._complaints and len(self._complaints) < _MAX_COMPLAINTS:
+                self._complaints.add(complaint)
+                self._tell(complaint, True)
+        except asyncio.CancelledError:  # at our exit; asyncio would log it as a fault
+            pass
+        finally:
+            writer.close()
+
+    async def _admit(self, link: Link) -> Member:
+        try:
+            hello, _ = await link.receive()
+            if not isinstance(hello, Hello) or hello.protocol != PROTOCOL:
+                raise Broken("the versions differ; run one version on all nodes")
+            standing, _ = await link.receive()
+            if not isinstance(standing, Standing):
+                raise Broken("it is not understood")
+            self._check(hello)
+        except Broken as error:
+            link.send(Refusal(str(error)))  # by its signature, a wrong secret shows too
+            raise
+        return Member(hello.node, link, standing)
+
+    def _check(self, hello: Hello) -> None:
+        ours = self._membership
+        if hello.leader != ours.leader:
+            raise Broken(f"this is the group of --leader {ours.leader}, not of {hello.leader}")
+        if hello.size != ours.size or not 0 < hello.node < ours.size:
+            raise Broken(f"this group has {ours.size} nodes, not {hello.size}")
+        if hello.node in self.present:
+            raise Broken(f"node {hello.node} has joined already")
+
+    async def _keep(self, member: Member, address: str) -> None:
+        node = member.node
+        self.present[node], self._addresses[node] = member, address
+        self._complaints.clear()
+        self._tell(f"node {node} has joined from {address}", False)
+        self.changed.set()
+        try:
+            while True:
+                match await member.link.receive():
+                    case Printed(lines), _:
+                        self.hear(Printed(lines, node))
+                    case Standing() as standing, _:
+                        if standing != member.standing:
+                            member.standing = standing
+                            self.changed.set()
+                    case answer, number:
+                        member.take(answer, number)
+        except Broken as error:
+            self._tell(f"contact with node {node} is lost: {error}", True)
+        finally:
+            del self.present[node]
+            member.lose()
+            self.changed.set()
+
+
+_ON_THE_WAY = 1  # seconds more than a member takes itself
+
+
+class GroupProbes:
+    def __init__(self, own: Runtime, stacks: StackReader, members: Members) -> None:
+        self._own, self._stacks, self._members = own, stacks, members
+        self._counts: dict[int, int] = {}
+        self._oom_kills = 0
+
+    async def processes(self, seconds: float) -> seen.ProcessesSampled:
+        members = dict(self._members.present)
+        own, *answers = await asyncio.gather(
+            self._own.processes(),
+            *(m.call(SampleProcesses(), seen.ProcessesSampled, seconds) for m in members.values()),
+        )
+        assert own
+        samples = dict.fromkeys(self._members.absent) | dict(zip(members, answers, strict=True))
+        processes, unseen, problems = list[seen.ProcessSample](), [], []
+        for node, answer in sorted((samples | {0: own}).items()):
+            sample = answer or seen.ProcessesSampled((), "its supervisor does not answer")
+            self.oom_kills(node, sample.oom_kills)
+            processes += (
+                replace(p, pid=on_node(node, p.pid), parent=on_node(node, p.parent))
+                for p in sample.processes
+            )
+            if sample.problem:
+                problems.append(f"on node {node}, {sample.problem}")
+                unseen += [] if sample.processes else [node]
+        problem = next(iter(problems), None)
+        return seen.ProcessesSampled(
+            tuple(processes), problem, self._oom_kills, own.listening, tuple(unseen)
+        )
+
+    async def stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
+        by_node = defaultdict(list)
+        for pid in pids:
+            by_node[node_of(pid)].append(local_pid(pid))
+        samples = await asyncio.gather(
+            *(self._stacks_on(*each, seconds) for each in by_node.items())
+        )
+        pairs = list(zip(by_node, samples, strict=True))
+        return seen.StacksSampled(
+            {on_node(n, pid): threads for n, s in pairs for pid, threads in s.stacks.items()},
+            {
+                on_node(n, pid): f"on node {n}, {problem}"
+                for n, s in pairs
+                for pid, problem in s.problems.items()
+            },
+        )
+
+    async def machines(self, seconds: float) -> tuple[seen.Machine, ...]:
+        members = [member for _, member in sorted(self._members.present.items())]
+        calls = (m.call(Inspect(seconds), seen.Machine, seconds + _ON_THE_WAY) for m in members)
+        found = filter(None, await asyncio.gather(*calls))
+        return tuple(replace(m, host=replace(m.host, oom_kills=None)) for m in found)
+
+    def oom_kills(self, node: int, count: int | None) -> int:
+        """Take in a node's running count. Returns the group's, which a new node does not raise."""
+        if count is not None:
+            self._oom_kills += max(count - self._counts.get(node, count), 0)
+            self._counts[node] = count
+        return self._oom_kills
+
+    async def _stacks_on(self, node: int, pids: list[int], seconds: float) -> seen.StacksSampled:
+        if node == 0:
+            return await self._stacks.sample(pids, seconds)
+        member, call = self._members.present.get(node), ReadStacks(tuple(pids), seconds)
+        sample = (
+            await member.call(call, seen.StacksSampled, seconds + _ON_THE_WAY) if member else None
+        )
+        return sample or seen.StacksSampled(
+            {}, dict.fromkeys(pids, "its supervisor does not answer")
+        )

@@ -1,0 +1,339 @@
+"""One start of a server in a saved log. Its own lines stand in for the probes.
+
+The clock of one start in a saved log, and how long each of its phases took.
+
+Follow a stall in a saved log, where lines of statistics stand in for the metrics.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from vllm_supervisor.detect.engine import EngineState, Stall
+from vllm_supervisor.detect.errors import ClassifiedLine, Origin, as_if_serving
+from vllm_supervisor.detect.output import STATISTICS_INTERVAL, note_name, take_in
+from vllm_supervisor.detect.processes import whole_number
+from vllm_supervisor.detect.rules import Match, facts_of, first_match
+from vllm_supervisor.detect.state import ServerState
+from vllm_supervisor.detect.update import observe
+from vllm_supervisor.model.diagnosis import PhaseTiming, Quote
+from vllm_supervisor.model.launch import Launch
+from vllm_supervisor.model.observations import Reach, Scraped
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.vllm.command import Command, parse_version
+from vllm_supervisor.vllm.metrics import MAX_ENGINES
+from vllm_supervisor.vllm.secrets import Redactor
+from vllm_supervisor.vllm.settings import Flags, flags_in, launch_with, topology_of
+
+_LATEST_LINE = 300  # seconds; further back it is another clock, or another excerpt
+
+
+class PhaseClock:
+    def __init__(self) -> None:
+        self.now = 0.0  # seconds since the first line that shows a time
+        self.stopped = False
+        self.since_stop: float | None = None
+        self._latest: float | None = None  # on the log's own scale
+        self._phase: str | None = None
+        self._began = 0.0
+        self._lines: dict[str, int] = {}  # where each phase first began
+        self._seconds: dict[str, float] = {}
+
+    def move_to(self, time: float | None) -> None:
+        """A line that comes late turns no clock back."""
+        if time is None:
+            return
+        passed = 0 if self._latest is None else time - self._latest
+        if -_LATEST_LINE < passed < 0:
+            return
+        self._latest, passed = time, max(passed, 0)
+        if not self.stopped:
+            self.now += passed
+        elif self.since_stop is None:  # the request itself often shows no time
+            self.since_stop = 0
+        else:
+            self.since_stop += passed
+
+    def enter(self, phase: str, line: int) -> None:
+        """A phase that comes again, as with several engines, adds to its time."""
+        if phase != self._phase:
+            self._settle()
+            self._phase = phase
+            self._lines.setdefault(phase, line)
+
+    def phases(self) -> tuple[PhaseTiming, ...]:
+        self._settle()
+        timed = self._latest is not None
+        return tuple(
+            PhaseTiming(phase, line, round(self._seconds[phase], 3) if timed else None)
+            for phase, line in self._lines.items()
+        )
+
+    def _settle(self) -> None:
+        if self._phase:
+            self._seconds[self._phase] = self._seconds.get(self._phase, 0) + self.now - self._began
+        self._began = self.now
+
+
+class Stalls:
+    def __init__(self, server: ServerState) -> None:
+        self.witnesses: list[Quote] = []  # the first line of statistics in this stall, the latest
+        self._server = server
+        self._cache_usage: dict[int, float] = {}
+        self._matched: tuple[Match, Stall, float | None] | None = None
+
+    @property
+    def hang(self) -> Match | None:
+        """The first rule that matched, as for a live server; unless the stall has ended since."""
+        if self._matched is None:
+            return None
+        match, stall, explained_at = self._matched
+        lasts = match.facts.engine.stall is stall and stall.explained_at == explained_at
+        return match if lasts else None
+
+    def note_tokens(self, engine: EngineState, now: float) -> None:
+        self._server.set_held(now, False)
+        engine.busy_since, self.witnesses = None, []
+
+    def note_no_tokens(
+        self, engine: EngineState, now: float, statistics: Mapping[str, str], quote: Quote
+    ) -> None:
+        usage = 0.0
+        with suppress(ValueError):
+            usage = float(statistics.get("cache", 0))
+        prefilling = usage > self._cache_usage.get(engine.index, usage)
+        self._cache_usage[engine.index] = usage
+        if prefilling:
+            engine.advance(now, now - STATISTICS_INTERVAL, token=False)
+        if not any(whole_number(statistics.get(name)) for name in ("running", "waiting")):
+            engine.busy_since = None
+        elif engine.busy_since is None or prefilling:
+            engine.busy_since, self.witnesses = now, [quote]
+        else:
+            self.witnesses[1:] = [quote]
+            self.judge([engine], now, has_metrics=True)
+
+    def note_success(self, now: float, before: int, resumed: int) -> None:
+        """For a server without statistics: two answers that resume as the warnings end.
+
+        Those that went on between the warnings prove nothing, as a streaming request is answered
+        before its first token. `before` and `resumed` are the lines of the two before this one.
+        """
+        for engine in self._server.engines.values():
+            runs = engine.stall.shm_warnings.values()
+            if runs and all(before < run[0][1].line and run[-1][1].line < resumed for run in runs):
+                engine.advance(now, now - STATISTICS_INTERVAL, token=True)
+                self.note_tokens(engine, now)
+
+    def note_work_owed(self, now: float) -> None:
+        for engine in self._server.engines.values():
+            if engine.busy_since is None:
+                engine.busy_since = now
+
+    def judge(
+        self, engines: Iterable[EngineState], now: float, *, has_metrics: bool = False
+    ) -> None:
+        """Call it only for a line that shows the stall: an idle server is silent too."""
+        server = self._server
+        if server.up_at is None or self.hang:
+            return
+        facts = [facts_of(server, engine, now) for engine in engines]
+        facts = [replace(each, has_metrics=has_metrics) for each in facts]
+        if match := first_match(server.policy.hangs, facts, {}):
+            stall = match.facts.engine.stall
+            self._matched = match, stall, stall.explained_at
+
+
+_SURELY_UP = {"statistics", "response"}
+_LIKELY_UP = {"ignore", "request_error", "hold"}  # a warm-up can print these too
+_SIGNS_OF_A_SERVER = {"phase", "raised", "start", "statistics", "shm_warning"}
+_SIGNS_OF_VLLM = {"signature", "listening"}
+_OWN_FRAME = re.compile(r"/vllm/.*\.(py|so)\b")
+_NAMED = re.compile(r"\bvllm\.[a-z]+\.|EngineCore|Engine core|EngineDead|POST /v1/")
+
+
+@dataclass
+class Latest:
+    """The numbers of the last lines that show the server going on."""
+
+    ordinary: int = 0  # start-up went about its work
+    tokens: int = 0
+    refusal: int = 0
+    successes: tuple[int, int] = (0, 0)
+
+
+def blank_views(policy: Policy) -> Callable[[], ServerState]:
+    """Of a launch of which nothing is known yet."""
+    unknown = Command(Launch(("vllm",)), policy.command_line)
+    return partial(
+        ServerState, policy, topology_of(unknown), Redactor(unknown, policy), launched_at=0
+    )
+
+
+class Start:
+    def __init__(self, server: ServerState, origin: str | None, first_line: int) -> None:
+        self.server, self.origin = server, origin
+        self.first_line = self.last_line = first_line
+        self.timeline, self.stalls, self.latest = PhaseClock(), Stalls(self.server), Latest()
+        self.is_server = False  # it prints what only vLLM prints
+        self.is_vllm = False  # that, or it may be a piece of vLLM's log
+        self.engines_started: set[str | None] = set()  # by the name in the prefix
+        self.openings: set[str] = set()  # the kinds of first line seen
+        self.phase_line: Quote | None = None  # the last that showed where start-up is
+        self._flags: Flags = {}
+        self._sized_by: tuple[object, ...] = ()  # what the topology was last worked out from
+
+    @property
+    def command(self) -> Command:
+        """The launch, as far as the log shows it."""
+        server = self.server
+        sizes = {
+            flag: (f"{n:.0f}",) for flag, n in server.settings.items() if flag.endswith("-size")
+        }
+        launch = launch_with({**sizes, **dict.fromkeys(sorted(server.switches), ()), **self._flags})
+        return Command(launch, server.policy.command_line, parse_version(server.version))
+
+    @property
+    def saw_start_up(self) -> bool:
+        server = self.server
+        return bool(server.furthest_phase or self.openings or server.listening_at is not None)
+
+    @property
+    def asked_to_stop(self) -> bool:
+        return self.timeline.stopped
+
+    @property
+    def is_over(self) -> bool:
+        errors = (error for engine in self.server.engines.values() for error in engine.errors)
+        return self.asked_to_stop or any(error.final for error in errors)
+
+    @property
+    def _prints_no_statistics(self) -> bool:
+        """Then no token will ever show."""
+        return "--disable-log-stats" in self._flags
+
+    def read(self, number: int, classified: ClassifiedLine) -> None:
+        server, kinds = self.server, classified.kinds
+        self.last_line = max(self.last_line, number)
+        if not self.is_server:
+            self._recognise(classified)
+        if self.asked_to_stop and not self._fails_at_first_hand(classified):
+            return
+        server.line_count = number
+        if server.up_at is None:
+            self._join_while_serving(kinds)
+        if "success" in kinds:
+            if self._prints_no_statistics:
+                self.stalls.note_success(self.timeline.now, *self.latest.successes)
+            self.latest.successes = self.latest.successes[1], number
+        if "refusal" in kinds:
+            self.latest.refusal = number
+        if classified.voice is not Origin.CLIENT:
+            self._take_in(number, classified)
+
+    def _fails_at_first_hand(self, classified: ClassifiedLine) -> bool:
+        """Deaths and lost peers are part of a stop. Other errors may have been saved late."""
+        policy = self.server.policy
+        signature = policy.signatures.get(classified.kinds.get("signature", ""))
+        if signature is None or "failed" in classified.kinds:
+            return False
+        return not policy.is_second_hand(signature)
+
+    def _recognise(self, classified: ClassifiedLine) -> None:
+        line, kinds = classified.line, classified.kinds.keys()
+        self.is_server = bool(line.place or line.name or kinds & _SIGNS_OF_A_SERVER)
+        self.is_server |= bool(_OWN_FRAME.search(line.text))
+        if self.is_server or kinds & _SIGNS_OF_VLLM or _NAMED.search(line.text):
+            self.is_vllm = True
+
+    def _join_while_serving(self, kinds: Mapping[str, str]) -> None:
+        """The excerpt begins after the server came up, or uvicorn's word of that is missing."""
+        if self.saw_start_up:
+            engine_is_ready = self.server.furthest_phase == len(self.server.policy.phases)
+            if kinds.keys() & _SURELY_UP or (engine_is_ready and "shm_warning" in kinds):
+                self._come_up(has_served=False)
+        elif kinds.keys() & (_SURELY_UP | _LIKELY_UP):
+            errors = {index: list(engine.errors) for index, engine in self.server.engines.items()}
+            self._come_up(has_served=True)
+            for index, earlier in errors.items():  # it was serving when it printed them
+                self.server.engines[index].errors = [as_if_serving(self.server, e) for e in earlier]
+
+    def _take_in(self, number: int, classified: ClassifiedLine) -> None:
+        server, line, kinds = self.server, classified.line, classified.kinds
+        own_words = classified.voice is Origin.SERVER or server.up_at is None
+        for (kind, name), groups in classified.meanings if own_words else ():
+            self._interpret(kind, name, groups, Quote(number, line.text))
+        if own_words and "engine_start" in kinds and len(self.engines_started) <= MAX_ENGINES:
+            self.engines_started.add(line.name)
+        members = server.members
+        note_name(server, line)  # first, so that an error finds its engine
+        if server.members is not members:
+            self._learn_topology()
+        take_in(server, self.timeline.now, classified)
+        if "setting" in kinds:
+            self._learn_topology()
+        if server.up_at is None:
+            self._follow_start_up(number, classified)
+        elif own_words and ("tokens" in kinds or "shm_warning" in kinds):
+            self.timeline.enter(server.stage.value, number)
+            if "shm_warning" in kinds:
+                self.stalls.judge(server.engines_of(server.author(line)), self.timeline.now)
+
+    def _follow_start_up(self, number: int, classified: ClassifiedLine) -> None:
+        line, kinds = classified.line, classified.kinds
+        if (line.level == "INFO" and line.place) or "phase" in kinds or "progress_bar" in kinds:
+            self.latest.ordinary = number
+        if "phase" in kinds and self.server.phase:
+            self.phase_line = Quote(number, line.text)
+            self.timeline.enter(self.server.phase, number)
+
+    def _interpret(self, kind: str, name: str, groups: Mapping[str, str], quote: Quote) -> None:
+        server, now = self.server, self.timeline.now
+        match kind:
+            case "start":
+                self.openings.add(name)
+            case "arguments":
+                self._flags = flags_in(groups.get("pairs", ""))
+                server.redact = Redactor(self.command, server.policy)
+                self._learn_topology()
+            case "listening" if server.up_at is None:
+                self._come_up(has_served=False)
+            case "tokens":
+                self.latest.tokens = quote.line
+                self.stalls.note_tokens(self._engine(whole_number(groups.get("engine"))), now)
+            case "statistics" if self.latest.tokens != quote.line:
+                engine = self._engine(whole_number(groups.get("engine")))
+                self.stalls.note_no_tokens(engine, now, groups, quote)
+            case "owed" if server.up_at is not None:
+                self.stalls.note_work_owed(now)
+            case "shutdown" if not self.is_over:
+                self.timeline.stopped = True
+
+    def _come_up(self, *, has_served: bool) -> None:
+        server, now = self.server, self.timeline.now
+        observe(server, now, Scraped(Reach.ANSWERED))
+        for engine in server.engines.values():
+            engine.first_token_at = now if has_served or self._prints_no_statistics else None
+        self.timeline.enter(server.stage.value, server.line_count)
+
+    def _engine(self, index: int | None) -> EngineState:
+        server, index = self.server, min(index or 0, MAX_ENGINES)
+        if index not in server.engines:
+            server.engines[index] = EngineState(
+                index, self.timeline.now, first_token_at=server.first_token_at
+            )
+        return server.engines[index]
+
+    def _learn_topology(self) -> None:
+        server = self.server
+        known = self._flags, len(server.settings), len(server.switches), server.version
+        if known != self._sized_by:
+            self._sized_by = known
+            topology = replace(topology_of(self.command), all_local=False)
+            if topology != server.topology:
+                server.topology = topology
+                server.identify_processes()
+        for member in server.members.values():
+            self._engine(member.engine)

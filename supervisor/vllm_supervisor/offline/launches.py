@@ -1,0 +1,184 @@
+"""Tell apart the starts of a server in a log that is still being written.
+
+Roughly how much memory a start holds. Each part has a bound, but they multiply.
+
+Tell apart the programs in a saved log, and the starts of each.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
+
+from vllm_supervisor.detect.engine import Trust
+from vllm_supervisor.detect.errors import (
+    ClassifiedLine,
+    Origin,
+    classify,
+    errors_of,
+    note_companion_line,
+)
+from vllm_supervisor.detect.state import ServerState
+from vllm_supervisor.logfiles.entries import Entry
+from vllm_supervisor.model.diagnosis import CoreCause, LogReport, StartReport, Verdict
+from vllm_supervisor.offline.diagnose import conclude
+from vllm_supervisor.offline.launch import Start, blank_views
+from vllm_supervisor.policy.schema import Policy
+
+OVERHEAD = 1000  # bytes for a process, an engine or an error, apart from its text
+
+
+def weight_of(server: ServerState) -> int:
+    engines = server.engines.values()
+    warnings = (each for engine in engines for each in engine.stall.shm_warnings.values())
+    quotes = [error.quote for error in errors_of(engines, Trust.UNTRUSTED)]
+    quotes += (quote for _, quote in chain.from_iterable(warnings))
+    texts = chain(
+        *server.last_lines.values(), server.bars.values(), (quote.text for quote in quotes)
+    )
+    objects = len(server.last_lines) + len(engines) + len(quotes) + len(server.line_shapes) // 16
+    return OVERHEAD * objects + sum(map(str.__sizeof__, texts))
+
+
+MAX_STARTS = 200  # the latest are listed
+MAX_ORIGINS = 256
+MAX_WEIGHT = 32 << 20  # bytes, of all open starts
+_ABOUT_OTHERS = {"systemd", "kernel"}  # their lines are about whichever server is running
+_LONGEST_STOP = 120  # seconds, after which a line is no longer part of it
+_BEGINNINGS = {"start", "engine_start", "listening"}
+_GRAVITY = [Verdict.INCONCLUSIVE, Verdict.HEALTHY, Verdict.HUNG, Verdict.FAILED]
+
+
+class LogReader:
+    def __init__(self, policy: Policy) -> None:
+        self._blank_view = blank_views(policy)
+        self._open: dict[str | None, Start] = {}  # by origin
+        self._origin: str | None = None
+        self._server: Start | None = None  # that spoke last
+        self._closed: deque[StartReport] = deque(maxlen=MAX_STARTS)
+        self._closed_count = 0
+        self._unweighed = 0  # bytes that the latest lines may have added
+
+    def read(self, entry: Entry) -> None:
+        self._unweighed += OVERHEAD + entry.text.__sizeof__()
+        if self._unweighed > MAX_WEIGHT // 2:
+            self._lighten()
+        if entry.origin in _ABOUT_OTHERS and self._server:
+            self._read_about(self._server, entry)
+            return
+        if entry.origin is not None:
+            self._origin = entry.origin
+        start = self._open.get(self._origin) or self._begin(entry)
+        start.timeline.move_to(entry.at)
+        for classified in classify(start.server, start.timeline.now, entry.text):
+            if begins_anew(start, classified):
+                start = self._begin(entry)
+                start.timeline.move_to(entry.at)
+            start.read(entry.number, classified)
+        if start.is_server:
+            self._server = start
+        elif self._server and start.origin and not self._server.asked_to_stop:
+            _note_companion(self._server, start.origin, entry)
+
+    def report(self) -> LogReport | None:
+        """None if nothing in the log comes from vLLM."""
+        starts = [s for s in self._open.values() if s.is_server]
+        lasts = [conclude(s) for s in starts or self._open.values() if s.is_vllm]
+        if not lasts and not self._closed:
+            return None
+        lasts = lasts or [self._closed.pop()]
+        listed = sorted([*self._closed, *lasts], key=lambda report: report.first_line)
+        unlisted = max(self._closed_count - MAX_STARTS, 0)
+        return LogReport(max(lasts, key=_gravity), tuple(listed), unlisted)
+
+    def _read_about(self, server: Start, entry: Entry) -> None:
+        """A whole system's journal also tells of other services."""
+        names = ["vllm", "python", "nvrm", *filter(None, [server.origin])]
+        if len(self._open) == 1 or any(name.lower() in entry.text.lower() for name in names):
+            for classified in classify(server.server, start.timeline.now, entry.text):
+                server.read(entry.number, classified)
+
+    def _lighten(self) -> None:
+        """The quietest programs first lose their latest lines, and then end where they are."""
+        self._unweighed = 0
+        starts = sorted(self._open.values(), key=lambda start: start.last_line)
+        excess = sum(weight_of(start.server) for start in starts) - MAX_WEIGHT
+        for start in starts:
+            if excess > 0:
+                excess -= weight_of(start.server)
+                for lines in start.server.last_lines.values():
+                    lines.clear()
+                excess += weight_of(start.server)
+        for start in starts[:-1]:
+            if excess > 0:
+                excess -= weight_of(start.server)
+                self._close(start.origin)
+
+    def _begin(self, entry: Entry) -> Start:
+        self._close(self._origin)
+        if len(self._open) >= MAX_ORIGINS:
+            # A crowd of other programs must not push out the server.
+            self._close(min(self._open.values(), key=attrgetter("is_server", "last_line")).origin)
+        start = self._open[self._origin] = Start(self._blank_view(), self._origin, entry.number)
+        return start
+
+    def _close(self, origin: str | None) -> None:
+        if (start := self._open.pop(origin, None)) and start.is_server:
+            self._closed.append(conclude(start))
+            self._closed_count += 1
+
+
+def _note_companion(start: Start, origin: str, entry: Entry) -> None:
+    """The view adds up the lines of its logs to order errors. Here all are lines of one file."""
+    server = start.server
+    server.line_count, server.companion_line_counts[origin] = 0, entry.number - 1
+    note_companion_line(server, start.timeline.now, origin, entry.text)
+    server.companion_line_counts.clear()
+
+
+def _gravity(report: StartReport) -> tuple[bool, int, bool, int]:
+    """Of servers that failed together, the first to say why."""
+    explained = report.cause not in (None, CoreCause.UNKNOWN)
+    first = -report.evidence[0].line if report.evidence else report.last_line
+    return report.cause is not None, _GRAVITY.index(report.verdict), explained, first
+
+
+def begins_anew(start: Start, classified: ClassifiedLine) -> bool:
+    server, kinds = start.server, classified.kinds
+    if (start.timeline.since_stop or 0) > _LONGEST_STOP:
+        return True
+    if classified.voice is Origin.CLIENT or kinds.keys().isdisjoint(_BEGINNINGS):
+        return False
+    ended = start.is_over or server.up_at is not None
+    if "start" in kinds:
+        erred = any(engine.errors for engine in server.engines.values())
+        past_launch = server.phase not in (None, next(iter(server.policy.phases), None))
+        return ended or erred or past_launch or kinds["start"] in start.openings
+    if "engine_start" in kinds:  # one for each engine of a start
+        again = classified.line.name in start.engines_started and (
+            ended or server.topology.data == 1
+        )
+        return again or server.up_at is not None or (ended and not start.engines_started)
+    return start.is_over or start.stalls.hang is not None  # each API server says that it listens
+
+
+class LiveLog:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy  # for the next start
+        self.start = Start(blank_views(policy)(), None, 1)
+
+    def read(self, at: float, lines: Sequence[str]) -> Iterator[tuple[Start, list[str]]]:
+        """The lines, by the start that they belong to."""
+        own: list[str] = []
+        self.start.timeline.move_to(at)
+        for line in lines:
+            for classified in classify(self.start.server, self.start.timeline.now, line):
+                if begins_anew(self.start, classified):
+                    if own:
+                        yield self.start, own
+                    self.start, own = Start(blank_views(self.policy)(), None, 1), []
+                    self.start.timeline.move_to(at)
+                self.start.read(self.start.last_line + 1, classified)
+            own.append(line)
+        if own:
+            yield self.start, own

@@ -1,0 +1,59 @@
+"""Run a recording through a policy, and see what it decides."""
+
+from dataclasses import replace
+
+from vllm_supervisor.control.step import step
+from vllm_supervisor.control.target import Target
+from vllm_supervisor.model.actions import SaveIncident
+from vllm_supervisor.model.incident import Checkpoint, Recording, Replayed, Unkept
+from vllm_supervisor.model.observations import Observation, Tick
+from vllm_supervisor.model.states import State
+from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.recover.history import adopt
+from vllm_supervisor.recover.stored import recalled
+from vllm_supervisor.vllm.secrets import launch_id
+
+
+def replay(recording: Recording, policy: Policy) -> Replayed:
+    """Up to the first verdict: what would have followed another action was never seen."""
+    set_up = recording.set_up
+    # The probes were sent when they were. Other timing would wait for answers that never come.
+    timing = {k: v for k, v in set_up.probes.items() if k in type(policy.probes).model_fields}
+    policy = policy.model_copy(update={"probes": policy.probes.model_copy(update=timing)})
+    target = Target(
+        set_up.target, policy, set_up.launch, has_url=set_up.has_url, stays_alive=set_up.stays_alive
+    )
+    target.nodes = set_up.nodes
+    whole, suspect_at = True, None
+    for at, entry in recording.entries:
+        if isinstance(entry, Checkpoint):
+            _resume(target, entry, at)
+            whole = whole and entry.calm
+        elif isinstance(entry, Unkept):
+            if target.server:
+                target.server.line_count += entry.count
+        else:
+            for action in step(target, Observation(at, target.generation, entry)):
+                if isinstance(action, SaveIncident):
+                    return Replayed(action.incident, suspect_at, target.state, target.reason, whole)
+            suspect_at = target.since if target.state is State.SUSPECT else None
+    return Replayed(None, suspect_at, target.state, target.reason, whole)
+
+
+def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
+    # Without its secrets the launch may have another digest.
+    then, now = checkpoint.history.launch_id, launch_id(target.command)
+    served = tuple(
+        replace(each, launch_id=now) if each.launch_id == then else each
+        for each in checkpoint.history.served
+    )
+    history = replace(checkpoint.history, launch_id=now, served=served)
+    target.history = adopt(recalled(history, target.command, target.policy), now, target.policy, at)
+    if (server := target.server) is None:
+        step(target, Observation(at, target.generation, Tick()))  # launches it
+        return
+    target.ticked_at = None
+    server.line_count, server.held = checkpoint.line_count, checkpoint.held
+    for engine in server.engines.values():
+        engine.canary_sent_at = None
+    server.restart_clocks(at)

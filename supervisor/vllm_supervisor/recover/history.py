@@ -1,0 +1,253 @@
+"""What a failure says of the remedies in effect: which to take back, and which to keep.
+
+What a target's history gains and forgets between failures.
+"""
+
+from dataclasses import dataclass, replace
+
+from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
+from vllm_supervisor.model.history import Applied, Case, ClearedStall, Failure, History, Served
+from vllm_supervisor.model.launch import IMAGE, Launch
+from vllm_supervisor.model.states import Stage, duration
+from vllm_supervisor.policy.schema import Patience, Policy
+from vllm_supervisor.recover.ladder import is_in_effect, permitted
+from vllm_supervisor.vllm.command import Command
+
+
+def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:
+    """A stored history, less what no longer holds for this launch, policy and clock."""
+    if history.launch_id != launch_id:
+        served, hold = history.served, history.hold
+        return History(launch_id, history.restarts, history.last_cause, served=served, hold=hold)
+    cases = tuple(case for case in history.cases if case.failure.cause in policy.causes)
+    return replace(
+        history,
+        recent_restarts=tuple(min(at, now) for at in history.recent_restarts),
+        cases=cases,
+        remedies=tuple(
+            applied
+            for applied in history.remedies
+            if permitted(applied.remedy, policy)
+            and applied.against.cause in policy.causes
+            and not applied.change.lacks_a_secret
+        ),
+    )
+
+
+def afresh(history: History) -> History:
+    """No remedies and a full budget. What is known of the server itself stays."""
+    return replace(
+        history, gave_up=None, recent_restarts=(), failed_starts=0, remedies=(), cases=()
+    )
+
+
+def as_running(history: History, running: Command) -> History:
+    """Less the remedies that were decided on but never reached the server. They stay untried."""
+    for applied in history.remedies:
+        if not is_in_effect(applied, running):
+            history = replace(history, remedies=tuple(a for a in history.remedies if a != applied))
+            if case := case_for(history, applied.against):
+                tried = tuple(name for name in case.tried if name != applied.remedy)
+                computed = {name: c for name, c in case.computed.items() if name in tried}
+                history = with_case(history, replace(case, tried=tried, computed=computed))
+    return history
+
+
+def case_for(history: History, failure: Failure) -> Case | None:
+    return next((case for case in history.cases if case.failure == failure), None)
+
+
+def with_case(history: History, case: Case) -> History:
+    others = (other for other in history.cases if other.failure != case.failure)
+    return replace(history, cases=(*others, case))
+
+
+def after_serving(history: History, token_seconds: float) -> History:
+    """The launch serves, and has given tokens over a span of `token_seconds`."""
+    remedies = []
+    for applied in history.remedies:
+        proven = applied.proven or 0 < token_seconds >= applied.probation
+        if proven and not applied.proven and (case := case_for(history, applied.against)):
+            history = with_case(history, replace(case, last_at=None))
+        remedies.append(replace(applied, ran_as_far=True, proven=proven))
+    return replace(history, remedies=tuple(remedies), failed_starts=0)
+
+
+def after_first_token(history: History, command: str, image: str | None, now: float) -> History:
+    others = [s for s in history.served if not _is_present(s, history) or s.image != image]
+    since = next((last.since for last in history.served[-1:] if last not in others), now)
+    present = Served(history.launch_id, history.version, command, since, image)
+    return replace(history, served=(*others[-1:], present))
+
+
+def last_image(history: History, launch: Launch, policy: Policy, now: float) -> str | None:
+    """The last other image that served, while the user's is still new."""
+    image = launch.container.get(IMAGE)
+    ages = [now - served.since for served in history.served if served.image == image]
+    if image is None or max(ages, default=0) > policy.recovery.recurrence:
+        return None
+    return next((s.image for s in reversed(history.served) if s.image not in (image, None)), None)
+
+
+def way_back(history: History, policy: Policy, now: float) -> str | None:
+    """The last other launch that served, while the present one is still new."""
+    others = [served for served in history.served if not _is_present(served, history)]
+    ages = [now - served.since for served in history.served if _is_present(served, history)]
+    if not others or max(ages, default=0) > policy.recovery.recurrence:
+        return None
+    last = others[-1]
+    version = f"vLLM {last.version}, " if last.version else ""
+    began = f"from {duration(max(now - last.since, 0))} ago"
+    config = ", with its --config file as it was" if " --config " in last.command else ""
+    return f"Go back to the last launch that served ({version}{began}{config}): {last.command}"
+
+
+def has_served(history: History) -> bool:
+    """This launch, with this version of vLLM."""
+    return any(_is_present(served, history) for served in history.served)
+
+
+def _is_present(served: Served, history: History) -> bool:
+    return served.launch_id == history.launch_id and history.version in (served.version, None)
+
+
+def after_cleared_stall(
+    history: History, stage: Stage, seconds: float, rule: Patience, now: float
+) -> History:
+    if seconds < rule.shortest or seconds <= _remembered(history, rule, now).get(stage, 0):
+        return history
+    stalls = {**history.cleared_stalls, stage: ClearedStall(seconds, now)}
+    return replace(history, cleared_stalls=stalls)
+
+
+def patience(history: History, rule: Patience, now: float) -> dict[Stage, float]:
+    """For each stage, how long an unexplained stall must last to outdo those that cleared."""
+    remembered = _remembered(history, rule, now)
+    return {
+        stage: min(seconds * rule.factor, rule.longest) for stage, seconds in remembered.items()
+    }
+
+
+def _remembered(history: History, rule: Patience, now: float) -> dict[Stage, float]:
+    stalls = history.cleared_stalls.items()
+    return {stage: s.seconds for stage, s in stalls if now - s.at < rule.forget_after}
+
+
+@dataclass(frozen=True)
+class Lesson:
+    history: History  # less the remedies that have failed
+    case: Case  # to work on: this failure's, or that for which a harmful remedy was meant
+    is_repeat: bool
+    note: str | None = None
+
+
+def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> Lesson:
+    history = _after_failure(history, diagnosis, policy, now)
+    blamed = _blame_remedies(diagnosis, history, policy)
+    return blamed or _judge_remedies(diagnosis, history, policy, now)
+
+
+def _after_failure(history: History, diagnosis: Diagnosis, policy: Policy, now: float) -> History:
+    goes_on = history.failed_starts and history.last_cause == diagnosis.cause
+    return replace(
+        history,
+        remedies=tuple(
+            _after_launch(each, diagnosis, history) if _may_cause(each, diagnosis, policy) else each
+            for each in history.remedies
+        ),
+        failing_since=(history.failing_since or now) if goes_on else now,
+        failed_starts=0 if diagnosis.stage is Stage.SERVING else history.failed_starts + 1,
+        last_cause=diagnosis.cause,
+    )
+
+
+def _blame_remedies(diagnosis: Diagnosis, history: History, policy: Policy) -> Lesson | None:
+    """If remedies for another failure brought this one about, take them back for good."""
+    failure = Failure(diagnosis.cause, diagnosis.stage)
+    harmful = _harmful([a for a in history.remedies if a.against != failure], diagnosis, policy)
+    for applied in harmful:
+        if case := case_for(history, applied.against):
+            history = with_case(history, replace(case, harmful=(*case.harmful, applied.remedy)))
+    if not harmful or not (case := case_for(history, harmful[-1].against)):
+        return None
+    note = f"taking back {_names(harmful)}, with which the server failed sooner"
+    return Lesson(_without(history, harmful), case, not harmful[-1].proven, note)
+
+
+def _judge_remedies(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> Lesson:
+    """Take back what did not help against this failure."""
+    failure = Failure(diagnosis.cause, diagnosis.stage)
+    case = case_for(history, failure) or Case(failure, diagnosis.progress, last_at=None)
+    on_trial = [a for a in history.remedies if a.against == failure and not (a.proven or a.helped)]
+    useless = [] if _has_moved_on(case, diagnosis, policy) else on_trial
+    kept = (a for a in history.remedies if a not in useless)
+    remedies = tuple(replace(a, helped=True) if a in on_trial else a for a in kept)
+    recent = case.last_at is not None and now - case.last_at <= policy.recovery.recurrence
+    if case.last_at is not None and not recent and not on_trial:  # it may work this time
+        case = Case(failure, diagnosis.progress, last_at=None)
+    if on_trial and not useless:  # what did nothing for the first fault may cure the second
+        in_effect = {applied.remedy for applied in remedies}
+        case = replace(case, tried=tuple(name for name in case.tried if name in in_effect))
+        case = replace(case, computed={n: c for n, c in case.computed.items() if n in in_effect})
+    case = replace(
+        case,
+        progress=diagnosis.progress,
+        last_at=now,
+        served_for=diagnosis.served_for,
+        signature=diagnosis.signature,
+        # The next rung builds on the launch without the useless remedies, so its numbers hold.
+        numbers=case.numbers if useless else diagnosis.numbers,
+    )
+    history = replace(with_case(history, case), remedies=remedies)
+    note = f"taking back {_names(useless)}, which did not help" if useless else None
+    return Lesson(history, case, recent or bool(on_trial), note)
+
+
+def _has_moved_on(case: Case, diagnosis: Diagnosis, policy: Policy) -> bool:
+    """One cause can cover two faults: the launch now gets further, or needs another ladder."""
+    stage, cause = diagnosis.stage, diagnosis.cause
+    before, after = (policy.treatment(cause, s) for s in (case.signature, diagnosis.signature))
+    return diagnosis.progress > case.progress or before.ladder_at(stage) != after.ladder_at(stage)
+
+
+def _may_cause(applied: Applied, diagnosis: Diagnosis, policy: Policy) -> bool:
+    """No remedy takes the hub down. But one can ask for GPU memory that others hold."""
+    cause = policy.treatment(diagnosis.cause, diagnosis.signature)
+    cures = (policy.remedies[name] for name in cause.ladder_at(diagnosis.stage))
+    relevant = {setting for remedy in cures for setting in remedy.settings}
+    return not cause.outside or not relevant.isdisjoint(applied.change.settings())
+
+
+def _after_launch(applied: Applied, diagnosis: Diagnosis, history: History) -> Applied:
+    case = case_for(history, applied.against)
+    if applied.ran_as_far or not diagnosis.progress:  # 0: nothing was started
+        return applied
+    if case and diagnosis.progress < case.progress:
+        return replace(applied, setbacks=applied.setbacks + 1)
+    return replace(applied, ran_as_far=True)
+
+
+def _harmful(remedies: list[Applied], diagnosis: Diagnosis, policy: Policy) -> list[Applied]:
+    if diagnosis.refused:
+        return [applied for applied in remedies if applied.remedy == diagnosis.refused]
+    if diagnosis.cause == CoreCause.RECREATE_FAILED:
+        return [a for a in remedies if not a.ran_as_far] or remedies
+    cause = policy.treatment(diagnosis.cause, diagnosis.signature)
+    if cause.flags_at_fault:  # even a proven remedy's: vLLM may have been upgraded since
+        quoted = " ".join(quote.text for quote in diagnosis.quotes).replace("_", "-")
+        names = [[flag[2:].partition(".")[0] for flag in a.change.flags] for a in remedies]
+        pairs = zip(remedies, names, strict=True)
+        if named := [a for a, flags in pairs if any(flag in quoted for flag in flags)]:
+            return named
+    # One early failure may be bad luck, if it is of a kind that passes.
+    enough = 2 if cause.restart_helps(diagnosis.stage) else 1
+    suspects = (a for a in remedies if _may_cause(a, diagnosis, policy))
+    return [a for a in suspects if diagnosis.progress and not a.ran_as_far and a.setbacks >= enough]
+
+
+def _without(history: History, remedies: list[Applied]) -> History:
+    return replace(history, remedies=tuple(a for a in history.remedies if a not in remedies))
+
+
+def _names(remedies: list[Applied]) -> str:
+    return " and ".join(applied.remedy for applied in remedies)

@@ -1,0 +1,350 @@
+"""A container's flags cannot change, so a remedy needs a replacement.
+
+It takes the original's place in a swap whose every step can be repeated:
+
+1. Write the swap down, with the original's whole definition.
+2. Create the incoming container under another name. It now holds the volumes too.
+3. Stop the outgoing one.
+4. Park it under another name if it is the user's original, or else remove it.
+5. Give the incoming one the name, and write down that the swap is over.
+
+One that was cut short is undone if the outgoing container runs, and is otherwise finished.
+
+The request that creates a container which differs from the user's only in its launch.
+"""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from http import HTTPStatus
+
+from vllm_supervisor.model.launch import IMAGE, IPC, SHM_SIZE, Launch
+from vllm_supervisor.model.ownership import Document, Swap
+from vllm_supervisor.runtimes.docker.client import SLOW, Refused
+from vllm_supervisor.runtimes.docker.container import Container
+from vllm_supervisor.runtimes.docker.ownership import ContainerOwner, Survived
+from vllm_supervisor.system.waiting import wait_until
+
+# Docker copies these from the image into each container, where they look like the user's.
+_FROM_IMAGE = ("User", "WorkingDir", "Healthcheck", "StopSignal", "Shell")
+_ASKED_OF_A_NETWORK = ("IPAMConfig", "Links", "DriverOpts", "GwPriority")
+
+
+def digest(launch: Launch, original: Container) -> str:
+    """Empty for the user's own launch."""
+    ours, theirs = (
+        json.dumps([each.argv, dict(each.env), dict(each.container)], sort_keys=True)
+        for each in (launch, original.launch)
+    )
+    return "" if ours == theirs else hashlib.sha256(ours.encode()).hexdigest()[:16]
+
+
+def blueprint(
+    launch: Launch, original: Container, latest: Container, images: Mapping[str, Document | None]
+) -> Document:
+    """`latest` has what the operator has changed since: limits, restart policy and networks.
+
+    `images` has what the original's image is by its name and by its id, and the launch's by its id.
+    """
+    config, image_id = original.config, launch.container[IMAGE]
+    by_name = images[config["Image"]]
+    if not by_name or by_name["Id"] != image_id:  # the tag may have moved on
+        config["Image"] = image_id
+    config |= _command(launch.argv, config)
+    config["Env"] = _variables(launch.env, config.get("Env") or [])
+    leaving, coming = (
+        (images[each] or {}).get("Config") or {} for each in (original.document["Image"], image_id)
+    )
+    if image_id != original.document["Image"]:
+        config = _less_image(config, leaving, coming)
+    if not config["Entrypoint"] and coming.get("Entrypoint"):
+        config["Entrypoint"] = [""]  # or Docker would put the image's back
+
+    host = latest.host_config | _volumes(latest)
+    host["ShmSize"] = int(launch.container.get(SHM_SIZE) or original.host_config["ShmSize"])
+    if IPC in launch.container:
+        host["IpcMode"] = launch.container[IPC]
+        host["SecurityOpt"] = original.host_config["SecurityOpt"]  # Docker adds one for `host`
+    if config["Hostname"] == original.id[:12] or host.get("UTSMode") == "host":
+        config["Hostname"] = ""
+    if latest.shares("NetworkMode"):  # Docker fills these in, and then refuses them
+        config |= {"Hostname": "", "ExposedPorts": None}
+    return config | {"HostConfig": host, "NetworkingConfig": {"EndpointsConfig": _networks(latest)}}
+
+
+def _command(argv: Sequence[str], config: Document) -> Document:
+    """Each word stays in the half that it was in."""
+    entrypoint, command = list(config.get("Entrypoint") or ()), list(config.get("Cmd") or ())
+    words = list(argv)
+    cut = max(n for n in range(len(entrypoint) + 1) if words[:n] == entrypoint[:n])
+    if cut < len(entrypoint) and words[(end := len(words) - len(command)) :] == command:
+        cut = end
+    return {"Entrypoint": words[:cut] or None, "Cmd": words[cut:] or None}
+
+
+def _variables(wanted: Mapping[str, str], before: Sequence[str]) -> list[str]:
+    """A name without a value keeps the image's from coming back."""
+    names = dict.fromkeys([*(entry.partition("=")[0] for entry in before), *wanted])
+    return [f"{name}={wanted[name]}" if name in wanted else name for name in names]
+
+
+def _less_image(config: Document, leaving: Document, coming: Document) -> Document:
+    """An old image must not run with a new one's PATH, CUDA version or entrypoint."""
+    config = {k: v for k, v in config.items() if k not in _FROM_IMAGE or v != leaving.get(k)}
+    config["Env"] = [entry for entry in config["Env"] if entry not in (leaving.get("Env") or ())]
+    labels, built_in = config.get("Labels") or {}, leaving.get("Labels") or {}
+    config["Labels"] = {name: v for name, v in labels.items() if built_in.get(name) != v}
+    if config["Entrypoint"] == (leaving.get("Entrypoint") or None):
+        config["Entrypoint"] = coming.get("Entrypoint")
+        if config["Cmd"] == (leaving.get("Cmd") or None):
+            config["Cmd"] = coming.get("Cmd")
+    return config
+
+
+def _volumes(container: Container) -> Document:
+    """Anonymous volumes are asked for by name, or the new container would get empty ones."""
+    host = container.host_config
+    in_use = {
+        mount["Destination"]: mount["Name"]
+        for mount in container.document["Mounts"]
+        if mount["Type"] == "volume"
+    }
+    binds = [bind for bind in host.get("Binds") or () if ":" in bind]
+    mounts = [
+        mount | {"Source": in_use[_path(mount["Target"])]}
+        if not mount.get("Source") and _path(mount["Target"]) in in_use
+        else mount
+        for mount in host.get("Mounts") or ()
+    ]
+    given = {_path(bind.split(":")[1]) for bind in binds} | {_path(m["Target"]) for m in mounts}
+    mounts += [
+        {"Type": "volume", "Source": mount["Name"], "Target": mount["Destination"]}
+        | ({} if mount["RW"] else {"ReadOnly": True})
+        for mount in container.document["Mounts"]
+        if mount["Type"] == "volume" and mount["Destination"] not in given
+    ]
+    return {"Binds": binds or None, "Mounts": mounts or None}
+
+
+def _path(text: str) -> str:
+    return text.rstrip("/")
+
+
+def _networks(container: Container) -> dict[str, Document]:
+    """The first is the one to create it on."""
+    mode = container.host_config.get("NetworkMode") or ""
+
+    def is_first(name: str) -> bool:
+        network_id = container.networks[name].get("NetworkID") or ""
+        return name == {"default": "bridge"}.get(mode, mode) or network_id.startswith(mode)
+
+    def asked(endpoint: Document) -> Document:
+        aliases = [alias for alias in endpoint.get("Aliases") or () if alias != container.id[:12]]
+        return {key: endpoint.get(key) for key in _ASKED_OF_A_NETWORK} | {
+            "Aliases": aliases or None
+        }
+
+    names = sorted(container.networks, key=is_first, reverse=True)
+    return {name: asked(container.networks[name]) for name in names}
+
+
+_COMPOSE = (
+    "com.docker.compose.config-hash"  # its other labels are also on the images that it builds
+)
+
+
+class SwapFailed(Exception):
+    """The message says why. The container is as it was."""
+
+
+class Replacer:
+    def __init__(self, owner: ContainerOwner) -> None:
+        self.owner, self._engine, self._name = owner, owner.engine, owner.name
+
+    async def holder(self) -> Container | None:
+        """The container that bears the name, once any swap that was cut short is settled."""
+        if swap := self.owner.ownership.swap:
+            await self._resume(swap)
+        holder = await self._engine.named(self._name)
+        if holder and not self.owner.is_new(holder):
+            self.owner.latest = holder
+        return holder
+
+    async def lasting_holder(self) -> Container | None:
+        """As `holder`, once any removal that is under way is over."""
+        if (holder := await self.holder()) and holder.is_going:
+            await self.wait_until_gone(holder)
+            return await self.holder()
+        return holder
+
+    def carries(self, launch: Launch, holder: Container) -> bool:
+        return digest(launch, self.owner.original or holder) == self.owner.ownership.made_for
+
+    def is_original(self, launch: Launch, holder: Container) -> bool:
+        return not digest(launch, self.owner.original or holder)
+
+    async def put_to_rest(self, holder: Container | None, launch: Launch, grace: float) -> None:
+        """Leave it stopped, and with this launch if that can be done."""
+        fleeting = holder is None or holder.is_fleeting
+        if fleeting or (holder and not self.carries(launch, holder)):
+            with suppress(SwapFailed):
+                await self.swap(launch, grace)
+                return
+        if holder and holder.state["Running"] and not fleeting:
+            await self.owner.stop(holder, grace)
+
+    async def restore(self) -> None:
+        """Put the original back, running if its replacement was."""
+        holder, owner = await self.holder(), self.owner
+        if not (owner.original and owner.ownership.made_for) or owner.is_new(holder):
+            return
+        was_running = holder is not None and holder.state["Running"]
+        owed_after = owner.ownership.owes_start and not was_running
+        await owner.note(owes_start=was_running or owed_after)
+        try:
+            original = await self.swap(owner.original.launch, owner.timing().grace)
+        except SwapFailed:
+            await owner.note(owes_start=owed_after)
+            raise
+        if was_running:
+            await self._engine.post(f"containers/{original.id}/start")
+        await owner.note(owes_start=owed_after)
+
+    async def swap(self, launch: Launch, grace: float) -> Container:
+        """Leave a stopped container with this launch under the name, which may have none."""
+        owner, before = self.owner, self.owner.ownership
+        assert owner.latest
+        if (outgoing := await self._engine.inspect(before.current)) and outgoing.name != self._name:
+            raise SwapFailed(f"{self._name} has been renamed to {outgoing.name}")
+        original = owner.original or owner.latest
+        made_for = digest(launch, original)
+        if not made_for and (parked := await self._engine.named(self._parking_name(original))):
+            swap = Swap(before.current, parked.name, made_for, None)
+        else:
+            names = original.config["Image"], original.document["Image"], launch.container[IMAGE]
+            images = {name: await self._engine.get(f"images/{name}/json") for name in names}
+            body = blueprint(launch, original, owner.latest, images)
+            swap = Swap(before.current, f"{self._name}-next-{secrets.token_hex(6)}", made_for, body)
+        if not await owner.note(original=original.document, swap=swap):
+            owner.ownership = before
+            raise SwapFailed("the state directory cannot hold the original's definition")
+        return await self._finish(swap, grace)
+
+    async def _resume(self, swap: Swap) -> None:
+        outgoing = await self._engine.inspect(swap.outgoing)
+        holder = await self._engine.named(self._name)
+        if holder and holder.id not in (swap.outgoing, swap.arrival):
+            await self._undo(swap, "the user has made a new container meanwhile")
+        elif outgoing and outgoing.name not in (self._name, self._parking_name(outgoing)):
+            await self._undo(swap, "the user has renamed the container meanwhile")
+        elif outgoing and outgoing.is_running and not await self._is_stopping(outgoing):
+            await self._undo(swap, "it was cut short, and the container is running")
+        else:
+            self.owner.tell("recreate", "finishing a recreate that was cut short")
+            with suppress(SwapFailed, Survived):
+                await self._finish(swap, self.owner.timing().failed_grace)
+
+    async def _is_stopping(self, container: Container) -> bool:
+        """Whether our request to stop it has reached the engine."""
+        asked = self.owner.ownership.stopping == container.run
+        return asked and (await self.owner.fate_of(container)).was_asked
+
+    async def _finish(self, swap: Swap, grace: float) -> Container:
+        owner = self.owner
+        try:
+            # An engine that restarts clears away stopped containers that were made with --rm.
+            if not (incoming := swap.arrival and await self._engine.inspect(swap.arrival)):
+                incoming = await self._create(swap)
+                await owner.note(swap=(swap := replace(swap, arrival=incoming.id)))
+            outgoing = await self._engine.inspect(swap.outgoing)
+            if outgoing and outgoing.state["Running"]:
+                await owner.stop(outgoing, grace)
+            await self._retire(swap.outgoing)
+            if swap.body is None:
+                await self._restore_restart_policy(incoming)
+            if incoming.name != self._name:
+                await self._engine.post(f"containers/{incoming.id}/rename", name=self._name)
+        except (Refused, Survived) as error:
+            await self._undo(swap, str(error))
+            raise error if isinstance(error, Survived) else SwapFailed(error) from None
+        owner.latest = incoming = await self._engine.inspect(incoming.id) or incoming
+        await owner.note(
+            current=incoming.id,
+            made_for=swap.made_for,
+            original=owner.ownership.original if swap.made_for or incoming.removes_itself else None,
+            stopping=incoming.run if incoming.started_at and not incoming.is_running else "",
+            swap=None,
+        )
+        what = "a replacement with the remedies" if swap.made_for else "the original"
+        owner.tell("recreate", f"{what} now bears the name, as {incoming.id[:12]}")
+        return incoming
+
+    async def _create(self, swap: Swap) -> Container:
+        """Old engines take one network at creation, and the others later."""
+        networks: list[tuple[str, Document]] = []
+        if swap.body:
+            networks = list(swap.body["NetworkingConfig"]["EndpointsConfig"].items())
+            if not await self._engine.named(swap.incoming):
+                first = {"NetworkingConfig": {"EndpointsConfig": dict(networks[:1])}}
+                await self._engine.post("containers/create", swap.body | first, name=swap.incoming)
+        if not (incoming := await self._engine.named(swap.incoming)):
+            raise Refused(HTTPStatus.NOT_FOUND, f"{swap.incoming} has been removed")
+        for network, endpoint in networks[1:]:
+            if network not in incoming.networks:
+                request = {"Container": incoming.id, "EndpointConfig": endpoint}
+                await self._engine.post(f"networks/{network}/connect", request)
+        return incoming
+
+    async def _retire(self, container_id: str) -> None:
+        """Compose would take a parked container for a second replica; its file is the original."""
+        if not (container := await self._engine.inspect(container_id)):
+            return
+        if container.is_going and await self.wait_until_gone(container):
+            return
+        if (
+            not self._is_the_user_s(container)
+            or _COMPOSE in container.labels
+            or container.removes_itself
+        ):
+            await self._engine.remove(container.id)
+        elif container.name != (name := self._parking_name(container)):
+            await self._set_restart_policy(container, {"Name": "no"})  # or it would wake up beside
+            await self._engine.post(f"containers/{container.id}/rename", name=name)
+
+    async def wait_until_gone(self, container: Container) -> bool:
+        async def is_gone() -> bool:
+            return not await self._engine.inspect(container.id)
+
+        return await wait_until(is_gone, SLOW)
+
+    async def _undo(self, swap: Swap, why: str) -> None:
+        owner = self.owner
+        owner.tell("recreate", f"undoing a recreate: {why}")
+        outgoing = await self._engine.inspect(swap.outgoing)
+        with suppress(Refused):
+            if swap.body and (incoming := await self._engine.named(swap.incoming)):
+                await self._engine.remove(incoming.id)
+        with suppress(Refused):  # a new container may have the name, and then it stays parked
+            if outgoing and outgoing.name == self._parking_name(outgoing):
+                await self._engine.post(f"containers/{outgoing.id}/rename", name=self._name)
+            if outgoing and self._is_the_user_s(outgoing):
+                await self._restore_restart_policy(outgoing)
+        needed = owner.ownership.made_for or not outgoing or outgoing.removes_itself
+        await owner.note(swap=None, original=owner.ownership.original if needed else None)
+
+    def _is_the_user_s(self, container: Container) -> bool:
+        return self.owner.original is not None and self.owner.original.id == container.id
+
+    async def _restore_restart_policy(self, container: Container) -> None:
+        if original := self.owner.original:
+            await self._set_restart_policy(container, original.host_config["RestartPolicy"])
+
+    async def _set_restart_policy(self, container: Container, policy: Document) -> None:
+        if (container.host_config["RestartPolicy"]["Name"] or "no") != (policy["Name"] or "no"):
+            await self._engine.post(f"containers/{container.id}/update", {"RestartPolicy": policy})
+
+    def _parking_name(self, original: Container) -> str:
+        return f"{self._name}-original-{original.id[:12]}"

@@ -1,0 +1,233 @@
+"""The launcher as its container runs it, and the sidecar's runtime against it."""
+
+import ast
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.harness import alive
+from tests.timeline import policy
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import StopServer
+from vllm_supervisor.model.states import UsageError
+from vllm_supervisor.probes.gpus import GpuReader
+from vllm_supervisor.runtimes.cleanup import Resources
+from vllm_supervisor.runtimes.sidecar import launcher
+from vllm_supervisor.runtimes.sidecar.runtime import SidecarRuntime
+from vllm_supervisor.runtimes.sidecar.volume import Volume
+from vllm_supervisor.system.waiting import wait_until
+
+
+class Pod:
+    def __init__(self, folder, script, output=None):
+        self.volume, self.log = Volume(folder / "volume"), folder / "log"
+        argv = [sys.executable, "-I", "-S", self.volume.place_launcher(), "sh", "-c", script]
+        with self.log.open("wb") as log:
+            env = {"PATH": os.environ["PATH"], "KEPT": "1", "DROPPED": "1"}
+            self.process = subprocess.Popen(
+                argv, stdout=output or log, stderr=output or log, env=env
+            )
+        self.watching = None
+
+    async def new_sidecar(self, observing=False, rules="default"):
+        def holdings():
+            return Resources(policy(), GpuReader(), lambda _: None)
+
+        if self.watching:
+            self.watching.cancel()
+            await asyncio.wait([self.watching])
+        self.events, self.warnings = [], []
+        self.runtime = SidecarRuntime(
+            self.volume, lambda: policy(rules), holdings, self.warnings.append, observing=observing
+        )
+        self.watching = asyncio.create_task(self.runtime.watch(self.events.append))
+
+    async def heard(self, kind):
+        assert await wait_until(lambda: self.all(kind), 30), self.events
+        return self.all(kind)[-1]
+
+    def all(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    @property
+    def lines(self):
+        return [line for printed in self.all(seen.Printed) for line in printed.lines]
+
+    async def start(self, **changes):
+        launch = replace((await self.heard(seen.Discovered)).launch, **changes)
+        return await self.runtime.start(launch, None, self.events.append)
+
+    async def exit_code(self):
+        assert await wait_until(lambda: self.process.poll() is not None, 30)
+        return self.process.returncode
+
+
+@asynccontextmanager
+async def running(folder, script, output=None, **options):
+    pod = Pod(folder, script, output)
+    await pod.new_sidecar(**options)
+    try:
+        yield pod
+    finally:
+        pod.watching.cancel()
+        await pod.runtime.stop(StopServer(signal.SIGKILL, 0))
+        pod.process.kill()
+        pod.process.wait()
+
+
+def test_it_needs_only_the_standard_library_of_an_old_python():
+    tree = ast.parse(Path(launcher.__file__).read_text(), feature_version=(3, 8))
+    modules = {n.module for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)}
+    modules |= {n.names[0].name for n in ast.walk(tree) if isinstance(n, ast.Import)}
+    assert modules <= sys.stdlib_module_names
+
+
+async def test_it_applies_an_order_passes_output_on_and_outlives_the_server(tmp_path):
+    script = 'echo "$KEPT $ADDED ${DROPPED-gone} ${LC_CTYPE-}"; printf last >&2; exit 7'
+    async with running(tmp_path, script) as pod:
+        await pod.start(env={"PATH": os.environ["PATH"], "KEPT": "1", "ADDED": "$(2)"})
+        assert (await pod.heard(seen.Exited)).code == 7
+        assert sorted(pod.lines) == ["1 $(2) gone ", "last"]
+        assert "1 $(2) gone \n" in pod.log.read_text()
+        assert (pod.volume.folder / launcher.FACTS).stat().st_mode & 0o077 == 0
+        failure = await pod.start(argv=("no-such-program",))
+        assert failure.reason == "no-such-program: No such file or directory"
+        assert pod.process.poll() is None
+
+
+async def test_a_flood_passes_whole_while_the_files_stay_bounded(tmp_path):
+    async with running(tmp_path, f"echo first; yes {'x' * 999} | head -n 30000; echo last") as pod:
+        await pod.start()
+        await pod.heard(seen.Exited)
+        assert (pod.lines[0], pod.lines[-1]) == ("first", "last")
+        assert set(pod.lines[1:-1]) == {"x" * 999}
+        assert pod.log.read_bytes().count(b"x" * 999 + b"\n") == 30000
+        assert sum(file.stat().st_size for file in pod.volume.folder.iterdir()) < 10 * 2**20
+
+
+async def test_a_new_sidecar_takes_the_server_up_and_can_end_all_of_it(tmp_path):
+    async with running(tmp_path, "(setsid sleep 600 &); echo up; exec sleep 600") as pod:
+        given = (await pod.heard(seen.Discovered)).launch
+        remedied = {**given.env, "REMEDY": "1"}
+        first = await pod.start(env=remedied)
+        await pod.heard(seen.Printed)
+        await pod.new_sidecar()
+        assert await pod.heard(seen.Discovered) == seen.Discovered(
+            given, replace(given, env=remedied)
+        )
+        assert await pod.runtime.attach(pod.events.append) == first
+        assert (await pod.heard(seen.EarlierOutput)).lines == ("up",)
+        processes = psutil.Process(pod.process.pid).children()
+        assert len(processes) == 2
+        assert await pod.runtime.stop(StopServer(signal.SIGTERM, 5)) == seen.ServerStopped()
+        assert alive(processes) == []
+
+
+async def test_what_a_server_left_while_no_sidecar_ran_goes_before_the_next_starts(tmp_path):
+    async with running(tmp_path, "setsid sleep 600 & exit 1") as pod:
+        await pod.start()
+        await pod.heard(seen.Exited)
+        (orphan,) = psutil.Process(pod.process.pid).children()
+        await pod.new_sidecar()
+        assert isinstance(await pod.start(argv=("sleep", "600")), seen.Launched)
+        assert alive([orphan]) == []
+        assert pod.warnings == ["the last server ended before our time, with code 1"]
+
+
+async def test_the_kubelet_s_stop_reaches_the_server_and_is_no_failure(tmp_path):
+    async with running(tmp_path, "trap 'exit 5' TERM; echo up; while :; do sleep .1; done") as pod:
+        await pod.start()
+        await pod.heard(seen.Printed)
+        pod.process.terminate()
+        await pod.heard(seen.StoppedExternally)
+        assert (await pod.exit_code(), pod.all(seen.Exited)) == (5, [])
+
+
+async def test_a_server_that_ignores_a_stop_is_not_waited_for_for_ever(tmp_path):
+    rules = "stop: {operator_grace: 0.1s}"
+    async with running(tmp_path, "trap '' TERM; echo up; exec sleep 600", rules=rules) as pod:
+        await pod.start()
+        await pod.heard(seen.Printed)
+        pod.process.terminate()
+        assert await pod.exit_code() == 128 + signal.SIGKILL
+
+
+async def test_a_log_that_nobody_reads_stalls_neither_the_server_nor_the_launcher(tmp_path):
+    script = f"yes {'x' * 999} | head -n 12000 >&2; echo last >&2"
+    async with running(tmp_path, script, output=subprocess.PIPE) as pod:
+        await pod.start()
+        await pod.heard(seen.Exited)
+        assert pod.lines[-1] == "last"
+        assert isinstance(await pod.start(argv=("true",)), seen.Launched)
+
+
+async def test_a_second_supervisor_is_refused_even_if_it_only_observes(tmp_path):
+    async with running(tmp_path, "true") as pod:
+        with pytest.raises(UsageError, match="another supervisor has the launcher"):
+            SidecarRuntime(pod.volume, policy, lambda: None, print, observing=True)
+        assert not (pod.volume.folder / launcher.ORDER).exists()
+
+
+async def test_a_new_launcher_s_command_is_told_before_a_relaunch_is_allowed(tmp_path):
+    async with running(tmp_path, "echo old") as pod:
+        await pod.heard(seen.Discovered)
+        pod.process.kill()
+        gone = seen.Blocked(seen.Blocker.RUNTIME, "the launcher has ended")
+        assert await wait_until(lambda: gone in pod.events, 30)
+        pod.events.clear()
+        pod.process.wait()
+        pod.process = Pod(tmp_path, "echo new").process
+        assert await pod.heard(seen.Blocked) == seen.Blocked(seen.Blocker.RUNTIME, None)
+        assert pod.events[0].launch.argv[-1] == "echo new"
+
+
+async def test_a_server_that_we_have_ordered_is_not_also_found(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_supervisor.runtimes.sidecar.runtime._LOOK", 0)  # first to see it
+    async with running(tmp_path, "exec sleep 600") as pod:
+        await pod.start()
+        assert [found for found in pod.all(seen.Discovered) if found.running] == []
+
+
+async def test_no_process_seems_to_go_first_when_the_container_is_killed(tmp_path):
+    async with running(tmp_path, "sleep 600 & echo up; exec sleep 600") as pod:
+        await pod.start()
+        await pod.heard(seen.Printed)
+        pod.watching.cancel()  # as if the sample came before the next look
+        before = await pod.runtime.processes()
+        child = psutil.Process(max(before.processes, key=lambda p: p.parent != pod.process.pid).pid)
+        pod.process.kill()
+        child.kill()
+        assert await wait_until(lambda: pod.process.poll() and not alive([child]), 30)
+        assert await pod.runtime.processes() == before
+
+
+async def test_a_killed_launcher_is_a_failure_and_then_an_obstacle(tmp_path):
+    async with running(tmp_path, "exec sleep 600") as pod:
+        await pod.start()
+        pod.process.kill()
+        assert (await pod.heard(seen.Exited)).code == -signal.SIGKILL
+        assert (await pod.heard(seen.Blocked)).reason == "the launcher has ended"
+
+
+async def test_under_an_observer_it_needs_no_sidecar_and_exits_with_the_server(tmp_path):
+    async with running(tmp_path, "kill -9 $$", observing=True) as pod:
+        pod.watching.cancel()
+        assert await pod.exit_code() == 128 + signal.SIGKILL
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"format": 1}', '{"format": 2}'])
+async def test_facts_that_cannot_be_read_are_no_sign_that_the_server_has_ended(tmp_path, content):
+    async with running(tmp_path, "exec sleep 600") as pod:
+        await pod.start()
+        pod.events.clear()
+        (pod.volume.folder / launcher.FACTS).write_text(content)
+        assert (await pod.heard(seen.Blocked)).reason
+        assert pod.all(seen.Exited) == []

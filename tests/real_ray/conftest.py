@@ -1,3 +1,0 @@
-from tests.real_vllm.conftest import pytest_terminal_summary, report
-
-__all__ = ["pytest_terminal_summary", "report"]

@@ -40,8 +40,8 @@ def test_the_exit_code_follows_the_verdict(tmp_path, text, verdict, code):
 
 @pytest.mark.parametrize(
     ("content", "problem"),
-    [(b"", "empty"), (bytes(range(256)) * 9, "binary"), (b"Dear diary\n", "not a vLLM log"), (None, "No such file")],
-    ids=["empty", "binary", "unrelated", "missing"],
+    [(b"", "empty"), (b"%PDF-1.7", "binary"), (bytes(range(256)) * 9, "not a vLLM log"), (b"Dear diary\n", "not a vLLM log"), (None, "No such file")],
+    ids=["empty", "binary", "noise", "unrelated", "missing"],
 )  # fmt: skip
 def test_a_file_that_is_no_log_gets_a_message(tmp_path, content, problem):
     if content is not None:

@@ -217,11 +217,8 @@ EXCESSES = {
     "a backreference": (matching(r"(a)\1"), "match[0]: not a pattern in RE2 syntax"),
     "a look-ahead": (matching("(?=a)b"), "match[0]: not a pattern in RE2 syntax"),
     "nested repeats": (matching("(a{999}){999}"), "invalid repetition size"),
-    "many groups": (matching("(" * 9000 + "a" + ")" * 9000), "p.yaml:5: signatures.s.match[0]: a pattern may have 2,000 characters"),
-    "a long pattern elsewhere": ("remedies: {text-only: {only_models: " + "a" * 2001 + "}}", "remedies.text-only.only_models: a pattern may have"),
-    "many patterns": (matching(*"a" * 2001), "match[2000]: a policy may add 2,000 patterns"),
-    "large patterns": (matching(*[r"\pL{100}"] * 500), "match[1]: with this one the patterns are too large"),
-    "one huge pattern": (matching(r"\pL{999}"), "match[0]: with this one the patterns are too large"),
+    "large patterns": (matching(*[r"\pL{100}"] * 10), "p.yaml:2: signatures: the patterns together are too large"),
+    "one huge pattern": (matching(r"\pL{999}"), "p.yaml:5: signatures.s.match[0]: not a pattern in RE2 syntax: pattern too large"),
 }  # fmt: skip
 
 

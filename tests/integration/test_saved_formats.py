@@ -2,9 +2,9 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
-import random
 import tracemalloc
 from contextlib import suppress
 from itertools import chain, pairwise, repeat
@@ -12,6 +12,7 @@ from itertools import chain, pairwise, repeat
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 from vllm_supervisor.logfiles.decoding import BLOCK
 from vllm_supervisor.logfiles.entries import LONGEST, read_entries
@@ -43,8 +44,11 @@ def journal(message, second=0, **dumps):
     return json.dumps(fields, **dumps) + "\n"
 
 
-def multiplexed(*payloads):
-    return b"".join(b"\1\0\0\0" + len(payload).to_bytes(4) + payload for payload in payloads)
+def compressed(data, format):
+    packed = io.BytesIO()
+    with xopen(packed, "wb", format=format, threads=0) as stream:
+        stream.write(data)
+    return packed.getvalue()
 
 
 PREFIXES = [  # SS stands for the seconds
@@ -115,12 +119,11 @@ SAVED = {
     },
     "utf-16-be with a mark": f"\ufeff{LOG}".encode("utf-16-be"),
     "gzip members": gzip.compress(LOG[:9].encode()) + gzip.compress(LOG[9:].encode()) + b"\0" * 9,
-    "gzip cut short": gzip.compress(LOG.encode())[:-8],
-    "gzip twice": gzip.compress(gzip.compress(LOG.encode("utf-16"))),
+    "gzip of utf-16": gzip.compress(LOG.encode("utf-16")),
+    "zstd": compressed(LOG.encode(), "zst"),
     "bzip2": bz2.compress(LOG.encode()),
     "xz": lzma.compress(LOG.encode(), preset=0),
     "holes": "\0" * 50001 + LOG.replace("\n", "\n\0\0\0"),
-    "multiplexed": multiplexed(LOG[:10].encode(), LOG[10:].encode()),
     "json-file": docker(f"{RECORD}\n") + docker(f"\x1b[1m{FRAME}\r\n"),
     "fluent-bit": "".join(
         json.dumps({"date": 1.5, "log": line}) + "\n" for line in (RECORD, FRAME)
@@ -218,6 +221,18 @@ def test_origins(log, origin):
     assert [entry.origin for entry in read(log)] == [origin]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_colours_do_not_hide_the_encoding(encoding):
+    log = f"\x1b[1;36m{RECORD}\x1b[0m █\n" * 999
+    assert set(texts(log.encode(encoding))) == {f"{RECORD} █"}
+
+
+@pytest.mark.parametrize("bad", [b"\xe9", b"\xff\xfe", b"\0\0\0", b"\x08" * 40])
+@pytest.mark.parametrize("before", [1, 999])
+def test_bad_bytes_leave_the_rest_of_utf_8_readable(bad, before):
+    assert texts(LOG.encode() * before + bad + "\ncafé █".encode())[-1] == "café █"
+
+
 def test_the_end_of_a_very_long_bar_keeps_its_line_and_origin():
     steps = f"\r{'#' * 5000}" * 150
     assert read(f"llm-1  | {steps}\rKilled\nnext")[-2:] == [
@@ -243,6 +258,7 @@ def headers(*times):
             headers("12-31 23:59:00", "01-01 00:00:00", "12-31 23:59:59", "01-01 00:00:01.500"),
             [60, -1, 2.5],
         ),
+        (headers("2026-12-31 23:59:00", "2027-01-01 00:00:00,500", "01-01 00:00:02"), [60.5, 1.5]),
         (headers("02-28 23:59:00", "03-01 00:00:00", "02-28 23:59:59"), [60, -1]),
         (headers("02-28 23:59:00", "02-29 00:00:00", "03-01 00:00:00"), [60, 86400]),
         (["Dec 31 23:59:00 h v[1]: x", "Jan 01 00:00:00 h v[1]: x"], [60]),
@@ -267,19 +283,20 @@ def test_times(lines, gaps):
         (b"", "it is empty"),
         (b" \r\n\t\n", "it is empty"),
         (gzip.compress(b""), "it is empty"),
-        (b"\0" * 99, "binary"),
-        (b"\x89PNG\r\n", "binary"),
+        (b"\0" * 99, "it is empty"),
+        (b"\x89PNG\r\n\x1a\n", "binary.*png"),
         (b"SQLite format 3\0", "binary"),
-        (random.Random(0).randbytes(200), "binary"),
         (gzip.compress(b"\x7fELF"), "binary"),
-        (b"PK\x03\x04", "zip archive; unpack"),
-        (b"\x28\xb5\x2f\xfd", "zstd; unpack"),
-        (gzip.compress(b"a.log".ljust(257, b"\0") + b"ustar\0"), "tar archive; unpack"),
-        (b"LPKSHHRH", "journal; export"),
-        (b"\x1f\x8bnonsense", "corrupt gzip"),
-        (bz2.compress(b"a")[:20], "corrupt bzip2"),
+        (b"PK\x03\x04" + bytes(40), "zip.*unpack"),
+        (gzip.compress(b"a.log".ljust(257, b"\0") + b"ustar\0"), "tar.*unpack"),
+        (gzip.compress(gzip.compress(LOG.encode()), mtime=0), "gzip.*unpack"),
+        (b"\x1f\x8bnonsense", "corrupt or truncated"),
+        *(
+            (compressed(LOG.encode() * 999, format)[:-9], "corrupt or truncated")
+            for format in ("gz", "bz2", "xz", "zst")
+        ),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_refusals(data, cause):
     with pytest.raises(UsageError, match=cause):
@@ -296,6 +313,7 @@ def test_refusals(data, cause):
     ids=["one line", "bomb", "partial records"],
 )
 def test_memory_is_bounded(chunks):
+    read(LOG)  # the libraries load their tables on first use
     tracemalloc.start()
     try:
         lengths = [len(entry.text) for entry in read_entries(chunks)]

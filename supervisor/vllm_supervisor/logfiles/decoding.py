@@ -1,164 +1,78 @@
-"""From text to the file's numbered lines, none of them longer than memory should hold.
+"""Turn the bytes of a saved log into numbered lines of text, in bounded memory."""
 
-From a file's bytes to its text: unpacked, decoded, and refused if it is not text.
-"""
-
-import bz2
 import codecs
-import lzma
-import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, dropwhile, islice
+import io
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from vllm_supervisor.model.states import UsageError
 
-BLOCK = 16384  # bytes; fixed, so that no guess depends on how the input arrived
-
-_DEEPEST_ARCHIVE = 3
-_ARCHIVES: dict[str, tuple[bytes, Callable[[], Any]]] = {
-    "gzip": (rb"\x1f\x8b", lambda: zlib.decompressobj(wbits=31)),
-    "bzip2": (rb"BZh[1-9](?:1AY|\x17rE)", bz2.BZ2Decompressor),
-    "xz": (rb"\xfd7zXZ\0", lambda: lzma.LZMADecompressor(memlimit=128 << 20)),
-}
-_BINARY = "it is binary data, not a text log"
-_REFUSED = {
-    rb"PK\x03\x04|PK\x05\x06": "it is a zip archive; unpack it first",
-    rb"\x28\xb5\x2f\xfd": "it is compressed with zstd; unpack it first",
-    rb"7z\xbc\xaf": "it is a 7z archive; unpack it first",
-    rb"(?s).{257}ustar(?:\0|  \0)": "it is a tar archive; unpack it first",
-    rb"LPKSHHRH": "it is a binary journal; export it with `journalctl --all --file`",
-    rb"\x7fELF|\x89PNG|\xff\xd8\xff|GIF8[79]a|%PDF-|SQLite format 3\0": _BINARY,
-}
-_BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_FRAME_HEADER = re.compile(rb"[\x01\x02]\0\0\0\0(...)", re.DOTALL)  # Docker's: stream, length
-_CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a\x1c\x1d\x1f\x7f]")  # what terminals have no use for
+BLOCK = 16384  # bytes; fixed, so that the detected encoding does not depend on how input arrives
+_LONGEST_LINE = 1 << 18  # characters; JSON can make one of Docker's 16 KiB records 6 times as long
+_LOOK_AHEAD = 1 << 16  # after this many characters without a newline, "\r" is the line ending
+# Without this list, a few invalid bytes would make a UTF-8 log pass for a legacy encoding.
+_ENCODINGS = [f"utf-{n}" for n in ("8", "16", "16-le", "16-be", "32", "32-le", "32-be")]
+# chardet reports a log with many colour codes or NULs as the second of these, with no encoding.
+_LOG_TYPES = ("text/plain", "application/octet-stream")
 
 
 def decode(chunks: Iterable[bytes]) -> Iterator[str]:
-    """The text, in pieces of bounded size."""
-    head, blocks = _peek(_unpacked(chunks))
-    for magic, refusal in _REFUSED.items():
-        if re.match(magic, head):
-            raise UsageError(refusal)
-    if _FRAME_HEADER.match(head):
-        blocks = _in_blocks(_without_frame_headers(blocks))
-    if head:
-        # Rotation by copytruncate leaves a hole of any size at the start.
-        head, blocks = _peek(dropwhile(lambda block: not block.strip(b"\0"), blocks))
-        if not head:
-            raise UsageError(_BINARY)
-    encoding = _encoding_of(head)
-    if _is_binary(head.decode(encoding, "replace").replace("\0", "")[:4096]):
-        raise UsageError(_BINARY)
-    for text in codecs.iterdecode(blocks, encoding, "replace"):
+    """Decompress and decode a file, and yield its text in pieces of bounded size."""
+    import chardet
+
+    blocks = _decompress(chunks)
+    head = next(blocks, b"")
+    found = chardet.detect(head, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    if (kind := found["mime_type"]) not in _LOG_TYPES:
+        raise UsageError(f"it is binary data ({kind}), not a text log; unpack an archive first")
+    for text in codecs.iterdecode(chain([head], blocks), found["encoding"] or "utf-8", "replace"):
+        # Rotation by copytruncate leaves NULs, and joined files have byte-order marks inside.
         yield text.replace("\0", "").replace("\ufeff", "")
 
 
-def _in_blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
-    for chunk in chunks:
-        data = rest + chunk
-        whole = len(data) - len(data) % BLOCK
-        for start in range(0, whole, BLOCK):
-            yield data[start : start + BLOCK]
-        rest = data[whole:]
-    if rest:
-        yield rest
+def _decompress(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    from xopen import xopen
+
+    try:
+        with xopen(io.BufferedReader(_ChunkStream(chunks)), "rb", threads=0) as stream:
+            while block := stream.read(BLOCK):
+                yield block
+    except Exception as error:  # each decompressor has exception classes of its own
+        if isinstance(error, OSError) and error.errno:  # the file itself cannot be read
+            raise
+        raise UsageError(f"it is a corrupt or truncated archive ({error})") from None
 
 
-def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    first = list(islice(blocks, 2))
-    return b"".join(first), chain(first, blocks)
+class _ChunkStream(io.RawIOBase):
+    """Presents chunks as a file. It has no name, so xopen goes by content and not by suffix."""
 
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._current = iter(chunks), io.BytesIO()
 
-def _unpacked(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    head, blocks = _peek(_in_blocks(chunks))
-    for _ in range(_DEEPEST_ARCHIVE):
-        for name, (magic, _) in _ARCHIVES.items():
-            if re.match(magic, head):
-                head, blocks = _peek(_in_blocks(_decompressed(blocks, name)))
-                break
-    return blocks
+    def readable(self) -> bool:
+        return True
 
-
-def _decompressed(blocks: Iterator[bytes], archive: str) -> Iterator[bytes]:
-    """As much as can be read: the start of a damaged log is better than none of it."""
-    _, new_member = _ARCHIVES[archive]
-    member, readable = new_member(), False
-    for data in blocks:
-        output = b""
-        while data or output:
-            try:
-                output = member.decompress(data, BLOCK)
-            except (zlib.error, lzma.LZMAError, OSError):
-                if readable:
-                    return
-                raise UsageError(f"it is a corrupt {archive} archive") from None
-            yield output
-            readable = readable or bool(output) or member.eof
-            if member.eof:
-                data, member = member.unused_data, new_member()
-            else:
-                data = getattr(member, "unconsumed_tail", b"")  # the others keep theirs inside
-    if not readable:
-        raise UsageError(f"it is a corrupt {archive} archive")
-
-
-def _without_frame_headers(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    data, owed = b"", 0
-    for block in blocks:
-        data += block
-        while data and (owed or len(data) >= 8):
-            if owed:
-                payload, data = data[:owed], data[owed:]
-                owed -= len(payload)
-                yield payload
-            elif header := _FRAME_HEADER.match(data):
-                owed, data = int.from_bytes(header[1]), data[8:]
-            else:
-                yield from chain([data], blocks)
-                return
-
-
-def _encoding_of(head: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    sample = head.replace(b"\0\0\0\0", b"")  # holes go, and each byte keeps its parity
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if abs(even - odd) > max(len(sample) / 4, 2):  # ASCII in UTF-16: every other byte is zero
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
-def _is_binary(sample: str) -> bool:
-    controls = len(_CONTROL.findall(sample))
-    undecodable = sample.count("\ufffd")  # a log in a legacy encoding has some, too
-    return controls > max(len(sample) / 20, 3) or controls + undecodable > max(len(sample) / 3, 7)
-
-
-LONGEST = 1 << 18  # characters; JSON can spell one of Docker's 16 KiB records six times as long
-_LOOK_AHEAD = 1 << 16  # characters without a newline that make "\r" the file's line ending
+    def readinto(self, buffer: Any) -> int:
+        """Fill the whole buffer, because xopen peeks only once and a pipe may be slow."""
+        size = self._current.readinto(buffer)
+        while size < len(buffer) and (chunk := next(self._chunks, None)) is not None:
+            self._current = io.BytesIO(chunk)
+            size += self._current.readinto(memoryview(buffer)[size:])
+        return size
 
 
 def numbered_lines(pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
-    """A very long line comes in several parts with one number, cut at carriage returns."""
+    """Split text into lines. A very long line comes in several parts that share one number."""
     return _with_pretty_json_joined(_split(pieces))
 
 
-def shed(unfinished: str) -> tuple[str, str]:
-    """What to pass on now and what to keep of a line that is still growing."""
-    if len(unfinished) <= LONGEST:
+def split_overlong(unfinished: str) -> tuple[str, str]:
+    """Split a growing line at its last carriage return, into what to pass on and what to keep."""
+    if len(unfinished) <= _LONGEST_LINE:
         return "", unfinished
     finished, _, rest = unfinished.rpartition("\r")
-    return finished, rest[:LONGEST]
+    return finished, rest[:_LONGEST_LINE]
 
 
 def _split(pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
@@ -173,7 +87,7 @@ def _split(pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
         *lines, rest = (rest + piece).split("\r" if only_returns else "\n")
         yield from enumerate(lines, number)
         number += len(lines)
-        finished, rest = shed(rest)
+        finished, rest = split_overlong(rest)
         if finished:
             yield number, finished
     yield number, rest
@@ -186,7 +100,7 @@ def _with_pretty_json_joined(lines: Iterable[tuple[int, str]]) -> Iterator[tuple
     for line in lines:
         text = line[1]
         if held:
-            if text.startswith("\t") and size < LONGEST:
+            if text.startswith("\t") and size < _LONGEST_LINE:
                 held.append(line)
                 size += len(text)
                 continue

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from vllm_supervisor.logfiles.decoding import decode, numbered_lines, shed
+from vllm_supervisor.logfiles.decoding import decode, numbered_lines, split_overlong
 from vllm_supervisor.logfiles.envelopes import (
     HEADER,
     MAY_BE_WRAPPED,
@@ -96,7 +96,7 @@ class Unwrapper:
         line = first._replace(text=first.text + part.text) if first else part
         finished = line.text
         if more:
-            finished, rest = shed(line.text)
+            finished, rest = split_overlong(line.text)
             self._unfinished[key] = (part if finished else line)._replace(text=rest)
         if finished:
             text = without_invisibles(finished)
@@ -162,8 +162,8 @@ def _timed_lines(text: str) -> Iterable[tuple[str, str | None]]:
         return ((prefixes + part, time) for part in parts)
     text = repaired(text)
     if header := HEADER.match(text):
-        return ((text, header[1]),)
+        return ((text, header["time"]),)
     if "%" not in text and "it [" not in text:  # no progress bar
         return ((text, None),)
     lines = unglued(text)
-    return ((line, (header := HEADER.match(line)) and header[1]) for line in lines)
+    return ((line, (header := HEADER.match(line)) and header["time"]) for line in lines)

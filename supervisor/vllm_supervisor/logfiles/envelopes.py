@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vllm_supervisor.logfiles.times import Stamp, dated, syslog
+from vllm_supervisor.vllm.lines import LEVEL, PROCESS, TIME
 
 _ESCAPE = re.compile(
     r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\r]*+(?:\x07|\x1b\\)|\([B0]|[78=>M])"
@@ -58,16 +59,12 @@ def repaired(text: str) -> str:
     return text.removesuffix("^M").removesuffix("#015")  # a "\r", after `cat -v` or rsyslog
 
 
-_PROCESS = r"\((?:[^()]{1,80} )?pid=\d{1,10}(?:, ip=[^()\s]{1,64})?\) ?"
-_LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
-_RECORD_TIME = r"\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
-
-RECORD_START = re.compile(rf"{_PROCESS}|{_LEVEL}(?: {_RECORD_TIME} |: )")
-HEADER = re.compile(rf"(?:{_PROCESS}){{0,8}}+{_LEVEL} ({_RECORD_TIME})")
-_PROCESSES = re.compile(rf"(?:{_PROCESS}){{0,8}}+")
-_ASCTIME = re.compile(rf"(?:\d{{4}}-)?({_RECORD_TIME})")
+RECORD_START = re.compile(rf"{PROCESS}|{LEVEL}(?: {TIME} |: )")
+HEADER = re.compile(rf"(?:{PROCESS}){{0,8}}+{LEVEL} {TIME}")
+_PROCESSES = re.compile(rf"(?:{PROCESS}){{0,8}}+")
+_ASCTIME = re.compile(TIME)
 _BAR = re.compile(  # with no quote before it: a quoted bar is somebody's prompt
-    rf"(?:{_PROCESS}){{0,8}}+(?!{_LEVEL}[ :])[^'\"|]{{0,200}}?\d(?:% ?\||% Completed|it \[)"
+    rf"(?:{PROCESS}){{0,8}}+(?!{LEVEL}[ :])[^'\"|]{{0,200}}?\d(?:% ?\||% Completed|it \[)"
 )
 _BAR_END = re.compile(rf"(?:it/s|s/it|B/s)[^\[\]]{{0,80}}+\] *|(?={RECORD_START.pattern})")
 
@@ -100,7 +97,7 @@ def json_record(text: str) -> tuple[str, dict[str, Any]] | None:
 def time_of(fields: dict[str, Any]) -> str | None:
     """As a header would show it, since it comes from the same clock."""
     match = _ASCTIME.match(str(fields.get("asctime")))
-    return match[1] if match else None
+    return match["time"] if match else None
 
 
 def line_by_line(fields: dict[str, Any], longest: int) -> Iterator[str]:
@@ -117,17 +114,17 @@ _MOST_REMEMBERED = 1024
 _LONGEST_ORIGIN = 320
 
 _DATE = r"\d{4}-\d\d-\d\d"
-_TIME = r"\d\d:\d\d:\d\d(?:\.\d{1,9})?"
+_CLOCK = r"\d\d:\d\d:\d\d(?:\.\d{1,9})?"
 _NAME = r"[A-Za-z0-9][\w.-]{0,252}+"
 _SPACE = r"(?: |$)"
 
 _ISO = re.compile(rf"({_DATE}T\d\d:\d\d:\d\d([.,]\d{{1,9}})?(Z|[+-]\d\d:?\d\d)?){_SPACE}")
 _CRI = re.compile(rf"(stdout|stderr) ([FP]){_SPACE}")
-_SYSLOG = re.compile(rf"([^\W\d]{{3,5}}\.?) {{1,2}}(\d\d?) ({_TIME}) ")
-_FULL = re.compile(rf"[^\W\d]{{2,3}} ({_DATE} {_TIME}) ([\w+-]{{1,6}}) ")
+_SYSLOG = re.compile(rf"([^\W\d]{{3,5}}\.?) {{1,2}}(\d\d?) ({_CLOCK}) ")
+_FULL = re.compile(rf"[^\W\d]{{2,3}} ({_DATE} {_CLOCK}) ([\w+-]{{1,6}}) ")
 _UNIX = re.compile(r"(\d{10}\.\d{6}) ")
 _UPTIME = re.compile(r"(?:<\d>)?\[ {0,8}(\d{1,10}\.\d{6})(?: [ <\d.*>]{1,24})?\] ")
-_DMESG_DATE = re.compile(rf"\[\w{{3}} (\w{{3}}) {{1,2}}(\d\d?) ({_TIME}) \d{{4}}\] ")
+_DMESG_DATE = re.compile(rf"\[\w{{3}} (\w{{3}}) {{1,2}}(\d\d?) ({_CLOCK}) \d{{4}}\] ")
 _TAG = re.compile(rf"(?:{_NAME} )?([\w(/][\w.@/()\\:-]{{0,252}}?)(\[\d{{1,10}}\])?:{_SPACE}")
 _KUBECTL = re.compile(rf"\[pod/({_NAME}/{_NAME})\]{_SPACE}")
 _STERN = re.compile(rf"([a-z][a-z0-9-]{{0,252}}-(?:[a-z0-9]{{5}}|\d+)) ([a-z0-9-]{{1,63}}){_SPACE}")
@@ -136,7 +133,7 @@ _COMPOSE_EXIT = re.compile(rf"({_NAME}) exited with code \d")
 _REPLICA = re.compile(r"[-_]\d+$")
 _TABLE_CELL = re.compile(r" *+(?:\S++ ++){1,2}\|")
 _SENTENCE = re.compile(r" *+(?:\S++ ++){2}\S")
-_DESKTOP = re.compile(rf"({_DATE} {_TIME})(?: \|)?{_SPACE}")
+_DESKTOP = re.compile(rf"({_DATE} {_CLOCK})(?: \|)?{_SPACE}")
 _DETAILS = re.compile(r"(?:[\w.%/-]{1,128}=[^\s,]{0,256},?){0,32}+ ")
 _SRUN = re.compile(rf" {{0,4}}\d{{1,5}}:{_SPACE}")
 _DOCKER_FIELDS = {"log", "stream", "time", "attrs"}

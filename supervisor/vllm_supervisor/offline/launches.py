@@ -91,12 +91,12 @@ class LogReader:
         unlisted = max(self._closed_count - MAX_STARTS, 0)
         return LogReport(max(lasts, key=_gravity), tuple(listed), unlisted)
 
-    def _read_about(self, server: Start, entry: Entry) -> None:
-        """A whole system's journal also tells of other services."""
-        names = ["vllm", "python", "nvrm", *filter(None, [server.origin])]
+    def _read_about(self, start: Start, entry: Entry) -> None:
+        """Read a line of systemd or the kernel, unless it may be about another service."""
+        names = ["vllm", "python", "nvrm", *filter(None, [start.origin])]
         if len(self._open) == 1 or any(name.lower() in entry.text.lower() for name in names):
-            for classified in classify(server.server, start.timeline.now, entry.text):
-                server.read(entry.number, classified)
+            for classified in classify(start.server, start.timeline.now, entry.text):
+                start.read(entry.number, classified)
 
     def _lighten(self) -> None:
         """The quietest programs first lose their latest lines, and then end where they are."""

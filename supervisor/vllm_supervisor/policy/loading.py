@@ -18,7 +18,6 @@ from vllm_supervisor.policy.errors import (
     suggestion,
     valid_keys,
 )
-from vllm_supervisor.policy.pattern_bounds import refuse_costly_patterns
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import one_or_more
 
@@ -40,7 +39,6 @@ def read_policy(path: Path, files: set[Path]) -> tuple[Policy, dict[str, object]
     """With its keys, merged. Adds each file that it reads to `files`, also if it then fails."""
     documents: dict[Path, Document] = {}
     _collect(path, documents, (), files)
-    refuse_costly_patterns(each for file, each in documents.items() if BUILT_IN not in file.parents)
     merged = Document()
     mistakes: list[Mistake] = []
 

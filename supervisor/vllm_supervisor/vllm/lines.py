@@ -6,15 +6,18 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
+# The grammar of a record's header. Saved logs are read with the same three patterns.
+LEVEL = "(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
+TIME = r"(?:\d{4}-)?(?P<time>\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)?)"
+PROCESS = r"\((?:([^()]{1,80}?) )?pid=(\d{1,10})(?:, ip=([^()\s]{1,64}))?\) ?"  # name, pid, host
+
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_LEVEL = "(DEBUG|INFO|WARNING|ERROR|CRITICAL)"
-_TIME = r"(?:\d{4}-)?\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)?"
-_PREFIX = re.compile(r"\((?:([^()]{1,80}?) )?pid=(\d{1,10})(?:, ip=([^()\s]{1,64}))?\) ?", re.A)
-# vLLM's, or uvicorn's.
-_HEADER = re.compile(rf"{_LEVEL}(?: {_TIME} \[?(?P<place>[^\s\]]+)\] ?|: +)", re.A)
+_PREFIX = re.compile(PROCESS, re.A)
+# The header is either vLLM's or uvicorn's.
+_HEADER = re.compile(rf"({LEVEL})(?: {TIME} \[?(?P<place>[^\s\]]+)\] ?|: +)", re.A)
 # Whatever else stands before a record: a line number, a tag of some log tool, a stray byte.
-_RECORD = rf"(?:{_PREFIX.pattern})*+{_LEVEL}(?: {_TIME} |:  )"
-_STRAY = re.compile(rf"""[^'"]{{0,60}}?(?={_RECORD})|\W{{1,60}}?(?={_PREFIX.pattern})""")
+_RECORD = rf"(?:{PROCESS})*+{LEVEL}(?: {TIME} |:  )"
+_STRAY = re.compile(rf"""[^'"]{{0,60}}?(?={_RECORD})|\W{{1,60}}?(?={PROCESS})""")
 _DAY_AND_HOUR = re.compile(r"-\d\d \d\d:")
 _FOLDED_BY_RAY = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _QUOTED = re.compile(r"""(?<![A-Za-z])(['"`])(?:\\.|(?!\1).)*+(\1)?""")
@@ -49,7 +52,7 @@ def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:
 def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
     """Parts a line into its prefixes and header, which many lines share, and the text."""
     own = f"(?:{re.escape(logging_prefix)})?+" if logging_prefix else ""
-    whole = f"(?:{_PREFIX.pattern})*+{own}(?:{_HEADER.pattern})?"
+    whole = f"(?:{PROCESS})*+{own}(?:{_HEADER.pattern})?"
     match_head = re.compile(whole, re.ASCII).match
 
     @lru_cache(256)
@@ -86,7 +89,7 @@ def _parse_head(
         host = prefix[3] or (source.host if source and source.pid == pid else None)
         source, name, end = Source(pid, host), prefix[1], prefix.end()
     header = _HEADER.match(head[end:].removeprefix(logging_prefix))
-    return (header[1], source, name, header[2]) if header else (None, source, name, None)
+    return (header[1], source, name, header["place"]) if header else (None, source, name, None)
 
 
 def _parse_record(text: str, source: Source | None, name: str | None) -> list[Line]:

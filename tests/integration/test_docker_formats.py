@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.runtimes.docker.container import Container, nanoseconds, reach
-from vllm_supervisor.runtimes.docker.logs import LogReader
+from vllm_supervisor.runtimes.docker.container import Container, parse_timestamp, reach
+from vllm_supervisor.runtimes.docker.logs import LogParser
 from vllm_supervisor.store.ownership import OwnershipFiles
 
 PIECE = 16 * 1024
@@ -63,9 +63,9 @@ def test_a_log_cut_anywhere_loses_and_repeats_nothing(tty, lines, cuts):
         for at in range(0, len(text), PIECE):
             message = f"{stamp} ".encode() + text[at : at + PIECE]
             header = b"" if tty else bytes([stream, 0, 0, 0]) + len(message).to_bytes(4)
-            messages.append((nanoseconds(stamp), header + message))
+            messages.append((parse_timestamp(stamp), header + message))
 
-    reader, heard = LogReader(0), []
+    reader, heard = LogParser(0), []
     for share in [*cuts, 1]:
         since = reader.reconnect(tty=tty)
         sent = b"".join(message for stamp, message in messages if stamp >= since)

@@ -10,7 +10,7 @@ import pytest
 from tests.timeline import command
 from vllm_supervisor.daemon.settings import GroupOptions
 from vllm_supervisor.group.leader import Members
-from vllm_supervisor.group.protocol import Broken, Hello, Inspect, Link, Refusal, Standing
+from vllm_supervisor.group.protocol import Hello, Inspect, Link, LinkBroken, PartStatus, Refusal
 from vllm_supervisor.model.launch import Membership
 from vllm_supervisor.model.observations import Machine, Printed
 from vllm_supervisor.model.states import UsageError
@@ -25,7 +25,7 @@ class Leader:
         self.group = Membership(3, 0, *listener.getsockname(), SECRET)
         self.told, self.heard, self.writers = [], [], []
         self.members = Members(self.group, listener, lambda news, _: self.told.append(news))
-        self.members.hear = self.heard.append
+        self.members.on_output = self.heard.append
 
     async def dial(self):
         reader, writer = await asyncio.open_connection(self.group.host, self.group.port)
@@ -39,7 +39,7 @@ class Leader:
         writer.write = lambda content: (sent.append(content), write(content))
         link = await Link.over(reader, writer, secret, leads=False)
         link.send(replace(Hello(1, 3, self.group.leader), **hello))
-        link.send(Standing())
+        link.send(PartStatus())
         return link, sent
 
     async def says(self, words):
@@ -68,7 +68,7 @@ async def test_a_member_s_lines_bear_its_own_node_whatever_it_claims():
 async def test_neither_side_believes_one_with_another_secret():
     async with leading() as leader:
         link, _ = await leader.join(b"another secret altogether")
-        with pytest.raises(Broken, match="its secret is not ours"):
+        with pytest.raises(LinkBroken, match="its secret is not ours"):
             await link.receive()
         assert await leader.says("its secret is not ours")
         assert leader.members.absent == (1, 2)

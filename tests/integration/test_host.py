@@ -106,7 +106,7 @@ async def test_only_the_kernels_last_ten_of_the_last_day_count(read_log):
 
 async def test_a_stuck_read_still_gives_the_count(tmp_path, monkeypatch):
     freed = threading.Event()
-    monkeypatch.setattr(host, "space", lambda _: (freed.wait(), None))
+    monkeypatch.setattr(host, "disk_space", lambda _: (freed.wait(), None))
     assert await HostReader(tree(tmp_path, MACHINE)).read(0.01) == Host(oom_kills=9)
     freed.set()
 

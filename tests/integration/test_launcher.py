@@ -97,7 +97,7 @@ async def test_it_applies_an_order_passes_output_on_and_outlives_the_server(tmp_
         assert (await pod.heard(seen.Exited)).code == 7
         assert sorted(pod.lines) == ["1 $(2) gone ", "last"]
         assert "1 $(2) gone \n" in pod.log.read_text()
-        assert (pod.volume.folder / launcher.FACTS).stat().st_mode & 0o077 == 0
+        assert (pod.volume.folder / launcher.STATUS).stat().st_mode & 0o077 == 0
         failure = await pod.start(argv=("no-such-program",))
         assert failure.reason == "no-such-program: No such file or directory"
         assert pod.process.poll() is None
@@ -190,7 +190,8 @@ async def test_a_new_launcher_s_command_is_told_before_a_relaunch_is_allowed(tmp
 
 
 async def test_a_server_that_we_have_ordered_is_not_also_found(tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_supervisor.runtimes.sidecar.runtime._LOOK", 0)  # first to see it
+    # So that the runtime is the first to see it.
+    monkeypatch.setattr("vllm_supervisor.runtimes.sidecar.runtime._POLL_INTERVAL", 0)
     async with running(tmp_path, "exec sleep 600") as pod:
         await pod.start()
         assert [found for found in pod.all(seen.Discovered) if found.running] == []
@@ -228,6 +229,6 @@ async def test_facts_that_cannot_be_read_are_no_sign_that_the_server_has_ended(t
     async with running(tmp_path, "exec sleep 600") as pod:
         await pod.start()
         pod.events.clear()
-        (pod.volume.folder / launcher.FACTS).write_text(content)
+        (pod.volume.folder / launcher.STATUS).write_text(content)
         assert (await pod.heard(seen.Blocked)).reason
         assert pod.all(seen.Exited) == []

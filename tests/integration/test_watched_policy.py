@@ -10,13 +10,13 @@ def test_a_file_that_is_extended_is_watched_and_the_last_good_whole_is_kept(tmp_
         "{version: 1, probes: {interval: 3s}, hooks: {a: {events: verdict, command: [echo, 'null', é]}}}"
     )
     good, watched = load_policy(str(top)), WatchedPolicy(top, tmp_path / "kept.yaml")
-    watched.take_stock()
+    watched.save_if_valid()
     assert [watched.has_changed() for _ in range(2)] == [False, False]
 
     for change in (base.unlink, lambda: base.write_text("{version: 1, probes: {intervall: 4s}}")):
         change()
         assert [watched.has_changed() for _ in range(3)] == [False, True, False]
-        watched.take_stock()
+        watched.save_if_valid()
     kept = load_policy(str(watched.last_good))
     assert (kept.probes, kept.hooks, kept.remedies.keys()) == (
         good.probes,

@@ -1,7 +1,4 @@
-"""What is done with Docker before the daemon runs, or without it.
-
-Turn each entry that selects by label into one target for each container that it matches.
-"""
+"""Docker work outside any one target: resolve names, restore originals, and select by label."""
 
 import asyncio
 import re
@@ -17,32 +14,33 @@ from vllm_supervisor.policy.config import CONTAINER_NAME
 from vllm_supervisor.policy.errors import suggestion
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.runtimes.docker.client import (
+    ApiError,
     DockerClient,
-    Refused,
     Unreachable,
-    discover,
+    find_by_labels,
     has_labels,
 )
 from vllm_supervisor.runtimes.docker.container import Container, is_set_aside
-from vllm_supervisor.runtimes.docker.ownership import ContainerOwner, Survived
+from vllm_supervisor.runtimes.docker.ownership import ContainerOwner, SurvivedKill
 from vllm_supervisor.runtimes.docker.replace import Replacer, SwapFailed
 from vllm_supervisor.runtimes.docker.run import own_container
 from vllm_supervisor.store.ownership import OwnershipFiles
 from vllm_supervisor.system.waiting import wait_for_event
 
+_POLL_INTERVAL = 30  # seconds between searches when no event comes
+_SETTLE = 0.2  # seconds between searches at least, as events come in bursts
+
 
 async def name_of(reference: str, url: str, files: OwnershipFiles) -> str:
-    """Of the container with this name or id. By name we know it again when it has been replaced."""
+    """Resolve a name or id to the container's name, which stays the same when it is replaced."""
     reference, engine = reference.removeprefix("/"), DockerClient(url)
     if not re.fullmatch(CONTAINER_NAME, reference):
         raise UsageError(f"--container takes a container's name or id, not {reference!r}")
     try:
         container = await engine.inspect(reference)
         ownership = files.load(reference)
-        if ownership and (
-            ownership.swap or ownership.owes_start
-        ):  # there may be none at the moment
-            return reference
+        if ownership and (ownership.swap or ownership.owes_start):
+            return reference  # no container may have the name at the moment
         if not container or (container.name != reference and len(reference) < 12):
             listing = await engine.get("containers/json", all="1") or ()
             names = [name[1:] for each in listing for name in each["Names"][:1]]
@@ -51,7 +49,7 @@ async def name_of(reference: str, url: str, files: OwnershipFiles) -> str:
             )
         if why := container.why_not_ours(await own_container(engine)):
             raise UsageError(why)
-    except (Unreachable, Refused) as error:
+    except (Unreachable, ApiError) as error:
         raise UsageError(str(error)) from None
     if is_set_aside(container.name):
         raise UsageError(f"{container.name} has been set aside by a supervisor; see `reset`")
@@ -72,15 +70,13 @@ async def restore(
     )
     try:
         await Replacer(owner).restore()
-    except (Unreachable, Refused, SwapFailed, Survived) as error:
+    except (Unreachable, ApiError, SwapFailed, SurvivedKill) as error:
         raise UsageError(f"cannot restore {ownership.name}: {error}") from None
 
 
-_UNASKED_LOOK = 30  # seconds
-_SETTLE = 0.2  # seconds between looks, as events come in bursts
-
-
 class Selection:
+    """Turns each entry that selects by label into one target per matching container."""
+
     def __init__(self, services: Services, warn: Callable[[str, str | None], None]) -> None:
         """`warn` takes a subject, and what is wrong with it or None."""
         self._services, self._warn = services, warn
@@ -99,7 +95,7 @@ class Selection:
             self._watcher = None
 
     def wanted(self) -> dict[str, Spec]:
-        """An entry that names a container comes first, and then the first label that matches."""
+        """Return the targets. An entry that names a container wins, then the first label."""
         wanted = {spec.name: spec for spec in self._specs if not spec.labels}
         named = {spec.container for spec in wanted.values()}
         for spec in self._specs:
@@ -109,34 +105,34 @@ class Selection:
         return wanted
 
     def still_selects(self, spec: Spec) -> bool:
-        """Whether the entry that found this container still stands, and no other claims it."""
+        """Whether the entry that found this container still exists, and no other claims it."""
         if any(each.container == spec.container for each in self._specs):
             return False
         return bool(spec.labels) and any(each.labels == spec.labels for each in self._specs)
 
     async def _watch(self) -> None:
         engine, event_stream = self._services.docker
-        with event_stream.ringing(self._wakeup, None):
+        with event_stream.subscribed(self._wakeup, None):
             while True:
                 try:
-                    self._matches = await self._look(engine)
+                    self._matches = await self._check(engine)
                     self._warn("labels", None)
-                except (Unreachable, Refused) as error:
+                except (Unreachable, ApiError) as error:
                     self._warn("labels", f"cannot look for containers: {error}")
                 await asyncio.sleep(_SETTLE)
-                await wait_for_event(self._wakeup, _UNASKED_LOOK)
+                await wait_for_event(self._wakeup, _POLL_INTERVAL)
 
-    async def _look(self, engine: DockerClient) -> dict[tuple[str, ...], set[str]]:
+    async def _check(self, engine: DockerClient) -> dict[tuple[str, ...], set[str]]:
         known = self._services.ownership.names()
-        owed = dict(self._owed(known))
+        owed = dict(self._to_start(known))
         return {
-            labels: await discover(engine, labels, known)
+            labels: await find_by_labels(engine, labels, known)
             | {name for name, original in owed.items() if has_labels(original.labels, labels)}
             for labels in {spec.labels for spec in self._specs if spec.labels}
         }
 
-    def _owed(self, known: Sequence[str]) -> Iterator[tuple[str, Container]]:
-        """With their originals. In the midst of a recreate no container may bear the name."""
+    def _to_start(self, known: Sequence[str]) -> Iterator[tuple[str, Container]]:
+        """Yield the names and originals of containers that may be missing during a recreate."""
         for name in known:
             with suppress(UsageError):
                 ownership = self._services.ownership.load(name)

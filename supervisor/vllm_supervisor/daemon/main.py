@@ -1,9 +1,4 @@
-"""Put the daemon together, and run it until its targets are finished.
-
-Say so when output could not be passed on.
-
-Tell systemd how things stand (sd_notify). Without NOTIFY_SOCKET this does nothing.
-"""
+"""Put the daemon together, run it until its targets are finished, and keep systemd informed."""
 
 import asyncio
 import math
@@ -48,40 +43,45 @@ from vllm_supervisor.system.output import OutputWriter, standard_writers
 from vllm_supervisor.system.waiting import wait_for_event
 from vllm_supervisor.vllm.secrets import general_redactor
 
-_EVERY = 5  # seconds
+_OUTPUT_WAIT = 5  # seconds between reports of lost output, and to wait for its reader at exit
+_EXTENSION = 30  # seconds more that systemd grants a start or a stop, renewed while we are alive
+_LONGEST_STATUS = 300
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
+FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+_TICK = 0.25  # seconds
+_LAST_NOTIFICATIONS = 5  # seconds left for notification hooks once we are told to stop
 
 
-async def report_losses(writers: tuple[OutputWriter, OutputWriter], log: Log) -> None:
+async def report_lost_output(writers: tuple[OutputWriter, OutputWriter], log: Log) -> None:
+    """Log a warning whenever more output has been dropped."""
     reported = 0
     while True:
-        await asyncio.sleep(_EVERY)
+        await asyncio.sleep(_OUTPUT_WAIT)
         if (lost := _dropped(writers)) > reported:
-            _report(lost, log)
+            _warn_of_loss(lost, log)
             reported = lost
 
 
-async def flush(writers: tuple[OutputWriter, OutputWriter], log: Log) -> None:
-    """Before we exit: wait for readers that still read."""
+async def flush_output(writers: tuple[OutputWriter, OutputWriter], log: Log) -> None:
+    """Before we exit, wait for the output to be read, unless its reader has stalled."""
     stdout, stderr = writers
-    await stdout.drain(down_to=0, stalled_after=_EVERY)
+    await stdout.drain(down_to=0, stalled_after=_OUTPUT_WAIT)
     if lost := stdout.held + _dropped(writers):
-        _report(lost, log)
-    await stderr.drain(down_to=0, stalled_after=_EVERY)
+        _warn_of_loss(lost, log)
+    await stderr.drain(down_to=0, stalled_after=_OUTPUT_WAIT)
 
 
 def _dropped(writers: tuple[OutputWriter, OutputWriter]) -> int:
     return sum(writer.dropped for writer in set(writers))  # the two may be one
 
 
-def _report(lost: int, log: Log) -> None:
+def _warn_of_loss(lost: int, log: Log) -> None:
     log.warning("output", reason=f"{lost} bytes lost so far: their reader has stalled or gone")
 
 
-_EXTENSION = 30  # seconds more for a start or a stop, granted again and again while we are alive
-_LONGEST_STATUS = 300
+class SystemdNotifier:
+    """Reports our state to systemd (sd_notify). Without NOTIFY_SOCKET it does nothing."""
 
-
-class Notifier:
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
@@ -91,11 +91,11 @@ class Notifier:
         self._sent_at = 0.0
 
     @property
-    def is_heard(self) -> bool:
+    def is_enabled(self) -> bool:
         return bool(self._address)
 
-    def beat(self, status: str, *, ready: bool, stopping: bool) -> None:
-        """Call from the loop whose life the watchdog is to prove."""
+    def send(self, status: str, *, ready: bool, stopping: bool) -> None:
+        """Send the status and feed the watchdog. Call it from the loop that the watchdog guards."""
         fields = ["WATCHDOG=1", f"STATUS={printable(status)[:_LONGEST_STATUS]}"]
         if stopping or ready:
             fields.append("STOPPING=1" if stopping else "READY=1")
@@ -109,8 +109,8 @@ class Notifier:
                 manager.sendto("\n".join(fields).encode(errors="replace"), self._address)
 
 
-def summary(targets: Sequence[TargetStatus]) -> str:
-    """Those that are not ready by name, as they are what an operator is looking for."""
+def systemd_status(targets: Sequence[TargetStatus]) -> str:
+    """Count the targets by state, and name those that are not ready."""
     if len(targets) == 1:
         return f"{targets[0].name}: {targets[0].state}: {targets[0].reason}"
     parts = []
@@ -121,14 +121,8 @@ def summary(targets: Sequence[TargetStatus]) -> str:
     return ", ".join(parts) or "no targets"
 
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
-FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
-_TICK = 0.25  # seconds
-_LAST_NOTIFICATIONS = 5  # seconds for them, once we are told to stop
-
-
 async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Ending:
-    """Raises UsageError before anything is launched."""
+    """Run the daemon. Raises UsageError, but only before anything is launched."""
     writers = standard_writers()
     readable, colour = os.isatty(2), wants_colour(sys.stderr)
     log = event_log(writers[1].write_line, readable=readable, colour=colour)
@@ -140,7 +134,7 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Endin
 
     async with AsyncExitStack() as stack:
         public = stack.enter_context(listen_on_tcp(settings.listen))
-        _refuse_a_server_s_port(settings, public)
+        _refuse_server_port(settings, public)
         stack.enter_context(state.claimed())
         store = stack.enter_context(closing(Store(state.database, settings.policy.retention, warn)))
         store.mask_earlier_records(general_redactor(settings.policy))
@@ -153,16 +147,16 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Endin
         daemon = _Daemon(Fleet(settings, services), reread, services.tools)
         _announce_start(settings, state, public, log)
         await stack.enter_async_context(serving(daemon.applications(public, private)))
-        stack.callback(asyncio.create_task(report_losses(writers, log)).cancel)
+        stack.callback(asyncio.create_task(report_lost_output(writers, log)).cancel)
         await daemon.run(asyncio.create_task(services.clear_leftovers()))
-    await flush(writers, log)
+    await flush_output(writers, log)
     return daemon.fleet.ending
 
 
 class _Daemon:
     def __init__(self, fleet: Fleet, reread: Callable[[], Settings], tools: Tools) -> None:
         self.fleet, self._tools, self._reloader = fleet, tools, Reloader(fleet, reread, tools.log)
-        self._notifier, self._is_ready = Notifier(), False
+        self._notifier, self._is_ready = SystemdNotifier(), False
         self._exit_by = math.inf
         handle = asyncio.get_running_loop().add_signal_handler
         for number in STOP_SIGNALS:
@@ -202,7 +196,7 @@ class _Daemon:
         self.fleet.stop(number)
 
     def _awaits_hooks(self) -> bool:
-        """Giving up is the news that matters most, and we exit right after it."""
+        """Whether to wait for hooks, which may be announcing that we have just given up."""
         return self._tools.hooks.are_busy and self._tools.clock() < self._exit_by
 
     def _status(self, statuses: Callable[[], list[TargetStatus]]) -> Status:
@@ -215,24 +209,24 @@ class _Daemon:
         return Vitals(self.fleet.heartbeat_age, not reloader.problem, reloader.results, is_saved)
 
     def _notify(self) -> None:
-        """A unit that wraps one server has started once that serves, so others can follow it."""
+        """Update systemd. A unit that wraps one server is ready once that server serves."""
         fleet = self.fleet
-        if not self._notifier.is_heard:
+        if not self._notifier.is_enabled:
             return
         drivers = fleet.drivers.values()
         wraps = not fleet.settings.from_file and fleet.settings.specs[0].launch
         self._is_ready |= not wraps or any(driver.has_come_up for driver in drivers)
-        status = summary(fleet.public_statuses())  # systemd shows it to every user
+        status = systemd_status(fleet.public_statuses())  # systemd shows it to every user
         if self._reloader.problem:
             status = f"the last reload failed; {status}"
-        self._notifier.beat(status, ready=self._is_ready, stopping=fleet.is_stopping)
+        self._notifier.send(status, ready=self._is_ready, stopping=fleet.is_stopping)
 
     def _forward(self, number: int) -> None:
         for driver in self.fleet.drivers.values():
             driver.forward(number)
 
 
-def _refuse_a_server_s_port(settings: Settings, listener: socket.socket) -> None:
+def _refuse_server_port(settings: Settings, listener: socket.socket) -> None:
     ours = Endpoint(*listener.getsockname()[:2])
     if any(clash(spec.binds, ours) for spec in settings.specs):
         raise UsageError(f"--listen is for the supervisor's own port; {ours.port} is the server's")

@@ -13,8 +13,8 @@ from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.system.waiting import BlockingCalls
 
-_SECONDS = 30
-_LOOK = 1  # seconds between looks at a watched policy
+_READ_TIMEOUT = 30  # seconds
+_POLL_INTERVAL = 1  # seconds between checks of a watched policy
 _FIXED = ("listen", "state_dir", "docker_host")
 
 
@@ -35,7 +35,7 @@ class Reloader:
             await self.wanted.wait()
             self.wanted.clear()
             try:
-                self._adopt(await blocking.run(self._reread, _SECONDS))
+                self._adopt(await blocking.run(self._reread, _READ_TIMEOUT))
                 self.problem = None
             except (UsageError, TimeoutError) as error:
                 self.problem = str(error) or "the files cannot be read in time"
@@ -46,16 +46,16 @@ class Reloader:
             self.results["failure" if self.problem else "success"] += 1
 
     async def _watch(self, policy: WatchedPolicy, blocking: BlockingCalls) -> None:
-        """Until a reload is wanted."""
+        """Poll the policy's files until a reload is wanted."""
         try:
-            await blocking.run(policy.take_stock, _SECONDS)
+            await blocking.run(policy.save_if_valid, _READ_TIMEOUT)
         except OSError as error:
             why = error.strerror or "the disk does not answer"
             self._log.warning("reload", reason=f"cannot keep a copy of the policy: {why}")
         while not self.wanted.is_set():
-            await asyncio.sleep(_LOOK)
+            await asyncio.sleep(_POLL_INTERVAL)
             with suppress(TimeoutError):
-                if await blocking.run(policy.has_changed, _SECONDS):
+                if await blocking.run(policy.has_changed, _READ_TIMEOUT):
                     self.wanted.set()
 
     def _adopt(self, new: Settings) -> None:
@@ -63,7 +63,7 @@ class Reloader:
         if fleet.is_stopping:
             return
         fixed = {key: getattr(fleet.settings, key) for key in _FIXED}
-        # Whoever asks for observing must not be left to think that we no longer act.
+        # Refuse loudly, or an operator who asked for observing would think that we no longer act.
         if new.observe != fleet.settings.observe:
             raise UsageError("observe can change only at a restart of the supervisor")
         if changed := [key for key, value in fixed.items() if getattr(new, key) != value]:

@@ -1,9 +1,4 @@
-"""What to supervise and how, from the command line or a config file. Read again on a reload.
-
-The user's launch, with the one file that belongs to it.
-
-This supervisor's place in a group, from its own options and vLLM's flags.
-"""
+"""What to supervise and how, from the command line or a config file. Read again on a reload."""
 
 import os
 import re
@@ -37,10 +32,15 @@ from vllm_supervisor.vllm.settings import (
     topology_of,
 )
 
-_FOR_US_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")  # systemd's
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")  # systemd's
+DEFAULT_GROUP_PORT = 9848
+SHORTEST_SECRET = 16
+_LEADER = re.compile(r"(?:\[(?P<six>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
+DEFAULT_DOCKER = "unix:///var/run/docker.sock"
 
 
 def read_launch(argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> Launch:
+    """Check the user's command, and return its launch with vLLM's --config file."""
     if shutil.which(argv[0], path=env.get("PATH")) is None:
         raise UsageError(_not_a_command(argv[0]))
     launch = Launch(tuple(argv), without_systemd(env))
@@ -48,11 +48,11 @@ def read_launch(argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> 
 
 
 def without_systemd(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if name not in _FOR_US_ALONE}
+    return {name: value for name, value in env.items() if name not in _SYSTEMD_VARIABLES}
 
 
 def _not_a_command(word: str) -> str:
-    """What follows a space or an equals sign may be a secret."""
+    """Explain why this is no command. What follows a space or `=` may be secret, so is left out."""
     if os.path.exists(word):  # noqa: PTH110 - never raises
         return f"{word}: not an executable file"
     if assignment := re.match(r"\w+=", word):
@@ -60,11 +60,6 @@ def _not_a_command(word: str) -> str:
     if len(words := word.split()) > 1:
         return f"'{words[0]} ...' is one word; do not put quotes around the command"
     return f"{word}: command not found"
-
-
-DEFAULT_PORT = 9848
-SHORTEST_SECRET = 16
-_LEADER = re.compile(r"(?:\[(?P<six>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,10 @@ class GroupOptions:
     leader: str | None = None
 
     def membership(self, command: Command | None) -> Membership:
-        """A sidecar has no `command` yet. Raises UsageError."""
+        """Work out our place in the group from our options and vLLM's flags.
+
+        A sidecar has no `command` yet. Raises UsageError.
+        """
         size = _agreed("--nnodes", self.size, command)
         if not 2 <= size <= MAX_NODES:
             raise UsageError(f"a group has from 2 to {MAX_NODES} nodes, not {size}")
@@ -108,13 +106,13 @@ def _agreed(
 def _host_and_port(leader: str) -> tuple[str, int]:
     is_bare_ipv6 = leader.count(":") > 1 and not leader.startswith("[")
     found = _LEADER.fullmatch(f"[{leader}]" if is_bare_ipv6 else leader)
-    if not found or not 0 < (port := int(found["port"] or DEFAULT_PORT)) < 2**16:
+    if not found or not 0 < (port := int(found["port"] or DEFAULT_GROUP_PORT)) < 2**16:
         raise UsageError(f"--leader takes HOST or HOST:PORT, not {leader!r}")
     return found["six"] or found["host"], port
 
 
 def _read_secret(path: Path) -> bytes:
-    """Without the line ends and marks that editors add, which may differ from node to node."""
+    """Read the secret without the line ends and byte-order mark, which may differ between nodes."""
     try:
         with path.open("rb") as file:
             secret = file.read(4096).removeprefix(b"\xef\xbb\xbf").strip()
@@ -127,15 +125,9 @@ def _read_secret(path: Path) -> bytes:
     return secret
 
 
-DEFAULT_DOCKER = "unix:///var/run/docker.sock"
-
-
 @dataclass(frozen=True)
 class Spec:
-    """One server: a launch of our own, a container, a launcher's, or only a URL.
-
-    Or each container that has labels.
-    """
+    """One target: a command, a container, a sidecar's launcher, a URL, or labels to select by."""
 
     name: str
     policy: Policy
@@ -155,7 +147,7 @@ class Spec:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """What cannot change while it is being followed."""
+        """The settings that cannot change while the target is supervised."""
         if self.is_only_url:
             return self.url, self.log
         return self.container, self.labels, self.sidecar
@@ -166,13 +158,13 @@ class Spec:
 
     @cached_property
     def binds(self) -> Endpoint | None:
-        """On our own network, where that is known."""
+        """The address that the server binds on our network, if its command states it."""
         command = self.command
         return endpoint_of(command) if command and states_its_address(command) else None
 
     @cached_property
     def address(self) -> str | None:
-        """Of a server of our own, in the same words for any supervisor. Never a guess."""
+        """A name for our own server's address that every supervisor would agree on, if known."""
         binds = self.binds
         if self.launch and self.probed:
             return f"the server at {self.probed.partition('//')[2]}"
@@ -185,7 +177,7 @@ class Spec:
 
     @cached_property
     def probed(self) -> str | None:
-        """Where the probes go, if that depends on no container and no script."""
+        """The URL that is probed, if it depends on no container and no script."""
         endpoint = self.binds
         url = self.url or (endpoint.url if endpoint and not endpoint.unix_socket else None)
         return url and url.replace("//localhost", "//127.0.0.1")
@@ -201,7 +193,7 @@ class Settings:
     docker_host: str | None = None
     observe: bool = False
     watched_policy: WatchedPolicy | None = None
-    problem: str | None = None  # with the policy, so that its last good copy stands in
+    problem: str | None = None  # what is wrong with the policy, if its last good copy is in use
 
     @property
     def uses_docker(self) -> bool:
@@ -218,6 +210,7 @@ def docker_of(configured: str | None) -> str:
 def for_one(
     name: str, entry: Entry, group: GroupOptions | None, policy: str | None, *, observe: bool
 ) -> Settings:
+    """Build the settings for one target that was given on the command line."""
     rules = load_policy(policy or "default")
     spec = _spec(name, entry, rules, Path())
     if group:
@@ -228,7 +221,7 @@ def for_one(
 
 
 def from_file(path: Path, policy: str | None = None, *, observe: bool = False) -> Settings:
-    """`policy` is the command line's, which takes the place of the file's general one."""
+    """Read a config file. `policy`, from the command line, replaces the file's general policy."""
     document = read_document(path)
     config, folder = parse_config(document), path.parent
     load: Callable[[str], Policy] = cache(partial(load_policy, folder=folder))
@@ -258,6 +251,7 @@ def from_file(path: Path, policy: str | None = None, *, observe: bool = False) -
 
 
 def clash(one: Endpoint | None, other: Endpoint | None) -> bool:
+    """Whether two endpoints cannot both be bound."""
     if not one or not other:
         return False
     if one.unix_socket or other.unix_socket:
@@ -272,7 +266,7 @@ def _refuse_one_of_many_nodes(spec: Spec) -> None:
 
 
 def _refuse_a_shared_address(spec: Spec, others: list[Spec], listen: str | None) -> None:
-    """One server's hang would be blamed on the other."""
+    """Refuse targets that share an address, as one server's hang would be blamed on the other."""
     for other in others:
         if spec.sidecar and spec.sidecar == other.sidecar:
             raise UsageError(f"the target {other.name} has this launcher")

@@ -1,10 +1,4 @@
-"""Keep two supervisors off one server, whatever their state directories.
-
-A claim is a name in the kernel's abstract socket namespace. It needs no disk, ends with its
-process, and has the same scope as a port: one network namespace.
-
-The sockets that the supervisor listens on. They are bound before anything is launched.
-"""
+"""The sockets that the supervisor listens on, and those by which it claims its servers."""
 
 import errno
 import hashlib
@@ -25,7 +19,7 @@ DEFAULT_LISTEN = "127.0.0.1:9847"
 
 
 def listen_on_tcp(address: str | None) -> socket.socket:
-    """Where none was asked for, a taken default gives way to any free port."""
+    """Bind the HTTP port. If none was given and the default is taken, use any free port."""
     try:
         host, port = host_and_port(address or DEFAULT_LISTEN)
     except ValueError as error:
@@ -42,7 +36,7 @@ def listen_on_tcp(address: str | None) -> socket.socket:
 
 
 def listen_for_members(group: Membership) -> socket.socket:
-    """On every address where the leader is given by name: a pod's own may not resolve yet."""
+    """Bind the group's port. A host name may not resolve yet, so it means every address."""
     try:
         if group.host != "localhost" and not _is_address(group.host):
             both = socket.has_dualstack_ipv6()
@@ -67,7 +61,7 @@ def address_of(listener: socket.socket) -> str:
 
 
 def listen_in(directory: StateDirectory, warn: Callable[[str], None]) -> socket.socket | None:
-    """For the owner alone. Call while holding the directory's lock."""
+    """Bind the control socket, for our user alone. Call while holding the directory's lock."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         with directory.socket_address() as address:
@@ -78,7 +72,7 @@ def listen_in(directory: StateDirectory, warn: Callable[[str], None]) -> socket.
     except OSError as error:
         listener.close()
         problem = f"cannot make a socket in {directory.path}: {error.strerror}"
-        if error.errno not in (*DISK_TROUBLE, errno.ENOENT):  # or it could not even be made
+        if error.errno not in (*DISK_TROUBLE, errno.ENOENT):  # ENOENT: mkdir failed too
             raise UsageError(problem) from None
         warn(f"{problem}; `status` and the controls cannot reach us, but /api/v1/status works")
         return None
@@ -98,11 +92,17 @@ async def serving(apps: Mapping[socket.socket, web.Application]) -> AsyncIterato
 
 
 class Claims:
+    """Keeps two supervisors off one server, whatever their state directories.
+
+    A claim is a name in the kernel's abstract socket namespace. It needs no disk, ends with its
+    process, and has the same scope as a port: one network namespace.
+    """
+
     def __init__(self) -> None:
         self._held: dict[str, socket.socket] = {}
 
     def take(self, server: str) -> None:
-        """Raises UsageError."""
+        """Claim a server. Raises UsageError if another supervisor has it."""
         if server in self._held:
             return
         digest = hashlib.sha256(server.encode(errors="replace")).hexdigest()[:32]
@@ -110,14 +110,14 @@ class Claims:
             with socket.socket(socket.AF_UNIX) as claim:
                 claim.bind(f"\0vllm-supervisor-{digest}")
                 self._held[server] = claim.dup()
-        except OSError as error:  # any other is no reason to leave the server down
+        except OSError as error:  # other errors are no reason to leave the server down
             if error.errno == errno.EADDRINUSE:
                 raise UsageError(
                     f"another supervisor is in charge of {server}; stop it, or add --observe"
                 ) from None
 
     def keep(self, servers: Collection[str]) -> None:
-        """These and no others, as far as they are free."""
+        """Release all other claims, and take those of these servers that are free."""
         for server in self._held.keys() - servers:
             self._held.pop(server).close()
         for server in servers:

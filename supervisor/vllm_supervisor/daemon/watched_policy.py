@@ -1,7 +1,7 @@
-"""A policy that changes under us, as a ConfigMap's does.
+"""Watch a policy that changes while we run, as a ConfigMap's does.
 
-A bad edit reaches every pod at once. So that it cannot keep a restarted sidecar down, and with it
-the pod unready, the last good policy is kept, merged into one file.
+A bad edit reaches every pod at once. It must not keep a restarted sidecar down and its pod unready,
+so the last good policy is kept, merged into one file.
 """
 
 import json
@@ -12,37 +12,37 @@ import yaml
 
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.loading import read_policy
-from vllm_supervisor.runtimes.sidecar.launcher import write_whole
+from vllm_supervisor.runtimes.sidecar.launcher import write_atomically
 
 Stamps = dict[Path, tuple[int, int, int] | None]
 
 
 class WatchedPolicy:
-    """Its methods may block."""
+    """Notices changes to a policy's files, and keeps the last good copy. Methods may block."""
 
     def __init__(self, path: Path, last_good: Path) -> None:
-        """Make it before the policy is first read, so that no change goes unnoticed."""
+        """Create it before the policy is first read, so that no change goes unnoticed."""
         self._path, self.last_good = path, last_good
         self._adopted: Stamps = {path: _stamp(path)}
         self._last_seen: Stamps = {}
 
     def has_changed(self) -> bool:
-        """Once the files have been still since the last call, and so are not half written."""
+        """Whether the files changed, then stayed the same for one call and so are complete."""
         before, self._last_seen = self._last_seen, {path: _stamp(path) for path in self._adopted}
         if self._adopted == self._last_seen or before != self._last_seen:
             return False
         self._adopted = self._last_seen
         return True
 
-    def take_stock(self) -> None:
-        """Learn which files it is made of, and keep it if it is good. Raises OSError."""
+    def save_if_valid(self) -> None:
+        """Learn which files make up the policy, and save a copy if it is valid. Raises OSError."""
         files: set[Path] = set()
         try:
             with suppress(UsageError):
                 _, merged = read_policy(self._path, files)
-                plain = json.loads(json.dumps(merged))  # without our own kinds of text
+                plain = json.loads(json.dumps(merged))  # makes our str subclasses plain
                 text = yaml.safe_dump({"extends": [], **plain}, sort_keys=False)
-                write_whole(self.last_good, text.encode(), 0o600)  # hooks may hold secrets
+                write_atomically(self.last_good, text.encode(), 0o600)  # hooks may hold secrets
         finally:
             self._adopted = {path: self._adopted.get(path, _stamp(path)) for path in files}
 

@@ -1,7 +1,4 @@
-"""The probes of every node, put together as if they were of one machine.
-
-The leader's side of the links: who has joined, and calls to them.
-"""
+"""The leader's side of a group: admit members, call them, and merge their probes with its own."""
 
 import asyncio
 import socket
@@ -14,15 +11,15 @@ from typing import TypeVar
 
 from vllm_supervisor.group.protocol import (
     PROTOCOL,
-    Broken,
     Call,
     Hello,
     Inspect,
     Link,
+    LinkBroken,
     Message,
+    PartStatus,
     ReadStacks,
     Refusal,
-    Standing,
 )
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import SampleProcesses
@@ -33,20 +30,21 @@ from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.runtimes.base import Runtime
 
 T = TypeVar("T")
-_MAX_COMPLAINTS = 64  # different ones; a member that is turned away tries again and again
+_MAX_COMPLAINTS = 64  # distinct ones are logged; a refused member keeps trying
+_NETWORK_DELAY = 1  # seconds allowed for the network, on top of a member's own timeout
 
 
 class Member:
-    """For as long as one connection lasts."""
+    """A member, as the leader sees it for the length of one connection."""
 
-    def __init__(self, node: int, link: Link, standing: Standing) -> None:
-        self.node, self.link, self.standing = node, link, standing
+    def __init__(self, node: int, link: Link, status: PartStatus) -> None:
+        self.node, self.link, self.status = node, link, status
         self._numbers = count(1)
         self._answers: dict[int, asyncio.Future[Message | None]] = {}
         self._is_lost = False
 
     async def call(self, call: Call, kind: type[T], seconds: float | None = None) -> T | None:
-        """None if it does not answer in time, or contact is lost."""
+        """Return the member's answer, or None if it is late or contact is lost."""
         if self._is_lost:
             return None
         number = next(self._numbers)
@@ -71,14 +69,16 @@ class Member:
 
 
 class Members:
+    """Accepts the members' connections, and knows who is present."""
+
     def __init__(
         self, membership: Membership, listener: socket.socket, tell: Callable[[str, bool], None]
     ) -> None:
-        """`tell` takes news for the operator, and whether it is bad."""
+        """`tell` logs a message for the operator; its second argument marks a warning."""
         self._membership, self._listener, self._tell = membership, listener, tell
         self.present: dict[int, Member] = {}
-        self.changed = asyncio.Event()  # who is present, or a member's standing
-        self.hear: Callable[[Printed], None] = lambda _: None
+        self.changed = asyncio.Event()  # who is present, or a member's status
+        self.on_output: Callable[[Printed], None] = lambda _: None
         self._addresses: dict[int, str] = {}  # of all that have ever joined
         self._server: asyncio.Server | None = None
         self._complaints: set[str] = set()
@@ -92,13 +92,13 @@ class Members:
         return tuple(NodeStatus(n, n in self.present, self._addresses.get(n)) for n in nodes)
 
     def obstacle(self) -> str | None:
-        """To acting on the group as a whole."""
+        """Say why the group cannot be acted on as a whole, if so."""
         if absent := self.absent:
             named = ("node " if len(absent) == 1 else "nodes ") + ", ".join(map(str, absent))
             if self._addresses.keys().isdisjoint(absent):
                 return f"waiting for {named} to join"
             return f"no contact with the supervisor of {named}"
-        obstacles = ((n, member.standing.obstacle) for n, member in sorted(self.present.items()))
+        obstacles = ((n, member.status.obstacle) for n, member in sorted(self.present.items()))
         return next((f"on node {n}, {obstacle}" for n, obstacle in obstacles if obstacle), None)
 
     async def listen(self) -> None:
@@ -109,7 +109,7 @@ class Members:
         try:
             link = await Link.over(reader, writer, self._membership.secret, leads=True)
             await self._keep(await self._admit(link), address)
-        except Broken as error:
+        except LinkBroken as error:
             complaint = f"{address} is turned away: {error}"
             if complaint not in self._complaints and len(self._complaints) < _MAX_COMPLAINTS:
                 self._complaints.add(complaint)
@@ -123,24 +123,24 @@ class Members:
         try:
             hello, _ = await link.receive()
             if not isinstance(hello, Hello) or hello.protocol != PROTOCOL:
-                raise Broken("the versions differ; run one version on all nodes")
-            standing, _ = await link.receive()
-            if not isinstance(standing, Standing):
-                raise Broken("it is not understood")
+                raise LinkBroken("the versions differ; run one version on all nodes")
+            status, _ = await link.receive()
+            if not isinstance(status, PartStatus):
+                raise LinkBroken("it is not understood")
             self._check(hello)
-        except Broken as error:
-            link.send(Refusal(str(error)))  # by its signature, a wrong secret shows too
+        except LinkBroken as error:
+            link.send(Refusal(str(error)))  # its signature also reveals a wrong secret
             raise
-        return Member(hello.node, link, standing)
+        return Member(hello.node, link, status)
 
     def _check(self, hello: Hello) -> None:
         ours = self._membership
         if hello.leader != ours.leader:
-            raise Broken(f"this is the group of --leader {ours.leader}, not of {hello.leader}")
+            raise LinkBroken(f"this is the group of --leader {ours.leader}, not of {hello.leader}")
         if hello.size != ours.size or not 0 < hello.node < ours.size:
-            raise Broken(f"this group has {ours.size} nodes, not {hello.size}")
+            raise LinkBroken(f"this group has {ours.size} nodes, not {hello.size}")
         if hello.node in self.present:
-            raise Broken(f"node {hello.node} has joined already")
+            raise LinkBroken(f"node {hello.node} has joined already")
 
     async def _keep(self, member: Member, address: str) -> None:
         node = member.node
@@ -152,14 +152,14 @@ class Members:
             while True:
                 match await member.link.receive():
                     case Printed(lines), _:
-                        self.hear(Printed(lines, node))
-                    case Standing() as standing, _:
-                        if standing != member.standing:
-                            member.standing = standing
+                        self.on_output(Printed(lines, node))
+                    case PartStatus() as status, _:
+                        if status != member.status:
+                            member.status = status
                             self.changed.set()
                     case answer, number:
                         member.take(answer, number)
-        except Broken as error:
+        except LinkBroken as error:
             self._tell(f"contact with node {node} is lost: {error}", True)
         finally:
             del self.present[node]
@@ -167,10 +167,9 @@ class Members:
             self.changed.set()
 
 
-_ON_THE_WAY = 1  # seconds more than a member takes itself
-
-
 class GroupProbes:
+    """Probes every node, and combines the results as if they came from one machine."""
+
     def __init__(self, own: Runtime, stacks: StackReader, members: Members) -> None:
         self._own, self._stacks, self._members = own, stacks, members
         self._counts: dict[int, int] = {}
@@ -219,12 +218,12 @@ class GroupProbes:
 
     async def machines(self, seconds: float) -> tuple[seen.Machine, ...]:
         members = [member for _, member in sorted(self._members.present.items())]
-        calls = (m.call(Inspect(seconds), seen.Machine, seconds + _ON_THE_WAY) for m in members)
+        calls = (m.call(Inspect(seconds), seen.Machine, seconds + _NETWORK_DELAY) for m in members)
         found = filter(None, await asyncio.gather(*calls))
         return tuple(replace(m, host=replace(m.host, oom_kills=None)) for m in found)
 
     def oom_kills(self, node: int, count: int | None) -> int:
-        """Take in a node's running count. Returns the group's, which a new node does not raise."""
+        """Record a node's count, and return the group's. A node's first count adds nothing."""
         if count is not None:
             self._oom_kills += max(count - self._counts.get(node, count), 0)
             self._counts[node] = count
@@ -235,7 +234,9 @@ class GroupProbes:
             return await self._stacks.sample(pids, seconds)
         member, call = self._members.present.get(node), ReadStacks(tuple(pids), seconds)
         sample = (
-            await member.call(call, seen.StacksSampled, seconds + _ON_THE_WAY) if member else None
+            await member.call(call, seen.StacksSampled, seconds + _NETWORK_DELAY)
+            if member
+            else None
         )
         return sample or seen.StacksSampled(
             {}, dict.fromkeys(pids, "its supervisor does not answer")

@@ -1,6 +1,6 @@
-"""A member's side of the link: it dials for ever, and changes nothing when nobody answers.
+"""A member's side of a group: run its part of the server as the leader orders.
 
-A member's own part of the server. It is started and stopped for the leader, and never judged.
+A member never judges the server. It redials the leader for ever, and changes nothing meanwhile.
 """
 
 import asyncio
@@ -14,18 +14,18 @@ from signal import SIGKILL
 
 from vllm_supervisor.group.protocol import (
     HEARTBEAT,
-    SILENCE,
+    SILENCE_LIMIT,
     Answer,
-    Broken,
     Call,
     Hello,
     Inspect,
     Link,
+    LinkBroken,
     Message,
     News,
+    PartStatus,
     ReadStacks,
     Refusal,
-    Standing,
     Start,
 )
 from vllm_supervisor.model import observations as seen
@@ -45,10 +45,14 @@ from vllm_supervisor.vllm.editing import CannotEdit, apply_change
 from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import has_an_api_server
 
-MAX_UNSENT = 4000  # lines; the oldest go
+MAX_UNSENT = 4000  # lines; beyond this the oldest are dropped
+_REDIAL = 0.5  # seconds
+_LINES_AT_ONCE = 200
 
 
 class Part:
+    """This node's part of the server."""
+
     def __init__(
         self,
         node: int,
@@ -58,33 +62,34 @@ class Part:
         probes: tuple[StackReader, GpuReader],
         tell: Callable[[str, str], None],
     ) -> None:
-        """Without a `launch`, the runtime finds it. `tell` takes an event and its reason."""
+        """Without a `launch`, the runtime finds it. `tell` logs an event and its reason."""
         self._node, self.runtime, self.launch, self._policy = node, runtime, launch, policy
         (self._stacks, self._gpus), self._tell = probes, tell
         self.unsent: deque[str] = deque(maxlen=MAX_UNSENT)
-        self.changed = asyncio.Event()  # the standing, or the unsent lines
-        self.is_known = asyncio.Event()  # whether it runs: "no" too early would end the group
+        self.changed = asyncio.Event()  # the status, or the unsent lines
+        # Set once we know whether the part runs. Saying "no" too early would end the whole group.
+        self.is_known = asyncio.Event()
         self.pid: int | None = None
-        self._standing = Standing()
+        self._status = PartStatus()
         self._generation = 0
-        self._turn = asyncio.Lock()  # one start or stop at a time
+        self._lock = asyncio.Lock()  # one start or stop at a time
         self._mask: Callable[[str], str] = str  # for secrets that the leader does not know
         self._attaching: asyncio.Task[None] | None = None
         self._own_pids: set[int] = set()
 
     @property
-    def standing(self) -> Standing:
-        return replace(self._standing, runs=self._standing.runs or bool(self.unsent))
+    def standing(self) -> PartStatus:
+        return replace(self._status, runs=self._status.runs or bool(self.unsent))
 
     async def watch(self) -> None:
         if isinstance(self.runtime, SharedRuntime):
-            await self.runtime.watch(partial(self._hear_of_others, self.runtime))
+            await self.runtime.watch(partial(self._on_external_event, self.runtime))
         self.is_known.set()
 
     async def answer(self, call: Call) -> Answer:
         match call:
             case Start():
-                async with self._turn:
+                async with self._lock:
                     return await self._start(call)
             case StopServer():
                 return await self.stop(call)
@@ -105,25 +110,25 @@ class Part:
         return replace(sample, processes=tuple(masked))
 
     async def stop(self, order: StopServer) -> seen.ServerStopped:
-        if order.signal == SIGKILL:  # to cut short one that is under way
+        if order.signal == SIGKILL:  # to cut short a stop that is under way
             await self.runtime.stop(order)
-        async with self._turn:
-            if self._standing.holds:
+        async with self._lock:
+            if self._status.holds:
                 self._tell("stop", "this node's part is being stopped")
-            self._let_go()
+            self._detach()
             stopped = await self.runtime.stop(order)
             self.pid = None
-            self._note(holds=False)
+            self._update_status(holds=False)
             return stopped
 
     def retire(self) -> None:
-        """So that the leader learns of a loss, and not just of silence."""
-        self._let_go()
-        self._note(obstacle="the supervisor is stopping")
+        """Tell the leader that we are stopping, so that it need not guess from our silence."""
+        self._detach()
+        self._update_status(obstacle="the supervisor is stopping")
 
     async def _start(self, order: Start) -> seen.Launched | seen.LaunchFailed:
-        if self._standing.obstacle or self.launch is None:
-            reason = self._standing.obstacle or "its command is not known yet"
+        if self._status.obstacle or self.launch is None:
+            reason = self._status.obstacle or "its command is not known yet"
             return seen.LaunchFailed(CoreCause.NODE_LOST.value, reason)
         command = await self._command(self.launch, order)
         if has_an_api_server(command):
@@ -138,7 +143,7 @@ class Part:
         names = ", ".join(dict.fromkeys(name for name, _ in order.remedies))
         self._tell("launch", f"with {names}" if names else "as given")
         started = await self.runtime.start(
-            command.launch, None, partial(self._hear, self._generation)
+            command.launch, None, partial(self._on_event, self._generation)
         )
         if isinstance(started, seen.StoppedExternally):
             return seen.LaunchFailed(CoreCause.NODE_LOST.value, started.reason)
@@ -154,20 +159,20 @@ class Part:
             )
         return Command(launch, grammar, order.version)
 
-    def _let_go(self) -> None:
-        """What it prints from here, and how it ends, is of no interest."""
+    def _detach(self) -> None:
+        """Ignore the part's output and exit from now on."""
         self._generation += 1
         self.unsent.clear()
-        self._note(runs=False, code=None)
+        self._update_status(runs=False, code=None)
 
     def _begin(self, launched: seen.Launched) -> None:
         assert self.launch
         policy = self._policy()
         self._mask = Redactor(Command(self.launch, policy.command_line), policy).known
         self.pid = launched.pid
-        self._note(runs=True, holds=True, code=None)
+        self._update_status(runs=True, holds=True, code=None)
 
-    def _hear(self, generation: int, event: seen.Event) -> None:
+    def _on_event(self, generation: int, event: seen.Event) -> None:
         if generation != self._generation:
             return
         if isinstance(event, seen.Printed):
@@ -175,9 +180,9 @@ class Part:
             self.changed.set()
         elif isinstance(event, seen.Exited):
             self._tell("exit", f"this node's part has ended with code {event.code}")
-            self._note(runs=False, code=event.code, oom_kills=event.oom_kills)
+            self._update_status(runs=False, code=event.code, oom_kills=event.oom_kills)
 
-    def _hear_of_others(self, runtime: SharedRuntime, event: seen.Event) -> None:
+    def _on_external_event(self, runtime: SharedRuntime, event: seen.Event) -> None:
         match event:
             case seen.Discovered(launch, running):
                 self.launch = launch
@@ -185,45 +190,41 @@ class Part:
                     self.is_known.set()
                 elif not self._attaching or self._attaching.done():
                     self._attaching = asyncio.create_task(self._attach(runtime))
-            case (
-                seen.Suspended(str()) | seen.StoppedExternally()
-            ):  # so the leader knows before its ranks fail
-                self._let_go()
+            case seen.Suspended(str()) | seen.StoppedExternally():
+                self._detach()  # so that the leader knows before its own ranks fail
             case seen.Blocked(_, obstacle):
-                self._note(obstacle=obstacle)
+                self._update_status(obstacle=obstacle)
                 if obstacle:
                     self.is_known.set()
 
     async def _attach(self, runtime: SharedRuntime) -> None:
         self._generation += 1
-        self._begin(await runtime.attach(partial(self._hear, self._generation)))
+        self._begin(await runtime.attach(partial(self._on_event, self._generation)))
         self._tell("attach", "this node's part was found running")
         self.is_known.set()
 
-    def _note(self, **changes: object) -> None:
-        self._standing = replace(self._standing, **changes)  # type: ignore[arg-type]
+    def _update_status(self, **changes: object) -> None:
+        self._status = replace(self._status, **changes)  # type: ignore[arg-type]
         self.changed.set()
 
 
-_REDIAL = 0.5  # seconds
-_LINES_AT_ONCE = 200
-
-
 class LeaderConnection:
+    """Keeps a connection to the leader, answers its calls, and sends our status and output."""
+
     def __init__(
         self, membership: Membership, part: Part, log: Log, on_news: Callable[[], None]
     ) -> None:
         self._membership, self._part, self._log, self._on_news = membership, part, log, on_news
         self.news: News | None = None  # while in contact
-        self.problem: str | None = None  # otherwise, once we have tried
+        self.problem: str | None = None  # why we are not in contact, once we have tried
         self._answering: set[asyncio.Task[None]] = set()
 
     async def keep(self) -> None:
         await self._part.is_known.wait()
         while True:
             try:
-                await self._converse()
-            except Broken as error:
+                await self._connect_and_serve()
+            except LinkBroken as error:
                 if str(error) != self.problem:
                     reason = f"no contact with the leader at {self._membership.leader}: {error}"
                     self._log.warning("group", reason=reason)
@@ -231,25 +232,25 @@ class LeaderConnection:
                 self._on_news()
             await asyncio.sleep(_REDIAL)
 
-    async def _converse(self) -> None:
+    async def _connect_and_serve(self) -> None:
         ours = self._membership
         reader, writer = await _dial(ours)
         with closing(writer):
             link = await Link.over(reader, writer, ours.secret, leads=False)
             link.send(Hello(ours.node, ours.size, ours.leader))
             link.send(self._part.standing)
-            speaking = asyncio.create_task(self._speak(link))
+            sending = asyncio.create_task(self._send_updates(link))
             try:
                 await self._listen(link)
             finally:
-                speaking.cancel()
-                writer.transport.abort()  # what a leader that has gone silent has not taken
+                sending.cancel()
+                writer.transport.abort()  # drop what a silent leader has not read
 
     async def _listen(self, link: Link) -> None:
         while True:
             message, number = await link.receive()
             if isinstance(message, Refusal):
-                raise Broken(message.reason)
+                raise LinkBroken(message.reason)
             if isinstance(message, News):
                 self._take(message)
             elif isinstance(message, Call):
@@ -274,12 +275,12 @@ class LeaderConnection:
         except Exception:
             self._log.exception("internal-error", reason=f"while handling {type(call).__name__}")
             answer = LaunchFailed(CoreCause.LAUNCH_FAILED.value, "see the supervisor's log")
-        link.send(self._part.standing)  # first, or the leader would judge by an older one
+        link.send(self._part.standing)  # first, or the leader would judge by an older status
         link.send(answer, number)
 
-    async def _speak(self, link: Link) -> None:
+    async def _send_updates(self, link: Link) -> None:
         part = self._part
-        with suppress(Broken):  # which `_listen` finds too
+        with suppress(LinkBroken):  # which `_listen` finds too
             while True:
                 await wait_for_event(part.changed, HEARTBEAT)
                 while part.unsent and self.news and self.news.listening:
@@ -291,9 +292,9 @@ class LeaderConnection:
 
 async def _dial(membership: Membership) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     try:
-        async with asyncio.timeout(SILENCE):
+        async with asyncio.timeout(SILENCE_LIMIT):
             return await asyncio.open_connection(membership.host, membership.port)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         problem = os.strerror(number) if number > 0 else getattr(error, "strerror", None)
-        raise Broken(problem or "it does not answer") from None
+        raise LinkBroken(problem or "it does not answer") from None

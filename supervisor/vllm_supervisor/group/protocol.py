@@ -1,13 +1,12 @@
-"""A connection between two supervisors that know the same secret. It is not encrypted.
+"""The messages between the supervisors of a group, and the signed connection that carries them.
 
-Each side opens with a random challenge. From the secret and both challenges comes a key for each
-direction, and every message is signed with that key and its place in the stream. So the secret is
-never sent, and no message can be forged, replayed, reordered or reflected.
+The connection is not encrypted. Each side opens with a random challenge. The shared secret and both
+challenges give a key for each direction, and every message is signed with that key and its place in
+the stream. So the secret is never sent, and no message can be forged, replayed, reordered or
+reflected.
 
-What the supervisors of a group say to each other.
-
-During an upgrade two versions meet. A new field needs a default; any other change, here or in the
-observations and actions that are sent, needs a new PROTOCOL.
+During an upgrade two versions meet. A new field needs a default; any other change to a tag or a
+field, here or in the observations and actions that are sent, needs a new PROTOCOL.
 """
 
 import asyncio
@@ -19,7 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from pydantic import TypeAdapter
 
@@ -29,11 +28,17 @@ from vllm_supervisor.model.launch import Change, Version
 from vllm_supervisor.model.states import State
 
 PROTOCOL = 1
+HEARTBEAT = 1.0  # seconds
+SILENCE_LIMIT = 8.0  # seconds after which contact counts as lost
+_GREETING = b"vllm-supervisor group\n"
+_CHALLENGE = _SIGNATURE = 32  # bytes
+_LONGEST_FIRST = 2**14  # bytes that an unauthenticated peer can make us hold
+_LONGEST = 2**25
 
 
 @dataclass(frozen=True)
 class Hello:
-    """A member's first word. Answered by News, or by Refusal."""
+    """A member's first message. Answered by News, or by Refusal."""
 
     node: int
     size: int
@@ -48,7 +53,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class News:
-    """The leader's heartbeat: how the whole server fares."""
+    """The leader's heartbeat, with the state of the whole server."""
 
     state: State
     reason: str
@@ -56,18 +61,18 @@ class News:
     restarts: int = 0
     remedies: tuple[str, ...] = ()
     last_cause: str | None = None
-    listening: bool = False  # for output; until then the member keeps it
+    listening: bool = False  # whether the leader wants output; until then the member keeps it
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A member's heartbeat: how its own part fares."""
+class PartStatus:
+    """A member's heartbeat, with the state of its own part."""
 
-    runs: bool = False  # or its last words are still to come
-    holds: bool = False  # something, which only a stop would free
-    code: int | None = None  # with which it has ended by itself
+    runs: bool = False  # also true while its last output is still unsent
+    holds: bool = False  # whether it has resources that only a stop would free
+    code: int | None = None  # the exit code, if it ended by itself
     oom_kills: int | None = None
-    obstacle: str | None = None  # to a start
+    obstacle: str | None = None  # why it cannot be started
 
 
 @dataclass(frozen=True)
@@ -102,19 +107,38 @@ Answer = (
     | seen.StacksSampled
     | seen.Machine
 )
-Message = Hello | Refusal | News | Standing | seen.Printed | Call | Answer
+Message = Hello | Refusal | News | PartStatus | seen.Printed | Call | Answer
 
-_KINDS = {kind.__name__: kind for kind in get_args(Message)}
+# A message is sent under its tag, so a class can be renamed but its tag cannot.
+_KINDS: dict[str, type] = {
+    "Hello": Hello,
+    "Refusal": Refusal,
+    "News": News,
+    "Standing": PartStatus,
+    "Printed": seen.Printed,
+    "Start": Start,
+    "StopServer": do.StopServer,
+    "SampleProcesses": do.SampleProcesses,
+    "ReadStacks": ReadStacks,
+    "Inspect": Inspect,
+    "Launched": seen.Launched,
+    "LaunchFailed": seen.LaunchFailed,
+    "ServerStopped": seen.ServerStopped,
+    "ProcessesSampled": seen.ProcessesSampled,
+    "StacksSampled": seen.StacksSampled,
+    "Machine": seen.Machine,
+}
+_TAGS = {kind: tag for tag, kind in _KINDS.items()}
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def encode(message: Message, call: int) -> bytes:
-    """An answer bears the number of its call, and any other message 0."""
-    return json.dumps([type(message).__name__, call, message], default=vars).encode()
+    """Serialize a message. `call` is the number of a call or its answer, and otherwise 0."""
+    return json.dumps([_TAGS[type(message)], call, message], default=vars).encode()
 
 
 def decode(content: bytes) -> tuple[Message, int]:
-    """Raises ValueError."""
+    """Return a message and its call number. Raises ValueError."""
     try:
         kind, call, fields = json.loads(content)
         return _adapter(_KINDS[kind]).validate_python(fields), int(call)
@@ -122,17 +146,8 @@ def decode(content: bytes) -> tuple[Message, int]:
         raise ValueError(error) from None
 
 
-HEARTBEAT = 1.0  # seconds
-SILENCE = 8.0  # seconds after which contact counts as lost
-
-_GREETING = b"vllm-supervisor group\n"
-_CHALLENGE = _SIGNATURE = 32  # bytes
-_LONGEST_FIRST = 2**14  # bytes that a stranger can make us hold
-_LONGEST = 2**25
-
-
-class Broken(Exception):
-    """The link is of no more use. The message says why."""
+class LinkBroken(Exception):
+    """The link can no longer be used. The message says why."""
 
 
 class Link:
@@ -152,45 +167,47 @@ class Link:
         *,
         leads: bool,
     ) -> Self:
-        """The other side is proven by its first message. Raises Broken."""
+        """Exchange challenges. The peer's first message proves its secret. Raises LinkBroken."""
         ours = secrets.token_bytes(_CHALLENGE)
         writer.write(_GREETING + ours)
-        with _breaking():
-            async with asyncio.timeout(SILENCE):
+        with _as_link_errors():
+            async with asyncio.timeout(SILENCE_LIMIT):
                 if await reader.readexactly(len(_GREETING)) != _GREETING:
-                    raise Broken("it is not a supervisor's group port")
+                    raise LinkBroken("it is not a supervisor's group port")
                 theirs = await reader.readexactly(_CHALLENGE)
         challenges = ours + theirs if leads else theirs + ours
         leader, member = (hmac.digest(secret, s + challenges, "sha256") for s in (b"L", b"M"))
         return cls(reader, writer, (leader, member) if leads else (member, leader))
 
     def send(self, message: Message, call: int = 0) -> None:
-        """Never blocks; on a broken link it is lost."""
+        """Send without blocking. On a broken link the message is lost."""
         content = encode(message, call)
         signature = _sign(self._our_key, next(self._sent), content)
         if not self._writer.is_closing():
             self._writer.write(len(content).to_bytes(4) + signature + content)
 
     async def drain(self) -> None:
-        with _breaking():
+        with _as_link_errors():
             await self._writer.drain()
 
     async def receive(self) -> tuple[Message, int]:
-        """With the number of its call. Raises Broken."""
+        """Return the next message and its call number. Raises LinkBroken."""
         place = next(self._received)
-        with _breaking():
-            async with asyncio.timeout(SILENCE):
+        with _as_link_errors():
+            async with asyncio.timeout(SILENCE_LIMIT):
                 length = int.from_bytes(await self._reader.readexactly(4))
                 if length > (_LONGEST if place else _LONGEST_FIRST):
-                    raise Broken("it has sent too long a message")
+                    raise LinkBroken("it has sent too long a message")
                 signed = await self._reader.readexactly(_SIGNATURE + length)
         signature, content = signed[:_SIGNATURE], signed[_SIGNATURE:]
         if not hmac.compare_digest(signature, _sign(self._their_key, place, content)):
-            raise Broken("a message was altered on its way" if place else "its secret is not ours")
+            raise LinkBroken(
+                "a message was altered on its way" if place else "its secret is not ours"
+            )
         try:
             return decode(content)
         except ValueError:
-            raise Broken("it is not understood; run one version on all nodes") from None
+            raise LinkBroken("it is not understood; run one version on all nodes") from None
 
 
 def _sign(key: bytes, place: int, content: bytes) -> bytes:
@@ -198,10 +215,10 @@ def _sign(key: bytes, place: int, content: bytes) -> bytes:
 
 
 @contextmanager
-def _breaking() -> Iterator[None]:
+def _as_link_errors() -> Iterator[None]:
     try:
         yield
     except TimeoutError:
-        raise Broken(f"it has been silent for {SILENCE:.0f} s") from None
+        raise LinkBroken(f"it has been silent for {SILENCE_LIMIT:.0f} s") from None
     except (EOFError, OSError):
-        raise Broken("it has closed the connection") from None
+        raise LinkBroken("it has closed the connection") from None

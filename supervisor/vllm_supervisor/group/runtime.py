@@ -1,7 +1,8 @@
-"""The whole group as one runtime, so that the leader's core sees one server.
+"""Present the whole group as one runtime, so that the leader's core sees one server.
 
 No node starts before all have stopped, and the leader's own part starts last. So whenever the
-leader and a member both run, they belong to one launch, and either can take that up unasked.
+leader and a member both run, they belong to one launch, and a restarted supervisor can attach to
+it.
 """
 
 import asyncio
@@ -38,11 +39,11 @@ class GroupRuntime:
         self._listener: Listener | None = None  # while the core is watching a launch
         # Whether no part of the server should be running; None until our own has been looked for.
         self._is_over: bool | None = None if isinstance(own, SharedRuntime) else True
-        self._tidying: asyncio.Task[object] | None = None
-        members.hear = lambda printed: self._listener(printed) if self._listener else None
+        self._cleanup: asyncio.Task[object] | None = None
+        members.on_output = lambda printed: self._listener(printed) if self._listener else None
 
     async def watch(self, report: Listener) -> None:
-        def hear_own(event: seen.Event) -> None:
+        def on_own_event(event: seen.Event) -> None:
             if isinstance(event, seen.StoppedExternally):
                 self._listener, self._is_over = None, True
             elif isinstance(event, seen.Discovered) and self._is_over is None:
@@ -52,7 +53,7 @@ class GroupRuntime:
         await self.members.listen()
         async with asyncio.TaskGroup() as tasks:
             if isinstance(self._own, SharedRuntime):
-                tasks.create_task(self._own.watch(hear_own))
+                tasks.create_task(self._own.watch(on_own_event))
             await self._lead(report)
 
     async def attach(self, listener: Listener) -> seen.Launched:
@@ -63,25 +64,28 @@ class GroupRuntime:
 
     async def start(self, launch: Launch, binds: Endpoint | None, listener: Listener) -> Started:
         members = dict(self.members.present)  # one that joins later has not been stopped
-        if survivors := (await self.stop(self._clearing)).survivors:
+        if survivors := (await self.stop(self._quick_stop)).survivors:
             return seen.LaunchFailed.beside(survivors)
         self._is_over = False
-        if self._tidying:
-            await self._tidying
+        if self._cleanup:
+            await self._cleanup
         failure = await self._start_members(members)
         started = failure or await self._own.start(launch, binds, self._own_listener(listener))
         if isinstance(started, seen.Launched):
             self._listen(listener)
         else:
-            await self.stop(self._clearing)
+            await self.stop(self._quick_stop)
         return started
 
     async def stop(self, order: StopServer) -> seen.ServerStopped:
-        """A member that is out of contact is stopped when it is back."""
+        """Stop every node. A member that is out of contact is stopped when it returns."""
         self._listener = None
         try:
-            if order.grace > self._clearing.grace:  # requests that may finish need every rank
-                own, theirs = await self._own.stop(order), await self._stop_members(self._clearing)
+            if order.grace > self._quick_stop.grace:  # requests need every rank to finish
+                own, theirs = (
+                    await self._own.stop(order),
+                    await self._stop_members(self._quick_stop),
+                )
             else:
                 own, theirs = await asyncio.gather(self._own.stop(order), self._stop_members(order))
         finally:
@@ -111,7 +115,7 @@ class GroupRuntime:
         self._own.forward(signal)
 
     @property
-    def _clearing(self) -> StopServer:
+    def _quick_stop(self) -> StopServer:
         return StopServer(SIGTERM, self._policy().stop.failed_grace)
 
     def _listen(self, listener: Listener) -> None:
@@ -119,13 +123,13 @@ class GroupRuntime:
         self.members.changed.set()
 
     def _own_listener(self, listener: Listener) -> Listener:
-        def hear_own(event: seen.Event) -> None:
+        def on_own_event(event: seen.Event) -> None:
             if isinstance(event, seen.Exited):
                 kills = self.probes.oom_kills(0, event.oom_kills)
                 event = replace(event, oom_kills=kills, unseen_nodes=self.members.absent)
             listener(event)
 
-        return hear_own
+        return on_own_event
 
     async def _lead(self, report: Listener) -> None:
         told: str | None = ""
@@ -148,12 +152,12 @@ class GroupRuntime:
             await wait_for_event(self.members.changed, HEARTBEAT)
 
     def _check_on(self, member: Member, *, is_held: bool) -> None:
-        standing, is_tidying = member.standing, self._tidying and not self._tidying.done()
-        if self._listener and not standing.runs:
-            kills = self.probes.oom_kills(member.node, standing.oom_kills)
-            self._listener(seen.NodeEnded(member.node, standing.code, kills))
-        elif self._is_over and standing.holds and not (is_held or is_tidying):
-            self._tidying = asyncio.create_task(self._stop_members(self._clearing))
+        status, is_cleaning_up = member.status, self._cleanup and not self._cleanup.done()
+        if self._listener and not status.runs:
+            kills = self.probes.oom_kills(member.node, status.oom_kills)
+            self._listener(seen.NodeEnded(member.node, status.code, kills))
+        elif self._is_over and status.holds and not (is_held or is_cleaning_up):
+            self._cleanup = asyncio.create_task(self._stop_members(self._quick_stop))
 
     async def _start_members(self, stopped: Mapping[int, Member]) -> seen.LaunchFailed | None:
         if (obstacle := self.members.obstacle()) or stopped != self.members.present:
@@ -174,7 +178,7 @@ class GroupRuntime:
         return None
 
     async def _stop_members(self, order: StopServer) -> tuple[int, ...]:
-        """Returns the survivors."""
+        """Stop all members, and return the pids that survive."""
         members, order = list(self.members.present.values()), replace(order, leave_as=None)
         answers = await asyncio.gather(*(m.call(order, seen.ServerStopped) for m in members))
         return tuple(

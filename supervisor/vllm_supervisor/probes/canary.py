@@ -1,4 +1,4 @@
-"""The smallest request that makes an engine do real work."""
+"""Send the canary: the smallest request that makes an engine do real work."""
 
 import asyncio
 import io
@@ -28,7 +28,7 @@ class CanarySender:
     def __init__(self, client: Client, policy: Policy, command: Command | None = None) -> None:
         self._client, self.policy, self._command = client, policy, command
         self._missing_routes: set[str] = set()
-        self._model: str | None = None  # its name, for as long as it answers to it
+        self._model: str | None = None  # its name, for as long as the server accepts it
         self._model_digest: str | None = None  # a script can be edited to serve another
         self._answered: str | None = None  # the digest of the canary that it last answered
 
@@ -52,7 +52,7 @@ class CanarySender:
             return HoldChecked(None, silent=True)
 
     async def _is_held(self) -> bool | None:
-        """These routes pass through the engine, and hang with it."""
+        """Whether vLLM is asleep or paused. These routes pass through the engine and hang too."""
         held = None
         for path, key in self.policy.http.hold_checks.items():
             if path not in self._missing_routes:
@@ -75,7 +75,7 @@ class CanarySender:
                 racer.cancel()
 
     async def _until_held(self, order: SendCanary) -> CanaryReturned:
-        """A pause that begins after the canary has left would look like a hang."""
+        """Return once vLLM is paused. A pause after the canary was sent would look like a hang."""
         while True:
             await asyncio.sleep(self.policy.probes.interval)
             if (await self.check_hold()).held:
@@ -113,13 +113,13 @@ class CanarySender:
         )
 
     def _proven(self, order: SendCanary) -> Canary | None:
-        """The canary that this launch has answered, unless it or the model has changed since."""
+        """Return the canary that this launch has answered, unless it or the model has changed."""
         request, _, model = (self._answered or order.answered or "").partition(":")
         same = (each for each in self.policy.http.canaries.values() if each.digest == request)
         return next(same, None) if self._model_digest in (model, None) else None
 
     async def _refused(self, order: SendCanary, path: str, status: int) -> CanaryReturned:
-        """An error counts against the server only if it is known not to be our request's fault."""
+        """Classify an error. It counts against the server only if our request is known to work."""
         has_worked = self._proven(order) is not None
 
         def result(reply: Reply, hint: str = "") -> CanaryReturned:
@@ -156,7 +156,7 @@ def _body(canary: Canary, model: str) -> object:
 
 @cache
 def _silence() -> bytes:
-    """Half a second, at the 16 kHz that speech models take without resampling."""
+    """Return half a second of silence as WAV, at the 16 kHz that speech models use."""
     with wave.open(content := io.BytesIO(), "wb") as audio:
         audio.setnchannels(1)
         audio.setsampwidth(2)

@@ -1,9 +1,10 @@
-"""Find the vLLM that a script has started, and read its flags from its process. All may block."""
+"""Find the vLLM that a script started, and read its flags from its process. Calls may block."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -24,7 +25,7 @@ class VllmProcess:
 
 
 def find_vllm(pids: Sequence[int], grammar: CommandLineGrammar) -> VllmProcess | None:
-    """Of several, the oldest that listens: a wrapper shows the same flags, but not the same key."""
+    """Pick the oldest vLLM process that listens. A wrapper has the same flags but not the key."""
 
     def order(process: VllmProcess) -> tuple[bool, bool]:
         endpoint = process.endpoint
@@ -34,7 +35,7 @@ def find_vllm(pids: Sequence[int], grammar: CommandLineGrammar) -> VllmProcess |
 
 
 def listening_at(pids: Sequence[int], endpoint: Endpoint) -> Endpoint | None:
-    """With the address that is really bound, if one of these processes listens there."""
+    """Return the address that is really bound, if one of these processes listens at `endpoint`."""
     if not pids:
         return None
     if endpoint.unix_socket:
@@ -47,7 +48,7 @@ def listening_at(pids: Sequence[int], endpoint: Endpoint) -> Endpoint | None:
 
 
 def with_whole_paths(process: VllmProcess, endpoint: Endpoint) -> Endpoint:
-    """The script may have moved to another directory."""
+    """Make the endpoint's paths absolute, as the script may have changed directory."""
 
     def whole(path: str | None) -> str | None:
         with suppress(psutil.Error):
@@ -63,12 +64,12 @@ def with_whole_paths(process: VllmProcess, endpoint: Endpoint) -> Endpoint:
 
 
 def can_see_sockets(pid: int) -> bool:
-    """Asked of the kernel, as /proc shows a process's descriptors by the same right as its root."""
+    """Whether we may read the process's descriptors, which takes the same right as its root."""
     return os.access(f"/proc/{pid}/root", os.R_OK)
 
 
 def _is_vllm(command: Command) -> bool:
-    """A script may also run `ray serve`, an exporter, or `vllm bench serve`."""
+    """Whether it is a vLLM server, and not `ray serve`, an exporter or `vllm bench serve`."""
     if not command.editable:
         return False
     *_, program, last = "", *command.words[: command.start]
@@ -76,11 +77,6 @@ def _is_vllm(command: Command) -> bool:
 
 
 def _read(pid: int, grammar: CommandLineGrammar) -> VllmProcess | None:
-    def as_it_sees(path: str) -> Path:
-        return Path(
-            f"/proc/{pid}/root{path}" if path.startswith("/") else f"/proc/{pid}/cwd/{path}"
-        )
-
     try:
         process = psutil.Process(pid)
         launch = Launch(tuple(process.cmdline()))
@@ -91,6 +87,7 @@ def _read(pid: int, grammar: CommandLineGrammar) -> VllmProcess | None:
     with suppress(psutil.Error, OSError):  # another user's
         launch = replace(launch, env=process.environ())
     with suppress(UsageError):  # vLLM will report it
-        launch = replace(launch, config=read_config(Command(launch, grammar), as_it_sees))
+        config = read_config(Command(launch, grammar), partial(procfs.path_of, pid))
+        launch = replace(launch, config=config)
     command = Command(launch, grammar)
     return VllmProcess(pid, command, endpoint_of(command))

@@ -1,7 +1,4 @@
-"""NVIDIA GPUs, through NVML. Their use is evidence for people; it never explains a stall.
-
-The driver can take seconds to free a dead process's memory, and a launch would find it busy.
-"""
+"""Read NVIDIA GPUs through NVML. Their load is evidence for people, and never excuses a stall."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,6 +11,7 @@ from vllm_supervisor.model.observations import Gpu, GpusSampled
 from vllm_supervisor.system.waiting import BlockingCalls
 
 _STUCK = GpusSampled((), "NVML does not answer; the driver may be stuck")
+_POLL = 1.0  # seconds
 
 
 class GpuReader:
@@ -22,7 +20,7 @@ class GpuReader:
         self._latest: asyncio.Task[GpusSampled] | None = None
 
     async def sample(self, seconds: float) -> GpusSampled:
-        """Those who ask together share one reading."""
+        """Read all GPUs. Concurrent callers share one reading."""
         if self._latest is None or self._latest.done():
             self._latest = asyncio.create_task(self._sample(seconds))
         done, _ = await asyncio.wait([self._latest], timeout=seconds)
@@ -64,13 +62,11 @@ def _read(index: int) -> Gpu:
     )
 
 
-_POLL = 1.0
-
-
 async def wait_for_gpu_memory(gpus: GpuReader, pids: set[int], seconds: float) -> None:
-    """Until no GPU lists one of `pids`, and use has stopped falling.
+    """Wait until no GPU lists one of `pids`, and memory use has stopped falling.
 
-    In a container NVML shows the host's pids, so the second sign is all that there is.
+    The driver can take seconds to free a dead process's memory, and a launch would find it in use.
+    In a container NVML shows the host's pids, so only the falling use can be seen.
     """
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):

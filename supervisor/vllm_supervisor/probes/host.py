@@ -1,4 +1,4 @@
-"""What the machine says of itself: its memory, /dev/shm and the kernel's log."""
+"""Read the machine's memory, /dev/shm, OOM kills and kernel log."""
 
 import io
 import os
@@ -26,7 +26,7 @@ _OOM_KILL = re.compile(r"Killed process \d+")
 
 
 def oom_kills(root: Path = ROOT) -> int | None:
-    """The kernel's running count for our control group, or else for the machine. Cannot block."""
+    """Return the count of OOM kills in our control group, or else the machine. Cannot block."""
     counter = _own_oom_counter() if root is ROOT else _oom_counter(root)
     return _number(counter, "oom_kill") if counter else None
 
@@ -59,7 +59,7 @@ class HostReader:
             return Host(oom_kills=oom_kills(self._root))
 
     def _read(self) -> Host:
-        shm_total, shm_used = space(self._root / "dev/shm")
+        shm_total, shm_used = disk_space(self._root / "dev/shm")
         limit, used = min(_memories(self._root), key=lambda pair: pair[0], default=(None, None))
         log = _kernel_log(self._root / "dev/kmsg")
         return Host(
@@ -74,7 +74,7 @@ class HostReader:
 
 
 def _groups(root: Path) -> list[Path]:
-    """Our memory control group, then those above it. A container may have only the last."""
+    """Return our memory control group and its ancestors. A container may have only the last."""
     memberships = _text(root / "proc/self/cgroup")
     for pattern, mount in ((r"^\d+:memory:/(.*)", "memory"), (r"^0::/(.*)", "")):  # v1, v2
         if match := re.search(pattern, memberships, re.MULTILINE):
@@ -84,7 +84,7 @@ def _groups(root: Path) -> list[Path]:
 
 
 def _memories(root: Path) -> Iterator[tuple[int, int | None]]:
-    """Each limit that applies to us, with the use that counts against it."""
+    """Yield each memory limit that applies to us, with the use that counts against it."""
     if total := _number(root / "proc/meminfo", "MemTotal:"):
         available = _number(root / "proc/meminfo", "MemAvailable:")
         yield total * 1024, None if available is None else (total - available) * 1024
@@ -100,8 +100,8 @@ def _memories(root: Path) -> Iterator[tuple[int, int | None]]:
                 yield limit, None if used is None else max(used - cache, 0)
 
 
-def space(folder: Path) -> tuple[int | None, int | None]:
-    """The size of its file system, and how much is in use."""
+def disk_space(folder: Path) -> tuple[int | None, int | None]:
+    """Return the size of the folder's file system, and the bytes in use."""
     with suppress(OSError):
         disk = os.statvfs(folder)
         return disk.f_blocks * disk.f_frsize, (disk.f_blocks - disk.f_bfree) * disk.f_frsize
@@ -109,7 +109,7 @@ def space(folder: Path) -> tuple[int | None, int | None]:
 
 
 def _kernel_log(device: Path) -> list[KernelMessage]:
-    """Oldest first; empty if it cannot be read, as a real one never is."""
+    """Return the kernel's messages, oldest first. Only an unreadable log gives an empty list."""
     records = bytearray()
     with suppress(OSError), io.FileIO(os.open(device, os.O_RDONLY | os.O_NONBLOCK)) as log:
         while True:

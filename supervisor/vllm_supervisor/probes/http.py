@@ -1,7 +1,4 @@
-"""Requests to one vLLM server, with a limit on what is read back.
-
-Read /metrics, which also shows whether the API server responds at all.
-"""
+"""An HTTP client for one vLLM server that limits what it reads, and the scraper of /metrics."""
 
 import asyncio
 import json
@@ -23,6 +20,11 @@ from vllm_supervisor.vllm.metrics import SeriesFilter, parse_metrics
 
 MAX_BODY = 16 * 2**20
 MAX_JSON = 2**20  # parsed, it can take 25 times the room
+_VERSION_TRIES = 3
+_MOST_TIMEOUTS = 4  # times probes.timeout
+_MIB = 2**20
+_LARGEST = 256 * _MIB
+_LARGE = 16 * _MIB  # a server that has sent this much is not silent
 
 
 class NoResponse(Exception):
@@ -30,7 +32,7 @@ class NoResponse(Exception):
 
 
 @dataclass(frozen=True)
-class Response:
+class HttpResponse:
     status: int
     body: bytes  # empty if it was too large
 
@@ -41,9 +43,10 @@ class Response:
 
 
 class Client:
-    """Each caller sets its own time limit.
+    """Sends requests to one server. Each caller sets its own time limit.
 
-    That for connecting must be shorter: an address that drops our packets is no silent server.
+    `connect_seconds` must be shorter than those limits, so that an address that drops our packets
+    is not taken for a hung server.
     """
 
     def __init__(
@@ -84,7 +87,7 @@ class Client:
     ) -> int:
         """GET, or POST if there is a body, and return the status.
 
-        `take` gets the answer in pieces, until it says False.
+        `take` gets the response in pieces, until it returns False.
         """
         is_form = isinstance(body, aiohttp.FormData)
         try:
@@ -106,8 +109,8 @@ class Client:
 
     async def request(
         self, path: str, body: object = None, headers: dict[str, str] | None = None
-    ) -> Response:
-        """The same, for the whole answer."""
+    ) -> HttpResponse:
+        """Like `stream`, but return the whole response."""
         content = bytearray()
 
         def take(piece: bytes) -> bool:
@@ -115,11 +118,11 @@ class Client:
             return len(content) <= MAX_BODY
 
         status = await self.stream(path, take, body, headers)
-        return Response(status, bytes(content) if len(content) <= MAX_BODY else b"")
+        return HttpResponse(status, bytes(content) if len(content) <= MAX_BODY else b"")
 
 
 def _tls(endpoint: Endpoint | None, url: str) -> ssl.SSLContext | None:
-    """For our own server. Its certificate names a public host, not the address that we use."""
+    """Skip verification for our own server, whose certificate does not name the address we use."""
     certificate = endpoint.certificate if endpoint else None
     ours = certificate or urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
     if not ours or not url.startswith("https:"):
@@ -133,7 +136,7 @@ def _tls(endpoint: Endpoint | None, url: str) -> ssl.SSLContext | None:
 
 
 class _UnixConnector(aiohttp.UnixConnector):
-    """aiohttp's own cannot speak TLS, which vLLM does on a Unix socket too."""
+    """Adds TLS on a Unix socket, which vLLM offers and aiohttp does not."""
 
     def __init__(self, path: str, tls: ssl.SSLContext | None) -> None:
         super().__init__(path, force_close=True, limit=0)
@@ -148,19 +151,14 @@ class _UnixConnector(aiohttp.UnixConnector):
         return protocol
 
 
-_VERSION_TRIES = 3
-_MOST_TIMEOUTS = 4  # times probes.timeout
-_MIB = 2**20
-_LARGEST = 256 * _MIB
-_LARGE = 16 * _MIB  # a server that has sent this much is not silent
-
-
 class Scraper:
+    """Reads /metrics, which also shows whether the API server responds at all."""
+
     def __init__(self, client: Client, policy: Policy) -> None:
         self._client, self.policy = client, policy
         self._path = "/metrics"
         self._version_tries = _VERSION_TRIES
-        self._took = 0.0  # the last time: an overloaded API server is slow, and then gets longer
+        self._took = 0.0  # by the last scrape; a slow API server gets more time for the next
 
     async def scrape(self) -> Scraped:
         series = SeriesFilter(self.policy.metrics)
@@ -198,7 +196,7 @@ class Scraper:
         return Scraped(Reach.ANSWERED, engines, problem, version)
 
     async def _version(self) -> str | None:
-        """Its failure says nothing of the server."""
+        """Ask for vLLM's version. A failure says nothing about the server's health."""
         self._version_tries -= 1
         with suppress(TimeoutError, NoResponse):
             async with asyncio.timeout(self.policy.probes.timeout / 2):

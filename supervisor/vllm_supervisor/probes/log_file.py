@@ -1,7 +1,4 @@
-"""Follow a log file, through rotation and truncation.
-
-Follow the log file of a program that works with the server, such as LMCache.
-"""
+"""Follow a log file through rotation and truncation."""
 
 import asyncio
 import os
@@ -22,20 +19,20 @@ MAX_READ = 2**20  # bytes a call
 
 class LogFile:
     def __init__(self, path: Path, *, with_past: bool = False) -> None:
-        """`with_past`: the first read gives the end of what the file holds already."""
+        """With `with_past`, the first read returns the end of what the file already holds."""
         self.problem: str | None = None  # why it cannot be read at present
         self._path, self._with_past = path, with_past
         self._blocking = BlockingCalls()
         self._tail: _Tail | None = None
-        self._old_news: os.stat_result | None = None
+        self._initial_stat: os.stat_result | None = None
         self._unreported: list[str] = []  # outlives a call that timed out
-        # Now, so that no later line passes for an old one; in a thread, as the mount may be stuck.
-        self._first_look = threading.Thread(target=self._skip_old_news, daemon=True)
-        self._first_look.start()
-        self._first_look.join(0.5)
+        # Open it now, so that no later line is skipped as old; in a thread, as the mount may hang.
+        self._opener = threading.Thread(target=self._skip_existing, daemon=True)
+        self._opener.start()
+        self._opener.join(0.5)
 
     async def read(self, seconds: float) -> tuple[str, ...]:
-        """The whole lines that were added since the last call."""
+        """Return the whole lines that were added since the last call."""
         lines: list[str] = []
         try:
             self.problem = await self._blocking.run(self._collect, seconds)
@@ -46,14 +43,14 @@ class LogFile:
             self.problem = str(error)
         return tuple(lines)
 
-    def _skip_old_news(self) -> None:
+    def _skip_existing(self) -> None:
         with suppress(OSError, ValueError):
-            self._old_news = None if self._with_past else self._path.stat()
+            self._initial_stat = None if self._with_past else self._path.stat()
             self._tail = self._open_if_new()
 
     def _collect(self) -> str | None:
-        """Returns the problem, if there is one."""
-        self._first_look.join()
+        """Read new lines into `_unreported`, and return the problem, if there is one."""
+        self._opener.join()
         if self._unreported:
             return None
         old, new, problem = self._tail, None, None
@@ -84,9 +81,9 @@ class LogFile:
         if self._tail and (os.path.samestat(found, self._tail.identity) or not found.st_size):
             return None
         tail = _Tail(self._path)
-        if self._old_news and os.path.samestat(self._old_news, tail.identity):
-            tail.skip_to(self._old_news.st_size)
-        self._old_news = None
+        if self._initial_stat and os.path.samestat(self._initial_stat, tail.identity):
+            tail.skip_to(self._initial_stat.st_size)
+        self._initial_stat = None
         return tail
 
 
@@ -122,7 +119,7 @@ class _Tail:
         return self._splitter.feed(chunk) if chunk else ()
 
     def finish(self) -> tuple[str, ...]:
-        """A last line that was never ended."""
+        """Return the last line, if it has no newline."""
         return self._splitter.feed(b"")
 
     def is_deleted(self) -> bool:
@@ -138,11 +135,13 @@ def _describe(error: Exception) -> str:
 
 
 class CompanionLog:
+    """Follows the log file of a program that works with the server, such as LMCache."""
+
     def __init__(self, path: Path) -> None:
         self.name, self._file = str(path), LogFile(path)
 
     async def follow(self, timing: Probes) -> AsyncGenerator[CompanionPrinted | str | None, None]:
-        """Often, so that its lines are in before the server's exit is judged."""
+        """Yield new lines and problems, often enough to precede the diagnosis of an exit."""
         while True:
             if lines := await self._file.read(timing.timeout):
                 yield CompanionPrinted(self.name, lines)

@@ -1,4 +1,4 @@
-"""Python stacks of other processes, through py-spy."""
+"""Read the Python stacks of other processes through py-spy."""
 
 import asyncio
 import json
@@ -16,8 +16,8 @@ _LONGEST_PAUSE = 1.0
 _PTRACE_HINT = "no right to read other processes; grant CAP_SYS_PTRACE (see docs/operations.md)"
 
 
-class Unreadable(Exception):
-    """The message says why."""
+class StackError(Exception):
+    """A process's stacks cannot be read. The message says why."""
 
 
 class StackReader:
@@ -30,7 +30,7 @@ class StackReader:
     async def sample(
         self, pids: Sequence[int], seconds: float, unpaused: Container[int] = ()
     ) -> StacksSampled:
-        """Returns within `seconds`, with what it has. The `unpaused` are not ours to pause."""
+        """Return the stacks that can be read within `seconds`. Never pause the `unpaused`."""
         stacks: dict[int, Threads] = {}
         problems: dict[int, str] = {}
         slots = asyncio.Semaphore(_AT_ONCE)
@@ -41,7 +41,7 @@ class StackReader:
                     stacks[pid] = await self._read(pid, self._may_pause and pid not in unpaused)
             except TimeoutError:
                 problems[pid] = "py-spy does not finish in time"
-            except Unreadable as problem:
+            except StackError as problem:
                 if procfs.stat(pid):
                     problems[pid] = str(problem)
 
@@ -51,7 +51,7 @@ class StackReader:
     async def _read(self, pid: int, may_pause: bool) -> Threads:
         try:
             return await self._dump(pid, "--nonblocking")
-        except Unreadable:
+        except StackError:
             # A stack that changes fast can tear. Pausing the process for a moment cures that,
             # but py-spy cannot pause one that is stopped already.
             process = procfs.stat(pid)
@@ -65,11 +65,11 @@ class StackReader:
         try:
             code, out, err = await self._children.run(argv)
         except OSError as error:
-            raise Unreadable(f"cannot run py-spy: {error.strerror}") from None
+            raise StackError(f"cannot run py-spy: {error.strerror}") from None
         if code:
             message = err.decode(errors="replace").strip()
             denied = "permission denied" in message.lower() or "not permitted" in message
-            raise Unreadable(_PTRACE_HINT if denied else "py-spy: " + message.partition("\n")[0])
+            raise StackError(_PTRACE_HINT if denied else "py-spy: " + message.partition("\n")[0])
         return _threads(out, pid)
 
 
@@ -88,4 +88,4 @@ def _threads(dump: bytes, pid: int) -> Threads:
             for t in (main, *(other for other in threads if other is not main))
         )
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise Unreadable("py-spy printed no stack") from None
+        raise StackError("py-spy printed no stack") from None

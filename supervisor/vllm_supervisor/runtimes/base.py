@@ -1,4 +1,4 @@
-"""What the daemon needs of any way to run a server."""
+"""The interface between the daemon and any way of running a server."""
 
 from collections.abc import Callable, Mapping
 from typing import Protocol, runtime_checkable
@@ -22,24 +22,24 @@ Started = Launched | LaunchFailed | StoppedExternally
 
 class Runtime(Protocol):
     async def start(self, launch: Launch, binds: Endpoint | None, listener: Listener) -> Started:
-        """Never beside an earlier server. The listener hears nothing before this returns."""
+        """Start the server, unless an earlier one remains. `listener` is called only later."""
 
     async def stop(self, order: StopServer) -> ServerStopped:
-        """End every process of the server, and wait until what it held is free."""
+        """End every process of the server, and wait until its resources are free."""
 
     async def processes(self) -> ProcessesSampled: ...
 
     async def host(self, seconds: float) -> Host:
-        """The machine, as the server has it."""
+        """Read the machine's state, as the server sees it."""
 
     async def read_config(self, command: Command) -> Mapping[str, object]:
-        """vLLM's --config file as it is now. Raises UsageError."""
+        """Read vLLM's --config file as it is now. Raises UsageError."""
 
     def reach(self, endpoint: Endpoint) -> Endpoint | None:
-        """Where we find what the started server binds."""
+        """Translate the address that the server binds into one that we can connect to."""
 
     def guess(self, likely: Endpoint) -> Endpoint | None:
-        """The same for a server whose port is unknown, if it has its network to itself."""
+        """Guess the address of a server whose port is unknown, if it has a network to itself."""
 
     def forward(self, signal: int) -> None:
         """Pass on a signal that is not a request to stop."""
@@ -47,12 +47,13 @@ class Runtime(Protocol):
 
 @runtime_checkable
 class SharedRuntime(Runtime, Protocol):
-    """Its server outlives us, and others start and stop it too."""
+    """A runtime whose server outlives the supervisor, and may be started or stopped by others."""
 
     async def watch(self, report: Listener) -> None:
-        """Report what others do to it, until cancelled."""
+        """Report what others do to the server, until cancelled."""
 
     async def attach(self, listener: Listener) -> Launched:
-        """Follow the server that was last reported as Found."""
+        """Follow the server that was last reported as Discovered."""
 
-    async def restore(self) -> ServerStopped: ...
+    async def restore(self) -> ServerStopped:
+        """Undo the changes that remedies made outside the supervisor."""

@@ -1,7 +1,4 @@
-"""All that one launch holds on the host, and how to take it away.
-
-Shared-memory files that a server leaves behind when its resource tracker dies with it.
-"""
+"""Track the processes and shared-memory files of one launch, and free them when it ends."""
 
 import os
 import time
@@ -17,17 +14,21 @@ from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import Pattern
 from vllm_supervisor.probes.gpus import GpuReader, wait_for_gpu_memory
 from vllm_supervisor.probes.host import oom_kills
-from vllm_supervisor.runtimes.tree import STUCK, Tree
+from vllm_supervisor.runtimes.tree import PROC_STUCK, ProcessTree
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls, wait_until
 
 SHM = Path("/dev/shm")
+_TRACKER_GRACE = 5  # seconds
 
 Stamp = tuple[int, int] | None
 
 
 class ShmFiles:
-    """A file is ours if it is new since the launch, has a known name, and our server mapped it."""
+    """The /dev/shm files that a server would leave behind if its resource tracker were killed.
+
+    A file is ours if it is new since the launch, has a known name, and our server mapped it.
+    """
 
     def __init__(
         self, names: Pattern, owned: Mapping[str, int], older: tuple[int, ...] | None = None
@@ -36,22 +37,22 @@ class ShmFiles:
         self._names = names
         self.owned = dict(owned)
         self.older = tuple(self._listing().values()) if older is None else older
-        self._doubtful: dict[str, int] = {}  # name -> how often it was not found mapped
+        self._tries: dict[str, int] = {}  # name -> how often it was not found mapped
         self._settled_at: Stamp = None
 
     def count_older_files(self) -> None:
-        """For a server that was running before we looked."""
+        """Consider existing files too, for a server that was running before we started."""
         self.older, self._settled_at = (), None
 
     def claim(self, pids: Iterable[int]) -> None:
-        """Reading maps is slow, so a new file is looked for a few times only."""
+        """Find the files that these processes map. That is slow, so each gets only a few tries."""
         if (stamp := _stamp()) and stamp == self._settled_at:
             return
         listing, older = self._listing(), set(self.older)
         owned = {name: inode for name, inode in self.owned.items() if listing.get(name) == inode}
         new = [name for name, inode in listing.items() if name not in owned and inode not in older]
-        self._doubtful = {name: self._doubtful.get(name, 0) + 1 for name in new}
-        if any(tries <= 3 for tries in self._doubtful.values()):
+        self._tries = {name: self._tries.get(name, 0) + 1 for name in new}
+        if any(tries <= 3 for tries in self._tries.values()):
             mapped = _mapped_by(pids)
             owned |= {name: listing[name] for name in new if listing[name] in mapped}
         else:
@@ -59,7 +60,7 @@ class ShmFiles:
         self.owned = owned
 
     def remove(self) -> None:
-        """Call once the server has ended. A file that another process still uses stays."""
+        """Delete our files once the server has ended, except those that another process uses."""
         left = self.owned.items() & self._listing().items()
         in_use = _mapped_by(procfs.all_pids()) if left else set()
         for name, inode in left:
@@ -75,13 +76,14 @@ class ShmFiles:
         return {}
 
 
-@lru_cache(8)  # all targets look at the same files; a cache by name would keep those long gone
+# All targets list the same files. A cache by name would keep files that are long gone.
+@lru_cache(8)
 def _known(names: Pattern, files: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(filter(names.matches, files))
 
 
 def _stamp() -> Stamp:
-    """Changes with the listing. The time alone is too coarse, but tmpfs counts its entries."""
+    """Return a value that changes with the listing, as tmpfs's size does even if mtime lags."""
     with suppress(OSError):
         folder = SHM.stat()
         return folder.st_mtime_ns, folder.st_size
@@ -93,9 +95,6 @@ def _mapped_by(pids: Iterable[int]) -> set[int]:
     return {inode for pid in pids for inode in procfs.mapped_inodes(pid, folder)}
 
 
-_TRACKER_GRACE = 5
-
-
 class Resources:
     def __init__(
         self,
@@ -104,14 +103,14 @@ class Resources:
         remember: Callable[[ResourceRecord], None],
         leftovers: ResourceRecord | None = None,
     ) -> None:
-        """Make it before the launch, or from the footprint that an earlier supervisor left."""
+        """Create it before the launch, or from the record that an earlier supervisor left."""
         self._policy, self._gpus = policy, gpus
         self._remember, self._remembered = remember, leftovers
         self._boot_id, own = procfs.boot_id(), procfs.stat(os.getpid())
         self._owner = (own.pid, own.started) if own else None
         if leftovers is None or leftovers.boot_id != self._boot_id or _has_owner(leftovers):
             leftovers = ResourceRecord()
-        self.tree = Tree(leftovers.session, leftovers.processes, leftovers.marker)
+        self.tree = ProcessTree(leftovers.session, leftovers.processes, leftovers.marker)
         self._shm = ShmFiles(
             policy.processes.shm_files, leftovers.shm_files, leftovers.older_shm_files
         )
@@ -119,22 +118,22 @@ class Resources:
         self._blocking = BlockingCalls()
 
     def expect(self, marker: str) -> None:
-        """Before the launch, so that the server can be found even if we die as it starts."""
-        self.tree = Tree(None, {}, marker)
+        """Save the marker before the launch, so that the server is found even if we die."""
+        self.tree = ProcessTree(None, {}, marker)
         self._save(is_expected=True)
 
     def own(self, pid: int) -> None:
         root = procfs.stat(pid)
-        self.tree = Tree(pid, {root.pid: root.started} if root else {}, self.tree.marker)
+        self.tree = ProcessTree(pid, {root.pid: root.started} if root else {}, self.tree.marker)
         self._save()
 
     def adopt(self, top: tuple[int, int], marker: str, reaper: int) -> None:
-        """A server that `reaper` has started for us, perhaps long ago."""
-        self.tree = Tree(top[0], dict([top]), marker, reaper)
+        """Track a server that the process `reaper` started for us, perhaps long ago."""
+        self.tree = ProcessTree(top[0], dict([top]), marker, reaper)
         self._shm.count_older_files()
 
     async def find_leftovers(self) -> list[int]:
-        """Also those that were started after the earlier supervisor's last look."""
+        """Return the pids of an earlier supervisor's server, even those that it never saw."""
         with suppress(TimeoutError):
             self.tree.known |= await self._blocking.run(
                 self.tree.marked, self._policy.probes.timeout
@@ -152,7 +151,7 @@ class Resources:
         try:
             sampled = await self._blocking.run(read, self._policy.probes.timeout)
         except TimeoutError:
-            return ProcessesSampled((), STUCK)
+            return ProcessesSampled((), PROC_STUCK)
         tracker = self._policy.processes.resource_tracker
         self._trackers = {p.pid for p in sampled.processes if tracker.matches(p.command)}
         self._save()
@@ -162,7 +161,7 @@ class Resources:
         self.tree.send(signal, [self.tree.session] if self.tree.session else [])
 
     async def release(self, signal: int, grace: float) -> tuple[int, ...]:
-        """Returns the pids that survive SIGKILL."""
+        """End all processes and free what they held. Returns the pids that survive SIGKILL."""
         deadline = time.monotonic() + grace
         pids = {stat.pid for stat in self.tree.scan(thorough=True)}
         await self.sample()
@@ -181,11 +180,11 @@ class Resources:
         return [stat.pid for stat in self.tree.scan() if stat.pid not in self._trackers]
 
     async def _ask_to_end(self, signal: int, deadline: float) -> None:
-        """The top process may shut the rest down in good order. What it leaves is ours to end."""
+        """Let the top process shut the others down in order, then send SIGTERM to the rest."""
         tree, remaining = self.tree, self._all_but_trackers
         if signal == SIGTERM:
             self.signal_top(signal)
-        else:  # to all, as from a terminal: a shell would sit on it
+        else:  # to all processes, as a terminal does, since a shell would not pass it on
             tree.send(signal, remaining())
         tree.send(SIGCONT, tree.known)
         await wait_until(lambda: tree.session not in remaining(), deadline - time.monotonic())
@@ -193,7 +192,7 @@ class Resources:
         await wait_until(lambda: not remaining(), deadline - time.monotonic())
 
     async def _kill(self) -> tuple[int, ...]:
-        """The resource tracker goes last: it unlinks /dev/shm once the others have ended."""
+        """Kill all processes. The resource tracker goes last, so that it can clean /dev/shm."""
 
         def kill(pids: list[int]) -> bool:
             self.tree.send(SIGKILL, pids)
@@ -222,10 +221,10 @@ class Resources:
 
 @lru_cache(1)
 def _recent_pids(_moment: float) -> set[int]:
-    """One listing serves all targets: it is only for finding new processes."""
+    """List pids once per moment for all targets. It may be stale, as it only finds new ones."""
     return procfs.all_pids()
 
 
 def _has_owner(record: ResourceRecord) -> bool:
-    """Then the state directory is a copy, and the server is not ours."""
+    """Whether the record's supervisor is alive. If so, our state directory is a copy of its own."""
     return record.owner is not None and procfs.is_alive(*record.owner)

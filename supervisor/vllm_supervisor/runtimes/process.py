@@ -1,7 +1,4 @@
-"""Run the server as our own child, and own everything that it starts.
-
-Whether a server's address is free.
-"""
+"""Run the server as our child process, after checking that its address is free."""
 
 import asyncio
 import errno
@@ -39,19 +36,28 @@ from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.lines import LineSplitter
 from vllm_supervisor.vllm.settings import read_config
 
+MARKER = "SUPERVISED_LAUNCH"  # not VLLM_*: vLLM objects to such variables that it does not know
+DEFAULT_ENV = {
+    "PYTHONUNBUFFERED": "1",
+    "SPT_NOENV": "1",  # or a process's title would overwrite the marker in /proc
+    "RAY_DEDUP_LOGS": "0",  # or Ray would hold back the lines that tell its workers' ranks
+}
+_OUTPUT_AFTER_EXIT = 0.5  # seconds to wait for it, as orphans may keep the pipes open
+_LAST_OUTPUT = 5  # seconds to read what an ended server left in the pipes
 
-def is_taken(endpoint: Endpoint) -> bool:
-    """vLLM may not notice: some versions share a port, and our probes would reach the other."""
+
+def address_in_use(endpoint: Endpoint) -> bool:
+    """Whether the address is in use. Some vLLM versions would share it, which misleads probes."""
     if endpoint.unix_socket:
-        return _unix_socket_is_taken(Path(endpoint.unix_socket))
-    if _in_use(endpoint, reuse=True):
+        return _unix_socket_in_use(Path(endpoint.unix_socket))
+    if _bind_fails(endpoint, reuse=True):
         return True
     # A vLLM that is still loading has bound its port but does not listen. Only a strict bind
     # shows that, and a strict bind also fails for a dead server's closing connections.
-    return not procfs.has_tcp_socket(endpoint.port) and _in_use(endpoint, reuse=False)
+    return not procfs.has_tcp_socket(endpoint.port) and _bind_fails(endpoint, reuse=False)
 
 
-def _in_use(endpoint: Endpoint, *, reuse: bool) -> bool:
+def _bind_fails(endpoint: Endpoint, *, reuse: bool) -> bool:
     try:
         with socket.socket(socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET) as trial:
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
@@ -61,7 +67,7 @@ def _in_use(endpoint: Endpoint, *, reuse: bool) -> bool:
     return False
 
 
-def describe_holder(endpoint: Endpoint) -> str:
+def describe_conflict(endpoint: Endpoint) -> str:
     if endpoint.unix_socket:
         return f"{endpoint.unix_socket} is in use"
     with suppress(psutil.Error):
@@ -73,8 +79,8 @@ def describe_holder(endpoint: Endpoint) -> str:
     return f"port {endpoint.port} is in use"
 
 
-def _unix_socket_is_taken(path: Path) -> bool:
-    """Also removes a socket that no process holds, as vLLM cannot bind over it."""
+def _unix_socket_in_use(path: Path) -> bool:
+    """Whether a process holds the socket. A stale one is removed, as vLLM cannot bind over it."""
     # A live socket of the other type answers EPROTOTYPE, whether or not it listens yet.
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as trial:
         if not path.is_socket():
@@ -83,16 +89,6 @@ def _unix_socket_is_taken(path: Path) -> bool:
             return True
         path.unlink()
     return False
-
-
-MARKER = "SUPERVISED_LAUNCH"  # not VLLM_*: vLLM objects to such variables that it does not know
-DEFAULTS = {
-    "PYTHONUNBUFFERED": "1",
-    "SPT_NOENV": "1",  # or a process's title would overwrite the marker in /proc
-    "RAY_DEDUP_LOGS": "0",  # or Ray would hold back the lines that tell its workers' ranks
-}
-_LAST_WORDS = 0.5  # seconds for output to arrive after an exit; orphans may keep the pipes open
-_LAST_OUTPUT = 5  # seconds to read what an ended server left in the pipes
 
 
 class ProcessRuntime:
@@ -105,7 +101,7 @@ class ProcessRuntime:
         leftovers: list[Resources],
         settle: Callable[[], Awaitable[None]],
     ) -> None:
-        """`settle` waits until the holdings are on the disk."""
+        """`settle` waits until the resource record is on disk."""
         self._settle = settle
         self._timing, self._children, self._writers = timing, children, writers
         self._new_resources, self._resources = new_resources, new_resources()
@@ -121,8 +117,8 @@ class ProcessRuntime:
         for earlier in (*self._leftovers, self._resources):
             if earlier.tree.known and (survivors := await earlier.release(SIGKILL, 0)):
                 return LaunchFailed.beside(survivors)
-        if binds and is_taken(binds):
-            return LaunchFailed(CoreCause.PORT_IN_USE.value, describe_holder(binds))
+        if binds and address_in_use(binds):
+            return LaunchFailed(CoreCause.PORT_IN_USE.value, describe_conflict(binds))
 
         self._endpoint, self._resources = binds, self._new_resources()
         token = secrets.token_hex(8)
@@ -130,7 +126,7 @@ class ProcessRuntime:
         await self._settle()
         await self._children.wait_for_turn()
         try:
-            child = self._children.spawn(launch.argv, {**DEFAULTS, **launch.env, MARKER: token})
+            child = self._children.spawn(launch.argv, {**DEFAULT_ENV, **launch.env, MARKER: token})
         except OSError as error:
             return LaunchFailed(
                 CoreCause.LAUNCH_FAILED.value, f"{launch.argv[0]}: {error.strerror}"
@@ -154,7 +150,7 @@ class ProcessRuntime:
         return endpoint
 
     def guess(self, likely: Endpoint) -> None:
-        """Any port of this machine may be somebody else's."""
+        """Make no guess, as any port of this machine may belong to another program."""
 
     def forward(self, signal: int) -> None:
         self._resources.signal_top(signal)
@@ -165,7 +161,7 @@ class ProcessRuntime:
         if not survivors and self._pumps:
             await asyncio.wait(self._pumps, timeout=_LAST_OUTPUT)
         if not survivors and endpoint:
-            await wait_until(lambda: not is_taken(endpoint), self._timing().release_timeout)
+            await wait_until(lambda: not address_in_use(endpoint), self._timing().release_timeout)
         return ServerStopped(survivors)
 
 
@@ -188,5 +184,5 @@ async def _pump(pipe: IO[bytes], writer: Sink, listener: Listener) -> None:
 
 async def _report_exit(child: Child, pumps: list[asyncio.Task[None]], listener: Listener) -> None:
     code = await child.exit_code
-    await asyncio.wait(pumps, timeout=_LAST_WORDS)
+    await asyncio.wait(pumps, timeout=_OUTPUT_AFTER_EXIT)
     listener(Exited(code, oom_kills()))

@@ -1,7 +1,4 @@
-"""The processes that are provably one server's. Nothing else is ever signalled.
-
-The workers of a Ray cluster that somebody else has started. They are only ever read.
-"""
+"""Find the processes that provably belong to one server. No others are ever signalled."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,25 +11,27 @@ from vllm_supervisor.system import procfs
 from vllm_supervisor.system.procfs import Stat
 from vllm_supervisor.system.waiting import BlockingCalls
 
-STUCK = "a read of /proc hangs; a process is stuck in the kernel"
+PROC_STUCK = "a read of /proc hangs; a process is stuck in the kernel"
 
 
-class Tree:
-    """A process belongs if its pid and start time are known, or if one that belongs vouches for
-    it: as its parent, or by sharing the server's session.
+class ProcessTree:
+    """The processes of one server.
+
+    A process belongs if its pid and start time are known, its parent belongs, or it shares the
+    server's session with one that belongs.
     """
 
     def __init__(
         self, session: int | None, known: Mapping[int, int], marker: str = "", reaper: int = 0
     ) -> None:
-        """`reaper` gets the server's orphans, if we do not."""
+        """`reaper` is the process that inherits the server's orphans, if it is not us."""
         self.session = session
         self.known = dict(known)
         self.marker, self._reaper = marker, reaper or os.getpid()
         self._seen: set[int] = set()
 
     def scan(self, *, thorough: bool = False, among: set[int] | None = None) -> list[Stat]:
-        """The live members. Strangers stay strangers, so only a thorough scan rereads them."""
+        """Return the live members. Only a thorough scan rereads processes rejected earlier."""
         pids = among or procfs.all_pids()
         unseen = pids if thorough else pids - self._seen
         self._seen = pids
@@ -56,7 +55,7 @@ class Tree:
         return list(members.values())
 
     def marked(self) -> dict[int, int]:
-        """Every process on the host that has inherited the launch's marker."""
+        """Return the pid and start time of each process that inherited the launch's marker."""
         pids = procfs.all_pids() - {os.getpid()} if self.marker else ()
         stats = (procfs.stat(pid) for pid in pids if procfs.has_variable(pid, self.marker))
         return {stat.pid: stat.started for stat in stats if stat}
@@ -69,18 +68,18 @@ class Tree:
                     os.kill(pid, signal)
 
     def _is_our_orphan(self, stat: Stat) -> bool:
-        """Its parent ended between two scans, and the kernel handed it to the reaper."""
+        """Whether its parent ended between two scans, so that the reaper inherited it."""
         if not self.marker or stat.parent != self._reaper:
             return False
         return stat.session == self.session or procfs.has_variable(stat.pid, self.marker)
 
 
 class RayWorkers:
-    """Those of one launch, with their children."""
+    """A launch's workers in a Ray cluster that someone else started. We never signal them."""
 
     def __init__(self) -> None:
         self.pids: set[int] = set()
-        self._tree, self._blocking = Tree(None, {}), BlockingCalls()
+        self._tree, self._blocking = ProcessTree(None, {}), BlockingCalls()
 
     async def added_to(
         self, own: ProcessesSampled, pids: Sequence[int], policy: Policy
@@ -92,15 +91,15 @@ class RayWorkers:
                 lambda: self._read(pids, policy), policy.probes.timeout
             )
         except TimeoutError:  # to leave them out would say that they have ended
-            return ProcessesSampled((), STUCK)
+            return ProcessesSampled((), PROC_STUCK)
         self.pids = {process.pid for process in found} - {process.pid for process in own.processes}
         return replace(own, processes=(*own.processes, *(p for p in found if p.pid in self.pids)))
 
     def _read(self, pids: Sequence[int], policy: Policy) -> list[ProcessSample]:
-        """The title must agree with the log, whose pid may be of another container."""
+        """Sample the workers. Titles are checked, as a logged pid may be another container's."""
         stats = filter(None, map(procfs.stat, set(pids) - self._tree.known.keys()))
         title = policy.processes.ray_worker
         new = {stat.pid: stat.started for stat in stats if title.matches(procfs.command(stat.pid))}
         self._tree.known |= new
-        # An earlier scan may have put a newcomer down as a stranger.
+        # An earlier scan may have rejected a process that is now known to belong.
         return [procfs.sample(stat) for stat in self._tree.scan(thorough=bool(new))]

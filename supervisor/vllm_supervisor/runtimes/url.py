@@ -1,9 +1,7 @@
-"""Observe a server that is somebody else's, by its URL and perhaps its log file.
+"""Observe someone else's server by its URL, and by its log file and processes if available.
 
-It has a life from when its log shows a start, or its port opens, until its port closes or its log
-shows the next start.
-
-The processes behind a URL, if they are vLLM's and on this machine. They are only ever read.
+A run begins when the log shows a start or the port opens. It ends when the port closes or the log
+shows the next start. The server is never signalled.
 """
 
 import asyncio
@@ -27,31 +25,33 @@ from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.host import HostReader
 from vllm_supervisor.probes.log_file import LogFile
 from vllm_supervisor.runtimes.base import Listener
-from vllm_supervisor.runtimes.tree import STUCK, Tree
+from vllm_supervisor.runtimes.tree import PROC_STUCK, ProcessTree
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.command import Command
 
 _LOOPBACK = {"localhost": ("127.0.0.1", "::1"), "127.0.0.1": ("127.0.0.1",), "::1": ("::1",)}
 _EVERY_ADDRESS = ("0.0.0.0", "::")
+_MAX_BACKLOG = 20_000  # lines of a start that are kept until the core attaches
+_NOT_YET = "they are seen once the server listens"
 
 
-class Unseen(Exception):
-    """The message says why."""
+class ProcessesHidden(Exception):
+    """The server's processes cannot be seen. The message says why."""
 
 
 @dataclass(frozen=True)
 class ListeningServer:
     argv: tuple[str, ...]
     top: procfs.Stat
-    tree: Tree
+    tree: ProcessTree
 
     @property
     def has_ended(self) -> bool:
         return not procfs.is_alive(self.top.pid, self.top.started)
 
     def sample(self) -> ProcessesSampled:
-        """The top process first. May block."""
+        """Sample the processes, the top one first. May block."""
         stats = sorted(self.tree.scan(), key=lambda stat: (stat.started, stat.pid))
         return ProcessesSampled(tuple(replace(procfs.sample(s), host_pid=s.pid) for s in stats))
 
@@ -62,40 +62,38 @@ def address_in(url: str) -> tuple[str, int]:
 
 
 def find_server(url: str, policy: Policy) -> ListeningServer:
-    """Raises Unseen. May block."""
+    """Find the local vLLM that listens at the URL. Raises ProcessesHidden. May block."""
     host, port = address_in(url)
     if host not in _LOOPBACK:
-        raise Unseen("they are looked for only behind localhost, 127.0.0.1 or ::1")
+        raise ProcessesHidden("they are looked for only behind localhost, 127.0.0.1 or ::1")
     with suppress(psutil.Error, OSError):
         for socket in psutil.net_connections("tcp"):
             bound = socket.laddr and socket.laddr.ip in (*_LOOPBACK[host], *_EVERY_ADDRESS)
             here = bound and socket.laddr and socket.laddr.port == port
             if here and socket.status == psutil.CONN_LISTEN and socket.pid:
                 return _server_at(socket.pid, policy)
-    raise Unseen(f"no process that we may see listens on port {port}; run as the server's user")
+    raise ProcessesHidden(
+        f"no process that we may see listens on port {port}; run as the server's user"
+    )
 
 
 def _server_at(pid: int, policy: Policy) -> ListeningServer:
     top, argv = procfs.stat(pid), tuple(psutil.Process(pid).cmdline())
     if not top or not argv or not Command(Launch(argv), policy.command_line).editable:
-        raise Unseen("what listens there is not `vllm serve`, but a proxy or a wrapper")
+        raise ProcessesHidden("what listens there is not `vllm serve`, but a proxy or a wrapper")
     if procfs.inner_pid(pid) not in (pid, None):
-        raise Unseen("the server is in a container; observe it with --container")
-    return ListeningServer(argv, top, Tree(None, {pid: top.started}))
-
-
-_MAX_BACKLOG = 20_000  # lines of a start that the core has not heard yet
-_NOT_YET = "they are seen once the server listens"
+        raise ProcessesHidden("the server is in a container; observe it with --container")
+    return ListeningServer(argv, top, ProcessTree(None, {pid: top.started}))
 
 
 @dataclass
-class _Life:
+class _ObservedRun:
     start: Start | None  # in the log, once it shows there
-    listener: Listener | None = None  # once the core has taken it up
+    listener: Listener | None = None  # once the core has attached
     has_listened: bool = False
     closed_at: float | None = None
     server: ListeningServer | None = None
-    unseen: str = _NOT_YET
+    why_hidden: str = _NOT_YET
 
 
 @dataclass
@@ -111,54 +109,54 @@ class UrlRuntime:
         self._file = LogFile(log, with_past=True) if log else None
         self._log = LiveLog(policy())
         self._log_check: seen.LogChecked | None = None
-        self._absence = f"nothing listens at {url}"
+        self._why_absent = f"nothing listens at {url}"
         self._backlog = _Backlog(self._log.start, is_past=True)
         self._printed_at = 0.0
-        self._life: _Life | None = None
-        self._spent: Start | None = None  # that of the last life
-        self._has_looked = False
+        self._run: _ObservedRun | None = None
+        self._previous_start: Start | None = None  # the start of the previous run
+        self._has_checked = False
         self._report: Listener = lambda _: None
         self._blocking, self._host = BlockingCalls(), HostReader()
 
     async def watch(self, report: Listener) -> None:
         self._report = report
         while True:
-            await self._look()
-            self._has_looked = True
+            await self._check()
+            self._has_checked = True
             await asyncio.sleep(self._policy().probes.interval / 2)
 
     async def attach(self, listener: Listener) -> seen.Launched:
-        if self._life:
-            self._life.listener = listener
+        if self._run:
+            self._run.listener = listener
         return seen.Launched(0)
 
     async def processes(self) -> seen.ProcessesSampled:
-        life = self._life
-        if not life or not life.server:
-            # An open port where HTTP fails means a wrong URL, and no start-up that hangs.
-            is_open = life is not None and life.has_listened
-            return seen.ProcessesSampled((), life.unseen if life else _NOT_YET, listening=is_open)
+        run = self._run
+        if not run or not run.server:
+            # If the port is open and HTTP fails, the URL is wrong. It is not a hung start-up.
+            is_open = run is not None and run.has_listened
+            return seen.ProcessesSampled((), run.why_hidden if run else _NOT_YET, listening=is_open)
         try:
-            sample = await self._blocking.run(life.server.sample, self._policy().probes.timeout)
+            sample = await self._blocking.run(run.server.sample, self._policy().probes.timeout)
         except TimeoutError:
-            return seen.ProcessesSampled((), STUCK)
+            return seen.ProcessesSampled((), PROC_STUCK)
         return replace(sample, listening=True)
 
     async def host(self, seconds: float) -> seen.Host:
-        is_local = self._life and self._life.server
+        is_local = self._run and self._run.server
         return await self._host.read(seconds) if is_local else seen.Host()
 
     async def read_config(self, command: Command) -> Mapping[str, object]:
         return {}
 
     def reach(self, endpoint: Endpoint) -> None:
-        """The URL says where."""
+        """Return no address, as the URL is used instead."""
 
     def guess(self, likely: Endpoint) -> None:
-        """The URL says where."""
+        """Return no address, as the URL is used instead."""
 
     def forward(self, signal: int) -> None:
-        """It is not ours to signal."""
+        """Do nothing, as we never signal an observed server."""
 
     async def start(
         self, launch: Launch, binds: Endpoint | None, listener: Listener
@@ -171,35 +169,35 @@ class UrlRuntime:
     async def restore(self) -> seen.ServerStopped:
         raise PermissionError("an observed server is not ours to change")
 
-    async def _look(self) -> None:
-        """The log after the knock, so that a server's last words are in when it is found gone."""
-        before, listens = self._life, await self._knock()
+    async def _check(self) -> None:
+        """Try the port, then read the log, so that a server that is gone has its last lines in."""
+        before, listens = self._run, await self._port_is_open()
         await self._read_log()
-        if before is not self._life:  # the knock was at the last one's door
+        if before is not self._run:  # the result is about the previous run
             return
         now = time.monotonic()
-        if self._life is None and (listens or self._is_starting()):
+        if self._run is None and (listens or self._is_starting()):
             start = self._log.start
-            self._life = _Life(None if start is self._spent else start)
-            if start is self._spent:  # the last one's last words; what follows may be this one's
+            self._run = _ObservedRun(None if start is self._previous_start else start)
+            if start is self._previous_start:  # these lines are the previous run's
                 self._backlog.lines.clear()
-        if (life := self._life) is None:
-            if not self._has_looked:
-                self._report(seen.StoppedExternally(self._absence))
+        if (run := self._run) is None:
+            if not self._has_checked:
+                self._report(seen.StoppedExternally(self._why_absent))
             return
-        if listens and not life.has_listened:
-            life.has_listened = True
-            await self._find_processes(life)
-        elif life.has_listened and (listens is False or (life.server and life.server.has_ended)):
-            life.closed_at = life.closed_at or now
-        if why := self._why_over(life, listens, now):
-            self._end(life, why)
-        elif life.listener is None:
-            launch = self._launch_of(life)
+        if listens and not run.has_listened:
+            run.has_listened = True
+            await self._find_processes(run)
+        elif run.has_listened and (listens is False or (run.server and run.server.has_ended)):
+            run.closed_at = run.closed_at or now
+        if why := self._why_over(run, listens, now):
+            self._end(run, why)
+        elif run.listener is None:
+            launch = self._launch_of(run)
             self._report(seen.Discovered(launch, launch))
 
-    async def _knock(self) -> bool | None:
-        """None if nothing can be told. A server that is frozen or out of reach has not ended."""
+    async def _port_is_open(self) -> bool | None:
+        """Whether the port is open. None if unknown, as a frozen server has not ended."""
         try:
             async with asyncio.timeout(self._policy().probes.timeout):
                 _, connection = await asyncio.open_connection(*address_in(self._url))
@@ -207,10 +205,10 @@ class UrlRuntime:
             # A name with several addresses gives one error for them all.
             refused = isinstance(error, ConnectionRefusedError) or "[Errno 111]" in str(error)
             if not refused:
-                self._absence = f"cannot reach {self._url}: {error.strerror or 'no answer'}"
+                self._why_absent = f"cannot reach {self._url}: {error.strerror or 'no answer'}"
             return False if refused else None
         except UnicodeError:
-            self._absence = f"cannot reach {self._url}: no host can have this name"
+            self._why_absent = f"cannot reach {self._url}: no host can have this name"
             return None
         connection.close()
         return True
@@ -227,63 +225,63 @@ class UrlRuntime:
             self._printed_at = time.monotonic()
         self._pass_on()
         for start, own in self._log.read(time.monotonic(), lines):
-            if (life := self._life) and start is not self._spent:
-                life.start = life.start or start
-                if life.start is not start:
-                    self._end(life, "its log shows a new start")
+            if (run := self._run) and start is not self._previous_start:
+                run.start = run.start or start
+                if run.start is not start:
+                    self._end(run, "its log shows a new start")
             if start is not self._backlog.start:
-                self._backlog = _Backlog(start, is_past=not self._has_looked)
+                self._backlog = _Backlog(start, is_past=not self._has_checked)
             self._backlog.lines += own[: _MAX_BACKLOG - len(self._backlog.lines)]
             self._pass_on()
 
     def _pass_on(self) -> None:
-        life, backlog = self._life, self._backlog
-        if life and life.listener and life.start in (backlog.start, None):
+        run, backlog = self._run, self._backlog
+        if run and run.listener and run.start in (backlog.start, None):
             lines, backlog.lines = tuple(backlog.lines), []
             if backlog.is_past:
                 backlog.is_past = False
-                life.listener(seen.EarlierOutput(lines))
+                run.listener(seen.EarlierOutput(lines))
             elif lines:
-                life.listener(seen.Printed(lines))
+                run.listener(seen.Printed(lines))
 
     def _is_starting(self) -> bool:
-        """Or has failed at it, which an observer that comes late should still tell."""
+        """Whether the log shows a start under way, or a failed one that we have not reported."""
         start = self._log.start
         under_way = "arguments" in start.openings or start.server.furthest_phase > 0
-        is_news = start is not self._spent and not start.asked_to_stop
-        return under_way and is_news and start.server.up_at is None
+        is_new = start is not self._previous_start and not start.asked_to_stop
+        return under_way and is_new and start.server.up_at is None
 
-    async def _find_processes(self, life: _Life) -> None:
+    async def _find_processes(self, run: _ObservedRun) -> None:
         policy = self._policy()
         try:
-            life.server = await self._blocking.run(
+            run.server = await self._blocking.run(
                 lambda: find_server(self._url, policy), policy.probes.timeout
             )
-        except Unseen as problem:
-            life.unseen = str(problem)
+        except ProcessesHidden as problem:
+            run.why_hidden = str(problem)
         except TimeoutError:
-            life.unseen = STUCK
+            run.why_hidden = PROC_STUCK
 
-    def _launch_of(self, life: _Life) -> Launch:
+    def _launch_of(self, run: _ObservedRun) -> Launch:
         env = {name: os.environ[name] for name in ["VLLM_API_KEY"] if name in os.environ}
-        if life.server:
-            return Launch(life.server.argv, env)
-        if life.start and "arguments" in life.start.openings:
-            return Launch(life.start.command.launch.argv, env)
+        if run.server:
+            return Launch(run.server.argv, env)
+        if run.start and "arguments" in run.start.openings:
+            return Launch(run.start.command.launch.argv, env)
         return Launch(("vllm",), env)
 
-    def _why_over(self, life: _Life, listens: bool | None, now: float) -> str | None:
-        """With a moment's delay, for the rest of a traceback."""
+    def _why_over(self, run: _ObservedRun, listens: bool | None, now: float) -> str | None:
+        """Say why the run is over, if it is. A short delay lets the rest of a traceback arrive."""
         moment = self._policy().probes.interval
-        if life.closed_at is not None:
-            return "it no longer listens" if listens or now - life.closed_at >= moment else None
-        is_heard = life.listener is not None and not self._backlog.is_past
-        is_quiet = is_heard and not life.has_listened and now - self._printed_at >= moment
-        return "its start has ended" if life.start and life.start.is_over and is_quiet else None
+        if run.closed_at is not None:
+            return "it no longer listens" if listens or now - run.closed_at >= moment else None
+        is_attached = run.listener is not None and not self._backlog.is_past
+        is_quiet = is_attached and not run.has_listened and now - self._printed_at >= moment
+        return "its start has ended" if run.start and run.start.is_over and is_quiet else None
 
-    def _end(self, life: _Life, why: str) -> None:
-        self._life, self._spent = None, life.start or self._spent
-        if life.listener and life.start and life.start.asked_to_stop:
+    def _end(self, run: _ObservedRun, why: str) -> None:
+        self._run, self._previous_start = None, run.start or self._previous_start
+        if run.listener and run.start and run.start.asked_to_stop:
             self._report(seen.StoppedExternally("its log shows that it was asked to stop"))
-        elif life.listener:
-            life.listener(seen.Vanished(why))
+        elif run.listener:
+            run.listener(seen.Vanished(why))

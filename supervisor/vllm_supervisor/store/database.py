@@ -1,4 +1,4 @@
-"""The SQLite file. Each row holds one JSON document; docs/operations.md describes the format."""
+"""Open, migrate and read the SQLite file. docs/operations.md describes its JSON rows."""
 
 import json
 import os
@@ -36,9 +36,9 @@ Document = dict[str, Any]
 
 
 def open_for_loading(path: Path) -> sqlite3.Connection:
-    """Also on a disk that is full or read-only. Raises OSError and sqlite3.Error."""
+    """Open the file, even on a full or read-only disk. Raises OSError and sqlite3.Error."""
     try:
-        _create(path)  # SQLite would not say why not
+        _create(path)  # SQLite's own error would not give the reason
     except OSError as error:
         if error.errno not in DISK_TROUBLE or not path.exists():
             raise
@@ -52,7 +52,7 @@ def open_for_loading(path: Path) -> sqlite3.Connection:
 
 
 def check(connection: sqlite3.Connection) -> None:
-    """Raises ValueError."""
+    """Raise ValueError if the database is corrupt."""
     if connection.execute("PRAGMA quick_check").fetchone() != ("ok",):
         raise ValueError("it fails its integrity check")
     if connection.execute("SELECT 1 FROM incidents WHERE NOT json_valid(document)").fetchone():
@@ -60,13 +60,13 @@ def check(connection: sqlite3.Connection) -> None:
 
 
 def is_damage(error: Exception) -> bool:
-    """Rather than trouble with the disk, which passes."""
+    """Whether the error means a corrupt file, rather than passing trouble with the disk."""
     code = getattr(error, "sqlite_errorcode", 0) & 255
     return isinstance(error, ValueError) or code in _DAMAGE
 
 
 def set_aside(path: Path) -> Path:
-    """With its journal, which would otherwise be played into the next file."""
+    """Rename a corrupt file and its journal, which would otherwise be played into the next file."""
     aside = path.with_name(f"{path.name}.corrupt-{time.time_ns()}")
     for suffix in ("-journal", ""):
         with suppress(FileNotFoundError):
@@ -75,7 +75,7 @@ def set_aside(path: Path) -> Path:
 
 
 def open_for_writing(path: Path) -> sqlite3.Connection:
-    """Create or migrate. Raises OSError and sqlite3.Error."""
+    """Open the file, creating or migrating it as needed. Raises OSError and sqlite3.Error."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # the disk may have been full
     _create(path)
     connection = sqlite3.connect(path, check_same_thread=False)
@@ -98,7 +98,7 @@ def read_histories(path: Path) -> dict[str, Document]:
 
 
 def read_incidents(path: Path) -> list[Document]:
-    """Oldest first."""
+    """Return all incidents, oldest first."""
     with _reading(path) as connection:
         rows = connection.execute("SELECT id, document FROM incidents ORDER BY id")
         return [{"id": number, **json.loads(document)} for number, document in rows]
@@ -116,7 +116,7 @@ def read_incident(path: Path, number: int) -> Document:
 
 
 def read_controls(path: Path) -> list[Document]:
-    """Oldest first."""
+    """Return the record of operators' commands, oldest first."""
     with _reading(path) as connection:
         if _version(connection, path) < 3:
             return []
@@ -133,7 +133,7 @@ def read_recording(path: Path, incident: int) -> bytes | None:
 
 
 def _create(path: Path) -> None:
-    """SQLite would make it readable by all. Its journal gets the mode that the file has."""
+    """Create the file privately, as SQLite would let all read it. The journal inherits the mode."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     make_private(descriptor)
     os.close(descriptor)

@@ -12,17 +12,17 @@ from pathlib import Path
 
 from vllm_supervisor.model.states import UsageError
 
-# These can pass, and are no reason to leave a server down.
+# These errors can be temporary, and are no reason to leave a server down.
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 _OUR_FILE = re.compile(
     r"state\.db(\.corrupt-\d+)?(-journal|-wal|-shm)?|last-good-policy\.(yaml|draft)|lock"
 )
-_NO_SIGN_OF_OTHERS = ("control.sock", "containers", "lost+found")
+_EXPECTED_ENTRIES = ("control.sock", "containers", "lost+found")
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def make_private(file: Path | int) -> None:
-    """Some volumes have no modes, and that is no reason to leave a server down."""
+    """Close a file to other users. Errors are ignored, as some volumes have no modes."""
     with suppress(OSError):
         found = os.stat(file)  # noqa: PTH116 - it takes a descriptor too
         if stat.S_ISREG(found.st_mode) and found.st_mode & _OTHERS:
@@ -54,7 +54,7 @@ class StateDirectory:
 
     @contextmanager
     def socket_address(self) -> Iterator[str]:
-        """By way of a descriptor, as a socket's address may be 107 bytes at most."""
+        """Yield the control socket's address, via a descriptor to stay within 107 bytes."""
         folder = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
         try:
             yield f"/proc/self/fd/{folder}/control.sock"
@@ -63,12 +63,12 @@ class StateDirectory:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Create it if need be, keep any other supervisor out, and other users from its files."""
+        """Create and lock the directory, and close its files to other users."""
         with ExitStack() as stack:
             try:
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._refuse_another_user_s_files()
-                # The directory's own lock needs no write, and only a file's holds over NFS.
+                self._refuse_foreign_files()
+                # The directory's lock needs no write, but only a file's lock works over NFS.
                 self._lock(stack, self.path, os.O_RDONLY)
                 self._lock(stack, self.path / "lock", os.O_WRONLY | os.O_CREAT)
             except BlockingIOError:
@@ -88,8 +88,8 @@ class StateDirectory:
                 self._keep_others_out()
             yield
 
-    def _refuse_another_user_s_files(self) -> None:
-        """Anybody can put a file in /tmp, and then read whatever we write into it."""
+    def _refuse_foreign_files(self) -> None:
+        """Refuse another user's files in a folder like /tmp, as they could read what we write."""
         folder = self.path.stat()
         if folder.st_mode & stat.S_ISVTX and folder.st_mode & stat.S_IWOTH:
             owners = (os.geteuid(), folder.st_uid)
@@ -98,14 +98,14 @@ class StateDirectory:
                     raise UsageError(f"{path} belongs to another user; see --state-dir")
 
     def _keep_others_out(self) -> None:
-        """At every start: an earlier release left files open, and so does Kubernetes' fsGroup."""
+        """Tighten modes at every start, as old releases and Kubernetes' fsGroup leave them open."""
         is_only_ours = True
         for path in self.path.iterdir():
             if not _OUR_FILE.fullmatch(path.name):
-                is_only_ours &= path.name in _NO_SIGN_OF_OTHERS
+                is_only_ours &= path.name in _EXPECTED_ENTRIES
             elif not path.is_symlink():
                 make_private(path)
-        # Closing /tmp, a home or a group's volume would lock out those whom it is there for.
+        # Closing /tmp, a home or a group's volume would lock out its rightful users.
         folder, home = self.path.stat(), os.path.expanduser("~")  # noqa: PTH111 - never raises
         is_shared = folder.st_mode & (stat.S_ISVTX | stat.S_ISGID) or folder.st_uid != os.geteuid()
         if is_only_ours and not is_shared and self.path.resolve() != Path(home).resolve():

@@ -1,4 +1,4 @@
-"""One file for each container in our care. Unlike the database, it is on disk before we go on."""
+"""Store each container's ownership record in a file. Unlike database writes, these are awaited."""
 
 import json
 import os
@@ -22,7 +22,7 @@ class OwnershipFiles:
         return sorted(path.stem for path in self._folder.glob("*.json"))
 
     def load(self, name: str) -> Ownership | None:
-        """A file that cannot be read stays: it may hold the only copy of the user's container."""
+        """Read a record. A damaged file is kept, as it may be a container's only copy."""
         path = self._path(name)
         try:
             document = json.loads(path.read_bytes())
@@ -37,7 +37,7 @@ class OwnershipFiles:
             raise UsageError(f"{path} is damaged; repair it or move it away") from None
 
     def save(self, ownership: Ownership) -> None:
-        """For the owner alone, as a container's variables can hold secrets. Raises OSError."""
+        """Write a record durably and privately, as variables can hold secrets. Raises OSError."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         path = self._path(ownership.name)
         draft = path.with_suffix(".draft")
@@ -60,7 +60,7 @@ class OwnershipFiles:
 
 
 class NoOwnership(OwnershipFiles):
-    """For observing: no recreate of an earlier supervisor's is taken up, and no start is owed."""
+    """Stores nothing, so that an observer never resumes a swap or starts a container."""
 
     def names(self) -> list[str]:
         return []
@@ -69,7 +69,7 @@ class NoOwnership(OwnershipFiles):
         return None
 
     def save(self, ownership: Ownership) -> None:
-        """Nothing to keep."""
+        """Keep nothing."""
 
     def remove(self, name: str) -> None:
-        """Nothing was kept."""
+        """Remove nothing, as nothing was kept."""

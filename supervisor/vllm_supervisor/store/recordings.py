@@ -1,6 +1,6 @@
-"""The format of a recording: JSON lines in gzip. docs/operations.md describes it.
+"""Encode and decode recordings, and mask the secrets in what an earlier release stored.
 
-Take secrets out of what is stored, and out of what an earlier release has stored.
+A recording is JSON lines in gzip; docs/operations.md describes the format.
 """
 
 import gzip
@@ -29,6 +29,8 @@ _TAGS = {kind: kind.__name__ for kind in (Checkpoint, Unkept, *get_args(seen.Eve
     seen.Blocked: "Deferred",
 }
 _KINDS = {tag: kind for kind, tag in _TAGS.items()}
+# Kept in `PRAGMA application_id`, so the schema version is unchanged. Raise it when more is masked.
+_MASKED = 1
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 Scrub = Callable[[str], str]
@@ -90,10 +92,6 @@ def _scrubbed(entry: object, scrub: Scrub) -> object:
     return entry
 
 
-# In `PRAGMA application_id`, which leaves the format as it is. Raise it when more is masked.
-_MASKED = 1
-
-
 def is_masked(connection: sqlite3.Connection) -> bool:
     return bool(connection.execute("PRAGMA application_id").fetchone()[0] >= _MASKED)
 
@@ -109,7 +107,7 @@ def rows_to_mask(connection: sqlite3.Connection) -> list[int]:
 
 
 def mask_incident(connection: sqlite3.Connection, number: int, scrub: Scrub) -> None:
-    """With its recording."""
+    """Mask the secrets in a stored incident and its recording."""
     rows = connection.execute("SELECT document FROM incidents WHERE id = ?", [number])
     for (text,) in rows.fetchall():
         document = json.dumps(_masked_texts(json.loads(text), scrub))

@@ -37,7 +37,7 @@ from vllm_supervisor.store.recordings import (
 )
 from vllm_supervisor.store.writer import Writer
 
-_PATIENCE = 5  # seconds for which anything waits for the disk
+_DISK_TIMEOUT = 5  # seconds that a caller waits for the disk
 _WAITING_RECORDINGS = 4
 _THIS_INCIDENT = "target = ? AND at = ? AND cause = ?"
 _PRUNE_INCIDENTS = """
@@ -57,7 +57,7 @@ _PRUNE_RECORDINGS = """
         ) WHERE bytes > ? - (SELECT total(length(document)) FROM incidents)
     )
 """
-# Whoever was to settle these is gone.
+# Pending incidents are marked interrupted, as the supervisor that would have closed them is gone.
 _INTERRUPT = """
     UPDATE incidents SET document = json_set(document, '$.outcome', ?)
     WHERE json_extract(document, '$.outcome') = ?
@@ -69,19 +69,19 @@ Statement = tuple[str, tuple[object, ...]]
 
 
 class Store:
-    """Reads everything at the start, and writes later. Raises UsageError."""
+    """Reads everything at the start, and writes in the background. Raises UsageError."""
 
     def __init__(self, path: Path, retention: Retention, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
         self._kept, self._size = retention.incidents, retention.bytes
         self.histories: dict[str, History] = {}
         self.resources: dict[str, ResourceRecord] = {}
-        self._damage: str | None = None  # of a file that is still to be set aside
+        self._damage: str | None = None  # what is wrong with a file that is still to be set aside
         self._is_new = False
         self._is_masked = False
-        self._unmasked: list[int] = []  # incidents
+        self._unmasked: list[int] = []  # ids of incidents
         self._read()
-        self._encoder = ThreadPoolExecutor(1)  # it can take seconds, and no relaunch waits for it
+        self._encoder = ThreadPoolExecutor(1)  # encoding is slow, and must delay no relaunch
         self._encodings: dict[tuple[str, int], Future[None]] = {}
         self._recorded: Counter[str] = Counter()
         self._writer = Writer(self._connect, self._report)
@@ -90,18 +90,18 @@ class Store:
 
     @property
     def is_behind(self) -> bool:
-        """The disk refuses our writes, or hangs."""
-        return self._writer.problem is not None or self._writer.busy_for > 2 * _PATIENCE
+        """Whether the disk refuses our writes, or hangs."""
+        return self._writer.problem is not None or self._writer.busy_for > 2 * _DISK_TIMEOUT
 
     def mask_earlier_records(self, scrub: Scrub) -> None:
-        """Once for a file: an earlier release may have stored what we now know to be a secret."""
+        """Mask secrets that an earlier release may have stored. This is done once per file."""
         if self._is_masked:
             return
         for target, history in list(self.histories.items()):
             self.save_history(target, masked_history(history, scrub))
 
         def mask_next(connection: sqlite3.Connection) -> None:
-            """One at a time, so that no other write waits long."""
+            """Mask one incident at a time, so that no other write waits long."""
             with suppress(sqlite3.Error):  # it needs room, and the next start tries again
                 if not self._unmasked:
                     finish_masking(connection)
@@ -124,13 +124,13 @@ class Store:
         row = json.dumps(asdict(incident)), *_key(incident)
         # Not an upsert, which would use up an id each time.
         statements = [(f"UPDATE incidents SET document = ? WHERE {_THIS_INCIDENT}", row)]
-        if is_open := incident.outage_seconds is None:  # or else it is old, and may have made way
+        if is_open := incident.outage_seconds is None:  # a closed one may have been pruned already
             insert = "INSERT INTO incidents (document, target, at, cause) SELECT ?, ?, ?, ?"
             statements.append((f"{insert} WHERE changes() = 0", row))
         self._put("incidents", (_key(incident), is_open), *statements, *self._pruning())
 
     def save_recording(self, incident: Incident, recording: Recording, scrub: Scrub) -> None:
-        """They are large: only the last few of a target wait, and none waits for room."""
+        """Queue a recording. As they are large, few wait per target, and none is retried."""
         self._recorded[incident.target] += 1
         slot = incident.target, self._recorded[incident.target] % _WAITING_RECORDINGS
 
@@ -171,7 +171,7 @@ class Store:
             lambda connection: answer.set_result(ask(connection) if connection else None)
         )
         with suppress(TimeoutError):
-            return await asyncio.wait_for(asyncio.wrap_future(answer), _PATIENCE)
+            return await asyncio.wait_for(asyncio.wrap_future(answer), _DISK_TIMEOUT)
         return None
 
     def _put(self, table: str, key: Hashable, *statements: Statement) -> None:
@@ -193,7 +193,7 @@ class Store:
         return [(_PRUNE_INCIDENTS, (count, size)), (_PRUNE_RECORDINGS, (size,))]
 
     def _read(self) -> None:
-        """As much as can be read, even of a damaged file."""
+        """Load as much as can be read, even from a damaged file."""
         try:
             with closing(open_for_loading(self._path)) as connection:
                 if connection.execute("PRAGMA user_version").fetchone()[0]:  # else it is new
@@ -230,7 +230,7 @@ class Store:
             self._warn(f"{self._path} is corrupt ({problem}); kept as {aside.name}")
         self._is_new |= not self._path.exists()
         connection = open_for_writing(self._path)
-        if self._is_new:  # it gets all that we still know
+        if self._is_new:  # fill it with what we have in memory
             self._is_new = False
             for table, documents in self._tables.items():
                 for target in list(documents):

@@ -1,4 +1,4 @@
-"""Writes to the database, from a thread. What a bad disk refuses is kept, and tried again."""
+"""Write to the database from a thread. A write that a bad disk refuses is kept and retried."""
 
 import sqlite3
 import threading
@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from vllm_supervisor.model.states import UsageError
 
 _RETRY = 2  # seconds
-_MOST_WAITING = 1000  # of each table; then the oldest go
+_MOST_WAITING = 1000  # writes per table; beyond this the oldest are dropped
 _FLUSH_SECONDS = 30
 _OUR_MISTAKES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG)
 
 Write = Callable[[sqlite3.Connection], object]
-Sequel = Callable[[sqlite3.Connection | None], None]
+Callback = Callable[[sqlite3.Connection | None], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +30,11 @@ class Writer:
         connect: Callable[[Exception | None], sqlite3.Connection],
         warn: Callable[[str | None], None],
     ) -> None:
-        """`connect` learns what ended the last connection. `warn` gets None once all is well."""
+        """`connect` gets the error that ended the last connection. `warn` gets None on recovery."""
         self._connect, self._warn = connect, warn
         self._connection: sqlite3.Connection | None = None
         self._waiting: dict[str, dict[Hashable, _Job]] = {}
-        self._sequels: list[Sequel] = []
+        self._callbacks: list[Callback] = []
         self._lock, self._wakeup = threading.Lock(), threading.Event()
         self._is_closing = False
         self._round_began: float | None = None
@@ -47,12 +47,12 @@ class Writer:
         return 0 if (began := self._round_began) is None else time.monotonic() - began
 
     def start(self) -> None:
-        """What is waiting has been tried when this returns."""
+        """Try the waiting writes once, then start the thread."""
         self._round()
         self._thread.start()
 
     def put(self, table: str, key: Hashable, write: Write, *, is_retried: bool = True) -> None:
-        """In order within a table. It takes the place of a waiting write with the same key."""
+        """Queue a write, in order within its table. It replaces a waiting one with the same key."""
         with self._lock:
             jobs = self._waiting.setdefault(table, {})
             jobs[key] = _Job(write, is_retried)
@@ -60,10 +60,10 @@ class Writer:
                 del jobs[next(iter(jobs))]
         self._wakeup.set()
 
-    def then(self, sequel: Sequel) -> None:
-        """Once the writes before this call have been tried; without a connection if one failed."""
+    def then(self, callback: Callback) -> None:
+        """Call back once all earlier writes were tried, with no connection if one failed."""
         with self._lock:
-            self._sequels.append(sequel)
+            self._callbacks.append(callback)
         self._wakeup.set()
 
     def close(self) -> None:
@@ -83,7 +83,7 @@ class Writer:
 
     def _round(self) -> None:
         with self._lock:
-            sequels, self._sequels = self._sequels, []
+            callbacks, self._callbacks = self._callbacks, []
             tables = {table: dict(jobs) for table, jobs in self._waiting.items()}
         try:
             connection = self._connection = self._connection or self._connect(self.problem)
@@ -96,14 +96,14 @@ class Writer:
         if bool(problem) != bool(self.problem):
             self._warn(str(problem) if problem else None)
         self.problem = problem
-        for sequel in sequels:
+        for callback in callbacks:
             with suppress(sqlite3.Error):
-                sequel(self._connection)
+                callback(self._connection)
 
     def _write(
         self, connection: sqlite3.Connection, table: str, jobs: dict[Hashable, _Job]
     ) -> Exception | None:
-        """As far as the first that has to be tried again."""
+        """Run a table's writes up to the first that must be retried, and return its error."""
         for key, job in jobs.items():
             try:
                 with connection:
@@ -125,6 +125,6 @@ class Writer:
 
 
 def _is_our_mistake(error: Exception) -> bool:
-    """So that another try would fail too. A missing table means that the file was emptied."""
+    """Whether a retry would fail too. A missing table is retried, as the file was emptied."""
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 255
     return code in _OUR_MISTAKES and not str(error).startswith("no such table")

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Self
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MOST_OUTPUT = 4 * 2**20  # bytes of a short command's stream; then it is killed
+_MOST_OUTPUT = 4 * 2**20  # bytes per stream of a short command, which is killed beyond that
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ async def open_reader(pipe: IO[bytes]) -> tuple[asyncio.StreamReader, asyncio.Ba
 
 @contextmanager
 def _input(given: bytes) -> Iterator[IO[bytes] | int]:
-    """A file in memory, so that it makes no difference to us whether the child reads it."""
+    """Yield a child's stdin. It is a file in memory, so we never wait for the child to read it."""
     if not given:
         yield subprocess.DEVNULL
         return
@@ -54,7 +54,7 @@ class Children:
         self._turn = asyncio.Lock()
 
     async def wait_for_turn(self) -> None:
-        """Before one of many spawns. Each holds up the loop, for long on a busy machine."""
+        """Let other tasks run between spawns, as each blocks the loop, for long on a busy host."""
         async with self._turn:
             await asyncio.sleep(0)
 
@@ -71,7 +71,7 @@ class Children:
     def spawn(
         self, argv: Sequence[str], env: Mapping[str, str] | None = None, given: bytes = b""
     ) -> Child:
-        """In a session of its own, so that a terminal's signals reach us alone. Raises OSError."""
+        """Start a child in its own session, away from a terminal's signals. Raises OSError."""
         with _input(given) as stdin:
             process = subprocess.Popen(
                 argv,
@@ -88,7 +88,7 @@ class Children:
         return Child(process.pid, process.stdout, process.stderr, exit_code)
 
     async def run(self, argv: Sequence[str]) -> tuple[int, bytes, bytes]:
-        """The exit code and output of a short command, which may not outlast our wait."""
+        """Return a short command's exit code, stdout and stderr. Cancelling kills it."""
         await self.wait_for_turn()
         child = self.spawn(argv)
 
@@ -111,7 +111,7 @@ class Children:
             self.kill(child)
 
     def kill(self, child: Child) -> None:
-        """With its process group, unless it has ended."""
+        """Kill the child and its process group, unless it has ended."""
         if child.pid in self._running:  # not reaped, so the pid is still this child's
             with suppress(PermissionError):  # it has become another user
                 os.killpg(child.pid, signal.SIGKILL)

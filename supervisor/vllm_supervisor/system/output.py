@@ -1,4 +1,4 @@
-"""Our standard output and error, written from a thread.
+"""Write our standard output and error from a thread.
 
 A reader that stalls must freeze neither the supervisor nor, through a full pipe, the server.
 """
@@ -14,9 +14,9 @@ import threading
 import time
 from collections import deque
 
-COMFORTABLE = 2**20  # bytes held before the server has to wait for a reader that is only slow
-MOST = 16 * 2**20  # bytes held for a stalled reader; the rest is dropped and counted
-STALLED_AFTER = 1.0
+SOFT_LIMIT = 2**20  # bytes held before the server has to wait for a reader that is only slow
+HARD_LIMIT = 16 * 2**20  # bytes held for a stalled reader; the rest is dropped and counted
+STALLED_AFTER = 1.0  # seconds
 _SMALL = 4096  # bytes
 _LINGER = 0.01  # seconds after a small write, so that a burst of lines wakes the thread once
 
@@ -30,14 +30,14 @@ class OutputWriter:
         self._changed = threading.Condition()
         self._at_line_start = True
         self.dropped = 0
-        threading.Thread(target=self._pour, daemon=True).start()
+        threading.Thread(target=self._write_forever, daemon=True).start()
 
     def write(self, chunk: bytes) -> None:
-        """Never blocks."""
+        """Queue the chunk without blocking. It is dropped if too much is queued."""
         if not chunk:
             return
         with self._changed:
-            if self.held >= MOST:
+            if self.held >= HARD_LIMIT:
                 self.dropped += len(chunk)
                 return
             if not self.held:
@@ -48,16 +48,16 @@ class OutputWriter:
             self._changed.notify()
 
     def write_line(self, text: str) -> None:
-        """On a line of its own, even if a progress bar has left one open."""
+        """Write text on a line of its own, even if a progress bar has left one open."""
         line = f"{text}\n" if self._at_line_start else f"\n{text}\n"
         self.write(line.encode(errors="replace"))
 
-    async def drain(self, down_to: int = COMFORTABLE, stalled_after: float = STALLED_AFTER) -> None:
+    async def drain(self, down_to: int = SOFT_LIMIT, stalled_after: float = STALLED_AFTER) -> None:
         """Wait for the reader, for as long as it keeps reading."""
         while self.held > down_to and time.monotonic() - self._moved_at < stalled_after:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
 
-    def _pour(self) -> None:
+    def _write_forever(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._chunks)
@@ -82,17 +82,17 @@ class OutputWriter:
             self._moved_at = time.monotonic()
 
     def _room(self) -> int:
-        """No more than a pipe has room for, so that a slow reader is seen to make progress."""
+        """Return a pipe's free room. Writing no more than that shows a slow reader's progress."""
         try:
             size = fcntl.fcntl(self._descriptor, fcntl.F_GETPIPE_SZ)
             unread = fcntl.ioctl(self._descriptor, termios.FIONREAD, bytes(4))
         except OSError:
-            return MOST
+            return HARD_LIMIT
         return max(size - int.from_bytes(unread, sys.byteorder), select.PIPE_BUF)
 
 
 class Labelled:
-    """One of several servers' share of an outlet: whole lines, each after the server's name."""
+    """Writes whole lines, each after a server's name, to a writer that servers share."""
 
     LONGEST = 2**16  # bytes of a line that are held back; a longer one is broken
 
@@ -101,7 +101,7 @@ class Labelled:
         self.drain = writer.drain
 
     def write(self, chunk: bytes) -> None:
-        """An empty chunk is the end of the stream."""
+        """Write the chunk's complete lines. An empty chunk ends the stream."""
         *lines, self._partial = re.split(rb"\r?\n|\r(?=.)", self._partial + chunk)
         if self._partial and (not chunk or len(self._partial) > self.LONGEST):
             lines, self._partial = [*lines, self._partial], b""
@@ -112,13 +112,13 @@ Sink = OutputWriter | Labelled
 
 
 def standard_writers() -> tuple[OutputWriter, OutputWriter]:
-    """One for both where both lead to the same place, so that two threads do not write at once."""
+    """Return writers for stdout and stderr; the same one twice if both go to the same place."""
     stdout = OutputWriter(1)
     return stdout, stdout if os.path.sameopenfile(1, 2) else OutputWriter(2)
 
 
 def fill_standard_descriptors() -> None:
-    """Were one closed, a socket would take its number and receive our output."""
+    """Open /dev/null on closed standard descriptors, or a socket would get our output."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)

@@ -1,7 +1,7 @@
-"""Facts about a process, from /proc.
+"""Read facts about processes from /proc.
 
-Not through psutil, whose start times follow the wall clock: ours must identify a process across
-runs of the supervisor and steps of the clock.
+psutil is not used, because its start times follow the wall clock. Ours must identify a process
+across restarts of the supervisor and steps of the clock.
 """
 
 import ipaddress
@@ -40,7 +40,7 @@ def boot_id() -> str:
 
 
 def stat(pid: int) -> Stat | None:
-    """None once the process has ended, reaped or not. Unlike the reads below it cannot block."""
+    """Read /proc/PID/stat, which cannot block. Returns None if it has ended, reaped or not."""
     fields = _read_short(f"{pid}/stat").rpartition(b") ")[2].split()
     # A zombie whose other threads still run holds its memory and its GPU.
     if len(fields) < 22 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
@@ -57,7 +57,7 @@ def stat(pid: int) -> Stat | None:
 
 
 def is_alive(pid: int, started: int) -> bool:
-    """That very process, and not a later one with its pid."""
+    """Whether that very process is alive, rather than a later one with its pid."""
     now = stat(pid)
     return now is not None and now.started == started
 
@@ -82,7 +82,7 @@ def sample(process: Stat) -> ProcessSample:
 
 
 def command(pid: int) -> str:
-    """Empty from the moment that it begins to exit."""
+    """Return the command line, which is empty once the process begins to exit."""
     return _words(_read_short(f"{pid}/cmdline", 512))
 
 
@@ -92,9 +92,14 @@ def _words(cmdline: bytes) -> str:
 
 
 def inner_pid(pid: int) -> int | None:
-    """The pid by which a process in a container knows itself."""
+    """Return the pid that a process has inside its container."""
     found = re.search(rb"^NSpid:.*\s(\d+)$", _read(f"{pid}/status"), re.MULTILINE)
     return int(found[1]) if found else None
+
+
+def path_of(pid: int, path: str) -> Path:
+    """Return the path by which we can open what the process calls `path`."""
+    return Path(f"/proc/{pid}/{'root' if path.startswith('/') else 'cwd'}/{path}")
 
 
 def is_in_container(pid: int, container_id: str) -> bool:
@@ -103,7 +108,7 @@ def is_in_container(pid: int, container_id: str) -> bool:
 
 @cache
 def own_container_id() -> str | None:
-    """Docker mounts a few files into each container, from a folder that is named after it."""
+    """Return our container's id, which shows in the paths of the files that Docker mounts."""
     pattern = rb"containers/([0-9a-f]{64})/\S+ /etc/(?:hostname|hosts|resolv\.conf) "
     found = re.search(pattern, _read("self/mountinfo"))
     return found[1].decode() if found else None
@@ -115,7 +120,7 @@ def has_tcp_socket(port: int) -> bool:
 
 
 def listening_hosts(port: int, pid: int) -> dict[int, str]:
-    """The address of each socket that listens on this port in the process's network, by inode."""
+    """Map inode to address for each socket that listens on this port in the process's network."""
 
     def address(text: bytes) -> str:
         words = [int(text[at : at + 8], 16) for at in range(0, len(text), 8)]
@@ -126,13 +131,13 @@ def listening_hosts(port: int, pid: int) -> dict[int, str]:
 
 
 def unix_sockets(path: str, pid: int) -> set[int]:
-    """The inodes of those that were bound to this path, in the process's network."""
+    """Return the inodes of the sockets bound to this path in the process's network."""
     rows = (line.split(maxsplit=7) for line in _read(f"{pid}/net/unix").splitlines())
     return {int(row[6]) for row in rows if row[7:] == [os.fsencode(path)]}
 
 
 def sockets_of(pid: int) -> set[int]:
-    """The inodes of those that it has open."""
+    """Return the inodes of the sockets that the process has open."""
     inodes = set()
     with suppress(OSError):
         for descriptor in Path(f"/proc/{pid}/fd").iterdir():
@@ -153,7 +158,7 @@ def has_variable(pid: int, assignment: str) -> bool:
 
 
 def mapped_inodes(pid: int, folder: Path) -> set[int]:
-    """By inode, as a semaphore is mapped under a temporary name."""
+    """Return the folder's mapped files by inode, as semaphores are mapped under other names."""
     marker = b" " + bytes(folder) + b"/"
     return {int(line.split()[4]) for line in _read(f"{pid}/maps").splitlines() if marker in line}
 
@@ -165,7 +170,7 @@ def _read(name: str) -> bytes:
 
 
 def _read_short(name: str, limit: int = 2048) -> bytes:
-    """For each process at each sample, and so with the fewest system calls."""
+    """Read with the fewest system calls, as this runs for each process at each sample."""
     try:
         descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
         try:

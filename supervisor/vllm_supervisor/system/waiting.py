@@ -1,4 +1,4 @@
-"""Waiting with a limit, for things that may never finish."""
+"""Wait with a time limit for things that may never finish."""
 
 import asyncio
 import threading
@@ -31,7 +31,7 @@ async def wait_until(condition: Callable[[], object], seconds: float) -> bool:
 
 
 async def wait_for_event(wakeup: asyncio.Event, seconds: float) -> None:
-    """Until it has rung since the last call, or the time is up."""
+    """Wait until the event is set or the time is up, then clear the event."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await wakeup.wait()
@@ -50,7 +50,7 @@ class BlockingCalls:
         self._last: Future[Any] | None = None
 
     async def run(self, call: Callable[[], T], seconds: float) -> T:
-        """Raises TimeoutError, or RuntimeError if no thread can be started."""
+        """Return the call's result. Raises TimeoutError, or RuntimeError if no thread starts."""
         future: Future[T] = Future()
 
         def work() -> None:
@@ -76,4 +76,4 @@ class BlockingCalls:
 def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
     while call := calls.get():
         call()
-        del call  # it may be all that keeps its errand alive
+        del call  # it may hold the last reference to its BlockingCalls

@@ -75,13 +75,11 @@ def swap(engine, folder, name):
 
     async def work():
         files, timing = OwnershipFiles(folder), lambda: policy().stop
-        custodian = ContainerOwner(
-            DockerClient(engine.url), name, name, files, timing, lambda *_: None
-        )
-        original = await Replacer(custodian).holder()
-        await custodian.watching(original)
+        owner = ContainerOwner(DockerClient(engine.url), name, name, files, timing, lambda *_: None)
+        original = await Replacer(owner).holder()
+        await owner.record_watching(original)
         launch = original.launch
-        await Replacer(custodian).swap(replace(launch, env={**launch.env, "A": "1"}), grace=0)
+        await Replacer(owner).swap(replace(launch, env={**launch.env, "A": "1"}), grace=0)
 
     asyncio.run(work())
 

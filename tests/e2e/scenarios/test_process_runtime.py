@@ -21,8 +21,8 @@ from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample
 from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.runtimes.cleanup import SHM, ShmFiles
-from vllm_supervisor.runtimes.process import is_taken
-from vllm_supervisor.runtimes.tree import RayWorkers, Tree
+from vllm_supervisor.runtimes.process import address_in_use
+from vllm_supervisor.runtimes.tree import ProcessTree, RayWorkers
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import wait_until
 
@@ -115,7 +115,7 @@ def test_what_ignores_term_or_leaves_the_session_is_ended_but_no_bystander(tmp_p
 
 def test_a_pid_with_another_start_time_is_not_ours():
     with subprocess.Popen(["sleep", "600"], start_new_session=True) as stranger:
-        tree = Tree(stranger.pid, {stranger.pid: procfs.stat(stranger.pid).started - 1})
+        tree = ProcessTree(stranger.pid, {stranger.pid: procfs.stat(stranger.pid).started - 1})
         tree.send(signal.SIGKILL, [stranger.pid])
         assert tree.scan() == []
         stranger.terminate()
@@ -256,11 +256,11 @@ def test_an_address_is_taken_before_its_holder_listens_and_free_once_it_has_gone
         loading.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         loading.bind((tcp.host, tcp.port))
         loading_unix.bind(unix.unix_socket)
-        assert (is_taken(tcp), is_taken(unix), (tmp_path / "s").exists()) == (True, True, True)
+        assert all((address_in_use(tcp), address_in_use(unix), (tmp_path / "s").exists()))
         loading.listen()
         with socket.create_connection((tcp.host, tcp.port)):
             loading.accept()[0].close()  # which leaves the port in TIME_WAIT
-    assert (is_taken(tcp), is_taken(unix), (tmp_path / "s").exists()) == (False, False, False)
+    assert not any((address_in_use(tcp), address_in_use(unix), (tmp_path / "s").exists()))
 
 
 def test_ctrl_c_reaches_a_server_below_a_shell(tmp_path):

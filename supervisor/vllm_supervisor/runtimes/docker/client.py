@@ -1,12 +1,8 @@
-"""Docker's events: as a bell that says when to look, and as the record of who ended a run.
+"""Talk to the Docker Engine: make calls, list containers by label, and follow its events.
 
-Calls to the Docker Engine, each on a connection of its own.
-
-A shared aiodocker client keeps the connection of a stream that was cancelled, and hangs at the
-hundredth. A fresh connection also tells whether the engine is still there: one that is shutting
-down goes on answering those that it has.
-
-Find the containers that have certain labels, as they come and go.
+Each call has its own connection, because a shared aiodocker client keeps the connection of a
+cancelled stream and hangs at the hundredth. A fresh connection also shows whether the engine is
+still there, since one that is shutting down goes on answering its open connections.
 """
 
 import asyncio
@@ -25,26 +21,32 @@ from vllm_supervisor.model.ownership import Document
 from vllm_supervisor.runtimes.docker.container import (
     SECOND,
     Container,
-    as_query,
+    format_timestamp,
     is_set_aside,
-    nanoseconds,
+    parse_timestamp,
 )
 from vllm_supervisor.system import procfs
 
-QUICK = 5  # seconds for a question
-SLOW = 120  # for a change, which may copy a volume or set up GPUs
+READ_TIMEOUT = 5  # seconds for a call that only reads
+CHANGE_TIMEOUT = 120  # seconds for a change, which may copy a volume or set up GPUs
 _NO_CONNECTION = 900  # aiodocker's own status
+_ONE_OFF = "com.docker.compose.oneoff"  # `compose run` copies a service's labels
+_ALIVE = ("running", "restarting", "paused")
+_KINDS = ["start", "kill", "oom", "die", "stop", "destroy", "pause", "unpause", "rename"]
+_RECONNECT = 0.5  # seconds
 
 
 class Unreachable(Exception):
-    """Nothing is known of what became of the call."""
+    """The engine cannot be reached, so the call may or may not have taken effect."""
 
 
 class Unanswered(Unreachable):
-    """In time, that is."""
+    """The engine did not answer in time."""
 
 
-class Refused(Exception):
+class ApiError(Exception):
+    """The engine answered with an error."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -59,7 +61,10 @@ class DockerClient:
     async def stream(
         self, path: str, /, method: str = "GET", body: object = None, **query: str | int
     ) -> AsyncIterator[aiohttp.StreamReader]:
-        """With no time limit. aiodocker's own streams hide which output a line came from."""
+        """Yield the response's body, with no time limit.
+
+        aiodocker's own streams are not used, as they hide whether a line is stdout or stderr.
+        """
         if self._read_only and method != "GET":
             raise PermissionError("an observed container is not ours to change")
         data = None if body is None else json.dumps(body)
@@ -74,8 +79,8 @@ class DockerClient:
         except (DockerError, aiohttp.ClientError, OSError, ValueError, KeyError) as error:
             self._version = "auto"  # it may come back as another version
             if isinstance(error, DockerError) and error.status != _NO_CONNECTION:
-                raise Refused(error.status, error.message) from None
-            raise Unreachable(self._absence(error)) from None
+                raise ApiError(error.status, error.message) from None
+            raise Unreachable(self._why_unreachable(error)) from None
 
     async def read(
         self,
@@ -84,7 +89,7 @@ class DockerClient:
         method: str = "GET",
         body: object = None,
         *,
-        seconds: float = QUICK,
+        seconds: float = READ_TIMEOUT,
         **query: str | int,
     ) -> bytes:
         try:
@@ -97,10 +102,10 @@ class DockerClient:
             raise Unanswered(f"the Docker Engine at {self.url} does not answer") from None
 
     async def get(self, path: str, **query: str) -> Any:
-        """None if there is no such thing."""
+        """Return the parsed response, or None if the object does not exist."""
         try:
-            return json.loads(await self.read(path, seconds=QUICK, **query))
-        except Refused as error:
+            return json.loads(await self.read(path, seconds=READ_TIMEOUT, **query))
+        except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return None
             raise
@@ -108,42 +113,38 @@ class DockerClient:
             raise Unreachable(f"what answers at {self.url} is not a Docker Engine") from None
 
     async def post(self, path: str, body: Document | None = None, **query: str) -> None:
-        await self.read(path, "POST", body, seconds=SLOW, **query)
+        await self.read(path, "POST", body, seconds=CHANGE_TIMEOUT, **query)
 
     async def inspect(self, reference: str) -> Container | None:
         document = await self.get(f"containers/{reference}/json")
         return Container(document) if document else None
 
     async def named(self, name: str) -> Container | None:
-        """Docker would take a name such as `db` for the beginning of another container's id."""
+        """Look up by exact name. Docker would also take a name such as `db` as an id's prefix."""
         container = await self.inspect(name)
         return container if container and container.name == name else None
 
     async def is_lost(self, container_id: str) -> bool:
-        """Gone, or marked for removal. While it runs, only a refusal of its log shows that."""
+        """Whether it is gone or marked for removal. If it runs, only a refused log shows that."""
         try:
             await self.read(f"containers/{container_id}/logs", stdout=1, tail=0)
-        except Refused as error:
+        except ApiError as error:
             return error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
         return False
 
     async def remove(self, container_id: str) -> None:
-        """Never one that runs, and never its volumes."""
+        """Remove a container, but never a running one and never its volumes."""
         try:
-            await self.read(f"containers/{container_id}", "DELETE", seconds=SLOW)
-        except Refused as error:
+            await self.read(f"containers/{container_id}", "DELETE", seconds=CHANGE_TIMEOUT)
+        except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
 
-    def _absence(self, error: BaseException) -> str:
+    def _why_unreachable(self, error: BaseException) -> str:
         while error.__context__ and not getattr(error, "strerror", None):
             error = error.__context__
         why = getattr(error, "strerror", None) or "the connection broke"
         return f"cannot reach the Docker Engine at {self.url}: {why}"
-
-
-_ONE_OFF = "com.docker.compose.oneoff"  # `compose run` copies a service's labels
-_ALIVE = ("running", "restarting", "paused")
 
 
 def has_labels(labels: Mapping[str, str], wanted: Sequence[str]) -> bool:
@@ -151,8 +152,10 @@ def has_labels(labels: Mapping[str, str], wanted: Sequence[str]) -> bool:
     return all(key in labels and (not valued or labels[key] == v) for key, valued, v in pairs)
 
 
-async def discover(engine: DockerClient, wanted: Sequence[str], known: Collection[str]) -> set[str]:
-    """Their names. One that does not run counts only if it is `known`: once in our care."""
+async def find_by_labels(
+    engine: DockerClient, wanted: Sequence[str], known: Collection[str]
+) -> set[str]:
+    """Return the names of labelled containers that are alive, or that we supervised before."""
     listing = await engine.get("containers/json", all="1", filters=json.dumps({"label": wanted}))
     own_id = procfs.own_container_id()
     names = set()
@@ -169,12 +172,8 @@ async def discover(engine: DockerClient, wanted: Sequence[str], known: Collectio
     return names
 
 
-_KINDS = ["start", "kill", "oom", "die", "stop", "destroy", "pause", "unpause", "rename"]
-_RECONNECT = 0.5  # seconds
-
-
 class EventStream:
-    """One stream for all who listen. A missed event only delays a look, which reads the truth."""
+    """Shares one stream of Docker's events, to wake listeners. A missed event only delays them."""
 
     def __init__(self, engine: DockerClient) -> None:
         self._engine = engine
@@ -182,8 +181,8 @@ class EventStream:
         self._follower: asyncio.Task[None] | None = None
 
     @contextmanager
-    def ringing(self, wakeup: asyncio.Event, name: str | None) -> Iterator[None]:
-        """For the container of this name, or for any."""
+    def subscribed(self, wakeup: asyncio.Event, name: str | None) -> Iterator[None]:
+        """Set `wakeup` at each event of the named container, or of any if `name` is None."""
         self._listeners[wakeup] = name
         self._follower = self._follower or asyncio.create_task(self._follow())
         try:
@@ -196,16 +195,16 @@ class EventStream:
 
     async def _follow(self) -> None:
         while True:
-            with suppress(Unreachable, Refused):
+            with suppress(Unreachable, ApiError):
                 async with self._engine.stream("events", filters=_filters()) as lines:
-                    self._ring(None)
+                    self._wake(None)
                     async for line in lines:
                         about = json.loads(line)["Actor"]["Attributes"]
-                        self._ring(None if "oldName" in about else about.get("name"))
-            self._ring(None)
+                        self._wake(None if "oldName" in about else about.get("name"))
+            self._wake(None)
             await asyncio.sleep(_RECONNECT)
 
-    def _ring(self, name: str | None) -> None:
+    def _wake(self, name: str | None) -> None:
         for wakeup, wanted in self._listeners.items():
             if name is None or wanted in (None, name):
                 wakeup.set()
@@ -213,7 +212,7 @@ class EventStream:
 
 @dataclass(frozen=True)
 class ExitInfo:
-    """What has happened to one run, as far as the engine remembers."""
+    """How one run of a container ended, as far as the engine remembers."""
 
     signalled_at: int | None = None  # when somebody last told it to end
     stopped: bool = False  # by `docker stop` or `restart`
@@ -226,27 +225,33 @@ class ExitInfo:
         return self.stopped or self.signalled_at is not None
 
 
-async def fate_of(
+async def read_exit_info(
     engine: DockerClient, container: Container, known: int | None, grace: float
 ) -> ExitInfo:
-    """`known` is a signal that was seen earlier. One outlived by `grace` seconds does not count."""
+    """Read from Docker's events who or what ended the container's run.
+
+    `known` is the time of a stop signal seen earlier. A signal that the container outlived by
+    `grace` seconds does not count.
+    """
     now = time.time_ns()
-    window = {"since": as_query(min(container.started_at, now - SECOND)), "until": as_query(now)}
+    window = {
+        "since": format_timestamp(min(container.started_at, now - SECOND)),
+        "until": format_timestamp(now),
+    }
     lines = await engine.read(
-        "events", "GET", None, seconds=QUICK, filters=_filters(container.id), **window
+        "events", "GET", None, seconds=READ_TIMEOUT, filters=_filters(container.id), **window
     )
     events = [
         e for e in map(json.loads, lines.splitlines()) if e["timeNano"] >= container.started_at
     ]
-    fate = _read_fate(events, container, now, known, grace)
-    if fate.signalled_at and not known and fate.signalled_at < await _engine_ready_at(engine):
-        return (
-            ExitInfo()
-        )  # an engine that has crashed ends what it finds running when it comes back
-    return fate
+    ending = _parse_events(events, container, now, known, grace)
+    # After a crash, the engine itself ends the containers that it finds running.
+    if ending.signalled_at and not known and ending.signalled_at < await _engine_ready_at(engine):
+        return ExitInfo()
+    return ending
 
 
-def _read_fate(
+def _parse_events(
     events: Sequence[Document], container: Container, now: int, known: int | None, grace: float
 ) -> ExitInfo:
     signalled_at, code, ended_at = known, None, now
@@ -270,9 +275,9 @@ def _read_fate(
 
 
 async def _engine_ready_at(engine: DockerClient) -> int:
-    """The engine does not say, but it makes its default network anew when no container runs."""
-    with suppress(Refused):
-        return nanoseconds((await engine.get("networks/bridge") or {}).get("Created", ""))
+    """Return when the engine started, judging by when it last made its default network."""
+    with suppress(ApiError):
+        return parse_timestamp((await engine.get("networks/bridge") or {}).get("Created", ""))
     return 0
 
 

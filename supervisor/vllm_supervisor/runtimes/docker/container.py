@@ -1,7 +1,4 @@
-"""What `docker inspect` says of a container.
-
-From the address that a server binds in its container to one at which we can reach it.
-"""
+"""Read the output of `docker inspect`, and find an address that reaches a container's server."""
 
 import ipaddress
 import re
@@ -17,10 +14,11 @@ SECOND = 10**9  # Docker's times are in nanoseconds
 _STAMP = re.compile(r"([\d-]+T[\d:]+)(?:\.(\d+))?(Z|[+-][\d:]+)")
 _SET_ASIDE = re.compile(r".*-(original|next)-[0-9a-f]{12}")
 _ORCHESTRATORS = {"com.docker.swarm.task.id": "Swarm", "io.kubernetes.pod.uid": "Kubernetes"}
+_ANY = ("", "0.0.0.0", "::")
 
 
-def nanoseconds(stamp: str) -> int:
-    """0 for the year 1, by which Docker means never."""
+def parse_timestamp(stamp: str) -> int:
+    """Parse one of Docker's timestamps. Returns 0 for the year 1, which means never."""
     parts = _STAMP.fullmatch(stamp)
     if not parts or stamp.startswith("0001"):
         return 0
@@ -28,12 +26,12 @@ def nanoseconds(stamp: str) -> int:
     return int(whole.timestamp()) * SECOND + int((parts[2] or "").ljust(9, "0")[:9])
 
 
-def as_query(time: int) -> str:
+def format_timestamp(time: int) -> str:
     return "{}.{:09}".format(*divmod(time, SECOND))
 
 
 def is_set_aside(name: str) -> bool:
-    """Whether it is a parked original, or a replacement that has not taken its place yet."""
+    """Whether the name is that of a parked original, or of a replacement not yet in its place."""
     return _SET_ASIDE.fullmatch(name) is not None
 
 
@@ -71,11 +69,11 @@ class Container:
 
     @property
     def started_at(self) -> int:
-        return nanoseconds(self.state["StartedAt"])
+        return parse_timestamp(self.state["StartedAt"])
 
     @property
     def run(self) -> str:
-        """Names one life of the container, from a start to the next."""
+        """An id for one run of the container, from one start to the next."""
         return f"{self.id} {self.started_at}"
 
     @property
@@ -92,20 +90,21 @@ class Container:
         return bool(self.host_config.get("AutoRemove"))
 
     @property
-    def is_fleeting(self) -> bool:
-        """Docker removes it when this run ends, or is at it already."""
+    def is_removed_on_exit(self) -> bool:
+        """Whether Docker removes it when this run ends, or is already doing so."""
         return self.removes_itself and self.started_at > 0
 
     @property
-    def is_going(self) -> bool:
-        """A removal takes a while if much was written, and nothing can start it meanwhile."""
-        return self.state["Status"] == "removing" or (self.is_fleeting and not self.is_running)
+    def is_being_removed(self) -> bool:
+        """Whether it is being removed. That can take long, and nothing can start it meanwhile."""
+        has_exited = self.is_removed_on_exit and not self.is_running
+        return has_exited or self.state["Status"] == "removing"
 
     @property
     def log_begins_at(self) -> int:
-        """A run's first lines can be stamped before its start, and its last after its end."""
-        started, finished = self.started_at, nanoseconds(self.state["FinishedAt"])
-        if finished > started:  # so the end of the run before is not known
+        """When this run's log begins. Lines can be stamped before a start, or after an end."""
+        started, finished = self.started_at, parse_timestamp(self.state["FinishedAt"])
+        if finished > started:  # it has ended, so the previous run's end is no longer known
             return started - SECOND // 10
         return max(started - SECOND, (finished + started) // 2)
 
@@ -134,12 +133,12 @@ class Container:
         return Launch(argv, env, container=settings)
 
     def shares(self, kind: str) -> str | None:
-        """The container whose NetworkMode or PidMode this one has joined."""
+        """Return the container whose NetworkMode or PidMode this one has joined, if any."""
         mode, _, other = str(self.host_config.get(kind)).partition(":")
         return other if mode == "container" else None
 
     def why_not_ours(self, own: "Container | None") -> str | None:
-        """`own` is the container that the supervisor runs in."""
+        """Say why we must not supervise it, if so. `own` is the supervisor's container."""
         for label, orchestrator in _ORCHESTRATORS.items():
             if label in self.labels:
                 return f"{self.name} belongs to {orchestrator}, which would undo what we do"
@@ -154,11 +153,12 @@ class Container:
         return None
 
 
-_ANY = ("", "0.0.0.0", "::")
-
-
 def reach(endpoint: Endpoint, network: Container, own: Container | None) -> Endpoint | None:
-    """`network` is the container whose network the server has; `own` that whose network we have."""
+    """Translate the address that a server binds into one that we can connect to, or None.
+
+    `network` is the container whose network the server uses, and `own` the one whose network we
+    use.
+    """
     on_host = own is None or has_host_network(own)
     if (own and own.id == network.id) or (on_host and has_host_network(network)):
         return endpoint
@@ -166,24 +166,24 @@ def reach(endpoint: Endpoint, network: Container, own: Container | None) -> Endp
         return None
     ours = {} if own is None or on_host else own.networks
     gateway = next((n["Gateway"] for n in ours.values() if n.get("Gateway")), None)
-    ways: list[tuple[str | None, int]] = []
+    routes: list[tuple[str | None, int]] = []
     if has_host_network(network):
-        ways.append((gateway if endpoint.host in _ANY else endpoint.host, endpoint.port))
+        routes.append((gateway if endpoint.host in _ANY else endpoint.host, endpoint.port))
     theirs = network.networks
-    ways += [(theirs[name].get("IPAddress"), endpoint.port) for name in theirs if name in ours]
+    routes += [(theirs[name].get("IPAddress"), endpoint.port) for name in theirs if name in ours]
     for binding in _published(network).get(f"{endpoint.port}/tcp") or ():
         host, port = binding["HostIp"], int(binding["HostPort"])
         if on_host:
-            ways.append((host or "0.0.0.0", port))
+            routes.append((host or "0.0.0.0", port))
         elif not _is_loopback(host):
-            ways.append((gateway if host in _ANY else host, port))
+            routes.append((gateway if host in _ANY else host, port))
     if on_host:
-        ways += [(each.get("IPAddress"), endpoint.port) for each in theirs.values()]
-    return next((replace(endpoint, host=host, port=port) for host, port in ways if host), None)
+        routes += [(each.get("IPAddress"), endpoint.port) for each in theirs.values()]
+    return next((replace(endpoint, host=host, port=port) for host, port in routes if host), None)
 
 
 def with_only_port(endpoint: Endpoint, network: Container) -> Endpoint:
-    """For a script that keeps its flags to itself: the one published port, else the one exposed."""
+    """Guess a port that a script hides: the only published one, else the only exposed one."""
     ports = {name: bindings for name, bindings in _published(network).items() if "/tcp" in name}
     for names in ([name for name in ports if ports[name]], list(ports)):
         if len(names) == 1:

@@ -1,6 +1,6 @@
-"""Whose move it is with a container that we are not watching: ours, or the operator's.
+"""Record what we do to a container, and decide whether to start it or leave it stopped.
 
-What is known of the container that bears one name, and is written down before we act on it.
+The ownership record is written to disk before we act, so that a later supervisor can go on.
 """
 
 import math
@@ -13,16 +13,16 @@ from typing import Any, Protocol
 from vllm_supervisor.model.ownership import Ownership
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.runtimes.docker.client import (
+    ApiError,
     DockerClient,
     ExitInfo,
-    Refused,
     Unanswered,
-    fate_of,
+    read_exit_info,
 )
 from vllm_supervisor.runtimes.docker.container import Container
 from vllm_supervisor.system.waiting import BlockingCalls
 
-_DISK = 10  # seconds
+_DISK_TIMEOUT = 10  # seconds
 
 
 class Files(Protocol):
@@ -31,13 +31,15 @@ class Files(Protocol):
     def remove(self, name: str) -> None: ...
 
 
-class Survived(Exception):
+class SurvivedKill(Exception):
     def __init__(self, container: Container) -> None:
         self.pid = int(container.state["Pid"])
         super().__init__(f"pid {self.pid} of the container is still there after SIGKILL")
 
 
 class ContainerOwner:
+    """Keeps the ownership record of one container name, and stops the container."""
+
     def __init__(
         self,
         engine: DockerClient,
@@ -47,116 +49,123 @@ class ContainerOwner:
         timing: Callable[[], Stop],
         tell: Callable[[str, str], None],
     ) -> None:
-        """`tell` takes an event's name and its reason. Raises UsageError."""
+        """`tell` logs an event, given its name and its reason. Raises UsageError."""
         self.engine, self.name, self.timing, self.tell = engine, name, timing, tell
         self._files, self._blocking = files, BlockingCalls()
-        self._nothing = Ownership(name, target, engine.url)
+        self._empty_record = Ownership(name, target, engine.url)
         self.ownership = replace(
-            files.load(name) or self._nothing, target=target, engine=engine.url
+            files.load(name) or self._empty_record, target=target, engine=engine.url
         )
-        # The last of ours that was seen under the name.
+        # The last container of ours that was seen under the name.
         self.latest = Container(self.ownership.latest) if self.ownership.latest else self.original
-        self._signalled: dict[str, int | None] = {}  # the last run's; a busy engine soon forgets
+        # Stop signals of the last run are remembered here, because a busy engine soon forgets them.
+        self._signalled: dict[str, int | None] = {}
 
     @property
     def original(self) -> Container | None:
-        """None while the container that bears the name is the original, and here to stay."""
+        """The user's saved container. None if that still has the name and does not use --rm."""
         return Container(self.ownership.original) if self.ownership.original else None
 
     def is_new(self, holder: Container | None) -> bool:
         return holder is not None and holder.id != self.ownership.current
 
-    async def note(self, **changes: Any) -> bool:
-        """Whether it is on disk. Supervision goes on if not, but no swap begins."""
+    async def record(self, **changes: Any) -> bool:
+        """Update the record, and return whether it is on disk. If not, no swap may begin."""
         latest = self.latest.document if self.latest and self.latest.removes_itself else None
         before, self.ownership = self.ownership, replace(self.ownership, latest=latest, **changes)
         try:
             if (ownership := self.ownership) != before:
-                await self._blocking.run(lambda: self._files.save(ownership), _DISK)
+                await self._blocking.run(lambda: self._files.save(ownership), _DISK_TIMEOUT)
         except OSError as error:
             problem = error.strerror or "the disk does not answer"
             self.tell("store", f"cannot write down the container's state: {problem}")
             return False
         return True
 
-    async def fate_of(self, container: Container) -> ExitInfo:
+    async def read_exit_info(self, container: Container) -> ExitInfo:
         known, grace = self._signalled.get(container.run), self.timing().operator_grace
-        fate = await fate_of(self.engine, container, known, grace)
-        self._signalled = {container.run: fate.signalled_at}
-        return fate
+        ending = await read_exit_info(self.engine, container, known, grace)
+        self._signalled = {container.run: ending.signalled_at}
+        return ending
 
-    async def watching(self, container: Container) -> None:
-        if self.is_new(container):  # all that we held of the last is void
+    async def record_watching(self, container: Container) -> None:
+        """Record that we now watch this run of the container."""
+        if self.is_new(container):  # the record of the previous container no longer applies
             if (former := self.original) and (parked := await self.engine.inspect(former.id)):
                 self.tell("recreate", f"a former original stays parked as {parked.name}")
             original = container.document if container.removes_itself else None
-            self.ownership = replace(self._nothing, current=container.id, original=original)
+            self.ownership = replace(self._empty_record, current=container.id, original=original)
         self.latest = container
-        # One that is gone before we have seen it run has not been removed by the operator.
+        # If it disappears before we have seen it run, the operator did not remove it.
         stopping = "" if container.started_at else container.run
-        await self.note(run=container.run, stopping=stopping, owes_start=False)
+        await self.record(run=container.run, stopping=stopping, owes_start=False)
 
-    async def let_be(self, holder: Container | None) -> None:
-        """The operator has stopped or removed it. What `reset` could bring back is kept."""
+    async def record_external_stop(self, holder: Container | None) -> None:
+        """Record that the operator stopped or removed it. Keep what `reset` could restore."""
         if holder and not self.is_new(holder):
-            await self.note(owes_start=False, stopping=holder.run)  # Docker's events will not last
+            await self.record(owes_start=False, stopping=holder.run)  # Docker soon forgets events
         elif self.ownership.made_for:
-            await self.note(owes_start=False)
+            await self.record(owes_start=False)
         elif self.ownership.current:
-            self.ownership, self.latest = self._nothing, None
+            self.ownership, self.latest = self._empty_record, None
             with suppress(OSError):
-                await self._blocking.run(lambda: self._files.remove(self.name), _DISK)
+                await self._blocking.run(lambda: self._files.remove(self.name), _DISK_TIMEOUT)
 
     async def stop(self, container: Container, grace: float) -> None:
-        """Also ends a wait for its restart policy. Raises Survived."""
-        await self.note(stopping=container.run)
+        """Stop the container, or its wait for its restart policy. Raises SurvivedKill."""
+        await self.record(stopping=container.run)
         path, seconds = f"containers/{container.id}/stop", math.ceil(grace)
-        patience = seconds + self.timing().kill_timeout
-        with suppress(Refused, Unanswered):  # what counts is whether it still runs
-            await self.engine.read(path, "POST", seconds=patience, t=seconds)
+        timeout = seconds + self.timing().kill_timeout
+        with suppress(ApiError, Unanswered):  # what counts is whether it still runs
+            await self.engine.read(path, "POST", seconds=timeout, t=seconds)
         if (after := await self.engine.inspect(container.id)) and after.run != container.run:
             await self.stop(after, grace)  # its restart policy began another run just then
         elif after and after.is_running:
-            raise Survived(after)
+            raise SurvivedKill(after)
 
 
-class Standing(Enum):
-    UNWATCHED = auto()  # it has a run, live or crashed, that the core has not heard of
-    OWED = auto()  # we are to start it, or to start it again
-    STOPPED = auto()  # by the operator, or not known to be otherwise
+class ContainerStatus(Enum):
+    UNWATCHED = auto()  # it has a live or crashed run that the core has not been told of
+    TO_START = auto()  # we have to start or restart it
+    STOPPED = auto()  # by the operator, as far as we know
     REMOVED = auto()
 
 
 @dataclass(frozen=True)
-class Sight:
-    container: Container | None  # that bears the name, or the last that did
+class Snapshot:
+    container: Container | None  # the one that has the name, or last had it
     exists: bool
-    fate: ExitInfo  # of its last run
-    watched_run: str  # the last that this supervisor has watched
-    began_at: int  # when this supervisor did
+    ending: ExitInfo  # of its last run
+    watched_run: str  # the last run that this supervisor watched
+    began_at: int  # when this supervisor started
 
 
-def standing(probes: Sight, ownership: Ownership) -> Standing:
-    container, fate = probes.container, probes.fate
+def status_of(snapshot: Snapshot, ownership: Ownership) -> ContainerStatus:
+    """Decide whether a container is ours to attach to, ours to start, or to be left alone."""
+    container, ending = snapshot.container, snapshot.ending
     if container is None:
-        return Standing.REMOVED
+        return ContainerStatus.REMOVED
     ended_by_us = ownership.stopping == container.run
-    if not probes.exists:
-        by_operator = fate.was_asked or (fate.removed and not container.started_at)
+    if not snapshot.exists:
+        by_operator = ending.was_asked or (ending.removed and not container.started_at)
         went_by_itself = container.removes_itself and (ended_by_us or not by_operator)
-        return Standing.OWED if ownership.owes_start and went_by_itself else Standing.REMOVED
+        return (
+            ContainerStatus.TO_START
+            if ownership.owes_start and went_by_itself
+            else ContainerStatus.REMOVED
+        )
 
     owed = ownership.owes_start and container.id == ownership.current
-    watched = container.run == probes.watched_run
+    watched = container.run == snapshot.watched_run
     if container.is_running:
-        condemned = (ended_by_us and fate.was_asked) or (watched and not fate.was_asked)
-        return Standing.OWED if owed and condemned else Standing.UNWATCHED
-    if fate.was_asked and not ended_by_us:
-        return Standing.STOPPED
-    # A container that crashed long ago, in nobody's care, may be meant to stay down.
-    in_our_time = container.run == ownership.run or container.started_at > probes.began_at
-    crashed = container.is_restarting or (fate.exit_code is not None and in_our_time)
+        must_restart = (ended_by_us and ending.was_asked) or (watched and not ending.was_asked)
+        return ContainerStatus.TO_START if owed and must_restart else ContainerStatus.UNWATCHED
+    if ending.was_asked and not ended_by_us:
+        return ContainerStatus.STOPPED
+    # A container that crashed long ago, while unsupervised, may be meant to stay down.
+    in_our_time = container.run == ownership.run or container.started_at > snapshot.began_at
+    crashed = container.is_restarting or (ending.exit_code is not None and in_our_time)
     dealt_with = watched or ended_by_us or (owed and container.run == ownership.run)
     if crashed and not dealt_with:
-        return Standing.UNWATCHED
-    return Standing.OWED if owed else Standing.STOPPED
+        return ContainerStatus.UNWATCHED
+    return ContainerStatus.TO_START if owed else ContainerStatus.STOPPED

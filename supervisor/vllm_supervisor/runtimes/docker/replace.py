@@ -1,16 +1,14 @@
-"""A container's flags cannot change, so a remedy needs a replacement.
+"""Replace a container with one that has other flags, since Docker cannot change them in place.
 
-It takes the original's place in a swap whose every step can be repeated:
+The replacement takes the original's place in a swap. Every step can safely be repeated:
 
-1. Write the swap down, with the original's whole definition.
+1. Record the swap on disk, with the original's whole definition.
 2. Create the incoming container under another name. It now holds the volumes too.
 3. Stop the outgoing one.
 4. Park it under another name if it is the user's original, or else remove it.
-5. Give the incoming one the name, and write down that the swap is over.
+5. Give the incoming one the name, and record that the swap is over.
 
-One that was cut short is undone if the outgoing container runs, and is otherwise finished.
-
-The request that creates a container which differs from the user's only in its launch.
+An interrupted swap is undone if the outgoing container still runs, and is otherwise finished.
 """
 
 import hashlib
@@ -23,18 +21,19 @@ from http import HTTPStatus
 
 from vllm_supervisor.model.launch import IMAGE, IPC, SHM_SIZE, Launch
 from vllm_supervisor.model.ownership import Document, Swap
-from vllm_supervisor.runtimes.docker.client import SLOW, Refused
+from vllm_supervisor.runtimes.docker.client import CHANGE_TIMEOUT, ApiError
 from vllm_supervisor.runtimes.docker.container import Container
-from vllm_supervisor.runtimes.docker.ownership import ContainerOwner, Survived
+from vllm_supervisor.runtimes.docker.ownership import ContainerOwner, SurvivedKill
 from vllm_supervisor.system.waiting import wait_until
 
 # Docker copies these from the image into each container, where they look like the user's.
 _FROM_IMAGE = ("User", "WorkingDir", "Healthcheck", "StopSignal", "Shell")
 _ASKED_OF_A_NETWORK = ("IPAMConfig", "Links", "DriverOpts", "GwPriority")
+_COMPOSE = "com.docker.compose.config-hash"  # its other labels are also on the images it builds
 
 
 def digest(launch: Launch, original: Container) -> str:
-    """Empty for the user's own launch."""
+    """Return a hash of the launch, or an empty string if it is the user's own."""
     ours, theirs = (
         json.dumps([each.argv, dict(each.env), dict(each.container)], sort_keys=True)
         for each in (launch, original.launch)
@@ -42,12 +41,13 @@ def digest(launch: Launch, original: Container) -> str:
     return "" if ours == theirs else hashlib.sha256(ours.encode()).hexdigest()[:16]
 
 
-def blueprint(
+def creation_request(
     launch: Launch, original: Container, latest: Container, images: Mapping[str, Document | None]
 ) -> Document:
-    """`latest` has what the operator has changed since: limits, restart policy and networks.
+    """Build the request for a container that differs from the user's only in its launch.
 
-    `images` has what the original's image is by its name and by its id, and the launch's by its id.
+    `latest` has what the operator has changed since: limits, restart policy and networks. `images`
+    describes the original's image, by name and by id, and the launch's image, by id.
     """
     config, image_id = original.config, launch.container[IMAGE]
     by_name = images[config["Image"]]
@@ -59,7 +59,7 @@ def blueprint(
         (images[each] or {}).get("Config") or {} for each in (original.document["Image"], image_id)
     )
     if image_id != original.document["Image"]:
-        config = _less_image(config, leaving, coming)
+        config = _without_image_defaults(config, leaving, coming)
     if not config["Entrypoint"] and coming.get("Entrypoint"):
         config["Entrypoint"] = [""]  # or Docker would put the image's back
 
@@ -76,7 +76,7 @@ def blueprint(
 
 
 def _command(argv: Sequence[str], config: Document) -> Document:
-    """Each word stays in the half that it was in."""
+    """Split `argv` into Entrypoint and Cmd, keeping each word in the one where it was."""
     entrypoint, command = list(config.get("Entrypoint") or ()), list(config.get("Cmd") or ())
     words = list(argv)
     cut = max(n for n in range(len(entrypoint) + 1) if words[:n] == entrypoint[:n])
@@ -86,13 +86,13 @@ def _command(argv: Sequence[str], config: Document) -> Document:
 
 
 def _variables(wanted: Mapping[str, str], before: Sequence[str]) -> list[str]:
-    """A name without a value keeps the image's from coming back."""
+    """Build Env. A removed variable stays as a bare name, which hides the image's value."""
     names = dict.fromkeys([*(entry.partition("=")[0] for entry in before), *wanted])
     return [f"{name}={wanted[name]}" if name in wanted else name for name in names]
 
 
-def _less_image(config: Document, leaving: Document, coming: Document) -> Document:
-    """An old image must not run with a new one's PATH, CUDA version or entrypoint."""
+def _without_image_defaults(config: Document, leaving: Document, coming: Document) -> Document:
+    """Drop what the previous image supplied, such as PATH, the CUDA version and the entrypoint."""
     config = {k: v for k, v in config.items() if k not in _FROM_IMAGE or v != leaving.get(k)}
     config["Env"] = [entry for entry in config["Env"] if entry not in (leaving.get("Env") or ())]
     labels, built_in = config.get("Labels") or {}, leaving.get("Labels") or {}
@@ -105,7 +105,7 @@ def _less_image(config: Document, leaving: Document, coming: Document) -> Docume
 
 
 def _volumes(container: Container) -> Document:
-    """Anonymous volumes are asked for by name, or the new container would get empty ones."""
+    """Return the mounts, naming anonymous volumes so that they are not replaced by empty ones."""
     host = container.host_config
     in_use = {
         mount["Destination"]: mount["Name"]
@@ -134,7 +134,7 @@ def _path(text: str) -> str:
 
 
 def _networks(container: Container) -> dict[str, Document]:
-    """The first is the one to create it on."""
+    """Return the settings of each network, starting with the one to create the container on."""
     mode = container.host_config.get("NetworkMode") or ""
 
     def is_first(name: str) -> bool:
@@ -151,13 +151,8 @@ def _networks(container: Container) -> dict[str, Document]:
     return {name: asked(container.networks[name]) for name in names}
 
 
-_COMPOSE = (
-    "com.docker.compose.config-hash"  # its other labels are also on the images that it builds
-)
-
-
 class SwapFailed(Exception):
-    """The message says why. The container is as it was."""
+    """The swap was undone, so the container is unchanged. The message says why."""
 
 
 class Replacer:
@@ -165,7 +160,7 @@ class Replacer:
         self.owner, self._engine, self._name = owner, owner.engine, owner.name
 
     async def holder(self) -> Container | None:
-        """The container that bears the name, once any swap that was cut short is settled."""
+        """Settle any interrupted swap, then return the container that has the name."""
         if swap := self.owner.ownership.swap:
             await self._resume(swap)
         holder = await self._engine.named(self._name)
@@ -173,27 +168,27 @@ class Replacer:
             self.owner.latest = holder
         return holder
 
-    async def lasting_holder(self) -> Container | None:
-        """As `holder`, once any removal that is under way is over."""
-        if (holder := await self.holder()) and holder.is_going:
+    async def holder_after_removal(self) -> Container | None:
+        """Like `holder`, but first wait for a removal that is under way."""
+        if (holder := await self.holder()) and holder.is_being_removed:
             await self.wait_until_gone(holder)
             return await self.holder()
         return holder
 
-    def carries(self, launch: Launch, holder: Container) -> bool:
+    def has_launch(self, launch: Launch, holder: Container) -> bool:
         return digest(launch, self.owner.original or holder) == self.owner.ownership.made_for
 
     def is_original(self, launch: Launch, holder: Container) -> bool:
         return not digest(launch, self.owner.original or holder)
 
-    async def put_to_rest(self, holder: Container | None, launch: Launch, grace: float) -> None:
-        """Leave it stopped, and with this launch if that can be done."""
-        fleeting = holder is None or holder.is_fleeting
-        if fleeting or (holder and not self.carries(launch, holder)):
+    async def leave_stopped(self, holder: Container | None, launch: Launch, grace: float) -> None:
+        """Leave the container stopped, and replaced by one with this launch if possible."""
+        removed_on_exit = holder is None or holder.is_removed_on_exit
+        if removed_on_exit or (holder and not self.has_launch(launch, holder)):
             with suppress(SwapFailed):
                 await self.swap(launch, grace)
                 return
-        if holder and holder.state["Running"] and not fleeting:
+        if holder and holder.state["Running"] and not removed_on_exit:
             await self.owner.stop(holder, grace)
 
     async def restore(self) -> None:
@@ -203,18 +198,18 @@ class Replacer:
             return
         was_running = holder is not None and holder.state["Running"]
         owed_after = owner.ownership.owes_start and not was_running
-        await owner.note(owes_start=was_running or owed_after)
+        await owner.record(owes_start=was_running or owed_after)
         try:
             original = await self.swap(owner.original.launch, owner.timing().grace)
         except SwapFailed:
-            await owner.note(owes_start=owed_after)
+            await owner.record(owes_start=owed_after)
             raise
         if was_running:
             await self._engine.post(f"containers/{original.id}/start")
-        await owner.note(owes_start=owed_after)
+        await owner.record(owes_start=owed_after)
 
     async def swap(self, launch: Launch, grace: float) -> Container:
-        """Leave a stopped container with this launch under the name, which may have none."""
+        """Put a stopped container with this launch under the name, even if the name is free."""
         owner, before = self.owner, self.owner.ownership
         assert owner.latest
         if (outgoing := await self._engine.inspect(before.current)) and outgoing.name != self._name:
@@ -226,9 +221,9 @@ class Replacer:
         else:
             names = original.config["Image"], original.document["Image"], launch.container[IMAGE]
             images = {name: await self._engine.get(f"images/{name}/json") for name in names}
-            body = blueprint(launch, original, owner.latest, images)
+            body = creation_request(launch, original, owner.latest, images)
             swap = Swap(before.current, f"{self._name}-next-{secrets.token_hex(6)}", made_for, body)
-        if not await owner.note(original=original.document, swap=swap):
+        if not await owner.record(original=original.document, swap=swap):
             owner.ownership = before
             raise SwapFailed("the state directory cannot hold the original's definition")
         return await self._finish(swap, grace)
@@ -244,13 +239,13 @@ class Replacer:
             await self._undo(swap, "it was cut short, and the container is running")
         else:
             self.owner.tell("recreate", "finishing a recreate that was cut short")
-            with suppress(SwapFailed, Survived):
+            with suppress(SwapFailed, SurvivedKill):
                 await self._finish(swap, self.owner.timing().failed_grace)
 
     async def _is_stopping(self, container: Container) -> bool:
         """Whether our request to stop it has reached the engine."""
         asked = self.owner.ownership.stopping == container.run
-        return asked and (await self.owner.fate_of(container)).was_asked
+        return asked and (await self.owner.read_exit_info(container)).was_asked
 
     async def _finish(self, swap: Swap, grace: float) -> Container:
         owner = self.owner
@@ -258,7 +253,7 @@ class Replacer:
             # An engine that restarts clears away stopped containers that were made with --rm.
             if not (incoming := swap.arrival and await self._engine.inspect(swap.arrival)):
                 incoming = await self._create(swap)
-                await owner.note(swap=(swap := replace(swap, arrival=incoming.id)))
+                await owner.record(swap=(swap := replace(swap, arrival=incoming.id)))
             outgoing = await self._engine.inspect(swap.outgoing)
             if outgoing and outgoing.state["Running"]:
                 await owner.stop(outgoing, grace)
@@ -267,11 +262,11 @@ class Replacer:
                 await self._restore_restart_policy(incoming)
             if incoming.name != self._name:
                 await self._engine.post(f"containers/{incoming.id}/rename", name=self._name)
-        except (Refused, Survived) as error:
+        except (ApiError, SurvivedKill) as error:
             await self._undo(swap, str(error))
-            raise error if isinstance(error, Survived) else SwapFailed(error) from None
+            raise error if isinstance(error, SurvivedKill) else SwapFailed(error) from None
         owner.latest = incoming = await self._engine.inspect(incoming.id) or incoming
-        await owner.note(
+        await owner.record(
             current=incoming.id,
             made_for=swap.made_for,
             original=owner.ownership.original if swap.made_for or incoming.removes_itself else None,
@@ -283,7 +278,7 @@ class Replacer:
         return incoming
 
     async def _create(self, swap: Swap) -> Container:
-        """Old engines take one network at creation, and the others later."""
+        """Create the incoming container. Old engines accept only one network at creation."""
         networks: list[tuple[str, Document]] = []
         if swap.body:
             networks = list(swap.body["NetworkingConfig"]["EndpointsConfig"].items())
@@ -291,7 +286,7 @@ class Replacer:
                 first = {"NetworkingConfig": {"EndpointsConfig": dict(networks[:1])}}
                 await self._engine.post("containers/create", swap.body | first, name=swap.incoming)
         if not (incoming := await self._engine.named(swap.incoming)):
-            raise Refused(HTTPStatus.NOT_FOUND, f"{swap.incoming} has been removed")
+            raise ApiError(HTTPStatus.NOT_FOUND, f"{swap.incoming} has been removed")
         for network, endpoint in networks[1:]:
             if network not in incoming.networks:
                 request = {"Container": incoming.id, "EndpointConfig": endpoint}
@@ -299,43 +294,48 @@ class Replacer:
         return incoming
 
     async def _retire(self, container_id: str) -> None:
-        """Compose would take a parked container for a second replica; its file is the original."""
+        """Park the outgoing container if it is the user's original, or else remove it.
+
+        A Compose container is removed too: Compose would take a parked one for a second replica,
+        and its file still defines the original.
+        """
         if not (container := await self._engine.inspect(container_id)):
             return
-        if container.is_going and await self.wait_until_gone(container):
+        if container.is_being_removed and await self.wait_until_gone(container):
             return
         if (
-            not self._is_the_user_s(container)
+            not self._is_users_original(container)
             or _COMPOSE in container.labels
             or container.removes_itself
         ):
             await self._engine.remove(container.id)
         elif container.name != (name := self._parking_name(container)):
-            await self._set_restart_policy(container, {"Name": "no"})  # or it would wake up beside
+            # Without this, Docker could start it again beside its replacement.
+            await self._set_restart_policy(container, {"Name": "no"})
             await self._engine.post(f"containers/{container.id}/rename", name=name)
 
     async def wait_until_gone(self, container: Container) -> bool:
         async def is_gone() -> bool:
             return not await self._engine.inspect(container.id)
 
-        return await wait_until(is_gone, SLOW)
+        return await wait_until(is_gone, CHANGE_TIMEOUT)
 
     async def _undo(self, swap: Swap, why: str) -> None:
         owner = self.owner
         owner.tell("recreate", f"undoing a recreate: {why}")
         outgoing = await self._engine.inspect(swap.outgoing)
-        with suppress(Refused):
+        with suppress(ApiError):
             if swap.body and (incoming := await self._engine.named(swap.incoming)):
                 await self._engine.remove(incoming.id)
-        with suppress(Refused):  # a new container may have the name, and then it stays parked
+        with suppress(ApiError):  # a new container may have the name, and then it stays parked
             if outgoing and outgoing.name == self._parking_name(outgoing):
                 await self._engine.post(f"containers/{outgoing.id}/rename", name=self._name)
-            if outgoing and self._is_the_user_s(outgoing):
+            if outgoing and self._is_users_original(outgoing):
                 await self._restore_restart_policy(outgoing)
         needed = owner.ownership.made_for or not outgoing or outgoing.removes_itself
-        await owner.note(swap=None, original=owner.ownership.original if needed else None)
+        await owner.record(swap=None, original=owner.ownership.original if needed else None)
 
-    def _is_the_user_s(self, container: Container) -> bool:
+    def _is_users_original(self, container: Container) -> bool:
         return self.owner.original is not None and self.owner.original.id == container.id
 
     async def _restore_restart_policy(self, container: Container) -> None:

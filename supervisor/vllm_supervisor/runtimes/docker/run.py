@@ -1,7 +1,4 @@
-"""One life of a container, from a start to its end.
-
-A container's processes, as the host sees them, under the pids that its log shows.
-"""
+"""One run of a container: its processes, its address, its log and its vLLM config file."""
 
 import io
 import tarfile
@@ -14,9 +11,9 @@ from vllm_supervisor.model.launch import SHM_SIZE, Endpoint, Launch
 from vllm_supervisor.model.observations import EarlierOutput, Host, Printed, ProcessesSampled
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.grammar import CommandLineGrammar
-from vllm_supervisor.probes.host import space
+from vllm_supervisor.probes.host import disk_space
 from vllm_supervisor.runtimes.base import Listener
-from vllm_supervisor.runtimes.docker.client import DockerClient, Refused
+from vllm_supervisor.runtimes.docker.client import ApiError, DockerClient
 from vllm_supervisor.runtimes.docker.container import (
     Container,
     has_host_network,
@@ -24,7 +21,7 @@ from vllm_supervisor.runtimes.docker.container import (
     with_only_port,
 )
 from vllm_supervisor.runtimes.docker.logs import RunLog
-from vllm_supervisor.runtimes.tree import STUCK, Tree
+from vllm_supervisor.runtimes.tree import PROC_STUCK, ProcessTree
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.command import Command
@@ -37,16 +34,18 @@ _HIDDEN = (
 
 
 class ContainerProcesses:
+    """Reads a container's processes on the host, and reports them by the pids in its log."""
+
     def __init__(self, container: Container) -> None:
         self._container, self.host_pid = container, int(container.state["Pid"])
-        # In another pid namespace the same number would be a stranger.
+        # In another pid namespace, the same pid would be an unrelated process.
         visible = procfs.is_in_container(self.host_pid, container.id)
         root = procfs.stat(self.host_pid) if visible else None
         self._hidden = container.is_running and not root
-        self.tree = Tree(None, {root.pid: root.started} if root else {})
+        self.tree = ProcessTree(None, {root.pid: root.started} if root else {})
         unshared = 1 if container.host_config.get("PidMode") != "host" else self.host_pid
         self.top = (root and procfs.inner_pid(root.pid)) or unshared
-        self.port: int | None = None  # that the server is to listen on
+        self.port: int | None = None  # where the server should listen
         self._inner: dict[tuple[int, int], int | None] = {}
         self._last, self._blocking = ProcessesSampled(()), BlockingCalls()
 
@@ -60,13 +59,13 @@ class ContainerProcesses:
         try:
             return await self._blocking.run(self._read, seconds)
         except TimeoutError:
-            return ProcessesSampled((), STUCK)
+            return ProcessesSampled((), PROC_STUCK)
 
     def within(self, host: Host) -> Host:
-        """With the container's /dev/shm and memory limit in place of our own."""
+        """Return `host` with the container's /dev/shm and memory limit in place of our own."""
         total, used = None, None
         if self.are_visible:
-            total, used = space(Path(f"/proc/{self.host_pid}/root/dev/shm"))
+            total, used = disk_space(Path(f"/proc/{self.host_pid}/root/dev/shm"))
         if total is None and (size := self._container.launch.container.get(SHM_SIZE)):
             total = int(size)
         limit = self._container.host_config.get("Memory") or None
@@ -89,7 +88,7 @@ class ContainerProcesses:
             for stat in stats
             if stat.pid in inner
         ]
-        # The kernel ends them all with the top one, and they must not seem to have gone first.
+        # The kernel kills them all with the top process, so none must appear to have died first.
         if procfs.command(self.host_pid):
             listening = self._last.listening or (  # once is enough, and a busy table is long
                 self.port is not None and bool(procfs.listening_hosts(self.port, self.host_pid))
@@ -98,27 +97,29 @@ class ContainerProcesses:
         return self._last
 
 
-class Run:
+class ContainerRun:
+    """A container from one start to its end."""
+
     def __init__(self, container: Container, network: Container, ours: Container | None) -> None:
         self.container, self._network, self._ours = container, network, ours
         self.processes = ContainerProcesses(container)
         self.log: RunLog | None = None  # while the core is watching it
         self.oom_kills = 0
-        self.suspension: str | None = None
-        self._shows_listening = False  # by its sockets, whatever its log says
+        self.pause_reason: str | None = None
+        self._shows_listening = False  # by its sockets, so its log is not needed for that
 
     @classmethod
-    async def of(cls, engine: DockerClient, container: Container) -> "Run":
+    async def of(cls, engine: DockerClient, container: Container) -> "ContainerRun":
         own = await own_container(engine)
         network = await _network_of(engine, container)
         return cls(container, network, own and await _network_of(engine, own))
 
     def follow(self, engine: DockerClient, listener: Listener, warn: Callable[[str], None]) -> None:
-        def hear(event: Printed | EarlierOutput) -> None:
+        def on_output(event: Printed | EarlierOutput) -> None:
             needs_no_guess = isinstance(event, EarlierOutput) and self._shows_listening
             listener(EarlierOutput(event.lines) if needs_no_guess else event)
 
-        self.log = RunLog(engine, self.container, hear, warn)
+        self.log = RunLog(engine, self.container, on_output, warn)
 
     def close(self) -> None:
         log, self.log = self.log, None
@@ -144,7 +145,7 @@ class Run:
 
 
 async def own_container(engine: DockerClient) -> Container | None:
-    """That which the supervisor runs in, if it is one of this engine's."""
+    """Return the container that the supervisor runs in, if it belongs to this engine."""
     own_id = procfs.own_container_id()
     return await engine.inspect(own_id) if own_id else None
 
@@ -155,7 +156,7 @@ async def launch_of(
     holder: Container | None,
     grammar: CommandLineGrammar,
 ) -> Launch:
-    """With vLLM's --config file, as the container that now bears the name has it."""
+    """Return the container's launch, with vLLM's --config file as read from `holder`."""
     launch = container.launch
     with suppress(UsageError):  # vLLM will report it
         if holder:
@@ -168,19 +169,19 @@ async def launch_of(
 async def read_config(
     engine: DockerClient, container: Container, command: Command
 ) -> Mapping[str, object]:
-    """Works on a stopped container too."""
+    """Read vLLM's --config file out of a container, running or stopped."""
     if command.config_file is None:
         return {}
     path = _path_in(container, command.config_file)
     try:
-        for _ in range(8):  # Docker does not follow a link in the last place
+        for _ in range(8):  # Docker does not follow a symbolic link at the end of a path
             archive = await engine.read(f"containers/{container.id}/archive", path=str(path))
             with tarfile.open(fileobj=io.BytesIO(archive)) as files:
                 if (entry := files.next()) and entry.issym():
                     path = path.parent / entry.linkname
                 elif entry and (file := files.extractfile(entry)):
                     return parse_config(command, file.read())
-    except (Refused, tarfile.TarError) as error:
+    except (ApiError, tarfile.TarError) as error:
         return unreadable(command, str(error))
     return unreadable(command, "not a file")
 

@@ -1,6 +1,7 @@
-"""Supervise the container that bears a name, beside its operator and Docker's restart policy.
+"""Supervise a container by name, alongside its operator and Docker's restart policy.
 
-Events only say when to look. Each look reads the container's state afresh, so none can be missed.
+Docker's events only trigger a check. Each check reads the container's state afresh, so a missed
+event loses nothing.
 """
 
 import asyncio
@@ -23,34 +24,34 @@ from vllm_supervisor.probes.gpus import GpuReader, wait_for_gpu_memory
 from vllm_supervisor.probes.host import HostReader
 from vllm_supervisor.runtimes.base import Listener, Started
 from vllm_supervisor.runtimes.docker.client import (
-    SLOW,
+    CHANGE_TIMEOUT,
+    ApiError,
     EventStream,
     ExitInfo,
-    Refused,
     Unreachable,
     has_labels,
 )
 from vllm_supervisor.runtimes.docker.container import Container
 from vllm_supervisor.runtimes.docker.ownership import (
     ContainerOwner,
-    Sight,
-    Standing,
-    Survived,
-    standing,
+    ContainerStatus,
+    Snapshot,
+    SurvivedKill,
+    status_of,
 )
 from vllm_supervisor.runtimes.docker.replace import Replacer, SwapFailed
-from vllm_supervisor.runtimes.docker.run import Run, launch_of, own_container, read_config
+from vllm_supervisor.runtimes.docker.run import ContainerRun, launch_of, own_container, read_config
 from vllm_supervisor.system.waiting import wait_for_event
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import shutdown_seconds
 
 T = TypeVar("T")
 
-_UNASKED_LOOK = 10  # seconds
+_POLL_INTERVAL = 10  # seconds between checks when no event comes
 _RETRY = 0.5  # seconds
 _REASONS = {
-    Standing.STOPPED: "the container is stopped, and stays so until somebody starts it",
-    Standing.REMOVED: "there is no container of this name",
+    ContainerStatus.STOPPED: "the container is stopped, and stays so until somebody starts it",
+    ContainerStatus.REMOVED: "there is no container of this name",
 }
 
 
@@ -66,22 +67,22 @@ class DockerRuntime:
         self._owner, self._replacer = owner, Replacer(owner)
         self._engine, self._event_stream, self._tell = owner.engine, event_stream, owner.tell
         self._labels, self._policy, self._gpus = labels, policy, gpus
-        self._turn, self._wakeup = asyncio.Lock(), asyncio.Event()  # one look or change at a time
+        self._lock, self._wakeup = asyncio.Lock(), asyncio.Event()  # one check or change at a time
         self._report: Listener = lambda _: None
         self._host, self._began_at = HostReader(), time.time_ns()
         self._found: Container | None = None
-        self._run: Run | None = None  # the present one, or the last
-        self._grace = policy().stop.failed_grace  # that the core last asked for
-        self._obstacle: str | None = None
-        self._lifting: asyncio.TimerHandle | None = None
+        self._run: ContainerRun | None = None  # the present one, or the last
+        self._grace = policy().stop.failed_grace  # as the core last requested it
+        self._blocker: str | None = None
+        self._unblock_timer: asyncio.TimerHandle | None = None
 
     async def watch(self, report: Listener) -> None:
         self._report = report
         try:
-            with self._event_stream.ringing(self._wakeup, self._owner.ownership.name):
+            with self._event_stream.subscribed(self._wakeup, self._owner.ownership.name):
                 while True:
-                    await self._in_turn(self._look)
-                    await wait_for_event(self._wakeup, _UNASKED_LOOK)
+                    await self._run_locked(self._check)
+                    await wait_for_event(self._wakeup, _POLL_INTERVAL)
         except asyncio.CancelledError:
             if self._run:
                 self._run.close()
@@ -90,12 +91,12 @@ class DockerRuntime:
     async def attach(self, listener: Listener) -> seen.Launched:
         found = self._found
         assert found
-        return await self._in_turn(lambda: self._follow(found, listener))
+        return await self._run_locked(lambda: self._follow(found, listener))
 
     async def start(self, launch: Launch, binds: Endpoint | None, listener: Listener) -> Started:
         try:
-            return await self._in_turn(lambda: self._start(launch, listener))
-        except Survived as error:
+            return await self._run_locked(lambda: self._start(launch, listener))
+        except SurvivedKill as error:
             return seen.LaunchFailed(CoreCause.UNKILLABLE.value, str(error))
         except SwapFailed as error:
             return seen.LaunchFailed(CoreCause.RECREATE_FAILED.value, str(error))
@@ -104,8 +105,8 @@ class DockerRuntime:
         pids = set(self._run.processes.tree.known) if self._run else set()
         self._grace = order.grace
         try:
-            await self._in_turn(lambda: self._stop(order.leave_as))
-        except Survived as error:
+            await self._run_locked(lambda: self._stop(order.leave_as))
+        except SurvivedKill as error:
             return seen.ServerStopped((error.pid,))
         finally:
             if self._run:
@@ -117,8 +118,8 @@ class DockerRuntime:
 
     async def restore(self) -> seen.ServerStopped:
         try:
-            await self._in_turn(self._replacer.restore)
-        except (SwapFailed, Survived) as error:
+            await self._run_locked(self._replacer.restore)
+        except (SwapFailed, SurvivedKill) as error:
             self._tell("recreate", f"cannot bring the original back: {error}")
         return seen.ServerStopped()
 
@@ -148,43 +149,43 @@ class DockerRuntime:
         return self._run.guess(likely) if self._run else None
 
     def forward(self, signal: int) -> None:
-        """That is for `docker kill`."""
+        """Do nothing, as `docker kill` is the way to signal a container."""
 
-    async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Every piece of work can be repeated, and is until the engine has seen it through."""
-        async with self._turn:
+    async def _run_locked(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` under the lock, and repeat it until the engine has carried it out."""
+        async with self._lock:
             while True:
                 try:
                     result = await work()
-                except (Unreachable, Refused) as error:
-                    self._defer(str(error))
+                except (Unreachable, ApiError) as error:
+                    self._set_blocker(str(error))
                     await asyncio.sleep(_RETRY)
                 else:
-                    self._defer(None)
+                    self._set_blocker(None)
                     return result
 
-    def _defer(self, obstacle: str | None) -> None:
-        if bool(obstacle) == bool(self._obstacle):
+    def _set_blocker(self, blocker: str | None) -> None:
+        if bool(blocker) == bool(self._blocker):
             return
-        self._obstacle = obstacle
-        self._tell("docker", obstacle or "the Docker Engine answers again")
-        if self._lifting:
-            self._lifting.cancel()
-        deferred = seen.Blocked(seen.Blocker.RUNTIME, obstacle)
-        if obstacle:
-            self._report(deferred)
-        else:  # a server whose output nobody took may have been blocked, and needs a moment
+        self._blocker = blocker
+        self._tell("docker", blocker or "the Docker Engine answers again")
+        if self._unblock_timer:
+            self._unblock_timer.cancel()
+        event = seen.Blocked(seen.Blocker.RUNTIME, blocker)
+        if blocker:
+            self._report(event)
+        else:  # the server may have blocked on its unread output, and needs a moment
             moment = self._policy().probes.timeout
-            self._lifting = asyncio.get_running_loop().call_later(moment, self._report, deferred)
+            self._unblock_timer = asyncio.get_running_loop().call_later(moment, self._report, event)
 
-    async def _look(self) -> None:
+    async def _check(self) -> None:
         holder = await self._replacer.holder()
-        if self._run and self._run.log and not await self._look_at_run(self._run, holder):
+        if self._run and self._run.log and not await self._check_run(self._run, holder):
             return
-        where, _ = await self._standing(holder)
-        if where in _REASONS:
-            await self._owner.let_be(holder)
-            self._report(seen.StoppedExternally(_REASONS[where]))
+        status, _ = await self._status(holder)
+        if status in _REASONS:
+            await self._owner.record_external_stop(holder)
+            self._report(seen.StoppedExternally(_REASONS[status]))
         elif holder and self._owner.is_new(holder) and not has_labels(holder.labels, self._labels):
             self._report(
                 seen.StoppedExternally("the container of this name does not have the label")
@@ -192,54 +193,53 @@ class DockerRuntime:
         elif holder and (why := holder.why_not_ours(await own_container(self._engine))):
             self._report(seen.StoppedExternally(why))
         else:
-            self._report(await self._describe(holder, where))
+            self._report(await self._describe(holder, status))
 
-    async def _look_at_run(self, run: Run, holder: Container | None) -> bool:
-        """Whether the core has been told that it is the operator's business from here."""
-        fate = await self._owner.fate_of(run.container)
-        run.oom_kills = max(run.oom_kills, fate.oom_kills)
+    async def _check_run(self, run: ContainerRun, holder: Container | None) -> bool:
+        """Report a pause or the end of the run. Returns whether the operator ended it."""
+        ending = await self._owner.read_exit_info(run.container)
+        run.oom_kills = max(run.oom_kills, ending.oom_kills)
         same = holder if holder and holder.id == run.container.id else None
         if same and same.run == run.container.run and same.is_running:
-            if (suspension := _suspension(same, fate)) != run.suspension:
-                run.suspension = suspension
-                self._report(seen.Suspended(suspension))
+            if (pause_reason := _pause_reason(same, ending)) != run.pause_reason:
+                run.pause_reason = pause_reason
+                self._report(seen.Suspended(pause_reason))
             return False
-        renamed = not same and not fate.removed and await self._engine.inspect(run.container.id)
+        renamed = not same and not ending.removed and await self._engine.inspect(run.container.id)
         if run.log:
             await run.log.finish(same if same and same.run != run.container.run else None)
         run.close()
-        if fate.was_asked or (renamed and renamed.is_running):
-            self._report(
-                seen.StoppedExternally(_REASONS[Standing.STOPPED if same else Standing.REMOVED])
-            )
-            await self._owner.note(owes_start=False)
+        if ending.was_asked or (renamed and renamed.is_running):
+            status = ContainerStatus.STOPPED if same else ContainerStatus.REMOVED
+            self._report(seen.StoppedExternally(_REASONS[status]))
+            await self._owner.record(owes_start=False)
             return True
-        await self._owner.note(owes_start=True)
-        unheard = fate.exit_code is None and not run.container.is_restarting
-        code = run.container.state["ExitCode"] if fate.exit_code is None else fate.exit_code
-        self._report(seen.Exited(code, run.oom_kills, with_docker=unheard))
+        await self._owner.record(owes_start=True)
+        ended_with_docker = ending.exit_code is None and not run.container.is_restarting
+        code = run.container.state["ExitCode"] if ending.exit_code is None else ending.exit_code
+        self._report(seen.Exited(code, run.oom_kills, with_docker=ended_with_docker))
         return False
 
-    async def _standing(self, holder: Container | None) -> tuple[Standing, ExitInfo]:
+    async def _status(self, holder: Container | None) -> tuple[ContainerStatus, ExitInfo]:
         container = holder or self._owner.latest
-        fate = await self._owner.fate_of(container) if container else ExitInfo()
+        ending = await self._owner.read_exit_info(container) if container else ExitInfo()
         watched = self._run.container.run if self._run else ""
-        probes = Sight(container, holder is not None, fate, watched, self._began_at)
-        return standing(probes, self._owner.ownership), fate
+        probes = Snapshot(container, holder is not None, ending, watched, self._began_at)
+        return status_of(probes, self._owner.ownership), ending
 
-    async def _describe(self, holder: Container | None, where: Standing) -> seen.Discovered:
+    async def _describe(self, holder: Container | None, status: ContainerStatus) -> seen.Discovered:
         is_new, grammar = self._owner.is_new(holder), self._policy().command_line
         users = holder if is_new else self._owner.original or holder
         assert users
         launch = await launch_of(self._engine, users, holder, grammar)
-        if holder is None or where is Standing.OWED:
+        if holder is None or status is ContainerStatus.TO_START:
             return seen.Discovered(launch, None)
         self._found = holder
         return seen.Discovered(launch, replace(holder.launch, config=launch.config), is_new)
 
     async def _follow(self, container: Container, listener: Listener) -> seen.Launched:
-        run = await Run.of(self._engine, container)
-        await self._owner.watching(container)
+        run = await ContainerRun.of(self._engine, container)
+        await self._owner.record_watching(container)
         self._run = run
         run.follow(self._engine, listener, partial(self._tell, "docker"))
         self._wakeup.set()
@@ -249,104 +249,106 @@ class DockerRuntime:
         owner, run = self._owner, self._run
         holder = await self._replacer.holder()
         if run and run.log:
-            fate = await owner.fate_of(run.container)
-            if fate.was_asked and owner.ownership.stopping != run.container.run:
-                return  # the operator was quicker
-            await owner.note(owes_start=True)
+            ending = await owner.read_exit_info(run.container)
+            if ending.was_asked and owner.ownership.stopping != run.container.run:
+                return  # the operator stopped it first
+            await owner.record(owes_start=True)
         if owner.is_new(holder) or not owner.ownership.owes_start:
             return
         if leave_as:
-            await self._replacer.put_to_rest(holder, leave_as, self._grace)
+            await self._replacer.leave_stopped(holder, leave_as, self._grace)
         elif holder and holder.removes_itself:
-            return  # it would be gone, so it runs on until it is restarted or replaced
+            return  # stopping would remove it, so it runs until restarted or replaced
         elif holder and holder.is_running and run and holder.run == run.container.run:
             await owner.stop(holder, self._grace)
 
     async def _start(self, launch: Launch, listener: Listener) -> Started:
         owner = self._owner
-        if self._run and self._run.log:  # asked for: it serves on until its successor is ready
+        # A requested restart: the server keeps serving until its replacement has been created.
+        if self._run and self._run.log:
             self._run.close()
             policy = self._policy()
             self._grace = policy.stop.grace + shutdown_seconds(Command(launch, policy.command_line))
-            await owner.note(owes_start=True)
-        look = self._replacer.lasting_holder
-        while (holder := await look()) and self._awaits_docker(holder, launch):
+            await owner.record(owes_start=True)
+        current = self._replacer.holder_after_removal
+        while (holder := await current()) and self._awaits_docker(holder, launch):
             await wait_for_event(self._wakeup, _RETRY)
-        where, fate = await self._standing(holder)
-        being_stopped = where is Standing.UNWATCHED and fate.was_asked
-        if where in _REASONS or being_stopped or owner.is_new(holder):
+        status, ending = await self._status(holder)
+        being_stopped = status is ContainerStatus.UNWATCHED and ending.was_asked
+        if status in _REASONS or being_stopped or owner.is_new(holder):
             self._wakeup.set()
             return seen.StoppedExternally(
-                _REASONS.get(where, "the operator has stepped in"), answers_start=True
+                _REASONS.get(status, "the operator has stepped in"), answers_start=True
             )
 
-        if holder is None or not self._replacer.carries(launch, holder):
-            await owner.note(owes_start=True)
+        if holder is None or not self._replacer.has_launch(launch, holder):
+            await owner.record(owes_start=True)
             try:
                 holder = await self._replacer.swap(launch, self._grace)
             except SwapFailed as error:
                 if holder is None or not self._replacer.is_original(launch, holder):
                     raise
-                return await self._keep_stand_in(holder, error)
-        elif where is Standing.UNWATCHED:
+                return await self._keep_replacement(holder, error)
+        elif status is ContainerStatus.UNWATCHED:
             return await self._follow(holder, listener)
         try:
             await self._run_again(holder)
-        except Refused as error:
-            await owner.note(stopping=holder.run)  # with --rm it is gone, and not by request
-            if await self._has_slipped_away(holder):
+        except ApiError as error:
+            await owner.record(stopping=holder.run)  # --rm may have removed it, not the operator
+            if await self._was_removed_meanwhile(holder):
                 return await self._start(launch, listener)
             return seen.LaunchFailed(self._cause_of(str(error), holder), str(error))
         return await self._follow(await self._engine.inspect(holder.id) or holder, listener)
 
-    async def _keep_stand_in(self, holder: Container, error: SwapFailed) -> Started:
-        """There is no remedy to take back, and it is better than no server. A look finds it."""
+    async def _keep_replacement(self, holder: Container, error: SwapFailed) -> Started:
+        """Start the replacement, as that is better than no server. The next check attaches."""
         reason = f"cannot bring the original back, so its replacement stays: {error}"
         self._tell("recreate", reason)
-        with suppress(Refused):
+        with suppress(ApiError):
             await self._engine.post(f"containers/{holder.id}/start")
-        await self._owner.note(owes_start=False)
+        await self._owner.record(owes_start=False)
         self._wakeup.set()
         return seen.StoppedExternally(reason, answers_start=True)
 
     def _awaits_docker(self, holder: Container, launch: Launch) -> bool:
-        """Its restart policy is about to do what we would, and once is enough."""
+        """Whether its restart policy is about to start it, so that we need not."""
         watched = holder.run == self._owner.ownership.run
-        return holder.is_restarting and watched and self._replacer.carries(launch, holder)
+        return holder.is_restarting and watched and self._replacer.has_launch(launch, holder)
 
     async def _run_again(self, container: Container) -> None:
         if container.is_running and container.removes_itself:
-            await self._owner.note(stopping=container.run)
+            await self._owner.record(stopping=container.run)
             path, grace = f"containers/{container.id}/restart", math.ceil(self._grace)
-            await self._engine.read(path, "POST", seconds=grace + SLOW, t=grace)
+            await self._engine.read(path, "POST", seconds=grace + CHANGE_TIMEOUT, t=grace)
             if await self._engine.is_lost(container.id):
                 await self._replacer.wait_until_gone(container)
-                raise Refused(HTTPStatus.CONFLICT, "the container was removed as it restarted")
+                raise ApiError(HTTPStatus.CONFLICT, "the container was removed as it restarted")
             return
         if container.is_running:
             await self._owner.stop(container, self._grace)
         await self._engine.post(f"containers/{container.id}/start")
 
-    async def _has_slipped_away(self, container: Container) -> bool:
+    async def _was_removed_meanwhile(self, container: Container) -> bool:
         """Whether its removal made the start fail, rather than the reverse.
 
         Somebody may have removed it just then. And Docker 20.10, asked to restart a container that
         was made with --rm, now and then removes it instead, even after it has reported success.
         """
         after = await self._engine.inspect(container.id)
-        gone = after is None or (after.is_going and not container.is_going)  # or it never will be
-        return gone and (container.is_fleeting or not container.removes_itself)
+        # Without the second test, a container that is stuck in removal would be retried for ever.
+        gone = after is None or (after.is_being_removed and not container.is_being_removed)
+        return gone and (container.is_removed_on_exit or not container.removes_itself)
 
     def _cause_of(self, refusal: str, container: Container) -> str:
         policy = self._policy()
         for (kind, name), _ in policy.line_meanings.search(refusal):
             if kind == "signature":
                 return policy.signatures[name].cause
-        untried_stand_in = self._owner.ownership.made_for and not container.started_at
-        return (CoreCause.RECREATE_FAILED if untried_stand_in else CoreCause.LAUNCH_FAILED).value
+        untried_replacement = self._owner.ownership.made_for and not container.started_at
+        return (CoreCause.RECREATE_FAILED if untried_replacement else CoreCause.LAUNCH_FAILED).value
 
 
-def _suspension(container: Container, fate: ExitInfo) -> str | None:
+def _pause_reason(container: Container, ending: ExitInfo) -> str | None:
     if container.state["Paused"]:
         return "the container is paused"
-    return "the container has been told to stop" if fate.was_asked else None
+    return "the container has been told to stop" if ending.was_asked else None

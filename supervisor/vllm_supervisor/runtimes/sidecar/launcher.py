@@ -1,10 +1,10 @@
 """The main process of vLLM's container: python3 launcher.py vllm serve MODEL ...
 
 It starts the command when the sidecar orders it, and outlives it, so that the kubelet sees no exit
-to react to. It decides nothing. The two speak through files beside this one:
+to react to. It decides nothing. It talks to the sidecar through files in this file's folder:
 
-    launcher.json   ours: who we are, the command as given, and what became of the last order
-    order.json      the sidecar's: start the command, with these changes
+    launcher.json   the launcher's status: its id, its command, and the result of the last order
+    order.json      the sidecar's order to start the command, with these changes
     output-*        the server's output, in numbered pieces
 
 This file is copied into an image that is not ours. So it imports only the standard library, and
@@ -27,9 +27,9 @@ from pathlib import Path
 from typing import IO, Any
 
 FORMAT = 1
-FACTS, ORDER = "launcher.json", "order.json"
+STATUS, ORDER = "launcher.json", "order.json"
 PIECE = 2**20  # bytes of output in one file
-PIECES_KEPT = 8  # the latest; and the first, which has the start-up
+PIECES_KEPT = 8  # the latest ones; the first, which has the start-up, is kept too
 
 _NAME = "vllm-supervisor launcher"
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
@@ -38,11 +38,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 _CHUNK = 2**16
 _MOST_HELD = 2**23  # bytes for a reader that has stalled; the rest is dropped
 _TICK = 0.1  # seconds
-_MOMENT = 0.5  # seconds for the last output to arrive, and for the sidecar to read our last word
+_MOMENT = 0.5  # seconds for the last output to arrive, and for the sidecar to read our status
 
 
-def write_whole(path: Path, content: bytes, mode: int) -> None:
-    """A reader sees the old file or the new one."""
+def write_atomically(path: Path, content: bytes, mode: int) -> None:
+    """Replace a file atomically, so that a reader sees the old content or the new."""
     draft = path.with_suffix(".draft")
     with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
         os.fchmod(file.fileno(), mode)
@@ -51,12 +51,12 @@ def write_whole(path: Path, content: bytes, mode: int) -> None:
 
 
 class Stream:
-    """One of the container's own. A log that nobody reads must stall neither us nor the server."""
+    """Writes to the container's stdout or stderr, so that a stalled reader blocks nobody."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._held, self._is_stalled = descriptor, bytearray(), False
         self._changed = threading.Condition()
-        threading.Thread(target=self._pour, daemon=True).start()
+        threading.Thread(target=self._write_forever, daemon=True).start()
 
     def write(self, chunk: bytes) -> None:
         with self._changed:
@@ -65,13 +65,13 @@ class Stream:
                 self._changed.notify_all()
 
     def drain(self, down_to: int = 0) -> bool:
-        """Waits for a reader that is only slow."""
+        """Wait until at most `down_to` bytes are held. Returns False if the reader stalls."""
         with self._changed:
             while len(self._held) > down_to and not self._is_stalled:
                 self._is_stalled = not self._changed.wait(2 * _MOMENT)
             return len(self._held) <= down_to
 
-    def _pour(self) -> None:
+    def _write_forever(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._held)
@@ -85,15 +85,15 @@ class Stream:
                 self._changed.notify_all()
 
 
-class Output:
-    """One run's, in files of bounded size. A full volume loses lines and stops nothing."""
+class OutputFiles:
+    """Writes one run's output to files of bounded size. A full volume only loses lines."""
 
     def __init__(self, stem: Path) -> None:
         self._stem, self._number, self._size = stem, 0, 0
         self._lock = threading.Lock()
 
     def copy(self, pipe: IO[bytes], stream: Stream) -> None:
-        """To the container's own stream as it comes, and to the files in whole lines."""
+        """Copy a pipe to the container's stream as it comes, and to the files in whole lines."""
         partial = b""
         with pipe:
             while chunk := os.read(pipe.fileno(), _CHUNK):
@@ -124,7 +124,7 @@ class Output:
 class Launcher:
     def __init__(self, folder: Path, argv: list[str]) -> None:
         self._folder = folder
-        self._facts: dict[str, Any] = {
+        self._status: dict[str, Any] = {
             "format": FORMAT,
             "id": os.urandom(8).hex(),
             "process": _identity(os.getpid()),
@@ -147,8 +147,8 @@ class Launcher:
         while True:
             self._pass_on_signals()
             self._reap()
-            if not self._server and not self._facts["stopping"]:
-                self._obey()
+            if not self._server and not self._status["stopping"]:
+                self._carry_out_order()
             self._publish()
             if not self._server and self._is_finished():
                 time.sleep(_MOMENT)
@@ -160,7 +160,7 @@ class Launcher:
     def _pass_on_signals(self) -> None:
         while self._signals:
             number = self._signals.pop(0)
-            self._facts["stopping"] |= number in _STOP_SIGNALS
+            self._status["stopping"] |= number in _STOP_SIGNALS
             self._publish()  # first, or the server's end would pass for a failure
             if self._server:
                 os.kill(self._server.pid, number)
@@ -171,29 +171,29 @@ class Launcher:
                 if self._server and ended[0] == self._server.pid:
                     killed = os.WIFSIGNALED(ended[1])
                     code = -os.WTERMSIG(ended[1]) if killed else os.WEXITSTATUS(ended[1])
-                    self._server.returncode = self._facts["run"]["code"] = code
+                    self._server.returncode = self._status["run"]["code"] = code
                     self._server = None
                     for copier in self._copiers:  # orphans may keep the pipes open
                         copier.join(_MOMENT / 2)
                     self._say(f"the server has ended with code {code}")
 
     def _order(self) -> dict[str, Any]:
-        """One that names no launcher stands for them all: the supervisor only observes."""
+        """Read the order meant for us. An observing supervisor's order names no launcher."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             order: dict[str, Any] = json.loads((self._folder / ORDER).read_bytes())
-            if order["format"] == FORMAT and order["launcher"] in (self._facts["id"], None):
+            if order["format"] == FORMAT and order["launcher"] in (self._status["id"], None):
                 return order
         return {}
 
-    def _obey(self) -> None:
-        order, last = self._order(), self._facts["run"]
+    def _carry_out_order(self) -> None:
+        order, last = self._order(), self._status["run"]
         if not order or (last and (last["order"] == order or not order["launcher"])):
             return
         for old in self._folder.glob("output-*"):
             old.unlink(missing_ok=True)
-        run = self._facts["run"] = {"order": order, "output": f"output-{os.urandom(4).hex()}"}
-        argv = order["argv"] or self._facts["argv"]
-        env = {**order["defaults"], **self._facts["env"], **order["env"]}
+        run = self._status["run"] = {"order": order, "output": f"output-{os.urandom(4).hex()}"}
+        argv = order["argv"] or self._status["argv"]
+        env = {**order["defaults"], **self._status["env"], **order["env"]}
         try:
             self._server = server = subprocess.Popen(
                 argv,
@@ -208,7 +208,7 @@ class Launcher:
             self._say(run["error"])
             return
         run["process"] = _identity(server.pid)
-        output = Output(self._folder / run["output"])
+        output = OutputFiles(self._folder / run["output"])
         self._copiers = [
             threading.Thread(target=output.copy, args=stream, daemon=True)
             for stream in ((server.stdout, self._stdout), (server.stderr, self._stderr))
@@ -217,32 +217,32 @@ class Launcher:
             copier.start()
 
     def _publish(self) -> None:
-        """For our user alone, as the variables can hold secrets. Tried again at the next tick."""
-        content = json.dumps(self._facts).encode()
+        """Write our status, privately as it can hold secrets. A failure is retried next tick."""
+        content = json.dumps(self._status).encode()
         if content != self._published:
             with suppress(OSError):
-                write_whole(self._folder / FACTS, content, 0o600)
+                write_atomically(self._folder / STATUS, content, 0o600)
                 self._published = content
 
     def _say(self, text: str) -> None:
         self._stderr.write(os.fsencode(f"{_NAME}: {text}\n"))
 
     def _is_finished(self) -> bool:
-        left_alone = self._facts["run"] and self._order().get("launcher", "") is None
-        return bool(self._facts["stopping"] or left_alone)
+        left_alone = self._status["run"] and self._order().get("launcher", "") is None
+        return bool(self._status["stopping"] or left_alone)
 
     def _exit_code(self) -> int:
-        code: int = (self._facts["run"] or {}).get("code", 0)
+        code: int = (self._status["run"] or {}).get("code", 0)
         return 128 - code if code < 0 else code
 
 
 def _identity(pid: int) -> tuple[int, int]:
-    """With its start time, which tells it from a later process of the same number."""
+    """Return the pid with its start time, which tells it from a later process with that pid."""
     return pid, int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[19])
 
 
 def _environment() -> dict[str, str]:
-    """As the container gave it; Python may have added a locale to its own."""
+    """Return the variables that the container gave us. Python may add a locale to os.environ."""
     entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     pairs = (os.fsdecode(entry).partition("=") for entry in entries)
     return {name: value for name, equals, value in pairs if name and equals}

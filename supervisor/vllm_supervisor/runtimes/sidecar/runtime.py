@@ -1,4 +1,4 @@
-"""The launcher starts the server; we watch and stop it, through the pod's process namespace."""
+"""Have the launcher start the server, then watch and stop it through the pod's pid namespace."""
 
 import asyncio
 import os
@@ -18,17 +18,23 @@ from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.host import HostReader, machine_oom_kills, oom_kills
 from vllm_supervisor.runtimes.base import Listener, Started
 from vllm_supervisor.runtimes.cleanup import Resources
-from vllm_supervisor.runtimes.process import DEFAULTS, MARKER, describe_holder, is_taken
-from vllm_supervisor.runtimes.sidecar.volume import Facts, Order, Output, Run, Volume
+from vllm_supervisor.runtimes.process import DEFAULT_ENV, MARKER, address_in_use, describe_conflict
+from vllm_supervisor.runtimes.sidecar.volume import (
+    LauncherRun,
+    LauncherStatus,
+    OutputReader,
+    StartOrder,
+    Volume,
+)
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls, wait_until
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import read_config
 
-_LOOK = 0.2  # seconds; the launcher lingers for longer than this, so that its last word is read
+_POLL_INTERVAL = 0.2  # seconds; an exiting launcher waits longer, so we see its last status
 _STOPPING = "vLLM's container has been told to stop"
 _ENDED = "the launcher has ended"
-_HALF_BLIND = (
+_IO_HIDDEN = (
     "the server's reads and writes are hidden; give both containers the same user and rights"
 )
 
@@ -37,10 +43,10 @@ _HALF_BLIND = (
 class _Followed:
     """The run that the core is watching."""
 
-    launcher: Facts
-    output: Output
+    launcher: LauncherStatus
+    output: OutputReader
     listener: Listener
-    is_past: bool  # what it has printed so far was before our time
+    is_past: bool  # its output so far was printed before we attached
     is_stopping: bool = False
     sample: seen.ProcessesSampled = field(default_factory=lambda: seen.ProcessesSampled(()))
     oom_kills: int | None = None
@@ -59,20 +65,20 @@ class SidecarRuntime:
     ) -> None:
         self._volume, self._policy, self._warn = volume, policy, warn
         self._new_resources, self._resources = new_resources, new_resources()
-        self._held: Run | None = None  # whose holdings those are
-        self._facts: Facts | None = None  # the last that were read
-        self._launcher: Facts | None = None  # the same, while it is alive
-        self._given: tuple[str, Launch] | None = None  # by the launcher of this id
-        self._offered: tuple[Facts, Run] | None = None
-        self._ordered: Order | None = None  # while we wait for its server
+        self._held: LauncherRun | None = None  # the run that `_resources` belongs to
+        self._status: LauncherStatus | None = None  # as last read
+        self._launcher: LauncherStatus | None = None  # the same, while the launcher is alive
+        self._given: tuple[str, Launch] | None = None  # a launcher's id, and its command as given
+        self._offered: tuple[LauncherStatus, LauncherRun] | None = None
+        self._ordered: StartOrder | None = None  # while we wait for its server
         self._followed: _Followed | None = None
         self._binds: Endpoint | None = None
         self._problem: str | None = None
         self._blocking = BlockingCalls()
         self._observing, self._lock = observing, volume.claim()
         if observing:
-            volume.give(Order(None, defaults=DEFAULTS))
-        else:  # an earlier supervisor's, which we know nothing of
+            volume.write_order(StartOrder(None, defaults=DEFAULT_ENV))
+        else:  # any order there is an earlier supervisor's
             volume.withdraw_order()
 
     async def watch(self, report: Listener) -> None:
@@ -90,8 +96,8 @@ class SidecarRuntime:
         if survivors := await self._release(SIGKILL, 0):
             return seen.LaunchFailed.beside(survivors)
         self._binds = binds and self.reach(binds)
-        if self._binds and is_taken(self._binds):
-            return seen.LaunchFailed(CoreCause.PORT_IN_USE.value, describe_holder(self._binds))
+        if self._binds and address_in_use(self._binds):
+            return seen.LaunchFailed(CoreCause.PORT_IN_USE.value, describe_conflict(self._binds))
         try:
             launcher = await self._order(launch)
         except OSError as error:
@@ -109,22 +115,22 @@ class SidecarRuntime:
         self._followed, binds = None, self._binds
         survivors = await self._release(order.signal, order.grace)
         if binds and not survivors:
-            await wait_until(lambda: not is_taken(binds), self._policy().stop.release_timeout)
+            await wait_until(lambda: not address_in_use(binds), self._policy().stop.release_timeout)
         return seen.ServerStopped(survivors)
 
     async def restore(self) -> seen.ServerStopped:
-        """Remedies go with each order, so there is nothing to put back."""
+        """Do nothing, as remedies are part of each order and leave nothing to undo."""
         return seen.ServerStopped()
 
     async def processes(self) -> seen.ProcessesSampled:
         followed, sample = self._followed, await self._resources.sample()
         if not followed:
             return sample
-        # Asked of the kernel, as /proc shows a process's files by the same right as its counters.
+        # /proc shows a process's I/O counters only to those who may read its files.
         hidden = not os.access(followed.launcher.path_of("/"), os.R_OK)
-        # A container's processes are killed together, and none must seem to have gone first.
+        # A container's processes are killed together, so none must appear to have died first.
         if procfs.command(followed.launcher.process[0]):
-            problem = sample.problem or (_HALF_BLIND if hidden else None)
+            problem = sample.problem or (_IO_HIDDEN if hidden else None)
             followed.sample = replace(sample, oom_kills=_oom_kills(followed), problem=problem)
         return followed.sample
 
@@ -144,7 +150,7 @@ class SidecarRuntime:
             raise UsageError("vLLM's --config file cannot be read in time") from None
 
     def reach(self, endpoint: Endpoint) -> Endpoint:
-        """The pod has one network, but each container its own files."""
+        """Translate the endpoint's paths, as the containers share a network but no files."""
 
         def ours(path: str | None) -> str | None:
             return str(self._launcher.path_of(path)) if path and self._launcher else path
@@ -157,18 +163,18 @@ class SidecarRuntime:
         )
 
     def guess(self, likely: Endpoint) -> None:
-        """Any port of the pod may be another container's."""
+        """Make no guess, as any port of the pod may belong to another container."""
 
     def forward(self, signal: int) -> None:
-        """The launcher passes on those that its own container gets."""
+        """Do nothing, as the launcher forwards the signals that its own container gets."""
 
     async def _watch(self, report: Listener) -> None:
         told, running_at = None, time.monotonic()
         while True:
-            while (launcher := self._look()) and not self._knows(launcher):
-                await self._get_to_know(launcher)
+            while (launcher := self._read_status()) and not self._knows(launcher):
+                await self._read_command(launcher)
             if self._followed:
-                self._follow_up(self._followed, report)
+                self._report_progress(self._followed, report)
             if launcher and not launcher.stopping and not self._followed:
                 self._offer(launcher, report)
             if self._problem != told:  # last, so that no relaunch has an earlier launcher's command
@@ -181,31 +187,31 @@ class SidecarRuntime:
                 self._warn("the server has long been told to stop, and is killed")
                 running_at = time.monotonic()
                 await self._release(SIGKILL, 0)
-            await asyncio.sleep(_LOOK)
+            await asyncio.sleep(_POLL_INTERVAL)
 
-    def _look(self) -> Facts | None:
-        """The launcher, if one is alive. A file that cannot be read is no sign of its end."""
+    def _read_status(self) -> LauncherStatus | None:
+        """Return the launcher's status if it is alive. An unreadable file is not an exit."""
         try:
-            self._facts, self._problem = self._volume.facts() or self._facts, None
+            self._status, self._problem = self._volume.status() or self._status, None
         except UsageError as error:
             self._problem = str(error)
-        self._launcher = self._facts if self._facts and self._facts.is_alive else None
+        self._launcher = self._status if self._status and self._status.is_alive else None
         self._problem = self._problem or self._why_no_launch()
         return self._launcher
 
     def _why_no_launch(self) -> str | None:
         if self._launcher:
             return "the launcher is about to exit" if self._launcher.stopping else None
-        if not self._facts:
+        if not self._status:
             return "the launcher in vLLM's container has not started"
         return (
             _ENDED if self._given else f"{_ENDED}, or the pod lacks `shareProcessNamespace: true`"
         )
 
-    def _knows(self, launcher: Facts) -> bool:
+    def _knows(self, launcher: LauncherStatus) -> bool:
         return self._given is not None and self._given[0] == launcher.id
 
-    async def _get_to_know(self, launcher: Facts) -> None:
+    async def _read_command(self, launcher: LauncherStatus) -> None:
         given = Launch(launcher.argv, launcher.env)
         with suppress(UsageError):  # vLLM will report it
             config = await self.read_config(Command(given, self._policy().command_line))
@@ -214,8 +220,8 @@ class SidecarRuntime:
             self._warn(f"the last server ended before our time, with code {launcher.run.code}")
         self._given = launcher.id, given
 
-    def _offer(self, launcher: Facts, report: Listener) -> None:
-        """A server that we do not know yet, or the chance to start one."""
+    def _offer(self, launcher: LauncherStatus, report: Listener) -> None:
+        """Report a running server that we do not know yet, or that one can be started."""
         assert self._given
         given, run = self._given[1], launcher.run
         if launcher.is_idle:
@@ -225,25 +231,27 @@ class SidecarRuntime:
             changes = {name: value for name, value in run.order.env.items() if name != MARKER}
             report(seen.Discovered(given, replace(run.order, env=changes).applied_to(given)))
 
-    def _holds(self, run: Run) -> bool:
+    def _holds(self, run: LauncherRun) -> bool:
         return self._held is not None and self._held.output == run.output
 
-    async def _order(self, launch: Launch) -> Facts:
-        """The launcher, once it has obeyed or is stopping. Raises OSError and UsageError."""
-        if not (first := self._look()):
+    async def _order(self, launch: Launch) -> LauncherStatus:
+        """Order a start, and wait until the launcher obeys or stops. Raises OSError, UsageError."""
+        if not (first := self._read_status()):
             raise UsageError(self._problem)
         names = sorted({*first.env, *launch.env})
         env = {n: launch.env.get(n) for n in names if launch.env.get(n) != first.env.get(n)}
-        order = Order(first.id, launch.argv, {**env, MARKER: secrets.token_hex(8)}, DEFAULTS)
+        order = StartOrder(
+            first.id, launch.argv, {**env, MARKER: secrets.token_hex(8)}, DEFAULT_ENV
+        )
 
         def has_answered() -> bool:
-            now = self._look()
+            now = self._read_status()
             if not now or now.id != first.id:
                 raise UsageError(_ENDED)
             return now.stopping or (now.run is not None and now.run.order == order)
 
         self._ordered = order
-        self._volume.give(order)
+        self._volume.write_order(order)
         try:
             answered = await wait_until(has_answered, self._policy().stop.release_timeout)
         finally:
@@ -254,33 +262,35 @@ class SidecarRuntime:
         return self._launcher
 
     def _follow(
-        self, launcher: Facts, run: Run, listener: Listener, *, is_past: bool
+        self, launcher: LauncherStatus, run: LauncherRun, listener: Listener, *, is_past: bool
     ) -> seen.Launched:
         assert run.process
         self._hold(launcher, run)
-        self._followed = _Followed(launcher, Output(self._volume, run), listener, is_past)
+        self._followed = _Followed(launcher, OutputReader(self._volume, run), listener, is_past)
         return seen.Launched(run.process[0])
 
-    def _hold(self, launcher: Facts, run: Run) -> None:
+    def _hold(self, launcher: LauncherStatus, run: LauncherRun) -> None:
         if run.process and not self._holds(run):
             token = run.order.env.get(MARKER)
             self._held, self._resources = run, self._new_resources()
             self._resources.adopt(run.process, f"{MARKER}={token}", reaper=launcher.process[0])
 
     async def _release(self, signal: int, grace: float) -> tuple[int, ...]:
-        """Also what is left of a run that we never watched."""
+        """Free the server's resources, and what is left of a run that we never watched."""
         earlier = self._resources
-        if (launcher := self._look()) and launcher.run:  # now: a later run is not meant
+        if (launcher := self._read_status()) and launcher.run:  # once, to spare a later run
             self._hold(launcher, launcher.run)
         both = dict.fromkeys((earlier, self._resources))
         return tuple([pid for resources in both for pid in await resources.release(signal, grace)])
 
-    def _follow_up(self, followed: _Followed, report: Listener) -> None:
-        launcher = self._facts if self._facts and self._facts.id == followed.launcher.id else None
+    def _report_progress(self, followed: _Followed, report: Listener) -> None:
+        launcher = (
+            self._status if self._status and self._status.id == followed.launcher.id else None
+        )
         code = launcher.run.code if launcher and launcher.run else None
         if code is None and not (launcher and self._launcher):
             code = -SIGKILL
-        lines = followed.output.read()  # after the facts, so that its last words are in
+        lines = followed.output.read()  # after the status, so that an ended run's last lines are in
         if followed.is_past:
             followed.is_past = False
             followed.listener(seen.EarlierOutput(lines))
@@ -300,7 +310,7 @@ class SidecarRuntime:
 
 
 def _oom_kills(followed: _Followed) -> int | None:
-    """The container's count. It goes with the container, if the kernel kills all of that."""
+    """Count the container's OOM kills. Once its counter is gone with it, use the machine's."""
     before, followed.machine_oom_kills = followed.machine_oom_kills, machine_oom_kills()
     if (count := oom_kills(followed.launcher.path_of("/"))) is not None:
         followed.oom_kills = count

@@ -1,4 +1,4 @@
-"""Our side of the volume that we share with the launcher. launcher.py lists its files."""
+"""The sidecar's side of the volume shared with the launcher. launcher.py lists the files."""
 
 import fcntl
 import json
@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.runtimes.sidecar import launcher
-from vllm_supervisor.runtimes.sidecar.launcher import FACTS, FORMAT, ORDER, write_whole
+from vllm_supervisor.runtimes.sidecar.launcher import FORMAT, ORDER, STATUS, write_atomically
 from vllm_supervisor.system import procfs
 from vllm_supervisor.vllm.lines import LineSplitter
 
@@ -22,10 +22,10 @@ Identity = tuple[int, int]  # a pid and its start time
 
 
 @dataclass(frozen=True)
-class Order:
-    launcher: str | None  # None for any: run the command as given, and exit with it
+class StartOrder:
+    launcher: str | None  # its id; None tells any launcher to run its command and exit with it
     argv: tuple[str, ...] = ()
-    env: Mapping[str, str | None] = field(default_factory=dict)  # None removes
+    env: Mapping[str, str | None] = field(default_factory=dict)  # None removes one
     defaults: Mapping[str, str] = field(default_factory=dict)
     format: int = FORMAT
 
@@ -35,24 +35,26 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Run:
-    order: Order
+class LauncherRun:
+    """The server that the launcher started for an order."""
+
+    order: StartOrder
     output: str  # the stem of its files, which no other run has
     process: Identity | None = None
     code: int | None = None  # once it has ended
-    error: str | None = None  # that kept it from starting
+    error: str | None = None  # why it could not start
 
 
 @dataclass(frozen=True)
-class Facts:
-    """What the launcher says of itself."""
+class LauncherStatus:
+    """The content of launcher.json."""
 
     id: str
     process: Identity
     argv: tuple[str, ...] = field(repr=False)
     env: Mapping[str, str] = field(repr=False)
     stopping: bool
-    run: Run | None
+    run: LauncherRun | None
 
     @property
     def is_alive(self) -> bool:
@@ -63,30 +65,29 @@ class Facts:
         return self.run is None or self.run.code is not None
 
     def path_of(self, path: str) -> Path:
-        """Where we find a file of its container."""
-        anchor = "root" if path.startswith("/") else "cwd"
-        return Path(f"/proc/{self.process[0]}/{anchor}/{path}")
+        """Return the path by which we can open a file of the launcher's container."""
+        return procfs.path_of(self.process[0], path)
 
 
-_FACTS = TypeAdapter(Facts)
+_STATUS_ADAPTER = TypeAdapter(LauncherStatus)
 
 
 class Volume:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._last: tuple[bytes, Facts] | None = None
+        self._last: tuple[bytes, LauncherStatus] | None = None
 
     def place_launcher(self) -> Path:
         path = self.folder / "launcher.py"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            write_whole(path, Path(launcher.__file__).read_bytes(), 0o644)
+            write_atomically(path, Path(launcher.__file__).read_bytes(), 0o644)
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None
         return path
 
     def claim(self) -> IO[str]:
-        """Until the file is closed: two supervisors would undo each other's orders."""
+        """Lock the volume until the returned file is closed, to keep a second supervisor out."""
         try:
             lock = (self.folder / "supervisor.lock").open("w")
         except OSError as error:
@@ -98,16 +99,16 @@ class Volume:
             raise UsageError(f"another supervisor has the launcher in {self.folder}") from None
         return lock
 
-    def facts(self) -> Facts | None:
-        """None before any launcher has run. Raises UsageError."""
-        path = self.folder / FACTS
+    def status(self) -> LauncherStatus | None:
+        """Read launcher.json. Returns None before any launcher has run. Raises UsageError."""
+        path = self.folder / STATUS
         try:
             content = path.read_bytes()
             if not self._last or self._last[0] != content:
                 document = json.loads(content)
                 if document["format"] != FORMAT:
                     raise UsageError("the launcher is of another version; recreate the pod")
-                self._last = content, _FACTS.validate_python(document)
+                self._last = content, _STATUS_ADAPTER.validate_python(document)
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -117,29 +118,32 @@ class Volume:
             raise UsageError(f"{path} is damaged; restart vLLM's container") from None
         return self._last[1]
 
-    def give(self, order: Order) -> None:
-        """Raises OSError. A remedy's variables may be secret, but the launcher has to read them."""
+    def write_order(self, order: StartOrder) -> None:
+        """Write an order. It may hold secrets, so it is private if the launcher has our user.
+
+        Raises OSError.
+        """
         mode = 0o644
         with suppress(OSError):
-            if order.launcher and (self.folder / FACTS).stat().st_uid == os.geteuid():
+            if order.launcher and (self.folder / STATUS).stat().st_uid == os.geteuid():
                 mode = 0o600
-        write_whole(self.folder / ORDER, json.dumps(asdict(order)).encode(), mode)
+        write_atomically(self.folder / ORDER, json.dumps(asdict(order)).encode(), mode)
 
     def withdraw_order(self) -> None:
         with suppress(OSError):
             (self.folder / ORDER).unlink()
 
 
-class Output:
-    """Follows one run's output from piece to piece. Those that are gone by then are passed over."""
+class OutputReader:
+    """Follows one run's output from file to file, skipping files that were already deleted."""
 
-    def __init__(self, volume: Volume, run: Run) -> None:
+    def __init__(self, volume: Volume, run: LauncherRun) -> None:
         self._folder, self._stem = volume.folder, run.output
         self._number = self._offset = 0
         self._splitter = LineSplitter()
 
     def read(self) -> tuple[str, ...]:
-        """The lines that were added since the last call."""
+        """Return the lines that were added since the last call."""
         endings = (path.suffix[1:] for path in self._folder.glob(f"{self._stem}.*"))
         lines: list[str] = []
         for number in sorted(int(ending) for ending in endings if ending.isdecimal()):

@@ -1,4 +1,4 @@
-# vLLM with the supervisor as its sidecar. See docs/deploy.md.
+# vLLM with the supervisor as its sidecar. See docs/docker.md.
 name: vllm
 
 services:

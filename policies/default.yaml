@@ -42,7 +42,7 @@ doubts:
   cache-refilling: {when: {cache_refilling_for: 2m}}
 
 # The first rule that matches gives the verdict. Each limit is shorter than the deadline that
-# docs/detection.md promises, by the time that the canary and the probes may take.
+# docs/concepts.md promises, by the time that the canary and the probes may take.
 hangs:
   rank-stopped:
     cause: silent-rank

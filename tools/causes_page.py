@@ -12,11 +12,15 @@ INTRODUCTION = """\
 
 <!-- Made from policies/ by `make docs`. Do not edit. -->
 
-Every cause that the default policy names, what shows it, and what is tried. The patterns of each
-signature are in [policies/parts/signatures/](../policies/parts/signatures), and the limits of each
-hang rule in [default.yaml](../policies/default.yaml). [Recovery](recovery.md) says how a ladder is
-climbed; a remedy that is on none is there for ladders of your own. A cause is
-[in the launch](recovery.md#giving-up) where a plain restart needs that launch to have served."""
+Use this page to look up a cause that `status`, an incident or an alert has named. It lists every
+cause in the default policy, how the supervisor recognises it, and what it tries.
+
+A signature is a pattern for a fatal message. The patterns are in
+[policies/parts/signatures/](../policies/parts/signatures), and the time limits of the hang rules
+are in [default.yaml](../policies/default.yaml). A ladder is the list of remedies for a cause,
+[tried in order](concepts.md#restart-or-fall-back). A remedy that is on no ladder is there for your
+own policies. If a cause gets a plain restart only when "this launch has served", it counts as
+[a fault in the launch itself](concepts.md#giving-up)."""
 OUTSIDE = "every 20 s for as long as it lasts, as the cause is outside the launch"
 RESTARTS = {
     Restart.FIRST: "tried first",

@@ -1,4 +1,4 @@
-"""Writes dashboards/vllm-supervisor.json. Run by `make docs`; see docs/dashboard.md.
+"""Writes dashboards/vllm-supervisor.json. Run by `make docs`; see docs/runbook.md.
 
 No test renders the dashboard, so the logic is in PromQL, which tests can run, and not in Grafana's
 transformations, whose options the SDK does not describe. Each panel has one query.

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A hook that posts the incident to a Slack-style incoming webhook. See docs/hooks.md.
+"""A hook that posts the incident to a Slack-style incoming webhook. See docs/config.md.
 
 It keeps to the standard library of Python 3.8, as the host's Python may be older than ours.
 """

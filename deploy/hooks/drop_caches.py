@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A hook that drops the kernel's caches, for GPUs that share the host's memory. See docs/hooks.md.
+"""A hook that drops the kernel's caches, for GPUs that share the host's memory. See docs/config.md.
 
 Its argument is the kernel's file, which only root can write, or the socket of drop-caches.socket,
 behind which root runs this same program. It keeps to the standard library of Python 3.8.
@@ -46,7 +46,7 @@ def main() -> None:
             drop(path)
     except OSError as error:
         lacks_right = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
-        hint = "; see docs/hooks.md for the right that this needs" if lacks_right else ""
+        hint = "; see docs/config.md for the right that this needs" if lacks_right else ""
         sys.exit(f"{error.filename or path}: {error.strerror}{hint}")
     print(DONE)
 

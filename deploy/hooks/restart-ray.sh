@@ -1,5 +1,5 @@
 #!/bin/sh
-# A hook that restarts Ray on this machine. Its arguments are for `ray start`. See docs/hooks.md.
+# A hook that restarts Ray on this machine. Its arguments are for `ray start`. See docs/config.md.
 #
 # `ray stop` picks processes by name, on the whole machine: every cluster's, and others with such
 # words as monitor.py in their command lines.

@@ -168,7 +168,7 @@ def test_a_probe_that_failed_at_first_is_tried_again():
 
 
 def test_the_manual_lists_exactly_the_metrics_that_there_are():
-    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text()
     exported = set(re.findall(r"# TYPE vllm_supervisor_(?!process_)(\w+)", exposition(World())))
     assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == exported
 

@@ -1,4 +1,4 @@
-"""The recipes of docs/hooks.md: the shipped programs, with the policies as the page gives them."""
+"""The recipes of docs/config.md: the shipped hooks, with the policies as the page gives them."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from vllm_supervisor.simulator.faults import Fault
 
 PROJECT = Path(__file__).parents[3]
 HOOKS = PROJECT / "deploy" / "hooks"
-PAGE = (PROJECT / "docs" / "hooks.md").read_text()
+PAGE = (PROJECT / "docs" / "config.md").read_text()
 SECRET = "T0/B0/secret_part"
 NO_PROXY = {"no_proxy": "*"}
 TRIAL = re.search(r"echo '(.*)'", PAGE)[1]
@@ -32,7 +32,7 @@ echo "$*" >>"$0.calls"
 
 def policy_under(heading, folder):
     """With the page's paths led into the repository and the test's folder."""
-    snippet = re.search(rf"^## {heading}\n.*?```yaml\nversion: 1\n(.*?)```", PAGE, re.S | re.M)[1]
+    snippet = re.search(rf"^### {heading}\n.*?```yaml\nversion: 1\n(.*?)```", PAGE, re.S | re.M)[1]
     assert "/proc" not in snippet.replace("/proc/sys/vm/drop_caches", "")
     places = {
         "/etc/vllm-supervisor/hooks": HOOKS,

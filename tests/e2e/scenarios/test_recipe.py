@@ -1,4 +1,4 @@
-"""docs/recipe.md, step by step."""
+"""The worked example in docs/policy.md, step by step."""
 
 import os
 import re
@@ -11,7 +11,8 @@ from tests.harness import cli
 from tests.integration.simulated import Simulated
 from vllm_supervisor.simulator.faults import Fault
 
-RECIPE = (Path(__file__).parents[3] / "docs" / "recipe.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs" / "policy.md").read_text()
+RECIPE = re.search(r"^## Add a failure of your own\n(.*?)^## ", PAGE, re.DOTALL | re.MULTILINE)[1]
 (POLICY,) = re.findall(r"```yaml\n(.*?)```", RECIPE, re.DOTALL)
 SESSION = "".join(re.findall(r"```console\n(.*?)```", RECIPE, re.DOTALL))
 ASSERTS = Fault(

@@ -192,7 +192,7 @@ ENDLESS = {  # the origin and text of the nth line
 
 @pytest.mark.parametrize("name", ENDLESS)
 def test_memory_does_not_grow_with_the_log(name, monkeypatch):
-    for limit, value in ("MAX_STARTS", 1), ("MAX_ORIGINS", 30), ("MAX_WEIGHT", 40_000):
+    for limit, value in ("MAX_STARTS", 1), ("MAX_ORIGINS", 30), ("MAX_SIZE", 40_000):
         monkeypatch.setattr(log_module, limit, value)
     monkeypatch.setattr(start_module, "MAX_ENGINES", 8)
     reader, held = log_module.LogReader(policy()), []

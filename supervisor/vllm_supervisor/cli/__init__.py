@@ -1,4 +1,4 @@
-"""The command line: one small module for each command.
+"""The command line.
 
 Commands import the heavy packages only when they run, so that `status` starts quickly.
 """
@@ -59,14 +59,14 @@ def _options(
 
 
 def main() -> None:
-    gc.set_threshold(20_000)  # the default spends a good part of our start on finding no garbage
+    gc.set_threshold(20_000)  # by default, needless collections slow down the start
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # logs hold more than ASCII
     try:
         try:
             app(prog_name="vllm-supervisor")
         finally:
-            gc.freeze()  # likewise of our exit
+            gc.freeze()  # a last collection would slow down the exit
             if sys.stdout:
                 sys.stdout.flush()
     except UsageError as error:

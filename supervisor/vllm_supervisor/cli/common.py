@@ -1,7 +1,4 @@
-"""Options and exit codes that commands share.
-
-Requests to the running supervisor, over the socket in its state directory.
-"""
+"""Options and exit codes that commands share, and requests to the running supervisor."""
 
 import getpass
 import json
@@ -28,7 +25,7 @@ StateDir = Annotated[
     typer.Option(
         metavar="DIR",
         envvar="STATE_DIRECTORY",
-        readable=False,  # we give the better message
+        readable=False,  # our own check gives a better message
         help="Where state and incidents are kept.  [default: ~/.local/state/vllm-supervisor]",
     ),
 ]
@@ -39,12 +36,16 @@ PolicyName = Annotated[str, typer.Option("--policy", metavar="FILE|NAME", help=P
 
 
 _TIMEOUT = 5
+AllTargets = Annotated[bool, typer.Option("--all", help="Every target.")]
+Note = Annotated[
+    str | None, typer.Option("--note", metavar="TEXT", help="Why, for the record and for others.")
+]
 
 
-def ask_supervisor(directory: StateDirectory, order: object = None) -> Any:
-    """Its status, or its answer to an order. None if none is running."""
-    body = b"" if order is None else json.dumps(order).encode()
-    line = "GET /api/v1/status" if order is None else "POST /api/v1/control"
+def ask_supervisor(directory: StateDirectory, request: object = None) -> Any:
+    """Send a control request, or else ask for the status. Return None if no supervisor runs."""
+    body = b"" if request is None else json.dumps(request).encode()
+    line = "GET /api/v1/status" if request is None else "POST /api/v1/control"
     try:
         with directory.socket_address() as address, socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_TIMEOUT)
@@ -75,13 +76,9 @@ TargetName = Annotated[
         metavar="[TARGET]", help="Needed if there are several.", autocompletion=complete_target
     ),
 ]
-Every = Annotated[bool, typer.Option("--all", help="Every target.")]
-Note = Annotated[
-    str | None, typer.Option("--note", metavar="TEXT", help="Why, for the record and for others.")
-]
 
 
-def give_order(
+def send_control(
     directory: StateDirectory,
     control: Control,
     target: str | None,
@@ -92,12 +89,12 @@ def give_order(
 ) -> None:
     if every and target is not None:
         raise UsageError("give a target or --all, not both")
-    order = {"control": control, "seconds": seconds, "by": operator(), "note": checked_note(note)}
+    request = {"control": control, "seconds": seconds, "by": operator(), "note": checked_note(note)}
     if (report := ask_supervisor(directory)) is None:
         raise UsageError(f"no supervisor is running in {directory.path}; see --state-dir")
     names, refused = [each["name"] for each in report["targets"]], False
     for name in names if every and names else [choose(target, names)]:
-        reply = ask_supervisor(directory, order | {"target": name})
+        reply = ask_supervisor(directory, request | {"target": name})
         if reply and "plan" in reply:
             print(printable(f"{name}: {reply['plan']}"))
         else:
@@ -128,7 +125,7 @@ def checked_note(note: str | None) -> str | None:
     return note or None
 
 
-def seconds_in(option: str, text: str) -> float:
+def parse_seconds(option: str, text: str) -> float:
     from vllm_supervisor.policy.values import parse_duration
 
     try:

@@ -1,9 +1,4 @@
-"""`reset`: back to the user's own launch, and a full budget.
-
-`hold` and `resume`: keep the supervisor's hands off a server for a while.
-
-`restart`: replace a server without losing the requests that it has.
-"""
+"""The commands that control a target: `hold`, `resume`, `restart` and `reset`."""
 
 import time
 from contextlib import closing
@@ -12,16 +7,16 @@ from typing import Annotated
 import typer
 
 from vllm_supervisor.cli.common import (
-    Every,
+    AllTargets,
     Note,
     StateDir,
     TargetName,
     ask_supervisor,
     checked_note,
     choose,
-    give_order,
     operator,
-    seconds_in,
+    parse_seconds,
+    send_control,
 )
 from vllm_supervisor.model.history import Control, ControlRecord
 from vllm_supervisor.model.states import UsageError
@@ -29,31 +24,35 @@ from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.database import read_histories
 from vllm_supervisor.store.directory import StateDirectory
 
+_DRAIN_HELP = "The longest wait for its requests; 0s for none.  [default: the policy's, 2m]"
+
+_RESET_DONE = "back to the launch as given, with a full budget"
+
 
 def hold(
     target: TargetName = None,
     length: Annotated[
         str, typer.Option("--for", metavar="DURATION", help="Such as 90s, 30m or 1h30m.")
     ] = "30m",
-    every: Every = False,
+    every: AllTargets = False,
     note: Note = None,
     state_dir: StateDir = None,
 ) -> None:
     """Go on watching a target, but neither stop nor relaunch it."""
-    if not (seconds := seconds_in("--for", length)):
+    if not (seconds := parse_seconds("--for", length)):
         raise UsageError("--for must be more than zero; `resume` ends a hold")
     directory = StateDirectory.at(state_dir)
-    give_order(directory, Control.HOLD, target, note, seconds=seconds, every=every)
+    send_control(directory, Control.HOLD, target, note, seconds=seconds, every=every)
 
 
 def resume(
-    target: TargetName = None, every: Every = False, note: Note = None, state_dir: StateDir = None
+    target: TargetName = None,
+    every: AllTargets = False,
+    note: Note = None,
+    state_dir: StateDir = None,
 ) -> None:
     """End a hold."""
-    give_order(StateDirectory.at(state_dir), Control.RESUME, target, note, every=every)
-
-
-_DRAIN_HELP = "The longest wait for its requests; 0s for none.  [default: the policy's, 2m]"
+    send_control(StateDirectory.at(state_dir), Control.RESUME, target, note, every=every)
 
 
 def restart(
@@ -63,11 +62,8 @@ def restart(
     state_dir: StateDir = None,
 ) -> None:
     """Turn a target unready, let its requests finish, and restart it. Its remedies stay."""
-    seconds = None if drain is None else seconds_in("--drain", drain)
-    give_order(StateDirectory.at(state_dir), Control.RESTART, target, note, seconds=seconds)
-
-
-_DONE = "back to the launch as given, with a full budget"
+    seconds = None if drain is None else parse_seconds("--drain", drain)
+    send_control(StateDirectory.at(state_dir), Control.RESTART, target, note, seconds=seconds)
 
 
 def reset(target: TargetName = None, note: Note = None, state_dir: StateDir = None) -> None:
@@ -76,7 +72,7 @@ def reset(target: TargetName = None, note: Note = None, state_dir: StateDir = No
     if ask_supervisor(directory) is None:
         _reset_unsupervised(target, checked_note(note), directory)
     else:
-        give_order(directory, Control.RESET, target, note)
+        send_control(directory, Control.RESET, target, note)
 
 
 def _reset_unsupervised(target: str | None, note: str | None, directory: StateDirectory) -> None:
@@ -103,8 +99,8 @@ def _reset_unsupervised(target: str | None, note: str | None, directory: StateDi
         with closing(Store(directory.database, policy.retention, say)) as store:
             store.save_history(name, afresh(store.histories.get(name, History())))
             store.save_control(
-                ControlRecord(name, time.time(), Control.RESET, _DONE, operator(), note)
+                ControlRecord(name, time.time(), Control.RESET, _RESET_DONE, operator(), note)
             )
         if store.is_behind:
             raise UsageError(f"{name} is not reset, as {directory.database} cannot be written")
-    say(f"{_DONE}; no supervisor is running, so start one")
+    say(f"{_RESET_DONE}; no supervisor is running, so start one")

@@ -1,4 +1,4 @@
-"""`demo`: watch the real daemon save a simulated server."""
+"""The `demo` command, in which the real daemon recovers a simulated server."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def demo() -> None:
     with tempfile.TemporaryDirectory() as folder, _daemon(Path(folder), port) as events:
         for event in events:
             if event.get("state", event["event"]) not in _ROUTINE:
-                event.pop("command", None)  # the simulator's, which says nothing of vLLM
+                event.pop("command", None)  # the simulator's command says nothing about vLLM
                 print(readable_event(event, colour=colour), flush=True)
             if event["event"] == "recovered":
                 break
@@ -85,7 +85,7 @@ def _daemon(folder: Path, port: int) -> Iterator[Iterator[dict[str, Any]]]:
 
 
 def _can_read_stacks() -> bool:
-    """Without that right a spinning rank cannot be named, so the demo freezes one instead."""
+    """Tell whether stacks are readable. If not, a spinning rank cannot be named."""
     import asyncio
 
     from vllm_supervisor.probes.stacks import StackReader

@@ -1,7 +1,4 @@
-"""`incidents`: list the failures, or show one.
-
-`replay`: what another policy would have decided in an incident.
-"""
+"""The commands that read past incidents: `incidents` and `replay`."""
 
 import json
 from typing import Annotated

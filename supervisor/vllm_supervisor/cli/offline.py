@@ -1,7 +1,4 @@
-"""`check`: find the mistakes in policy and config files.
-
-`diagnose`: name what went wrong in a saved log.
-"""
+"""The commands that only read files: `diagnose` and `check`."""
 
 import json
 import os
@@ -24,7 +21,7 @@ if TYPE_CHECKING:
     from vllm_supervisor.policy.schema import Policy
 
 _CHUNK = 2**16
-_BIG = 4 * 2**20  # bytes that take about a second
+_PROGRESS_AFTER = 4 * 2**20  # bytes, which take about a second to read
 
 
 def diagnose(
@@ -63,10 +60,12 @@ def _read(file: str, policy: "Policy") -> LogReport:
 
 
 def _chunks(file: str) -> Iterator[bytes]:
-    """With a progress bar, once there has been enough to wait for."""
+    """Read a file or standard input. On a terminal, show a progress bar once it proves large."""
     with open(0 if file == "-" else file, "rb", buffering=0) as stream:  # noqa: PTH123
         done = 0
-        while (done < _BIG or not sys.stderr.isatty()) and (chunk := stream.read(_CHUNK)):
+        while (done < _PROGRESS_AFTER or not sys.stderr.isatty()) and (
+            chunk := stream.read(_CHUNK)
+        ):
             done += len(chunk)
             yield chunk
         if not chunk:
@@ -90,7 +89,7 @@ def _as_json(report: LogReport) -> str:
 
 
 def _write(text: str) -> None:
-    """Trouble with the output must not end in exit code 1, which means a failure of vLLM's."""
+    """Print the result. A failed write must not exit with 1, which means that vLLM failed."""
     try:
         print(text, flush=True)
     except OSError as error:

@@ -1,7 +1,4 @@
-"""`run`: supervise a server, a container, a pod's, or all that a config file lists.
-
-`place-launcher`: what the init container of a pod runs.
-"""
+"""The `run` command, and `place-launcher`, which a pod's init container runs."""
 
 import os
 import re
@@ -132,23 +129,25 @@ def run(
             Path(policy).absolute(), StateDirectory.at(state_dir).last_good_policy
         )
     source = context.get_parameter_source("state_dir")
-    typed = source is not None and source.name == "COMMANDLINE"
+    is_on_command_line = source is not None and source.name == "COMMANDLINE"
 
     def settings(rules: str | None = policy) -> "Settings":
         """The command line overrules the file, and the file the environment."""
         given = replace(read(rules), watched_policy=watched)
         if given.uses_docker:
             docker_of(given.docker_host)
-        folder = state_dir if typed else given.state_dir or state_dir
+        folder = state_dir if is_on_command_line else given.state_dir or state_dir
         return replace(given, listen=given.listen if listen is None else listen, state_dir=folder)
 
-    ending = asyncio.run(supervise(_first(settings, watched), settings))
-    # All is flushed. Python's own exit would abort if it met a thread inside RE2, as in a reload.
-    os._exit(ending)
+    exit_code = asyncio.run(supervise(_initial_settings(settings, watched), settings))
+    # Output is already flushed. A normal exit would abort if a thread were in RE2, as in a reload.
+    os._exit(exit_code)
 
 
-def _first(settings: Callable[..., "Settings"], watched: "WatchedPolicy | None") -> "Settings":
-    """With the last good copy of a watched policy that has gone bad."""
+def _initial_settings(
+    settings: Callable[..., "Settings"], watched: "WatchedPolicy | None"
+) -> "Settings":
+    """Read the settings. If a watched policy has become invalid, use its last good copy."""
     try:
         return settings()
     except UsageError as error:

@@ -1,4 +1,4 @@
-"""`status`: ask the running supervisor, or else read what the last one left."""
+"""The `status` command, which asks the running supervisor or reads the stored state."""
 
 import json
 import sys
@@ -20,9 +20,9 @@ from vllm_supervisor.report.text import printable, timestamp, wants_colour
 from vllm_supervisor.store.database import Document, read_histories, read_incidents
 from vllm_supervisor.store.directory import StateDirectory
 
-_EVERY = 1  # seconds
+_INTERVAL = 1  # seconds
 
-Look = Callable[[], Document]
+_Fetch = Callable[[], Document]
 
 
 def status(
@@ -35,11 +35,11 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Again each second, until ^C.")] = False,
 ) -> None:
     """Show what is wrong with each target, since when, and what happens next."""
-    look = partial(_report, StateDirectory.at(state_dir), target)
-    report = look()
+    fetch = partial(_report, StateDirectory.at(state_dir), target)
+    report = fetch()
     if watch:
         with suppress(KeyboardInterrupt):
-            (_stream if as_json else _watch)(look)
+            (_stream if as_json else _watch)(fetch)
     elif as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -75,16 +75,16 @@ def _unsupervised(name: str, history: Document, advice: tuple[str, ...]) -> Targ
     )
 
 
-def _stream(look: Look) -> None:
+def _stream(fetch: _Fetch) -> None:
     while True:
         try:
-            print(json.dumps(look()), flush=True)
+            print(json.dumps(fetch()), flush=True)
         except UsageError as error:
             print(f"vllm-supervisor: {printable(str(error))}", file=sys.stderr)
-        time.sleep(_EVERY)
+        time.sleep(_INTERVAL)
 
 
-def _watch(look: Look) -> None:
+def _watch(fetch: _Fetch) -> None:
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -92,18 +92,18 @@ def _watch(look: Look) -> None:
     console = Console(force_terminal=sys.stdout.isatty())
     if not console.is_terminal or console.is_dumb_terminal:
         while True:
-            print(f"{_frame(look)}\n", flush=True)
-            time.sleep(_EVERY)
+            print(f"{_frame(fetch)}\n", flush=True)
+            time.sleep(_INTERVAL)
     with Live(console=console, auto_refresh=False) as live:
         while True:
-            live.update(Text.from_ansi(_frame(look)), refresh=True)
-            time.sleep(_EVERY)
+            live.update(Text.from_ansi(_frame(fetch)), refresh=True)
+            time.sleep(_INTERVAL)
 
 
-def _frame(look: Look) -> str:
-    """A supervisor that stops answering is news, and no reason to stop watching."""
+def _frame(fetch: _Fetch) -> str:
+    """Render one update. If the supervisor does not answer, show that and keep watching."""
     try:
-        text = status_text(look(), colour=wants_colour(sys.stdout))
+        text = status_text(fetch(), colour=wants_colour(sys.stdout))
     except UsageError as error:
         text = printable(str(error))
     return f"{timestamp(time.time())}\n{text}"

@@ -1,1 +1,1 @@
-"""From a log as someone saved it to the lines that the program printed."""
+"""Read a saved log file and recover the lines that the program printed."""

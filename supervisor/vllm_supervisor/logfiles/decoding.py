@@ -94,7 +94,7 @@ def _split(pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
 
 
 def _with_pretty_json_joined(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """`journalctl -o json-pretty` spreads each record over many lines."""
+    """Join the records that `journalctl -o json-pretty` spreads over many lines."""
     held: list[tuple[int, str]] = []
     size = 0
     for line in lines:

@@ -1,7 +1,4 @@
-"""A saved log as clean lines, each with its place in the file, its time and its origin.
-
-Takes lines out of their nested envelopes, and puts together those that came in parts.
-"""
+"""Read a saved log as clean lines, each with its line number, its time and its origin."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,25 +11,26 @@ from vllm_supervisor.logfiles.envelopes import (
     RECORD_START,
     Envelopes,
     json_record,
-    line_by_line,
     repaired,
+    split_after_bars,
+    split_json_record,
     time_of,
-    unglued,
     without_invisibles,
 )
 from vllm_supervisor.logfiles.times import Stamp, Timeline, undated
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.vllm.lines import LineSplitter
 
-_DEEPEST = 6  # envelopes
-_MOST_UNFINISHED = 64  # streams
-_MOST_HELD = 1 << 21  # characters of them all
+LONGEST = LineSplitter.LONGEST  # characters kept of a line
+_MAX_DEPTH = 6  # envelopes around one line
+_MAX_UNFINISHED = 64  # streams with an unfinished line
+_MAX_UNFINISHED_SIZE = 1 << 21  # characters in all unfinished lines
 _QUOTATION = re.compile(r"(?: {0,3}(?:>|&gt;){1,2}(?: |$)){1,8}")
-_NEEDS_A_LOOK = re.compile(rf"{MAY_BE_WRAPPED.pattern}|[ \t]++(?:{RECORD_START.pattern})")
+_MAY_NEED_UNWRAPPING = re.compile(rf"{MAY_BE_WRAPPED.pattern}|[ \t]++(?:{RECORD_START.pattern})")
 _BREAK = re.compile(r"[\r\n]+")
 
 
-class Printed(NamedTuple):
+class _Line(NamedTuple):
     number: int
     text: str
     stamp: Stamp | None = None  # the outermost envelope's, which every line has
@@ -40,29 +38,39 @@ class Printed(NamedTuple):
 
 
 class Unwrapper:
+    """Takes lines out of their nested envelopes, and joins those that came in parts."""
+
     def __init__(self) -> None:
         self._envelopes = Envelopes()
-        self._unfinished: dict[tuple[str | None, str], Printed] = {}
+        self._unfinished: dict[tuple[str | None, str], _Line] = {}
         self._margin = ""  # of an indented paste
-        self._last = Printed(0, "")  # the latest envelope, for the text that continues it
+        self._last = _Line(0, "")  # the latest envelope, for the text that continues it
         self._last_indent = 0
 
-    def unwrap(self, lines: Iterable[tuple[int, str]]) -> Iterator[Printed]:
+    def unwrap(self, lines: Iterable[tuple[int, str]]) -> Iterator[_Line]:
         for number, raw in lines:
             text = without_invisibles(raw.rstrip("\r"))
             if not text:
                 continue
             if number == self._last.number:
-                yield from self._contents(self._last._replace(text=text), _DEEPEST)
-            elif self._margin or self._last_indent or "\r" in text or _NEEDS_A_LOOK.match(text):
-                yield from self._contents(self._placed(number, text), _DEEPEST)
+                yield from self._contents(self._last._replace(text=text), _MAX_DEPTH)
+            elif (
+                self._margin
+                or self._last_indent
+                or "\r" in text
+                or _MAY_NEED_UNWRAPPING.match(text)
+            ):
+                yield from self._contents(self._without_margin(number, text), _MAX_DEPTH)
             else:
-                yield Printed(number, text)
+                yield _Line(number, text)
         while self._unfinished:
-            yield from self._give_up_on_oldest()
+            yield from self._flush_oldest()
 
-    def _placed(self, number: int, text: str) -> Printed:
-        """Without a forum's margin; within the last envelope if indented to hang under it."""
+    def _without_margin(self, number: int, text: str) -> _Line:
+        """Remove a forum's quoting and indentation.
+
+        A line that is indented to hang under the last envelope continues that envelope's message.
+        """
         if quotation := _QUOTATION.match(text):
             text = text[quotation.end() :]
         bare = text.lstrip(" \t")
@@ -72,13 +80,13 @@ class Unwrapper:
         self._last_indent = 0
         if (indent or self._margin) and _starts_a_line(bare):
             self._margin = text[:indent]
-        return Printed(number, text.removeprefix(self._margin))
+        return _Line(number, text.removeprefix(self._margin))
 
-    def _contents(self, line: Printed, depth: int) -> Iterator[Printed]:
+    def _contents(self, line: _Line, depth: int) -> Iterator[_Line]:
         opened = self._envelopes.open(line.text) if depth else None
         if opened:
             stamp, origin = line.stamp or opened.stamp, opened.origin or line.origin
-            self._last = line = Printed(line.number, opened.text, stamp, origin)
+            self._last = line = _Line(line.number, opened.text, stamp, origin)
             self._last_indent = opened.indent or self._last_indent
             if opened.stream is None:
                 yield from self._contents(line, depth - 1)
@@ -86,11 +94,11 @@ class Unwrapper:
                 yield from self._joined(line, opened.stream, opened.is_partial, depth - 1)
         elif "\r" in line.text or "\n" in line.text:
             for part in filter(None, _BREAK.split(line.text)):
-                yield from self._contents(Printed(line.number, part, *line[2:]), depth)
+                yield from self._contents(_Line(line.number, part, *line[2:]), depth)
         else:
             yield line
 
-    def _joined(self, part: Printed, stream: str, more: bool, depth: int) -> Iterator[Printed]:
+    def _joined(self, part: _Line, stream: str, more: bool, depth: int) -> Iterator[_Line]:
         key = part.origin, f"{depth} {stream}"
         first = self._unfinished.pop(key, None)
         line = first._replace(text=first.text + part.text) if first else part
@@ -100,22 +108,28 @@ class Unwrapper:
             self._unfinished[key] = (part if finished else line)._replace(text=rest)
         if finished:
             text = without_invisibles(finished)
-            yield from self._contents(Printed(line.number, text, *line[2:]), depth)
+            yield from self._contents(_Line(line.number, text, *line[2:]), depth)
         while more and self._holds_too_much():
-            yield from self._give_up_on_oldest()
+            yield from self._flush_oldest()
 
     def _holds_too_much(self) -> bool:
         lines = self._unfinished.values()
-        return len(lines) > _MOST_UNFINISHED or sum(len(line.text) for line in lines) > _MOST_HELD
+        return (
+            len(lines) > _MAX_UNFINISHED
+            or sum(len(line.text) for line in lines) > _MAX_UNFINISHED_SIZE
+        )
 
-    def _give_up_on_oldest(self) -> Iterator[Printed]:
+    def _flush_oldest(self) -> Iterator[_Line]:
         line = self._unfinished.pop(next(iter(self._unfinished)))
         return self._contents(line._replace(text=without_invisibles(line.text)), 0)
 
 
 def _starts_a_line(text: str) -> bool:
-    """Whether no program would have indented this. Source code can look like `flags | more`."""
-    for _ in range(_DEEPEST):
+    """Tell whether no program would have indented this text, so that its indent is a margin.
+
+    An envelope without a time is not enough, as source code can look like `flags | more`.
+    """
+    for _ in range(_MAX_DEPTH):
         if RECORD_START.match(text):
             return True
         if not (opened := Envelopes().open(text)):
@@ -126,9 +140,6 @@ def _starts_a_line(text: str) -> bool:
     return False
 
 
-LONGEST = LineSplitter.LONGEST  # characters kept of a line
-
-
 class Entry(NamedTuple):
     number: int  # the line of the unpacked file, as `sed -n Np` counts
     text: str  # what the program printed; never empty
@@ -137,7 +148,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(chunks: Iterable[bytes]) -> Iterator[Entry]:
-    """Streams in bounded memory. Raises UsageError if the input is empty or is not text."""
+    """Yield the lines in bounded memory. Raise UsageError if the input is empty or unreadable."""
     timeline = Timeline()
     is_empty = True
     lines = numbered_lines(decode(chunks))
@@ -152,18 +163,18 @@ def read_entries(chunks: Iterable[bytes]) -> Iterator[Entry]:
 
 
 def _timed_lines(text: str) -> Iterable[tuple[str, str | None]]:
-    """The clean lines in `text`, each with the time that vLLM wrote in it."""
+    """Return the clean lines in `text`, each with the time that vLLM wrote in it."""
     if "{" in text and (record := json_record(text)):
         prefixes, fields = record
         time = time_of(fields)
         if len(text) <= LONGEST or "message" not in fields:
             return ((text, time),)
-        parts = line_by_line(fields, LONGEST - len(prefixes))
+        parts = split_json_record(fields, LONGEST - len(prefixes))
         return ((prefixes + part, time) for part in parts)
     text = repaired(text)
     if header := HEADER.match(text):
         return ((text, header["time"]),)
     if "%" not in text and "it [" not in text:  # no progress bar
         return ((text, None),)
-    lines = unglued(text)
+    lines = split_after_bars(text)
     return ((line, (header := HEADER.match(line)) and header["time"]) for line in lines)

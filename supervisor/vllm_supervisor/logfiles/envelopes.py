@@ -1,8 +1,7 @@
-"""What Docker, Kubernetes, the journal and their like put around a program's line.
+"""Remove what other programs have added to a log line.
 
-Undoes what terminals, forums and word processors do to a line.
-
-Just enough of vLLM's own format to tell where one of its records starts, and when.
+An envelope is the prefix or JSON object that Docker, Kubernetes or the journal puts around a line.
+Terminals, forums and word processors also change the text itself.
 """
 
 import html
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from vllm_supervisor.logfiles.times import Stamp, dated, syslog
 from vllm_supervisor.vllm.lines import LEVEL, PROCESS, TIME
 
+# What terminals, forums and word processors leave in a line.
 _ESCAPE = re.compile(
     r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\r]*+(?:\x07|\x1b\\)|\([B0]|[78=>M])"
 )
@@ -32,87 +32,20 @@ _MARKDOWN_ESCAPE = re.compile(r"(?<!\\)\\([_*\[\]<>])")
 _MARKDOWN_HINT = re.compile(r"(?<!\\)\\_|:\d\d \\\[")  # a regular expression has neither
 _FENCE = re.compile(r"(?:```+|~~~(?=[a-z]))[\w-]*")  # a row of "~" may underline a traceback
 
-
-def without_invisibles(text: str) -> str:
-    """What would hide an envelope: escape sequences and unusual spaces."""
-    if "\x1b" in text:
-        text = _ESCAPE.sub("", text)
-    if _PASTED_ESCAPE_HINT.search(text):
-        text = _PASTED_ESCAPE.sub("", text)
-    if not text.isascii():
-        text = _ZERO_WIDTH.sub("", _ODD_SPACE.sub(" ", text))
-    return text.replace("&nbsp;", " ") if "&" in text else text
-
-
-def repaired(text: str) -> str:
-    """As it was printed. Not for valid JSON, whose strings a straightened quote would end."""
-    if not text.isprintable():
-        text = _CONTROL.sub("", text)
-    if not text.isascii():
-        text = _CURLY_DOUBLE.sub('"', _CURLY_SINGLE.sub("'", text))
-    if "&" in text:
-        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
-    if "\\" in text and _MARKDOWN_HINT.search(text):
-        text = _MARKDOWN_ESCAPE.sub(r"\1", text)
-    if "`" in text or "~" in text:
-        text = "" if _FENCE.fullmatch(text.strip()) else text.removeprefix("```")
-    return text.removesuffix("^M").removesuffix("#015")  # a "\r", after `cat -v` or rsyslog
-
-
+# vLLM's own records and progress bars.
 RECORD_START = re.compile(rf"{PROCESS}|{LEVEL}(?: {TIME} |: )")
 HEADER = re.compile(rf"(?:{PROCESS}){{0,8}}+{LEVEL} {TIME}")
 _PROCESSES = re.compile(rf"(?:{PROCESS}){{0,8}}+")
 _ASCTIME = re.compile(TIME)
-_BAR = re.compile(  # with no quote before it: a quoted bar is somebody's prompt
+_BAR = re.compile(  # a bar after a quotation mark is part of somebody's prompt
     rf"(?:{PROCESS}){{0,8}}+(?!{LEVEL}[ :])[^'\"|]{{0,200}}?\d(?:% ?\||% Completed|it \[)"
 )
 _BAR_END = re.compile(rf"(?:it/s|s/it|B/s)[^\[\]]{{0,80}}+\] *|(?={RECORD_START.pattern})")
 
-
-def unglued(text: str) -> Iterator[str]:
-    """An unfinished progress bar has no line ending, so the next line is printed onto it."""
-    start = 0
-    while (bar := _BAR.match(text, start)) and (end := _BAR_END.search(text, bar.end())):
-        yield text[start : end.end()]
-        start = end.end()
-    yield text[start:]
-
-
-def json_object(text: str) -> dict[str, Any] | None:
-    if not text.startswith("{"):
-        return None
-    try:
-        return dict(json.loads(text))
-    except (ValueError, RecursionError):
-        return None
-
-
-def json_record(text: str) -> tuple[str, dict[str, Any]] | None:
-    """The process prefixes and the fields, if the line is a record in JSON."""
-    prefixes = match[0] if (match := _PROCESSES.match(text)) else ""
-    fields = json_object(text[len(prefixes) :])
-    return (prefixes, fields) if fields else None
-
-
-def time_of(fields: dict[str, Any]) -> str | None:
-    """As a header would show it, since it comes from the same clock."""
-    match = _ASCTIME.match(str(fields.get("asctime")))
-    return match["time"] if match else None
-
-
-def line_by_line(fields: dict[str, Any], longest: int) -> Iterator[str]:
-    """A long record as one for each of its lines: cut short, it would no longer be JSON."""
-    keys = ("asctime", "levelname", "process", "processName")
-    kept = {key: fields[key] for key in keys if len(str(fields.get(key, " " * 80))) < 80}
-    for line in f"{fields['message']}\n{fields.get('exc_info') or ''}".rstrip("\n").split("\n"):
-        while len(record := json.dumps({**kept, "message": line})) > longest and line:
-            line = line[: len(line) // 2]
-        yield record
-
-
-_MOST_REMEMBERED = 1024
+_MAX_PREFIXES = 1024
 _LONGEST_ORIGIN = 320
 
+# The parts of envelopes.
 _DATE = r"\d{4}-\d\d-\d\d"
 _CLOCK = r"\d\d:\d\d:\d\d(?:\.\d{1,9})?"
 _NAME = r"[A-Za-z0-9][\w.-]{0,252}+"
@@ -138,14 +71,84 @@ _DETAILS = re.compile(r"(?:[\w.%/-]{1,128}=[^\s,]{0,256},?){0,32}+ ")
 _SRUN = re.compile(rf" {{0,4}}\d{{1,5}}:{_SPACE}")
 _DOCKER_FIELDS = {"log", "stream", "time", "attrs"}
 
-# How every envelope begins, give or take a margin: one look rules them all out for most lines.
+# Every envelope begins like this, after any margin. For most lines, one match rules them all out.
 MAY_BE_WRAPPED = re.compile(
     r"[ \t]*+(?:[\d\[<{\x1e>&]|[a-z0-9]++-"
     r"|(?!INFO |DEBUG |WARNING |ERROR )[\w.@-]++ ++(?:[|\d]|exited))"
 )
 
 
-class Opened(NamedTuple):
+def without_invisibles(text: str) -> str:
+    """Remove escape sequences and unusual spaces, which would hide an envelope."""
+    if "\x1b" in text:
+        text = _ESCAPE.sub("", text)
+    if _PASTED_ESCAPE_HINT.search(text):
+        text = _PASTED_ESCAPE.sub("", text)
+    if not text.isascii():
+        text = _ZERO_WIDTH.sub("", _ODD_SPACE.sub(" ", text))
+    return text.replace("&nbsp;", " ") if "&" in text else text
+
+
+def repaired(text: str) -> str:
+    """Undo the changes of forums and word processors, such as curly quotes and entities.
+
+    Do not use it on valid JSON, where a straightened quote would end a string.
+    """
+    if not text.isprintable():
+        text = _CONTROL.sub("", text)
+    if not text.isascii():
+        text = _CURLY_DOUBLE.sub('"', _CURLY_SINGLE.sub("'", text))
+    if "&" in text:
+        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+    if "\\" in text and _MARKDOWN_HINT.search(text):
+        text = _MARKDOWN_ESCAPE.sub(r"\1", text)
+    if "`" in text or "~" in text:
+        text = "" if _FENCE.fullmatch(text.strip()) else text.removeprefix("```")
+    return text.removesuffix("^M").removesuffix("#015")  # a "\r", after `cat -v` or rsyslog
+
+
+def split_after_bars(text: str) -> Iterator[str]:
+    """Split off progress bars, which have no line ending and so run into the next line."""
+    start = 0
+    while (bar := _BAR.match(text, start)) and (end := _BAR_END.search(text, bar.end())):
+        yield text[start : end.end()]
+        start = end.end()
+    yield text[start:]
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    if not text.startswith("{"):
+        return None
+    try:
+        return dict(json.loads(text))
+    except (ValueError, RecursionError):
+        return None
+
+
+def json_record(text: str) -> tuple[str, dict[str, Any]] | None:
+    """Return the process prefixes and the fields, if the line is a record in JSON."""
+    prefixes = match[0] if (match := _PROCESSES.match(text)) else ""
+    fields = json_object(text[len(prefixes) :])
+    return (prefixes, fields) if fields else None
+
+
+def time_of(fields: dict[str, Any]) -> str | None:
+    """Return a JSON record's time as a header would show it, since both use the same clock."""
+    match = _ASCTIME.match(str(fields.get("asctime")))
+    return match["time"] if match else None
+
+
+def split_json_record(fields: dict[str, Any], longest: int) -> Iterator[str]:
+    """Yield one record for each line of a long one, which would not be JSON if cut short."""
+    keys = ("asctime", "levelname", "process", "processName")
+    kept = {key: fields[key] for key in keys if len(str(fields.get(key, " " * 80))) < 80}
+    for line in f"{fields['message']}\n{fields.get('exc_info') or ''}".rstrip("\n").split("\n"):
+        while len(record := json.dumps({**kept, "message": line})) > longest and line:
+            line = line[: len(line) // 2]
+        yield record
+
+
+class Unwrapped(NamedTuple):
     """The contents of one envelope, and what was written on it."""
 
     text: str
@@ -159,13 +162,13 @@ class Opened(NamedTuple):
 class Envelopes:
     """Opens one envelope at a time.
 
-    Some prefixes look like ordinary text. Those count once a record of vLLM's has followed them.
+    Some prefixes look like ordinary text. They count only after a vLLM record has followed them.
     """
 
     def __init__(self) -> None:
-        self._proven: set[str] = set()
+        self._confirmed: set[str] = set()
 
-    def open(self, text: str) -> Opened | None:
+    def open(self, text: str) -> Unwrapped | None:
         if not MAY_BE_WRAPPED.match(text):
             return None
         first = text[0]
@@ -180,116 +183,120 @@ class Envelopes:
             return opened or self._compose(text)
         return self._compose(text) or _syslog(text) or self._stern(text)
 
-    def _is_proven(self, prefix: str, rest: str, *, anyway: bool = False) -> bool:
-        if prefix in self._proven:
+    def _is_confirmed(self, prefix: str, rest: str, *, anyway: bool = False) -> bool:
+        if prefix in self._confirmed:
             return True
         if not (anyway or RECORD_START.match(rest) or _ISO.match(rest)):
             return False
-        if len(self._proven) >= _MOST_REMEMBERED:
-            self._proven.clear()
-        self._proven.add(prefix)
+        if len(self._confirmed) >= _MAX_PREFIXES:
+            self._confirmed.clear()
+        self._confirmed.add(prefix)
         return True
 
-    def _iso(self, text: str) -> Opened | None:
+    def _iso(self, text: str) -> Unwrapped | None:
         if not (match := _ISO.match(text)):
             return None
         stamp, fraction, rest = dated(match[1]), match[2] or "", text[match.end() :]
         if cri := _CRI.match(rest):
-            return Opened(rest[cri.end() :], stamp, stream=cri[1], is_partial=cri[2] == "P")
+            return Unwrapped(rest[cri.end() :], stamp, stream=cri[1], is_partial=cri[2] == "P")
         if fraction.startswith(","):  # dmesg --time-format iso
-            return Opened(rest, stamp, "kernel")
+            return Unwrapped(rest, stamp, "kernel")
         if len(fraction) in (0, 7) and match[3] != "Z" and (tagged := _tagged(text, match, stamp)):
             return tagged  # container tools write nanoseconds or "Z"; the journal does neither
         details = _DETAILS.match(rest)
-        if details and self._is_proven(f"details {details[0]}", rest[details.end() :]):
+        if details and self._is_confirmed(f"details {details[0]}", rest[details.end() :]):
             rest = rest[details.end() :]
-        return Opened(rest, stamp)
+        return Unwrapped(rest, stamp)
 
-    def _compose(self, text: str) -> Opened | None:
+    def _compose(self, text: str) -> Unwrapped | None:
         if not (match := _COMPOSE.match(text)):
             exited = _COMPOSE_EXIT.match(text)
-            return Opened(text, origin=exited[1]) if exited else None
+            return Unwrapped(text, origin=exited[1]) if exited else None
         name, node, rest = match[1], match[2], text[match.end() :]
         if node:  # Swarm's SERVICE.SLOT.TASK@NODE; each restart is a new task
-            return Opened(rest, origin=name.rsplit(".", 1)[0])
+            return Unwrapped(rest, origin=name.rsplit(".", 1)[0])
         is_likely = (
-            name not in self._proven
+            name not in self._confirmed
             and bool(
                 _REPLICA.search(name) or ((name.islower() or "-" in name) and _SENTENCE.match(rest))
             )
             and not _TABLE_CELL.match(rest)
         )
-        return Opened(rest, origin=name) if self._is_proven(name, rest, anyway=is_likely) else None
+        return (
+            Unwrapped(rest, origin=name)
+            if self._is_confirmed(name, rest, anyway=is_likely)
+            else None
+        )
 
-    def _stern(self, text: str) -> Opened | None:
+    def _stern(self, text: str) -> Unwrapped | None:
         if not (match := _STERN.match(text)):
             return None
         origin, rest = f"{match[1]}/{match[2]}", text[match.end() :]
-        return Opened(rest, origin=origin) if self._is_proven(origin, rest) else None
+        return Unwrapped(rest, origin=origin) if self._is_confirmed(origin, rest) else None
 
-    def _desktop(self, text: str) -> Opened | None:
+    def _desktop(self, text: str) -> Unwrapped | None:
         match = _DESKTOP.match(text)
-        if match and self._is_proven("Docker Desktop", rest := text[match.end() :]):
-            return Opened(rest, dated(match[1]))
+        if match and self._is_confirmed("Docker Desktop", rest := text[match.end() :]):
+            return Unwrapped(rest, dated(match[1]))
         return None
 
-    def _srun(self, text: str) -> Opened | None:
+    def _srun(self, text: str) -> Unwrapped | None:
         match = _SRUN.match(text)
-        if match and self._is_proven("srun --label", rest := text[match.end() :]):
-            return Opened(rest)
+        if match and self._is_confirmed("srun --label", rest := text[match.end() :]):
+            return Unwrapped(rest)
         return None
 
 
-def _kubectl(text: str) -> Opened | None:
+def _kubectl(text: str) -> Unwrapped | None:
     match = _KUBECTL.match(text)
-    return Opened(text[match.end() :], origin=match[1]) if match else None
+    return Unwrapped(text[match.end() :], origin=match[1]) if match else None
 
 
-def _tagged(text: str, time: re.Match[str], stamp: Stamp | None) -> Opened | None:
-    """The `HOST IDENTIFIER[PID]: ` that follows the time in the journal and in syslog."""
+def _tagged(text: str, time: re.Match[str], stamp: Stamp | None) -> Unwrapped | None:
+    """Parse the `HOST IDENTIFIER[PID]: ` that follows the time in the journal and in syslog."""
     if not (tag := _TAG.match(text, time.end())):
         return None
     has_host = tag.start(1) > tag.start()
     if not (has_host or tag[2] or tag[1] == "kernel"):
         return None
     origin = "systemd" if tag[1] == "init.scope" else tag[1]  # as `-o with-unit` calls it
-    return Opened(text[tag.end() :], stamp, origin, indent=tag.end())
+    return Unwrapped(text[tag.end() :], stamp, origin, indent=tag.end())
 
 
-def _syslog(text: str) -> Opened | None:
+def _syslog(text: str) -> Unwrapped | None:
     if match := _SYSLOG.match(text):
         return _tagged(text, match, syslog(*match.groups()))
     match = _FULL.match(text)
     return _tagged(text, match, dated(match[1], zone=match[2])) if match else None
 
 
-def _unix(text: str) -> Opened | None:
+def _unix(text: str) -> Unwrapped | None:
     match = _UNIX.match(text)
     return _tagged(text, match, Stamp("UTC", float(match[1]))) if match else None
 
 
-def _dmesg(text: str) -> Opened | None:
-    """Also the journal's short-monotonic, which starts the same way."""
+def _dmesg(text: str) -> Unwrapped | None:
+    """Parse a line of dmesg, or of the journal's short-monotonic form, which starts alike."""
     if match := _DMESG_DATE.match(text):
-        return Opened(text[match.end() :], syslog(*match.groups()), "kernel")
+        return Unwrapped(text[match.end() :], syslog(*match.groups()), "kernel")
     if not (match := _UPTIME.match(text)):
         return None
     stamp = Stamp("uptime", float(match[1]))
     tagged = _tagged(text, match, stamp)
     if tagged and text[: tagged.indent].rstrip().endswith(("]:", " kernel:")):
         return tagged
-    return Opened(text[match.end() :], stamp, "kernel")
+    return Unwrapped(text[match.end() :], stamp, "kernel")
 
 
-def _json(text: str) -> Opened | None:
+def _json(text: str) -> Unwrapped | None:
     fields = json_object(text) or json_object(repaired(text)) or {}
     if isinstance(fields.get("log"), str):
         return _container_record(fields)
     return _journal_record(fields) if "MESSAGE" in fields else None
 
 
-def _container_record(fields: dict[str, Any]) -> Opened:
-    """Docker's json-file, or fluent-bit's, which drops the newline of a whole line."""
+def _container_record(fields: dict[str, Any]) -> Unwrapped:
+    """Parse Docker's json-file format, or fluent-bit's, which drops a whole line's newline."""
     text, time = fields["log"], _first_text(fields, "time", "@timestamp", "date")
     stamp = dated(time) if time else _since_epoch(fields.get("date"), per_second=1)
     origin = (_first_text(fields, "container_name") or "").lstrip("/") or None
@@ -300,17 +307,17 @@ def _container_record(fields: dict[str, Any]) -> Opened:
     is_partial = _first_text(fields, "_p", "logtag") == "P" or (
         fields.keys() <= _DOCKER_FIELDS and stream is not None and not text.endswith("\n")
     )
-    return Opened(text.removesuffix("\n"), stamp, origin, stream or "", is_partial)
+    return Unwrapped(text.removesuffix("\n"), stamp, origin, stream or "", is_partial)
 
 
-def _journal_record(fields: dict[str, Any]) -> Opened:
+def _journal_record(fields: dict[str, Any]) -> Unwrapped:
     message = fields["MESSAGE"] or ""  # null if it is long and `--all` was not given
     if isinstance(message, list):  # bytes, if any of them is not printable
         try:
             message = bytes(message).decode(errors="replace")
         except (TypeError, ValueError):
             message = "\n".join(part for part in message if isinstance(part, str))
-    return Opened(
+    return Unwrapped(
         str(message),
         _since_epoch(fields.get("__REALTIME_TIMESTAMP"), per_second=1_000_000),
         _first_text(fields, "CONTAINER_NAME", "SYSLOG_IDENTIFIER", "_COMM", "_SYSTEMD_UNIT"),

@@ -1,4 +1,4 @@
-"""From the times that lines show to seconds that can be subtracted from each other."""
+"""Convert the times that log lines show into seconds that can be subtracted from each other."""
 
 from datetime import date, datetime
 from functools import lru_cache
@@ -7,7 +7,7 @@ from typing import NamedTuple
 _DAY = 86400
 _LEAP_YEAR = 2000
 _LEAP_DAY = 60  # of the year
-_MOST_ORIGINS = 1024
+_MAX_ORIGINS = 1024
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 
 
@@ -20,7 +20,7 @@ class Stamp(NamedTuple):
 
 
 def dated(text: str, zone: str = "local") -> Stamp:
-    """ISO 8601. Without an offset, each name of a zone is a clock of its own."""
+    """Parse an ISO 8601 time. If it has no offset, each zone name counts as a separate clock."""
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
@@ -32,7 +32,7 @@ def dated(text: str, zone: str = "local") -> Stamp:
 
 @lru_cache(maxsize=64)
 def undated(text: str, clock: str = "header") -> Stamp:
-    """`12-31 23:59:00`, with or without a fraction."""
+    """Parse a time without a year, such as `12-31 23:59:00`, with or without a fraction."""
     try:
         at = datetime.fromisoformat(f"{_LEAP_YEAR}-{text}")
     except ValueError:
@@ -43,7 +43,7 @@ def undated(text: str, clock: str = "header") -> Stamp:
 
 @lru_cache(maxsize=64)
 def syslog(month: str, day: str, time: str) -> Stamp | None:
-    """None for a month in another language, which leaves the time to vLLM's header."""
+    """Parse a syslog time. A month in another language gives None, so vLLM's header is used."""
     if month.lower() not in _MONTHS:
         return None
     return undated(f"{_MONTHS.index(month.lower()) + 1:02}-{day:0>2} {time}", "syslog")
@@ -70,18 +70,18 @@ class _Calendar:
 
 
 class Timeline:
-    """One scale for each origin. Where its clock changes, time goes on from where it was."""
+    """Keeps one time scale for each origin. If its clock changes, time goes on without a jump."""
 
     def __init__(self) -> None:
         self._calendars: dict[str, _Calendar] = {}
         self._latest: dict[str | None, tuple[str, float, float]] = {}  # clock, shift, time
-        self._asked: tuple[Stamp, str | None] | None = None
-        self._answer: float | None = None
+        self._last_input: tuple[Stamp, str | None] | None = None
+        self._last_result: float | None = None
 
     def place(self, stamp: Stamp, origin: str | None) -> float | None:
-        if (stamp, origin) != self._asked:  # a busy log has many lines a second
-            self._asked, self._answer = (stamp, origin), self._place(stamp, origin)
-        return self._answer
+        if (stamp, origin) != self._last_input:  # a busy log has many lines a second
+            self._last_input, self._last_result = (stamp, origin), self._place(stamp, origin)
+        return self._last_result
 
     def _place(self, stamp: Stamp, origin: str | None) -> float | None:
         clock, seconds, day_of_year = stamp
@@ -95,6 +95,6 @@ class Timeline:
         if clock != last_clock:
             shift = last - seconds
         self._latest[origin] = clock, shift, seconds + shift
-        if len(self._latest) > _MOST_ORIGINS:
+        if len(self._latest) > _MAX_ORIGINS:
             del self._latest[next(iter(self._latest))]
         return seconds + shift

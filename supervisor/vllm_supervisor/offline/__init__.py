@@ -1,1 +1,1 @@
-"""Judge the past with the live core: a saved log, or an incident's recording."""
+"""Apply the live detection rules to a saved log or to an incident's recording."""

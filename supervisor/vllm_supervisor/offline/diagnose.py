@@ -1,4 +1,4 @@
-"""The verdict on one start in a saved log, and what to try."""
+"""Give the verdict on one start in a saved log, and suggest what to try."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ def conclude(start: Start) -> StartReport:
     stage_known = start.saw_start_up or server.up_at is not None
     report = StartReport(
         verdict,
-        _without_a_cause(start),
+        _reason_without_cause(start),
         stage=server.stage if stage_known else None,
         timeline=start.timeline.phases(),
         vllm_version=server.version,
@@ -45,7 +45,8 @@ def _verdict(start: Start) -> tuple[Verdict, Diagnosis | None]:
         name = diagnose_stall if signature else diagnose_hang
         return Verdict.HUNG, name(server, hang, now)
     if not all(
-        _went_on(start, error) for error in errors_of(server.engines.values(), Trust.UNTRUSTED)
+        _recovered_from(start, error)
+        for error in errors_of(server.engines.values(), Trust.UNTRUSTED)
     ):
         return Verdict.FAILED, _failure(start)
     if guess := _guess(start):
@@ -53,8 +54,8 @@ def _verdict(start: Start) -> tuple[Verdict, Diagnosis | None]:
     return (Verdict.INCONCLUSIVE if server.up_at is None else Verdict.HEALTHY), None
 
 
-def _went_on(start: Start, error: ErrorLine) -> bool:
-    """Whether the server got over an error that tokens, ten seconds on, have not cleared."""
+def _recovered_from(start: Start, error: ErrorLine) -> bool:
+    """Tell whether the server got over an error that later tokens (10 s on) have not cleared."""
     server, latest, line = start.server, start.latest, error.quote.line
     if error.trust is Trust.UNTRUSTED:  # a dead engine shows in each request's error
         return not error.final or line < max(latest.refusal, latest.tokens)
@@ -72,7 +73,7 @@ def _went_on(start: Start, error: ErrorLine) -> bool:
 
 
 def _failure(start: Start) -> Diagnosis:
-    """What the API server passes on of the engine's error counts where nothing else is known."""
+    """Diagnose a failure, using errors that the API server relays only if nothing else is known."""
     server, now = start.server, start.timeline.now
     diagnosis = diagnose_errors(server, now, Trust.PLAUSIBLE)
     if diagnosis.signature or own_exceptions(errors_of(server.engines.values())):
@@ -90,10 +91,10 @@ def _guess(start: Start) -> Diagnosis | None:
     diagnosis = diagnose_stall(server, match, start.timeline.now)
     if match.rule.when.limits or match.rule.when.shm_warnings:
         return replace(diagnosis, reason=f"{diagnosis.reason}, and there the log ends")
-    return replace(diagnosis, reason=_without_a_cause(start))
+    return replace(diagnosis, reason=_reason_without_cause(start))
 
 
-def _without_a_cause(start: Start) -> str:
+def _reason_without_cause(start: Start) -> str:
     server, stopped = start.server, start.asked_to_stop
     if server.up_at is not None:
         did = "served" if start.latest.tokens else "came up"
@@ -108,15 +109,15 @@ def _with_cause(report: StartReport, diagnosis: Diagnosis, start: Start) -> Star
     server, policy = start.server, start.server.policy
     cause = policy.treatment(diagnosis.cause, diagnosis.signature)
     rungs = open_rungs(cause.ladder_at(diagnosis.stage), diagnosis.numbers, start.command, policy)
-    shown = start.stalls.witnesses if server.up_at is not None else [start.phase_line]
-    witnesses = tuple(replace(quote, text=server.clean(quote.text)) for quote in shown if quote)
+    shown = start.stalls.evidence if server.up_at is not None else [start.phase_line]
+    evidence = tuple(replace(quote, text=server.clean(quote.text)) for quote in shown if quote)
     return replace(
         report,
         reason=diagnosis.reason,
         cause=diagnosis.cause,
         summary=cause.summary,
         ranks=diagnosis.ranks,
-        evidence=diagnosis.quotes or witnesses,
+        evidence=diagnosis.quotes or evidence,
         remedies=tuple(_suggestion(name, change, start) for name, change in rungs),
         advice=cause.advice,
         restart_helps=cause.restart_helps(diagnosis.stage) if report.stage else None,

@@ -1,9 +1,4 @@
-"""One start of a server in a saved log. Its own lines stand in for the probes.
-
-The clock of one start in a saved log, and how long each of its phases took.
-
-Follow a stall in a saved log, where lines of statistics stand in for the metrics.
-"""
+"""Follow one start of a server in a saved log, where its own lines stand in for the probes."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -27,10 +22,19 @@ from vllm_supervisor.vllm.metrics import MAX_ENGINES
 from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import Flags, flags_in, launch_with, topology_of
 
-_LATEST_LINE = 300  # seconds; further back it is another clock, or another excerpt
+_MAX_LATENESS = 300  # seconds; an older line is from another clock or another excerpt
+
+_SURELY_UP = {"statistics", "response"}
+_LIKELY_UP = {"ignore", "request_error", "hold"}  # a warm-up can print these too
+_SIGNS_OF_A_SERVER = {"phase", "raised", "start", "statistics", "shm_warning"}
+_SIGNS_OF_VLLM = {"signature", "listening"}
+_VLLM_FRAME = re.compile(r"/vllm/.*\.(py|so)\b")
+_VLLM_NAME = re.compile(r"\bvllm\.[a-z]+\.|EngineCore|Engine core|EngineDead|POST /v1/")
 
 
 class PhaseClock:
+    """Keeps the time of one start, and how long each of its phases took."""
+
     def __init__(self) -> None:
         self.now = 0.0  # seconds since the first line that shows a time
         self.stopped = False
@@ -42,11 +46,11 @@ class PhaseClock:
         self._seconds: dict[str, float] = {}
 
     def move_to(self, time: float | None) -> None:
-        """A line that comes late turns no clock back."""
+        """Advance the clock. A line that arrives late does not turn it back."""
         if time is None:
             return
         passed = 0 if self._latest is None else time - self._latest
-        if -_LATEST_LINE < passed < 0:
+        if -_MAX_LATENESS < passed < 0:
             return
         self._latest, passed = time, max(passed, 0)
         if not self.stopped:
@@ -57,36 +61,38 @@ class PhaseClock:
             self.since_stop += passed
 
     def enter(self, phase: str, line: int) -> None:
-        """A phase that comes again, as with several engines, adds to its time."""
+        """Begin a phase. If it comes again, as with several engines, its times are added up."""
         if phase != self._phase:
-            self._settle()
+            self._add_elapsed()
             self._phase = phase
             self._lines.setdefault(phase, line)
 
     def phases(self) -> tuple[PhaseTiming, ...]:
-        self._settle()
+        self._add_elapsed()
         timed = self._latest is not None
         return tuple(
             PhaseTiming(phase, line, round(self._seconds[phase], 3) if timed else None)
             for phase, line in self._lines.items()
         )
 
-    def _settle(self) -> None:
+    def _add_elapsed(self) -> None:
         if self._phase:
             self._seconds[self._phase] = self._seconds.get(self._phase, 0) + self.now - self._began
         self._began = self.now
 
 
-class Stalls:
+class StallTracker:
+    """Follows a stall, with lines of statistics standing in for the metrics."""
+
     def __init__(self, server: ServerState) -> None:
-        self.witnesses: list[Quote] = []  # the first line of statistics in this stall, the latest
+        self.evidence: list[Quote] = []  # this stall's first and latest lines of statistics
         self._server = server
         self._cache_usage: dict[int, float] = {}
         self._matched: tuple[Match, Stall, float | None] | None = None
 
     @property
     def hang(self) -> Match | None:
-        """The first rule that matched, as for a live server; unless the stall has ended since."""
+        """The first hang rule that matched, or None if the stall has ended since."""
         if self._matched is None:
             return None
         match, stall, explained_at = self._matched
@@ -95,7 +101,7 @@ class Stalls:
 
     def note_tokens(self, engine: EngineState, now: float) -> None:
         self._server.set_held(now, False)
-        engine.busy_since, self.witnesses = None, []
+        engine.busy_since, self.evidence = None, []
 
     def note_no_tokens(
         self, engine: EngineState, now: float, statistics: Mapping[str, str], quote: Quote
@@ -110,16 +116,16 @@ class Stalls:
         if not any(whole_number(statistics.get(name)) for name in ("running", "waiting")):
             engine.busy_since = None
         elif engine.busy_since is None or prefilling:
-            engine.busy_since, self.witnesses = now, [quote]
+            engine.busy_since, self.evidence = now, [quote]
         else:
-            self.witnesses[1:] = [quote]
+            self.evidence[1:] = [quote]
             self.judge([engine], now, has_metrics=True)
 
     def note_success(self, now: float, before: int, resumed: int) -> None:
-        """For a server without statistics: two answers that resume as the warnings end.
+        """Without statistics, count two responses after the last warning as progress.
 
-        Those that went on between the warnings prove nothing, as a streaming request is answered
-        before its first token. `before` and `resumed` are the lines of the two before this one.
+        Responses between the warnings prove nothing, because a streaming request is answered before
+        its first token. `before` and `resumed` are the line numbers of the two previous responses.
         """
         for engine in self._server.engines.values():
             runs = engine.stall.shm_warnings.values()
@@ -135,7 +141,7 @@ class Stalls:
     def judge(
         self, engines: Iterable[EngineState], now: float, *, has_metrics: bool = False
     ) -> None:
-        """Call it only for a line that shows the stall: an idle server is silent too."""
+        """Apply the hang rules. Call it only on a sign of a stall, as idling is silent too."""
         server = self._server
         if server.up_at is None or self.hang:
             return
@@ -146,26 +152,18 @@ class Stalls:
             self._matched = match, stall, stall.explained_at
 
 
-_SURELY_UP = {"statistics", "response"}
-_LIKELY_UP = {"ignore", "request_error", "hold"}  # a warm-up can print these too
-_SIGNS_OF_A_SERVER = {"phase", "raised", "start", "statistics", "shm_warning"}
-_SIGNS_OF_VLLM = {"signature", "listening"}
-_OWN_FRAME = re.compile(r"/vllm/.*\.(py|so)\b")
-_NAMED = re.compile(r"\bvllm\.[a-z]+\.|EngineCore|Engine core|EngineDead|POST /v1/")
-
-
 @dataclass
-class Latest:
-    """The numbers of the last lines that show the server going on."""
+class LatestLines:
+    """The numbers of the last lines that show the server still working."""
 
-    ordinary: int = 0  # start-up went about its work
+    ordinary: int = 0  # an ordinary line of start-up
     tokens: int = 0
     refusal: int = 0
     successes: tuple[int, int] = (0, 0)
 
 
-def blank_views(policy: Policy) -> Callable[[], ServerState]:
-    """Of a launch of which nothing is known yet."""
+def blank_states(policy: Policy) -> Callable[[], ServerState]:
+    """Return a factory for the state of a server of which nothing is known yet."""
     unknown = Command(Launch(("vllm",)), policy.command_line)
     return partial(
         ServerState, policy, topology_of(unknown), Redactor(unknown, policy), launched_at=0
@@ -173,17 +171,23 @@ def blank_views(policy: Policy) -> Callable[[], ServerState]:
 
 
 class Start:
+    """One start of a server, built up from its log lines."""
+
     def __init__(self, server: ServerState, origin: str | None, first_line: int) -> None:
         self.server, self.origin = server, origin
         self.first_line = self.last_line = first_line
-        self.timeline, self.stalls, self.latest = PhaseClock(), Stalls(self.server), Latest()
+        self.timeline, self.stalls, self.latest = (
+            PhaseClock(),
+            StallTracker(self.server),
+            LatestLines(),
+        )
         self.is_server = False  # it prints what only vLLM prints
-        self.is_vllm = False  # that, or it may be a piece of vLLM's log
+        self.is_vllm = False  # it is a server, or may be an excerpt of a vLLM log
         self.engines_started: set[str | None] = set()  # by the name in the prefix
         self.openings: set[str] = set()  # the kinds of first line seen
         self.phase_line: Quote | None = None  # the last that showed where start-up is
         self._flags: Flags = {}
-        self._sized_by: tuple[object, ...] = ()  # what the topology was last worked out from
+        self._topology_inputs: tuple[object, ...] = ()  # what the topology was last worked out from
 
     @property
     def command(self) -> Command:
@@ -211,7 +215,7 @@ class Start:
 
     @property
     def _prints_no_statistics(self) -> bool:
-        """Then no token will ever show."""
+        """Whether statistics are turned off, in which case the log never shows a token."""
         return "--disable-log-stats" in self._flags
 
     def read(self, number: int, classified: ClassifiedLine) -> None:
@@ -219,11 +223,11 @@ class Start:
         self.last_line = max(self.last_line, number)
         if not self.is_server:
             self._recognise(classified)
-        if self.asked_to_stop and not self._fails_at_first_hand(classified):
+        if self.asked_to_stop and not self._is_own_failure(classified):
             return
         server.line_count = number
         if server.up_at is None:
-            self._join_while_serving(kinds)
+            self._detect_serving(kinds)
         if "success" in kinds:
             if self._prints_no_statistics:
                 self.stalls.note_success(self.timeline.now, *self.latest.successes)
@@ -233,8 +237,11 @@ class Start:
         if classified.voice is not Origin.CLIENT:
             self._take_in(number, classified)
 
-    def _fails_at_first_hand(self, classified: ClassifiedLine) -> bool:
-        """Deaths and lost peers are part of a stop. Other errors may have been saved late."""
+    def _is_own_failure(self, classified: ClassifiedLine) -> bool:
+        """Tell whether a line after a request to stop still counts as a failure.
+
+        Deaths and lost peers are part of a stop. Other errors may just have been saved late.
+        """
         policy = self.server.policy
         signature = policy.signatures.get(classified.kinds.get("signature", ""))
         if signature is None or "failed" in classified.kinds:
@@ -244,12 +251,12 @@ class Start:
     def _recognise(self, classified: ClassifiedLine) -> None:
         line, kinds = classified.line, classified.kinds.keys()
         self.is_server = bool(line.place or line.name or kinds & _SIGNS_OF_A_SERVER)
-        self.is_server |= bool(_OWN_FRAME.search(line.text))
-        if self.is_server or kinds & _SIGNS_OF_VLLM or _NAMED.search(line.text):
+        self.is_server |= bool(_VLLM_FRAME.search(line.text))
+        if self.is_server or kinds & _SIGNS_OF_VLLM or _VLLM_NAME.search(line.text):
             self.is_vllm = True
 
-    def _join_while_serving(self, kinds: Mapping[str, str]) -> None:
-        """The excerpt begins after the server came up, or uvicorn's word of that is missing."""
+    def _detect_serving(self, kinds: Mapping[str, str]) -> None:
+        """Notice that the server is up, in a log that lacks uvicorn's line that says so."""
         if self.saw_start_up:
             engine_is_ready = self.server.furthest_phase == len(self.server.policy.phases)
             if kinds.keys() & _SURELY_UP or (engine_is_ready and "shm_warning" in kinds):
@@ -262,10 +269,10 @@ class Start:
 
     def _take_in(self, number: int, classified: ClassifiedLine) -> None:
         server, line, kinds = self.server, classified.line, classified.kinds
-        own_words = classified.voice is Origin.SERVER or server.up_at is None
-        for (kind, name), groups in classified.meanings if own_words else ():
+        from_server = classified.voice is Origin.SERVER or server.up_at is None
+        for (kind, name), groups in classified.meanings if from_server else ():
             self._interpret(kind, name, groups, Quote(number, line.text))
-        if own_words and "engine_start" in kinds and len(self.engines_started) <= MAX_ENGINES:
+        if from_server and "engine_start" in kinds and len(self.engines_started) <= MAX_ENGINES:
             self.engines_started.add(line.name)
         members = server.members
         note_name(server, line)  # first, so that an error finds its engine
@@ -276,7 +283,7 @@ class Start:
             self._learn_topology()
         if server.up_at is None:
             self._follow_start_up(number, classified)
-        elif own_words and ("tokens" in kinds or "shm_warning" in kinds):
+        elif from_server and ("tokens" in kinds or "shm_warning" in kinds):
             self.timeline.enter(server.stage.value, number)
             if "shm_warning" in kinds:
                 self.stalls.judge(server.engines_of(server.author(line)), self.timeline.now)
@@ -329,8 +336,8 @@ class Start:
     def _learn_topology(self) -> None:
         server = self.server
         known = self._flags, len(server.settings), len(server.switches), server.version
-        if known != self._sized_by:
-            self._sized_by = known
+        if known != self._topology_inputs:
+            self._topology_inputs = known
             topology = replace(topology_of(self.command), all_local=False)
             if topology != server.topology:
                 server.topology = topology

@@ -1,9 +1,4 @@
-"""Tell apart the starts of a server in a log that is still being written.
-
-Roughly how much memory a start holds. Each part has a bound, but they multiply.
-
-Tell apart the programs in a saved log, and the starts of each.
-"""
+"""Split a log into the programs that wrote it and the starts of each."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -22,13 +17,22 @@ from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.logfiles.entries import Entry
 from vllm_supervisor.model.diagnosis import CoreCause, LogReport, StartReport, Verdict
 from vllm_supervisor.offline.diagnose import conclude
-from vllm_supervisor.offline.launch import Start, blank_views
+from vllm_supervisor.offline.launch import Start, blank_states
 from vllm_supervisor.policy.schema import Policy
 
-OVERHEAD = 1000  # bytes for a process, an engine or an error, apart from its text
+_OVERHEAD = 1000  # bytes for a process, an engine or an error, apart from its text
+
+MAX_STARTS = 200  # the latest are listed
+MAX_ORIGINS = 256
+MAX_SIZE = 32 << 20  # bytes, of all open starts
+_SYSTEM_ORIGINS = {"systemd", "kernel"}  # their lines are about whichever server is running
+_LONGEST_STOP = 120  # seconds, after which a line is no longer part of a stop
+_BEGINNINGS = {"start", "engine_start", "listening"}
+_SEVERITY = [Verdict.INCONCLUSIVE, Verdict.HEALTHY, Verdict.HUNG, Verdict.FAILED]
 
 
-def weight_of(server: ServerState) -> int:
+def _size_of(server: ServerState) -> int:
+    """Estimate the bytes that a start holds. Each part has a limit, but the limits multiply."""
     engines = server.engines.values()
     warnings = (each for engine in engines for each in engine.stall.shm_warnings.values())
     quotes = [error.quote for error in errors_of(engines, Trust.UNTRUSTED)]
@@ -37,41 +41,34 @@ def weight_of(server: ServerState) -> int:
         *server.last_lines.values(), server.bars.values(), (quote.text for quote in quotes)
     )
     objects = len(server.last_lines) + len(engines) + len(quotes) + len(server.line_shapes) // 16
-    return OVERHEAD * objects + sum(map(str.__sizeof__, texts))
-
-
-MAX_STARTS = 200  # the latest are listed
-MAX_ORIGINS = 256
-MAX_WEIGHT = 32 << 20  # bytes, of all open starts
-_ABOUT_OTHERS = {"systemd", "kernel"}  # their lines are about whichever server is running
-_LONGEST_STOP = 120  # seconds, after which a line is no longer part of it
-_BEGINNINGS = {"start", "engine_start", "listening"}
-_GRAVITY = [Verdict.INCONCLUSIVE, Verdict.HEALTHY, Verdict.HUNG, Verdict.FAILED]
+    return _OVERHEAD * objects + sum(map(str.__sizeof__, texts))
 
 
 class LogReader:
+    """Reads a saved log entry by entry, and reports on every start in it."""
+
     def __init__(self, policy: Policy) -> None:
-        self._blank_view = blank_views(policy)
+        self._blank_state = blank_states(policy)
         self._open: dict[str | None, Start] = {}  # by origin
         self._origin: str | None = None
-        self._server: Start | None = None  # that spoke last
+        self._server: Start | None = None  # the server that printed last
         self._closed: deque[StartReport] = deque(maxlen=MAX_STARTS)
         self._closed_count = 0
-        self._unweighed = 0  # bytes that the latest lines may have added
+        self._unmeasured = 0  # bytes that the latest lines may have added
 
     def read(self, entry: Entry) -> None:
-        self._unweighed += OVERHEAD + entry.text.__sizeof__()
-        if self._unweighed > MAX_WEIGHT // 2:
-            self._lighten()
-        if entry.origin in _ABOUT_OTHERS and self._server:
-            self._read_about(self._server, entry)
+        self._unmeasured += _OVERHEAD + entry.text.__sizeof__()
+        if self._unmeasured > MAX_SIZE // 2:
+            self._trim()
+        if entry.origin in _SYSTEM_ORIGINS and self._server:
+            self._read_system_line(self._server, entry)
             return
         if entry.origin is not None:
             self._origin = entry.origin
         start = self._open.get(self._origin) or self._begin(entry)
         start.timeline.move_to(entry.at)
         for classified in classify(start.server, start.timeline.now, entry.text):
-            if begins_anew(start, classified):
+            if _begins_new_start(start, classified):
                 start = self._begin(entry)
                 start.timeline.move_to(entry.at)
             start.read(entry.number, classified)
@@ -81,7 +78,7 @@ class LogReader:
             _note_companion(self._server, start.origin, entry)
 
     def report(self) -> LogReport | None:
-        """None if nothing in the log comes from vLLM."""
+        """Return the report, or None if nothing in the log comes from vLLM."""
         starts = [s for s in self._open.values() if s.is_server]
         lasts = [conclude(s) for s in starts or self._open.values() if s.is_vllm]
         if not lasts and not self._closed:
@@ -89,29 +86,29 @@ class LogReader:
         lasts = lasts or [self._closed.pop()]
         listed = sorted([*self._closed, *lasts], key=lambda report: report.first_line)
         unlisted = max(self._closed_count - MAX_STARTS, 0)
-        return LogReport(max(lasts, key=_gravity), tuple(listed), unlisted)
+        return LogReport(max(lasts, key=_severity), tuple(listed), unlisted)
 
-    def _read_about(self, start: Start, entry: Entry) -> None:
+    def _read_system_line(self, start: Start, entry: Entry) -> None:
         """Read a line of systemd or the kernel, unless it may be about another service."""
         names = ["vllm", "python", "nvrm", *filter(None, [start.origin])]
         if len(self._open) == 1 or any(name.lower() in entry.text.lower() for name in names):
             for classified in classify(start.server, start.timeline.now, entry.text):
                 start.read(entry.number, classified)
 
-    def _lighten(self) -> None:
-        """The quietest programs first lose their latest lines, and then end where they are."""
-        self._unweighed = 0
+    def _trim(self) -> None:
+        """Free memory: drop the last lines of the quietest programs, then close their starts."""
+        self._unmeasured = 0
         starts = sorted(self._open.values(), key=lambda start: start.last_line)
-        excess = sum(weight_of(start.server) for start in starts) - MAX_WEIGHT
+        excess = sum(_size_of(start.server) for start in starts) - MAX_SIZE
         for start in starts:
             if excess > 0:
-                excess -= weight_of(start.server)
+                excess -= _size_of(start.server)
                 for lines in start.server.last_lines.values():
                     lines.clear()
-                excess += weight_of(start.server)
+                excess += _size_of(start.server)
         for start in starts[:-1]:
             if excess > 0:
-                excess -= weight_of(start.server)
+                excess -= _size_of(start.server)
                 self._close(start.origin)
 
     def _begin(self, entry: Entry) -> Start:
@@ -119,7 +116,7 @@ class LogReader:
         if len(self._open) >= MAX_ORIGINS:
             # A crowd of other programs must not push out the server.
             self._close(min(self._open.values(), key=attrgetter("is_server", "last_line")).origin)
-        start = self._open[self._origin] = Start(self._blank_view(), self._origin, entry.number)
+        start = self._open[self._origin] = Start(self._blank_state(), self._origin, entry.number)
         return start
 
     def _close(self, origin: str | None) -> None:
@@ -129,21 +126,25 @@ class LogReader:
 
 
 def _note_companion(start: Start, origin: str, entry: Entry) -> None:
-    """The view adds up the lines of its logs to order errors. Here all are lines of one file."""
+    """Record a companion program's line under its line number in this file.
+
+    The server's state orders errors by the sum of its logs' line counts. Here all lines come from
+    one file, so the counts are set to add up to the line number.
+    """
     server = start.server
     server.line_count, server.companion_line_counts[origin] = 0, entry.number - 1
     note_companion_line(server, start.timeline.now, origin, entry.text)
     server.companion_line_counts.clear()
 
 
-def _gravity(report: StartReport) -> tuple[bool, int, bool, int]:
-    """Of servers that failed together, the first to say why."""
+def _severity(report: StartReport) -> tuple[bool, int, bool, int]:
+    """Rank the reports. Of servers that failed together, the first to say why ranks highest."""
     explained = report.cause not in (None, CoreCause.UNKNOWN)
     first = -report.evidence[0].line if report.evidence else report.last_line
-    return report.cause is not None, _GRAVITY.index(report.verdict), explained, first
+    return report.cause is not None, _SEVERITY.index(report.verdict), explained, first
 
 
-def begins_anew(start: Start, classified: ClassifiedLine) -> bool:
+def _begins_new_start(start: Start, classified: ClassifiedLine) -> bool:
     server, kinds = start.server, classified.kinds
     if (start.timeline.since_stop or 0) > _LONGEST_STOP:
         return True
@@ -163,20 +164,22 @@ def begins_anew(start: Start, classified: ClassifiedLine) -> bool:
 
 
 class LiveLog:
+    """Tells apart the starts of a server in a log that is still being written."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy  # for the next start
-        self.start = Start(blank_views(policy)(), None, 1)
+        self.start = Start(blank_states(policy)(), None, 1)
 
     def read(self, at: float, lines: Sequence[str]) -> Iterator[tuple[Start, list[str]]]:
-        """The lines, by the start that they belong to."""
+        """Yield the lines, grouped by the start that they belong to."""
         own: list[str] = []
         self.start.timeline.move_to(at)
         for line in lines:
             for classified in classify(self.start.server, self.start.timeline.now, line):
-                if begins_anew(self.start, classified):
+                if _begins_new_start(self.start, classified):
                     if own:
                         yield self.start, own
-                    self.start, own = Start(blank_views(self.policy)(), None, 1), []
+                    self.start, own = Start(blank_states(self.policy)(), None, 1), []
                     self.start.timeline.move_to(at)
                 self.start.read(self.start.last_line + 1, classified)
             own.append(line)

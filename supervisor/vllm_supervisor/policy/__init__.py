@@ -1,1 +1,1 @@
-"""What a policy may say, and how policy files are read, merged and checked."""
+"""Define the keys of policy and config files, and read, merge and check those files."""

@@ -1,6 +1,7 @@
-"""How much YAML is read. A small file can stand for a huge one, by aliases of aliases.
+"""Read files and YAML within limits of size and time.
 
-Read a file that may turn out to be endless, or a pipe that nobody writes to.
+A file may be endless, or a pipe that nobody writes to. A small YAML file can expand to a huge one
+through aliases of aliases.
 """
 
 import errno
@@ -13,13 +14,15 @@ from pathlib import Path
 import yaml
 
 MAX_BYTES = 2**20
-MAX_VALUES = 20_000  # keys among them
+MAX_VALUES = 20_000  # including keys
 MAX_DEPTH = 20
 TOO_LARGE = "larger than the limit of 1 MiB"
 
+PATIENCE = 5  # seconds to wait for a pipe or a terminal to end
+
 
 class Refused(Exception):
-    """Valid YAML, which we do not read."""
+    """The YAML is valid, but exceeds a limit or uses a feature that we do not read."""
 
     def __init__(self, event: yaml.Event, problem: str) -> None:
         self.line = event.start_mark.line + 1 if event.start_mark else 1
@@ -40,7 +43,7 @@ class BoundedLoader(yaml.SafeLoader):
         super().__init__(stream)
         self._total = _Size(values=0)
         self._open: list[tuple[str | None, _Size]] = []  # lists and maps, with their anchors
-        self._anchored: dict[str | None, _Size] = {}
+        self._anchor_sizes: dict[str | None, _Size] = {}
 
     def get_event(self) -> yaml.Event:
         event: yaml.Event = super().get_event()  # type: ignore[no-untyped-call]
@@ -53,7 +56,7 @@ class BoundedLoader(yaml.SafeLoader):
         elif isinstance(event, yaml.AliasEvent):
             if any(anchor == event.anchor for anchor, _ in self._open):
                 raise Refused(event, "an alias stands inside its own anchor")
-            self._finish(None, self._count(event, self._anchored.get(event.anchor, _Size())))
+            self._finish(None, self._count(event, self._anchor_sizes.get(event.anchor, _Size())))
         return event
 
     def _count(self, event: yaml.Event, size: _Size) -> _Size:
@@ -69,18 +72,15 @@ class BoundedLoader(yaml.SafeLoader):
         return size
 
     def _finish(self, anchor: str | None, size: _Size) -> None:
-        self._anchored[anchor] = size
+        self._anchor_sizes[anchor] = size
         for _, outer in self._open[-1:]:
             outer.values += size.values
             outer.characters += size.characters
             outer.levels = max(outer.levels, size.levels + 1)
 
 
-PATIENCE = 5  # seconds, for a pipe or a terminal
-
-
 def read_bounded(path: Path) -> bytes:
-    """More than MAX_BYTES only if the file is too large. Raises OSError."""
+    """Read a file. A result longer than MAX_BYTES means that it is too large. Raises OSError."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         waiting, content, deadline = select.poll(), b"", time.monotonic() + PATIENCE

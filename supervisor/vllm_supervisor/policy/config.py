@@ -1,4 +1,4 @@
-"""The file of `run --config`: which servers to supervise. docs/config.md explains every key."""
+"""Define the file of `run --config`, which lists the targets. docs/config.md explains each key."""
 
 from contextlib import suppress
 from difflib import get_close_matches
@@ -17,9 +17,12 @@ MAX_TARGETS = 1000
 TARGET_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 CONTAINER_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}"
 
+ContainerName = Annotated[str, shaped(CONTAINER_NAME, "a container's name")]
+Label = Annotated[str, shaped(r"[^=\s]+(=.*)?", "a label: write KEY or KEY=VALUE")]
+
 
 def base_url(url: str) -> str:
-    """People often paste the base URL that their client uses, which ends in /v1."""
+    """Check a server's URL. Drop a final /v1, as people often paste their client's base URL."""
     url = url.strip()
     with suppress(ValueError):
         parts = urlsplit(url)
@@ -30,7 +33,10 @@ def base_url(url: str) -> str:
 
 
 def docker_url(address: str) -> str:
-    """An engine on another machine is of no use: its processes and ports are out of reach."""
+    """Check the Docker engine's address.
+
+    An engine on another machine is of no use, because its processes and ports are out of reach.
+    """
     if address.startswith("/"):
         return f"unix://{address}"
     with suppress(ValueError):
@@ -51,10 +57,6 @@ def host_and_port(address: str) -> tuple[str, int]:
 def _listen(address: str) -> str:
     host_and_port(address)
     return address
-
-
-ContainerName = Annotated[str, shaped(CONTAINER_NAME, "a container's name")]
-Label = Annotated[str, shaped(r"[^=\s]+(=.*)?", "a label: write KEY or KEY=VALUE")]
 
 
 class Entry(Section):
@@ -94,7 +96,7 @@ class Config(Section):
 
 
 def is_config(document: Document) -> bool:
-    """Rather than a policy."""
+    """Tell whether a document is a config file rather than a policy."""
     keys = document.data.keys() - {"version"}
     if get_close_matches("targets", keys, cutoff=0.8):
         return True

@@ -1,8 +1,6 @@
-"""YAML read as typed, with the line of every key kept for error messages.
+"""Read a YAML file as it was typed, and keep the line of every key for error messages.
 
 Scalars stay text: YAML would turn the version 0.10 into 0.1, and a variable's `off` into False.
-
-Faults in a file's text, before it has keys and values. Each is a line and a message.
 """
 
 import codecs
@@ -18,7 +16,7 @@ from vllm_supervisor.policy.values import Quoted
 
 LONGEST_VALUE = 32_000  # characters
 
-Fault = tuple[int, str]
+_Fault = tuple[int, str]  # the line and the message of a mistake in the syntax
 
 _TYPOGRAPHY = {
     r"^(?: *|[^#'\"\n]*[:-])\xa0": "a no-break space; use an ordinary one",
@@ -29,14 +27,14 @@ _TYPOGRAPHY = {
 _TAGS = {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
 }
-_A_TAG = "tags are not read; put a value that begins with ! in quotes"
-# In place of PyYAML's words, which are obscure or quote what may be a secret.
+_NO_TAGS = "tags are not read; put a value that begins with ! in quotes"
+# These replace PyYAML's messages, which are obscure or quote what may be a secret.
 _PROBLEMS = {
     r"'\t'": "a tab; use spaces",
     "undefined alias": "an alias without an anchor; put a value that begins with * in quotes",
     "duplicate anchor": "an anchor is set twice; put a value that begins with & in quotes",
-    "tag handle": _A_TAG,
-    "scanning a tag": _A_TAG,
+    "tag handle": _NO_TAGS,
+    "scanning a tag": _NO_TAGS,
     "unknown escape": "a backslash in double quotes; put patterns and paths in 'single quotes'",
     "another document": "a second document; remove this ---",
     "mapping values": "a colon out of place; check the indent, and quote a value that holds ': '",
@@ -45,9 +43,14 @@ _PROBLEMS = {
 }
 _NOTICED_LATE = ("while scanning a simple key", "while scanning a quoted scalar")
 
+_WITH_SECRETS = ("hooks", "targets")  # in their commands and variables
+_NO_VALUE = "has no value; write KEY: VALUE, and quote a value with a comma; `null` removes a key"
 
-def typography_fault(text: str) -> Fault | None:
-    """What a web page or a word processor did to the syntax. YAML would misread it silently."""
+KeyPath = tuple[str | int, ...]
+
+
+def _typography_fault(text: str) -> _Fault | None:
+    """Find damage done by a web page or a word processor, which YAML would silently misread."""
     for pattern, problem in _TYPOGRAPHY.items():
         if found := re.search(pattern, text, re.MULTILINE):
             return text.count("\n", 0, found.end()) + 1, problem
@@ -55,18 +58,18 @@ def typography_fault(text: str) -> Fault | None:
 
 
 class StrictLoader(BoundedLoader):
-    """Our reader would drop a tag from its value in silence."""
+    """Also refuses very long values, and tags, which our reader would silently drop."""
 
     def get_event(self) -> yaml.Event:
         event = super().get_event()
         if (tag := getattr(event, "tag", None)) and tag not in _TAGS:
-            raise Refused(event, _A_TAG)
+            raise Refused(event, _NO_TAGS)
         if isinstance(event, yaml.ScalarEvent) and len(event.value) > LONGEST_VALUE:
             raise Refused(event, f"a key or value may have {LONGEST_VALUE:,} characters at most")
         return event
 
 
-def parser_fault(error: yaml.MarkedYAMLError) -> Fault:
+def _parser_fault(error: yaml.MarkedYAMLError) -> _Fault:
     mark = error.context_mark if error.context in _NOTICED_LATE else error.problem_mark
     return mark.line + 1 if mark else 1, f"not YAML: {_problem(error)}"
 
@@ -78,12 +81,6 @@ def _problem(error: yaml.MarkedYAMLError) -> str:
     begun = error.context_mark
     context = f" ({error.context}, line {begun.line + 1})" if error.context and begun else ""
     return f"{error.problem}{context}; check the indent, and quote a value with punctuation"
-
-
-_WITH_SECRETS = ("hooks", "targets")  # in their commands and variables
-_NO_VALUE = "has no value; write KEY: VALUE, and quote a value with a comma; `null` removes a key"
-
-KeyPath = tuple[str | int, ...]
 
 
 @dataclass(frozen=True, order=True)
@@ -107,7 +104,7 @@ class Mistake:
 
 
 def _shortened(text: str) -> str:
-    """A message may quote a value, and has its advice at the end."""
+    """Cut out the middle of a long message, which may quote a value and ends with its advice."""
     return text if len(text) <= 600 else f"{text[:200]}...{text[-200:]}"
 
 
@@ -116,11 +113,14 @@ def _may_hold_secrets(key: KeyPath) -> bool:
 
 
 def _without_secrets(key: KeyPath) -> KeyPath:
-    """For want of quotes, YAML takes pieces of a command or of a variable's value for keys."""
+    """Shorten a key path that may hold a secret.
+
+    Where quotes are missing, YAML takes pieces of a command or of a variable's value for keys.
+    """
     if not _may_hold_secrets(key):
         return key
-    has_a_fourth = len(key) > 3 and (key[2] == "env" or isinstance(key[3], int))
-    own, rest = key[:2], key[2 : 4 if has_a_fourth else 3]
+    keeps_fourth_part = len(key) > 3 and (key[2] == "env" or isinstance(key[3], int))
+    own, rest = key[:2], key[2 : 4 if keeps_fourth_part else 3]
     return own + tuple(
         re.sub(r"(?s)([^\w.-]).+", r"\1...", p) if isinstance(p, str) else p for p in rest
     )
@@ -141,7 +141,7 @@ class Document:
     places: dict[KeyPath, Place] = field(default_factory=dict)
 
     def mistake(self, key: KeyPath, message: str) -> Mistake:
-        """A mistake at `key`, or at the nearest key above it that was written."""
+        """Return a mistake at `key`, placed at the nearest key that the file really has."""
         written = next(key[:n] for n in range(len(key), -1, -1) if key[:n] in self.places)
         if key[-1:] == (0,) and written != key:  # one value, which stands for a list of one
             key = key[:-1]
@@ -154,17 +154,17 @@ class Document:
 
 
 def read_document(path: Path, *, built_in: bool = False) -> Document:
-    """libyaml is much faster on our own files; for a user's, its messages are poorer."""
+    """Read a file. Only built-in ones use libyaml, which is faster but has poorer messages."""
     loader = yaml.CSafeLoader if built_in and yaml.__with_libyaml__ else StrictLoader
     file = str(path)
     text = _read_text(path)
     try:
-        fault = None if built_in else typography_fault(text)
+        fault = None if built_in else _typography_fault(text)
         root = None if fault else yaml.compose(text, loader)
     except Refused as error:
         fault = error.line, error.problem
     except yaml.MarkedYAMLError as error:
-        fault = parser_fault(error)
+        fault = _parser_fault(error)
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         fault = line, "not YAML: it holds a control character; save it as plain UTF-8 text"

@@ -1,4 +1,4 @@
-"""What is wrong with a merged policy, in words that say how to put it right."""
+"""Describe the mistakes in a policy or config file, in words that say how to correct them."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -12,13 +12,13 @@ from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.policy.document import Document, KeyPath, Mistake
 from vllm_supervisor.policy.schema import Policy
 
-MAX_MISTAKES = 50  # that are listed; each suggestion takes a search
-_MOST_CHOICES = 500
-_A_MAP = "expected keys and values, each as KEY: VALUE"
-_PLAIN_WORDS = {
+MAX_MISTAKES = 50  # no more are listed, because each suggestion takes a search
+_MAX_CHOICES = 500
+_EXPECTED_MAP = "expected keys and values, each as KEY: VALUE"
+_MESSAGES = {
     "missing": "this key is required",
-    "dict_type": _A_MAP,
-    "model_type": _A_MAP,
+    "dict_type": _EXPECTED_MAP,
+    "model_type": _EXPECTED_MAP,
     "tuple_type": "expected a list",
     "string_type": "expected a single value; put it in quotes if it is meant as text",
     "bool_parsing": "expected true or false",
@@ -35,7 +35,7 @@ Schemas = Mapping[str, type[BaseModel]]
 
 
 def suggestion(word: object, choices: Collection[str]) -> str:
-    choices = list(choices)[-_MOST_CHOICES:]  # the user's own come last
+    choices = list(choices)[-_MAX_CHOICES:]  # the user's own come last
     if nearest := get_close_matches(str(word).lower(), choices, n=1, cutoff=0.55):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {', '.join(choices)}" if choices else "there is none to choose from"
@@ -77,11 +77,11 @@ def _describe(problem: ErrorDetails) -> str:
         case "value_error":
             return str(problem["ctx"]["error"])
         case kind:
-            return _PLAIN_WORDS.get(kind, problem["msg"].replace("Input should", "must"))
+            return _MESSAGES.get(kind, problem["msg"].replace("Input should", "must"))
 
 
 def valid_keys(key: KeyPath, schema: type[BaseModel] = Policy) -> list[str]:
-    """The fixed keys of the section at `key`; none where the user chooses the keys."""
+    """Return the fixed keys of the section at `key`, or none if the user chooses the keys."""
     kind: object = schema
     for part in key:
         if get_origin(kind) is dict:
@@ -96,7 +96,7 @@ def valid_keys(key: KeyPath, schema: type[BaseModel] = Policy) -> list[str]:
 
 
 def size_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
-    """Compiles the sets of patterns now, rather than at the first log line."""
+    """Compile the pattern sets, so that one that is too large fails before the first log line."""
     sets: dict[str, Callable[[], object]] = {
         "signatures": lambda: policy.line_meanings,
         "frames": lambda: policy.frames.meanings,
@@ -110,7 +110,7 @@ def size_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
 
 
 def reference_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
-    """Names that lead nowhere."""
+    """Find references to causes, remedies, phases and groups that do not exist."""
     for core in CoreCause:
         if core not in policy.causes:
             yield document.mistake(("causes", core.value), "every policy must define this cause")
@@ -132,7 +132,7 @@ def reference_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
 
 
 def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
-    """Each use of an id: its kind, the id, and where it stands."""
+    """Yield each use of an id: its kind, the id, and the key that holds it."""
 
     def listed(kind: str, names: Iterable[str], *key: str) -> list[tuple[str, str, KeyPath]]:
         return [(kind, name, (*key, index)) for index, name in enumerate(names)]

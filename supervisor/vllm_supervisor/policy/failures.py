@@ -26,7 +26,7 @@ from vllm_supervisor.policy.values import (
 
 
 class Restart(StrEnum):
-    """When an unchanged restart is worth its minutes."""
+    """Says when a restart without any change is worth the time that it takes."""
 
     FIRST = "first"
     ONCE = "once"
@@ -44,7 +44,7 @@ class Signature(Section):
     echo: bool = False
     companion: bool = False
     second_hand: bool = False
-    # In place of the cause's own.
+    # These override the cause's keys of the same names.
     restart: Restart | None = None
     outside: bool | None = None
     ladder: Ids | None = None
@@ -95,7 +95,7 @@ class Cause(Section):
 
 
 class Formula(Section):
-    """A new value for a setting, from its present one or from the error message."""
+    """Computes a new value for a setting, from its present one or from the error message."""
 
     captured: str | None = None
     multiply: Annotated[float, Field(gt=0)] = 1
@@ -168,7 +168,7 @@ class Remedy(Section):
 
     @property
     def settings(self) -> tuple[str, ...]:
-        """Everything that it touches."""
+        """The names of all settings that the remedy changes."""
         additions = self.also_since.values()
         added = (name for each in additions for name in (*each.flags, *each.env, *each.remove_env))
         return (*self.fixed_change.settings(), *self.compute, *added)

@@ -1,4 +1,4 @@
-"""The sections of a policy that say what vLLM looks like from outside."""
+"""The sections of a policy that describe vLLM's logs, stacks, processes, API and flags."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(one_or_more)]
 
 
 class Logs(Section):
-    """What lines mean. The field names are the meanings."""
+    """Patterns for log lines. The name of each field is what a matching line means."""
 
     ignore: Patterns
     request_error: Patterns
@@ -52,7 +52,7 @@ class Logs(Section):
     raised: Patterns
     failed: Patterns
     exception: Patterns
-    # For saved logs, where no probe tells these.
+    # The rest are for saved logs, where no probe can supply these facts.
     start: Patterns
     engine_start: Patterns
     arguments: Patterns
@@ -65,7 +65,7 @@ class Logs(Section):
 
 
 class Frames(Section):
-    """What it means to find a frame, written as FILE:FUNCTION, on a stack."""
+    """Patterns for stack frames, written as FILE:FUNCTION, grouped by what they mean."""
 
     work: Patterns
     outside: Patterns = {}
@@ -130,7 +130,7 @@ class Canary(Section):
 
     @cached_property
     def digest(self) -> str:
-        """Histories store it, so that an edited canary does not count as one that has worked."""
+        """A hash that histories store, so that an edited canary does not count as having worked."""
         request = [self.path, self.body, self.audio, self.answer]
         return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
 

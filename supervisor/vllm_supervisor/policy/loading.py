@@ -25,10 +25,7 @@ MAX_FILES = 32
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries policies/ inside the package; in a checkout it is at the top.
-BUILT_IN = next(
-    (folder for folder in [_PACKAGE / "policies"] if folder.is_dir()),
-    _PACKAGE.parents[1] / "policies",
-)
+BUILT_IN = (_PACKAGE if (_PACKAGE / "policies").is_dir() else _PACKAGE.parents[1]) / "policies"
 
 
 def load_policy(name_or_path: str = "default", folder: Path = Path()) -> Policy:
@@ -36,7 +33,7 @@ def load_policy(name_or_path: str = "default", folder: Path = Path()) -> Policy:
 
 
 def read_policy(path: Path, files: set[Path]) -> tuple[Policy, dict[str, object]]:
-    """With its keys, merged. Adds each file that it reads to `files`, also if it then fails."""
+    """Return a policy and its merged keys. Add each file read to `files`, even on failure."""
     documents: dict[Path, Document] = {}
     _collect(path, documents, (), files)
     merged = Document()

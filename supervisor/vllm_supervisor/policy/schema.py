@@ -1,8 +1,6 @@
-"""A whole policy. docs/policy.md explains every key; the default values live in policies/.
+"""Define a whole policy. docs/policy.md explains every key; the defaults are in policies/.
 
 A key that is added to format 1 needs a default here too, for policies that extend nothing.
-
-The user's own commands, to run at the turning points of an incident.
 """
 
 import re
@@ -48,6 +46,9 @@ _NOT_A_PROGRAM = {
     r"[^/\s]+\s|.*\s-": "the program and its arguments are one word; separate them",
 }
 
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Factor = Annotated[float, Field(ge=1, le=100)]
+
 
 class Hook(Section):
     events: Annotated[tuple[HookEvent, ...], BeforeValidator(one_or_more)]
@@ -69,10 +70,6 @@ class Hook(Section):
         if not self.events or not any(self.command[:1]):
             raise ValueError("give a command and at least one event; `null` removes a hook")
         return self
-
-
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Factor = Annotated[float, Field(ge=1, le=100)]
 
 
 class Probes(Section):
@@ -270,11 +267,11 @@ class Policy(Section):
         return tuple(name for name, hook in hooks if not hook.causes or cause in hook.causes)
 
     def is_second_hand(self, signature: Signature) -> bool:
-        """Whether its message comes from others than the one that failed."""
+        """Tell whether the message comes from a process other than the one that failed."""
         return signature.echo or signature.second_hand or self.causes[signature.cause].second_hand
 
     def treatment(self, cause: str, signature: str | None) -> Cause:
-        """A cause, with what the signature that showed it says in place of the general."""
+        """Return a cause, with the overrides of the signature that showed it."""
         entry = self.signatures.get(signature or "")
         general = self.causes[cause]
         return general.refined_by(entry) if entry else general

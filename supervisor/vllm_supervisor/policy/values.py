@@ -1,7 +1,4 @@
-"""The kinds of value in a policy file. Each is read from text, as the user typed it.
-
-A command that is written as text. No message here repeats it: it may hold a secret.
-"""
+"""The kinds of value in a policy file. Each is parsed from text, as the user typed it."""
 
 import re
 import shlex
@@ -25,9 +22,27 @@ _MISREAD = {
     r"\n[^\s-]": "a new line would only add arguments; join lines with \\, or use `sh -c`",
 }
 
+T = TypeVar("T")
+U = TypeVar("U")
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_NUMBER = r"(\d{1,12}(?:\.\d+)?|\.\d+)"
+_SPAN = rf"{_NUMBER} *(ms|min|s|m|h|d) *"
+
+# The JSON Schemas are made from these too, so keep to the syntax that JavaScript shares.
+DURATION = f"0|(?:{_SPAN})+"
+SIZE = f"{_NUMBER} *({'|'.join(_BYTES)})"
+RATE = f"{SIZE}/s"
+VERSION = r"\d{1,6}(\.\d{1,6}){1,2}"
+MOST = 10**6  # the upper limit of every count
+
 
 def split_command(command: object) -> object:
-    """As a shell would split it. What only a shell could carry out is refused."""
+    """Split a command as a shell would, and refuse what only a shell could carry out.
+
+    No message repeats the command, because it may hold a secret.
+    """
     if not isinstance(command, str):
         return command
     text = _CONTINUED.sub(" ", command).strip(" \n")
@@ -46,23 +61,8 @@ def split_command(command: object) -> object:
     return words
 
 
-T = TypeVar("T")
-U = TypeVar("U")
-
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
-_NUMBER = r"(\d{1,12}(?:\.\d+)?|\.\d+)"
-_SPAN = rf"{_NUMBER} *(ms|min|s|m|h|d) *"
-
-# The JSON Schemas are made from these too, so keep to the syntax that JavaScript shares.
-DURATION = f"0|(?:{_SPAN})+"
-SIZE = f"{_NUMBER} *({'|'.join(_BYTES)})"
-RATE = f"{SIZE}/s"
-VERSION = r"\d{1,6}(\.\d{1,6}){1,2}"
-
-
 class Quoted(str):
-    """Text that was in quotes, and so is meant to the letter."""
+    """Text that was in quotes, and so is meant literally."""
 
 
 class Section(BaseModel):
@@ -95,11 +95,11 @@ class Pattern:
 
     @cached_property
     def _compiled(self) -> Any:
-        """Most are only ever searched as part of a set, and together they would take megabytes."""
+        """Compiled on demand: most are only searched in a set, and all would take megabytes."""
         return re2.compile(_encode(self.source), _options())
 
     def search(self, text: str) -> dict[str, str] | None:
-        """The named groups of the first match, or None."""
+        """Return the named groups of the first match, or None."""
         match = self._compiled.search(_encode(text))
         if match is None:
             return None
@@ -110,7 +110,7 @@ class Pattern:
         return self._compiled.search(_encode(text)) is not None
 
     def before(self, text: str) -> str | None:
-        """What precedes the first match, or None."""
+        """Return the text before the first match, or None."""
         encoded = _encode(text)
         match = self._compiled.search(encoded)
         return None if match is None else encoded[: match.start()].decode(errors="replace")
@@ -134,8 +134,8 @@ class PatternSet(Generic[T]):
         return [pattern.source for _, pattern in self._entries]
 
     def summarizer(self, summarize: Callable[[list[T]], U]) -> Callable[[str], U]:
-        """A quicker search, for what depends only on the labels that match."""
-        match = getattr(self._set, "_set", self._set).Match  # its wrapper would add a third
+        """Return a quicker search, for results that depend only on which labels match."""
+        match = getattr(self._set, "_set", self._set).Match  # the wrapper is a third slower
 
         @lru_cache(1024)
         def summary(*hits: int) -> U:
@@ -144,7 +144,7 @@ class PatternSet(Generic[T]):
         return lambda text: summary(*match(text.encode("utf-8", "replace")) or ())
 
     def search(self, text: str) -> list[tuple[T, dict[str, str]]]:
-        """The label and named groups of each pattern that matches, in the order given."""
+        """Return the label and named groups of each pattern that matches, in the order given."""
         hits = self._set.Match(_encode(text))
         if not hits:
             return []
@@ -196,7 +196,7 @@ def _pattern(value: object) -> Pattern:
 
 
 def _flag_value(value: object) -> object:
-    """Elsewhere these words are true and false, but vLLM would get them as an argument."""
+    """Refuse yes, no, on and off, which look like booleans but would reach vLLM as text."""
     if type(value) is str and value.lower() in ("yes", "no", "on", "off"):
         raise ValueError(f"write true or false for a switch, or '{value}' in quotes for the text")
     return value
@@ -208,7 +208,7 @@ def _above_zero(value: float) -> float:
     return value
 
 
-def _measurable(seconds: float) -> float:
+def _at_least_1ms(seconds: float) -> float:
     if seconds < _SECONDS["ms"]:
         raise ValueError("must be at least 1ms")
     return seconds
@@ -235,10 +235,9 @@ def one_or_more(value: object) -> Sequence[object]:
 
 
 Duration = Annotated[float, PlainValidator(parse_duration)]
-Interval = Annotated[Duration, AfterValidator(_above_zero), AfterValidator(_measurable)]
+Interval = Annotated[Duration, AfterValidator(_above_zero), AfterValidator(_at_least_1ms)]
 Rate = Annotated[float, PlainValidator(_rate), AfterValidator(_above_zero)]
 Size = Annotated[float, PlainValidator(_size), AfterValidator(_above_zero)]
-MOST = 10**6
 Count = Annotated[int, Field(ge=1, le=MOST)]
 VllmVersion = Annotated[Version, PlainValidator(_version)]
 Regex = Annotated[Pattern, PlainValidator(_pattern)]

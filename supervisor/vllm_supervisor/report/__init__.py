@@ -1,1 +1,1 @@
-"""How the supervisor shows itself: events, metrics, HTTP and text."""
+"""The supervisor's output: events, metrics, HTTP and text."""

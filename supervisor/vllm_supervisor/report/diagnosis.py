@@ -1,7 +1,4 @@
-"""`replay`: the decision that was taken, beside the one that would have been.
-
-`diagnose` for people.
-"""
+"""Format the results of `diagnose` and `replay`."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -9,8 +6,10 @@ from dataclasses import asdict
 from vllm_supervisor.model.diagnosis import LogReport, StartReport, Verdict
 from vllm_supervisor.model.incident import Recording, Replayed
 from vllm_supervisor.model.states import duration, name_ranks
-from vllm_supervisor.report.incident_content import Record
-from vllm_supervisor.report.text import columns, printable, timestamp
+from vllm_supervisor.report.text import Record, columns, printable, timestamp
+
+_DECISION = ("at", "cause", "ranks", "rule", "action", "remedies", "launch_after")
+_REASONS = ("reason", "action_reason")
 
 
 def diagnosis_text(report: LogReport) -> str:
@@ -105,12 +104,8 @@ def _what_to_try(start: StartReport) -> Iterator[str]:
         yield f"  {start.advice}"
 
 
-_DECISION = ("at", "cause", "ranks", "rule", "action", "remedies", "launch_after")
-_REASONS = ("reason", "action_reason")
-
-
 def comparison(incident: Record, recording: Recording, replayed: Replayed, policy: str) -> Record:
-    """The JSON of `replay`."""
+    """Return the JSON of `replay`: the recorded decision beside the replayed one."""
 
     def decision(record: Record | None, suspect_at: float | None) -> Record:
         fields = {key: record and record[key] for key in (*_DECISION, *_REASONS)}
@@ -133,12 +128,12 @@ def comparison(incident: Record, recording: Recording, replayed: Replayed, polic
 
 
 def replay_text(result: Record) -> str:
-    return "\n".join(map(printable, _lines(result)))
+    return "\n".join(map(printable, _replay_lines(result)))
 
 
-def _lines(result: Record) -> Iterator[str]:
+def _replay_lines(result: Record) -> Iterator[str]:
     was, would = result["recorded"], result["replayed"]
-    yield f"Incident {result['incident']} with policy {result['policy']}: {_summary(result)}"
+    yield f"Incident {result['incident']} with policy {result['policy']}: {_replay_summary(result)}"
     yield f"Times count from the launch at {timestamp(result['launched_at'])}."
     yield ""
 
@@ -164,7 +159,7 @@ def _lines(result: Record) -> Iterator[str]:
         yield "  The recording outgrew its bound in the midst of the trouble, and lacks a part."
 
 
-def _summary(result: Record) -> str:
+def _replay_summary(result: Record) -> str:
     was, would = result["recorded"], result["replayed"]
     if result["same"]:
         return "the same decision"

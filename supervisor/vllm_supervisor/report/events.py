@@ -52,7 +52,7 @@ def event_log(write_line: Callable[[str], None], *, readable: bool, colour: bool
 
 
 def capture_library_logs(log: Log) -> None:
-    """Only the kind of problem: aiohttp's own messages quote requests, headers and all."""
+    """Log libraries' problems by kind only, as aiohttp's messages quote requests and headers."""
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

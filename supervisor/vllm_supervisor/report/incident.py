@@ -1,9 +1,7 @@
-"""An incident as Markdown, to paste into a bug report.
+"""Format incidents for a terminal, or as Markdown for a bug report.
 
-All text from the record is set as code. Escaping would not do: GitHub looks for @mentions and
-#references after it has removed the backslashes.
-
-`incidents` in a terminal. It reads the same JSON that programs get.
+In Markdown, all text from the record is set as code. Escaping would not do, because GitHub looks
+for @mentions and #references after it has removed the backslashes.
 """
 
 import re
@@ -11,10 +9,9 @@ from collections.abc import Sequence
 
 from vllm_supervisor.report.incident_content import (
     Block,
-    Facts,
+    Fields,
     Heading,
     Listing,
-    Record,
     Title,
     action_of,
     completed,
@@ -22,7 +19,9 @@ from vllm_supervisor.report.incident_content import (
     outage_length,
     rank_runs,
 )
-from vllm_supervisor.report.text import columns, printable, timestamp
+from vllm_supervisor.report.text import Record, columns, printable, timestamp
+
+_TOO_MANY_BACKTICKS = re.compile("`{64,}")  # parsers limit how long a delimiter can be
 
 
 def incident_table(incidents: Sequence[Record]) -> str:
@@ -63,15 +62,12 @@ def _lines(block: Block) -> list[str]:
             return [text, summary, ""]
         case Heading(words):
             return ["", words]
-        case Facts(rows):
+        case Fields(rows):
             return columns(rows, indent="  ")
         case Listing(lines, ""):
             return [f"  {line}" for line in lines]
         case Listing(lines, caption):
             return [f"  {caption}", *(f"    {line}" for line in lines)]
-
-
-_TOO_MANY_BACKTICKS = re.compile("`{64,}")  # parsers limit how long a delimiter can be
 
 
 def incident_markdown(incident: Record) -> str:
@@ -84,7 +80,7 @@ def _markdown(block: Block) -> str:
             return f"## {_span(text)}\n\n{_span(summary)}"
         case Heading(words):
             return f"### {words}"
-        case Facts(rows):
+        case Fields(rows):
             return "\n".join(f"- **{label}:** {_span(text)}" for label, text in rows)
         case Listing(lines, caption):
             code = "\n".join(map(_one_line, lines))

@@ -1,20 +1,12 @@
-"""What an incident's report says, most urgent first.
+"""Build the content of an incident's report as blocks, independent of the output format.
 
-The parts of an incident's report, whichever way it is printed.
-
-Headings, labels and captions are our own words and numbers. Everything else may hold any text at
-all, and whoever prints it must keep it harmless.
-
-A stored incident, as `incidents --json` gives it to programs.
-
-The GPUs and the host at the time of an incident.
-
-An incident's processes, with like ones told once so that the odd one stands out.
+Headings, labels and captions hold only our own words and numbers. Everything else may hold any text
+at all, so the code that prints it must make it harmless.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import MISSING, dataclass, fields
 from itertools import groupby
 from typing import Any
@@ -23,7 +15,20 @@ from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.incident import Incident, Outcome, ProcessEvidence
 from vllm_supervisor.model.observations import Gpu, Host
 from vllm_supervisor.model.states import Role, duration
-from vllm_supervisor.report.text import columns, timestamp
+from vllm_supervisor.report.text import Record, columns, timestamp
+
+UNREADABLE = "not readable"
+
+MAX_IN_FULL = 8  # groups of one kind; any others get a line each
+MAX_PIDS = 8
+
+Group = Sequence[Record]
+_NOUNS = {Role.WORKER: "worker", Role.ENGINE: "engine", Role.FRONTEND: "API server"}
+
+SHORT_DIFFERENCE = 200  # characters
+
+_SHELL_WORD = r"(?:'[^']*'|\"[^\"]*\"|\S)+"
+_SETTING = re.compile(rf"(?:-[^\s=]+ (?!-))?{_SHELL_WORD}")  # a flag stays with its value
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Heading:
 
 
 @dataclass(frozen=True)
-class Facts:
+class Fields:
     rows: Sequence[tuple[str, str]]  # label, text
 
 
@@ -48,25 +53,22 @@ class Listing:
     caption: str = ""
 
 
-Block = Title | Heading | Facts | Listing
+Block = Title | Heading | Fields | Listing
 
 
-def facts(*rows: tuple[str, str | None]) -> Facts:
-    """Those that there is something to say about."""
-    return Facts([(label, text) for label, text in rows if text])
+def _fields(*rows: tuple[str, str | None]) -> Fields:
+    """Return the rows that have a text."""
+    return Fields([(label, text) for label, text in rows if text])
 
 
-def section(heading: str, *blocks: Facts | Listing) -> list[Block]:
-    """Nothing, not even the heading, if all the blocks are empty."""
-    filled = [b for b in blocks if (b.rows if isinstance(b, Facts) else b.lines)]
+def _section(heading: str, *blocks: Fields | Listing) -> list[Block]:
+    """Return a heading with its blocks, or nothing if all the blocks are empty."""
+    filled = [b for b in blocks if (b.rows if isinstance(b, Fields) else b.lines)]
     return [Heading(heading), *filled] if filled else []
 
 
-Record = Mapping[str, Any]
-
-
 def completed(stored: Record) -> Record:
-    """With the default of every key that the version which wrote it did not have."""
+    """Return a stored incident with defaults for the keys that an older version did not write."""
     incident = _with_defaults(Incident, stored)
     for key, kind in (("evidence", Quote), ("processes", ProcessEvidence), ("gpus", Gpu)):
         incident[key] = [_with_defaults(kind, part) for part in incident[key]]
@@ -80,49 +82,48 @@ def _with_defaults(kind: type, stored: Record) -> dict[str, Any]:
     return {**stored, **{field.name: field.default for field in absent}}
 
 
-UNREADABLE = "not readable"
-
-
-def machine_sections(incident: Record) -> Iterator[Block]:
+def _machine_sections(incident: Record) -> Iterator[Block]:
     others = incident["other_nodes"]
     for machine in ({"node": 0, "gpus": incident["gpus"], "host": incident["host"]}, *others):
         own = {p["pid"] for p in incident["processes"] if p["node"] == machine["node"]}
         yield from _machine(machine, own, f" of node {machine['node']}" if others else "")
 
 
-def _machine(machine: Record, own: Set[int], whose: str) -> Iterator[Block]:
+def _machine(machine: Record, own: Set[int], of_node: str) -> Iterator[Block]:
     gpus = machine["gpus"]
     holders = {pid for gpu in gpus for pid in gpu["pids"]}
-    doubt = "in a container, NVML may show the server's own processes under the host's pids"
-    yield from section(
-        f"GPUs{whose}",
+    caveat = "in a container, NVML may show the server's own processes under the host's pids"
+    yield from _section(
+        f"GPUs{of_node}",
         Listing(columns([_gpu(gpu, own) for gpu in gpus])),
-        facts(("note", doubt if holders and not holders & own else None)),
+        _fields(("note", caveat if holders and not holders & own else None)),
     )
     if machine["host"]:
-        yield from section(f"Host{whose}", _host(machine["host"], counts=machine["node"] == 0))
+        yield from _section(
+            f"Host{of_node}", _host(machine["host"], counts_oom_kills=machine["node"] == 0)
+        )
 
 
 def _gpu(gpu: Record, own: Set[int]) -> tuple[str, ...]:
-    strangers = ", ".join(f"pid {pid}" for pid in gpu["pids"] if pid not in own)
+    foreign = ", ".join(f"pid {pid}" for pid in gpu["pids"] if pid not in own)
     return (
         f"GPU {gpu['index']}",
         gpu["name"],
-        _use(gpu["used_bytes"], gpu["total_bytes"]) or f"memory {UNREADABLE}",
+        _usage(gpu["used_bytes"], gpu["total_bytes"]) or f"memory {UNREADABLE}",
         "" if gpu["utilization"] is None else f"{gpu['utilization']}% busy",
-        strangers and f"held by {strangers}: NOT among this incident's processes",
+        foreign and f"held by {foreign}: NOT among this incident's processes",
     )
 
 
-def _host(host: Record, *, counts: bool) -> Facts:
-    """The leader `counts` OOM kills for its whole group."""
+def _host(host: Record, *, counts_oom_kills: bool) -> Fields:
+    """Describe a host. Only the leader counts OOM kills, and it does so for its whole group."""
     kills = UNREADABLE if host["oom_kills"] is None else f"{host['oom_kills']} since the launch"
     no_xid = UNREADABLE if host["xid_errors"] is None else "none in the last 24 h"
-    return facts(
+    return _fields(
         *(("Xid errors", text) for text in _dated(host["xid_errors"]) or [no_xid]),
-        ("/dev/shm", _use(host["shm_used_bytes"], host["shm_total_bytes"]) or UNREADABLE),
-        ("memory", _use(host["memory_used_bytes"], host["memory_limit_bytes"]) or UNREADABLE),
-        ("OOM kills", kills if counts else None),
+        ("/dev/shm", _usage(host["shm_used_bytes"], host["shm_total_bytes"]) or UNREADABLE),
+        ("memory", _usage(host["memory_used_bytes"], host["memory_limit_bytes"]) or UNREADABLE),
+        ("OOM kills", kills if counts_oom_kills else None),
         *(("OOM killer", text) for text in _dated(host["oom_messages"])),
     )
 
@@ -131,7 +132,7 @@ def _dated(messages: Sequence[Record] | None) -> list[str]:
     return [f"{duration(m['seconds_ago'])} before: {m['text']}" for m in messages or ()]
 
 
-def _use(used: int | None, total: int | None) -> str | None:
+def _usage(used: int | None, total: int | None) -> str | None:
     if total is None:
         return None
     unit, size, digits = ("GiB", 2**30, 1) if total >= 2**30 else ("MiB", 2**20, 0)
@@ -139,32 +140,26 @@ def _use(used: int | None, total: int | None) -> str | None:
     return whole if used is None else f"{used / size:.{digits}f} of {whole} used"
 
 
-MAX_IN_FULL = 8  # groups of one kind; any others get a line each
-MAX_PIDS = 8
-
-Group = Sequence[Record]
-_NOUNS = {Role.WORKER: "worker", Role.ENGINE: "engine", Role.FRONTEND: "API server"}
-
-
-def process_sections(incident: Record) -> Iterator[Block]:
+def _process_sections(incident: Record) -> Iterator[Block]:
+    """Describe the processes, with similar ones grouped so that the odd one stands out."""
     blamed = incident["ranks"]
     ranks = [process for process in incident["processes"] if process["rank"] is not None]
     ranks.sort(key=lambda process: (process["rank"] not in blamed, process["rank"]))
     others = [process for process in incident["processes"] if process["rank"] is None]
     others.sort(key=lambda process: process["role"] == Role.FRONTEND)
     kinds = [ranks, *_grouped(others, _noun)]
-    yield from section("Processes", _states([*ranks, *others], blamed))
+    yield from _section("Processes", _states([*ranks, *others], blamed))
     stacks = (listing for kind in kinds for listing in _stacks(kind))
-    yield from section("Stacks, innermost frame first", *stacks)
-    yield from section("Last lines", *(listing for kind in kinds for listing in _last_lines(kind)))
+    yield from _section("Stacks, innermost frame first", *stacks)
+    yield from _section("Last lines", *(listing for kind in kinds for listing in _last_lines(kind)))
 
 
-def rank_ranges(ranks: Sequence[int]) -> str:
+def _rank_ranges(ranks: Sequence[int]) -> str:
     return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(rank_runs(ranks))
 
 
 def rank_runs(ranks: Sequence[int]) -> Iterator[str]:
-    """Such as 0, 1 and 3-63."""
+    """Yield ranks with long runs shortened, such as 0, 1 and 3-63."""
     for _, pairs in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in pairs]
         yield from [f"{run[0]}-{run[-1]}"] if len(run) > 3 else run
@@ -192,7 +187,7 @@ def _stacks(peers: Group) -> Iterator[Listing]:
         odd = majority and len(group) == len(groups[0])
         return Listing(frames, _name(group) + (": THE ODD ONE OUT" if odd else ""))
 
-    # What the odd ones are compared with, the largest group, is always in full.
+    # The largest group is always shown in full, because the odd ones are compared with it.
     smaller = groups[:-1]
     yield from map(in_full, smaller[: MAX_IN_FULL - 1])
     yield _in_brief(smaller[MAX_IN_FULL - 1 :], "innermost frame", lambda p: p["stack"][0])
@@ -207,7 +202,7 @@ def _position(process: Record) -> Hashable:
 
 
 def _shared_outer_frames(stacks: Sequence[Sequence[str]]) -> int:
-    """Never a stack's innermost."""
+    """Count the outer frames that all stacks share, never including a stack's innermost."""
     levels = list(zip(*(reversed(stack[1:]) for stack in stacks), strict=False))
     return next((n for n, frames in enumerate(levels) if len(set(frames)) > 1), len(levels))
 
@@ -237,7 +232,7 @@ def _name(group: Group) -> str:
 
 
 def _ranks(group: Group) -> str | None:
-    return None if group[0]["rank"] is None else rank_ranges([p["rank"] for p in group])
+    return None if group[0]["rank"] is None else _rank_ranges([p["rank"] for p in group])
 
 
 def _noun(process: Record) -> str:
@@ -255,22 +250,17 @@ def _pids_on_one_node(group: Group) -> str:
     return ", ".join(str(process["pid"]) for process in group) + node
 
 
-SHORT_DIFFERENCE = 200  # characters
-
-_SHELL_WORD = r"(?:'[^']*'|\"[^\"]*\"|\S)+"
-_SETTING = re.compile(rf"(?:-[^\s=]+ (?!-))?{_SHELL_WORD}")  # a flag stays with its value
-
-
 def incident_content(stored: Record) -> Iterator[Block]:
+    """Yield the blocks of an incident's report, the most urgent first."""
     incident = completed(stored)
-    ranks = f", {rank_ranges(incident['ranks'])}" if incident["ranks"] else ""
+    ranks = f", {_rank_ranges(incident['ranks'])}" if incident["ranks"] else ""
     title = f"Incident {incident['id']} of {incident['target']}: {incident['cause']}{ranks}"
     yield Title(title, incident["summary"])
-    yield _course(incident)
-    yield from section("Evidence", Listing(columns([_quote(q) for q in incident["evidence"]])))
-    yield from section("Launch", _launch(incident))
-    yield from process_sections(incident)
-    yield from machine_sections(incident)
+    yield _overview(incident)
+    yield from _section("Evidence", Listing(columns([_quote(q) for q in incident["evidence"]])))
+    yield from _section("Launch", _launch(incident))
+    yield from _process_sections(incident)
+    yield from _machine_sections(incident)
 
 
 def action_of(incident: Record) -> str:
@@ -278,7 +268,7 @@ def action_of(incident: Record) -> str:
 
 
 def outage_length(incident: Record) -> str | None:
-    """None if it ended under a version that did not measure it."""
+    """Describe the length of the outage. None if it ended under a version that did not measure."""
     if incident["outage_seconds"] is not None:
         return duration(incident["outage_seconds"])
     if incident["outcome"] == Outcome.FAILED_AGAIN:
@@ -286,7 +276,7 @@ def outage_length(incident: Record) -> str | None:
     return None if incident["outcome"] in (Outcome.RECOVERED, Outcome.CLEARED) else "not ended"
 
 
-def _course(incident: Record) -> Facts:
+def _overview(incident: Record) -> Fields:
     ended_at = incident["ended_at"]
     took = f" after {duration(ended_at - incident['at'])}" if ended_at else ""
     outage = outage_length(incident) or "not recorded"
@@ -294,7 +284,7 @@ def _course(incident: Record) -> Facts:
         outage += " into the next incident"
     if incident["outage_began_at"] is not None:
         outage += f"; it began {timestamp(incident['outage_began_at'])}"
-    return facts(
+    return _fields(
         ("when", f"{timestamp(incident['at'])}, while {incident['stage']}"),
         ("seen", incident["reason"]),
         ("rule", incident["rule"]),
@@ -312,17 +302,17 @@ def _quote(quote: Record) -> tuple[str, str]:
     return f"line {quote['line']}{log}{rank}", quote["text"]
 
 
-def _launch(incident: Record) -> Facts:
+def _launch(incident: Record) -> Fields:
     version = ("vLLM", incident["vllm_version"])
     before, after = incident["launch_before"], incident["launch_after"]
     if before is None:
-        return facts(version, ("after", after))
+        return _fields(version, ("after", after))
     if after in (None, before):
         relaunch = "no relaunch" if after is None else "unchanged"
-        return facts(version, ("before", before), ("after", relaunch))
+        return _fields(version, ("before", before), ("after", relaunch))
     changes = [("removed", _only_in(before, after)), ("added", _only_in(after, before))]
     short = sum(len(text) for _, text in changes) <= SHORT_DIFFERENCE
-    return facts(version, ("before", before), ("after", after), *(changes if short else ()))
+    return _fields(version, ("before", before), ("after", after), *(changes if short else ()))
 
 
 def _only_in(command: str, other: str) -> str:

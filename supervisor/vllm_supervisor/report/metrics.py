@@ -34,10 +34,12 @@ from vllm_supervisor.policy.schema import Policy
 
 NAMESPACE = "vllm_supervisor"
 
+Series = tuple[Any, ...]  # the values of the labels, then the value
+
 
 @dataclass(frozen=True)
 class Reading:
-    """Of one target."""
+    """What the metrics of one target are computed from."""
 
     status: TargetStatus
     counters: Counters
@@ -50,15 +52,12 @@ class Reading:
 
 @dataclass(frozen=True)
 class Vitals:
-    """Of the supervisor itself."""
+    """What the supervisor's metrics about itself are computed from."""
 
     heartbeat_age: float
     last_reload_successful: bool
     reloads: Mapping[str, int]
     state_saved: bool
-
-
-Series = tuple[Any, ...]  # the values of the labels, then the value
 
 
 @dataclass(frozen=True)

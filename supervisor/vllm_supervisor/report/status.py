@@ -1,14 +1,11 @@
-"""`status` for people. It reads the same JSON that programs get."""
+"""Format `status` for people, from the same JSON that programs get."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from vllm_supervisor.model.states import RankState, State, duration
-from vllm_supervisor.report.text import Colour, coloured, columns, printable, timestamp
+from vllm_supervisor.report.text import Colour, Record, coloured, columns, printable, timestamp
 
-Record = Mapping[str, Any]
-
-_MAX_RANK_ROWS = 16  # beyond that, ranks with nothing to tell are only counted
+_MAX_RANK_ROWS = 16  # beyond this, the healthiest ranks are only counted
 _COLOURS = {
     State.FAILED: Colour.RED,
     State.SUSPECT: Colour.RED,
@@ -23,7 +20,7 @@ _AT_FAULT = (RankState.GONE, RankState.STOPPED, RankState.RAISED, RankState.APAR
 
 
 def status_text(report: Record, *, colour: bool) -> str:
-    """The worst first. Of several targets, all headlines come before any detail."""
+    """List the targets, worst first. With several, all headlines come before any detail."""
     targets = sorted(
         report["targets"], key=lambda t: (list(_COLOURS).index(t["state"]), t["ready"])
     )
@@ -109,8 +106,8 @@ def _hold(hold: Record, is_ready: bool) -> str:
 def _rank_table(ranks: Sequence[Record], now: float, colour: bool) -> list[str]:
     shown = list(ranks)
     if len(ranks) > _MAX_RANK_ROWS:
-        telling = sorted(ranks, key=lambda rank: list(RankState).index(rank["state"]))
-        shown = sorted(telling[:_MAX_RANK_ROWS], key=lambda rank: rank["rank"])
+        worst_first = sorted(ranks, key=lambda rank: list(RankState).index(rank["state"]))
+        shown = sorted(worst_first[:_MAX_RANK_ROWS], key=lambda rank: rank["rank"])
     rows = [
         (
             r["rank"],

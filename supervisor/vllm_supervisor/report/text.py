@@ -1,10 +1,12 @@
-"""Text for a terminal."""
+"""Helpers for terminal text: colours, escaping, times and columns."""
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import TextIO
+from typing import Any, TextIO
+
+Record = Mapping[str, Any]  # a JSON object, as programs get it from --json
 
 
 class Colour(IntEnum):
@@ -24,7 +26,7 @@ def coloured(text: str, colour: Colour | None) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters spelt out, so that text from a log cannot steer the terminal."""
+    """Escape control characters, so that text from a log cannot control the terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,4 +1,4 @@
-"""A line of vLLM's output, taken apart: who printed it, at which level, and what it says."""
+"""Parse a line of vLLM's output: who printed it, at which level, and what it says."""
 
 import json
 import re
@@ -15,8 +15,8 @@ _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PREFIX = re.compile(PROCESS, re.A)
 # The header is either vLLM's or uvicorn's.
 _HEADER = re.compile(rf"({LEVEL})(?: {TIME} \[?(?P<place>[^\s\]]+)\] ?|: +)", re.A)
-# Whatever else stands before a record: a line number, a tag of some log tool, a stray byte.
 _RECORD = rf"(?:{PROCESS})*+{LEVEL}(?: {TIME} |:  )"
+# Other text may stand before a record: a line number, a log tool's tag or a stray byte.
 _STRAY = re.compile(rf"""[^'"]{{0,60}}?(?={_RECORD})|\W{{1,60}}?(?={PROCESS})""")
 _DAY_AND_HOUR = re.compile(r"-\d\d \d\d:")
 _FOLDED_BY_RAY = re.compile(r" ?\[repeated \d+x across cluster\].*")
@@ -40,7 +40,7 @@ class Line(NamedTuple):
 
 
 def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:
-    """One line, or several where a JSON record holds a traceback."""
+    """Parse a line. A JSON record that holds a traceback gives several lines."""
     head, text = head_splitter(logging_prefix)(raw)
     level, source, name, place = _parse_head(head, logging_prefix)
     if not level and text.startswith("{") and (lines := _parse_record(text, source, name)):
@@ -50,7 +50,10 @@ def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:
 
 @lru_cache(256)
 def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
-    """Parts a line into its prefixes and header, which many lines share, and the text."""
+    """Return a function that splits a line into its head (prefixes and header) and its text.
+
+    Many lines share a head, so it is parsed separately and cached.
+    """
     own = f"(?:{re.escape(logging_prefix)})?+" if logging_prefix else ""
     whole = f"(?:{PROCESS})*+{own}(?:{_HEADER.pattern})?"
     match_head = re.compile(whole, re.ASCII).match
@@ -71,7 +74,7 @@ def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
                 text = text[stray.end() :]
         if "[repeated " in text:
             text = _FOLDED_BY_RAY.sub("", text)
-        if not is_whole_head(head := text[: text.find("] ") + 2]):  # a guess, which is quicker
+        if not is_whole_head(head := text[: text.find("] ") + 2]):  # quicker than the pattern
             head = found[0] if (found := match_head(text)) else ""
         return head, text.removeprefix(head)
 
@@ -126,7 +129,7 @@ class LineSplitter:
         self._partial = b""
 
     def feed(self, chunk: bytes) -> tuple[str, ...]:
-        """The lines that `chunk` completes. An empty chunk is the end of the stream."""
+        """Return the lines that `chunk` completes. An empty chunk marks the end of the stream."""
         *lines, rest = (self._partial + (chunk or b"\n")).replace(b"\r", b"\n").split(b"\n")
         longest = self.LONGEST
         self._partial = rest[:longest]

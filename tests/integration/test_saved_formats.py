@@ -44,6 +44,10 @@ def journal(message, second=0, **dumps):
     return json.dumps(fields, **dumps) + "\n"
 
 
+def multiplexed(*payloads):
+    return b"".join(b"\1\0\0\0" + len(payload).to_bytes(4) + payload for payload in payloads)
+
+
 def compressed(data, format):
     packed = io.BytesIO()
     with xopen(packed, "wb", format=format, threads=0) as stream:
@@ -124,6 +128,7 @@ SAVED = {
     "bzip2": bz2.compress(LOG.encode()),
     "xz": lzma.compress(LOG.encode(), preset=0),
     "holes": "\0" * 50001 + LOG.replace("\n", "\n\0\0\0"),
+    "multiplexed": multiplexed(LOG[:10].encode(), LOG[10:].encode()),
     "json-file": docker(f"{RECORD}\n") + docker(f"\x1b[1m{FRAME}\r\n"),
     "fluent-bit": "".join(
         json.dumps({"date": 1.5, "log": line}) + "\n" for line in (RECORD, FRAME)
@@ -290,13 +295,14 @@ def test_times(lines, gaps):
         (b"PK\x03\x04" + bytes(40), "zip.*unpack"),
         (gzip.compress(b"a.log".ljust(257, b"\0") + b"ustar\0"), "tar.*unpack"),
         (gzip.compress(gzip.compress(LOG.encode()), mtime=0), "gzip.*unpack"),
+        (b"LPKSHHRH", "journal; export"),
         (b"\x1f\x8bnonsense", "corrupt or truncated"),
         *(
             (compressed(LOG.encode() * 999, format)[:-9], "corrupt or truncated")
             for format in ("gz", "bz2", "xz", "zst")
         ),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_refusals(data, cause):
     with pytest.raises(UsageError, match=cause):

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -15,6 +16,9 @@ _LOOK_AHEAD = 1 << 16  # after this many characters without a newline, "\r" is t
 _ENCODINGS = [f"utf-{n}" for n in ("8", "16", "16-le", "16-be", "32", "32-le", "32-be")]
 # chardet reports a log with many colour codes or NULs as the second of these, with no encoding.
 _LOG_TYPES = ("text/plain", "application/octet-stream")
+# Two binary log formats hold enough plain text to get a wrong verdict if they are read as text.
+_JOURNAL_SIGNATURE = b"LPKSHHRH"
+_DOCKER_FRAME = re.compile(rb"[\x01\x02]\0\0\0\0(...)", re.DOTALL)  # the stream, the length
 
 
 def decode(chunks: Iterable[bytes]) -> Iterator[str]:
@@ -23,6 +27,10 @@ def decode(chunks: Iterable[bytes]) -> Iterator[str]:
 
     blocks = _decompress(chunks)
     head = next(blocks, b"")
+    if head.startswith(_JOURNAL_SIGNATURE):
+        raise UsageError("it is a binary journal; export it with `journalctl --all --file`")
+    if _DOCKER_FRAME.match(head):
+        head, blocks = b"", _without_docker_frames(chain([head], blocks))
     found = chardet.detect(head, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     if (kind := found["mime_type"]) not in _LOG_TYPES:
         raise UsageError(f"it is binary data ({kind}), not a text log; unpack an archive first")
@@ -42,6 +50,16 @@ def _decompress(chunks: Iterable[bytes]) -> Iterator[bytes]:
         if isinstance(error, OSError) and error.errno:  # the file itself cannot be read
             raise
         raise UsageError(f"it is a corrupt or truncated archive ({error})") from None
+
+
+def _without_docker_frames(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Remove the 8-byte headers with which Docker's API interleaves stdout and stderr."""
+    stream = _ChunkStream(blocks)
+    while frame := _DOCKER_FRAME.match(header := stream.read(8) or b""):
+        yield stream.read(int.from_bytes(frame[1])) or b""
+    yield header
+    while block := stream.read(BLOCK):
+        yield block
 
 
 class _ChunkStream(io.RawIOBase):

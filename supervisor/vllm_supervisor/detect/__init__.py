@@ -1,1 +1,1 @@
-"""From observations to a view of the server and its ranks, and from that to a diagnosis."""
+"""Turn observations into the state of a server and its ranks, and that into a diagnosis."""

@@ -1,11 +1,14 @@
-"""Name the cause of a failure: the earliest fatal error, else rank evidence, else the rule's."""
+"""Name the cause of a failure.
+
+The earliest fatal error decides. Failing that, what happened to the ranks does, and then the rule.
+"""
 
 import signal
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from vllm_supervisor.detect.engine import LIKE_SAMPLES, EngineState, ErrorLine, Trust
+from vllm_supervisor.detect.engine import REPEATS_NEEDED, EngineState, ErrorLine, Trust
 from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.first_error import (
     MAX_QUOTES,
@@ -21,39 +24,23 @@ from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.states import Role, Stage, duration
 
-_AFTER_OOM_KILL = 30  # seconds within which a failure is put down to it
-_SHELL_S_SIGNALS = 128  # a shell exits with this plus the signal that ended its command
+_AFTER_OOM_KILL = 30  # seconds within which a failure is blamed on the OOM killer
+_SHELL_SIGNAL_BASE = 128  # a shell exits with this plus the signal that ended its command
 
 
 def diagnose_hang(server: ServerState, hang: Match, now: float) -> Diagnosis:
+    """Diagnose a hang from all the evidence: errors, processes and stacks."""
     errors = errors_of(server.engines.values())
     certain = any(error.raised or error.final for error in errors) or bool(server.gone)
-    return replace(diagnose_stall(server, hang, now, _lead_in_stall(server, hang)), certain=certain)
-
-
-def describe_doubt(server: ServerState, doubt: Match) -> str:
-    suspect = _lead_in_stall(server, doubt)
-    return (suspect and suspect.description) or describe(server, doubt)
-
-
-def _lead_in_stall(server: ServerState, match: Match) -> SuspectedCause | None:
-    engine = match.facts.engine
-    # An engine may only be waiting for another that stalled with it.
-    engines = [engine, *(other for other in server.engines.values() if other is not engine)]
-    errors = errors_of(engines)
-    return (
-        fatal_error(server, errors)
-        or _death(server, engines)
-        or _frozen_process(server, engine, match.cause)
-        or raised_rank(server, errors)
-        or _rank_apart(engines)
+    return replace(
+        diagnose_stall(server, hang, now, _suspect_in_stall(server, hang)), certain=certain
     )
 
 
 def diagnose_stall(
     server: ServerState, hang: Match, now: float, suspect: SuspectedCause | None = None
 ) -> Diagnosis:
-    """By the rule alone, unless there is a lead."""
+    """Diagnose a stall as `suspect`, or else as an outside wait or the rule's own cause."""
     warnings = [replace(q, text=server.clean(q.text)) for q in hang.facts.shm_warnings[:MAX_QUOTES]]
     suspect = (
         suspect
@@ -64,45 +51,22 @@ def diagnose_stall(
     return replace(diagnosis, rule=hang.name, down_for=max(hang.facts.seconds.values(), default=0))
 
 
-def _outside_wait(server: ServerState, hang: Match, now: float) -> SuspectedCause | None:
-    """No flag of ours cures what the server was waiting for."""
-    if not (cause := server.policy.causes[hang.cause].while_waiting):
-        return None
-    stall, probes = hang.facts.engine.stall, server.policy.probes
-    lately = now - probes.stacks_after - 2 * probes.interval - probes.timeout
-    if stall.is_outside and (stall.explained_at or 0) >= lately:
-        return SuspectedCause(cause, stall.explanation or "")
-    return (
-        SuspectedCause(cause, "")
-        if hang.facts.may_wait_for and not server.frontend_silent
-        else None
-    )
-
-
 def diagnose_exit(server: ServerState, code: int, now: float, node: int = 0) -> Diagnosis:
-    """Any exit that was not asked for is a failure: vLLM exits with 0 when its engine dies."""
+    """Diagnose an unrequested exit. Even 0 is a failure, as vLLM gives it when an engine dies."""
     engines = list(server.engines.values())
     errors = errors_of(engines)
     suspect = fatal_error(server, errors) or _death(server, engines)
     if suspect is None and code < 0 and not any(error.raised for error in errors):
         suspect = SuspectedCause(CoreCause.SERVER_KILLED, "")
-    suspect = _unless_for_want_of_a_node(server, suspect or first_exception(server, errors))
+    suspect = _blame_silent_node(server, suspect or first_exception(server, errors))
     symptom = _describe_exit(code) + (f" on node {node}" if node else "")
     return _diagnosis(server, suspect, symptom, now, server.stage, _signal_in(code))
-
-
-def diagnose_lost_node(server: ServerState, node: int, now: float) -> Diagnosis:
-    """What the other nodes print on losing it says nothing of why it went."""
-    suspect = SuspectedCause(
-        CoreCause.NODE_LOST, f"node {node} no longer runs its part of the server"
-    )
-    return replace(_diagnosis(server, suspect, "", now, server.stage), progress=0)
 
 
 def diagnose_vanishing(
     server: ServerState, symptom: str, stall: Match | None, now: float
 ) -> Diagnosis:
-    """As an exit, of which we did not see the code. In a stall, somebody has ended a hang."""
+    """Diagnose an exit whose code is unknown. During a stall, assume that somebody ended a hang."""
     if stall:
         hang = diagnose_hang(server, stall, now)
         return replace(hang, reason=f"{hang.reason}, and then {symptom}")
@@ -114,8 +78,16 @@ def diagnose_vanishing(
     return _diagnosis(server, suspect, symptom, now, server.stage)
 
 
+def diagnose_lost_node(server: ServerState, node: int, now: float) -> Diagnosis:
+    """Diagnose the loss of a node. The other nodes' errors are ignored, as they only follow it."""
+    suspect = SuspectedCause(
+        CoreCause.NODE_LOST, f"node {node} no longer runs its part of the server"
+    )
+    return replace(_diagnosis(server, suspect, "", now, server.stage), progress=0)
+
+
 def diagnose_docker_restart(server: ServerState, now: float) -> Diagnosis:
-    """Whatever the server printed as it went says nothing of the cause."""
+    """Diagnose a restart of Docker. The server's last lines are ignored, as they only follow it."""
     suspect = SuspectedCause(
         CoreCause.DOCKER_RESTARTED, "the container ended while the Docker Engine was away"
     )
@@ -123,14 +95,20 @@ def diagnose_docker_restart(server: ServerState, now: float) -> Diagnosis:
 
 
 def diagnose_errors(server: ServerState, now: float, least: Trust, after: int = 0) -> Diagnosis:
-    """From the lines alone, for a saved log."""
+    """Diagnose a saved log from its error lines alone."""
     errors = [e for e in errors_of(server.engines.values(), least) if e.final or e.order > after]
     suspect = fatal_error(server, errors) or first_exception(server, errors)
     return _diagnosis(server, suspect, "", now, server.stage)
 
 
+def describe_doubt(server: ServerState, doubt: Match) -> str:
+    """Say in one phrase why the server is in doubt."""
+    suspect = _suspect_in_stall(server, doubt)
+    return (suspect and suspect.description) or describe(server, doubt)
+
+
 def describe(server: ServerState, match: Match) -> str:
-    """Why a rule matches, in the words of its facts."""
+    """Say why a rule matches, by listing its facts and how long each has been true."""
     facts = match.facts
     names = list(match.rule.when.limits)
     if "unanswered_for" in facts.seconds and facts.state is not Stage.STARTING:
@@ -148,6 +126,32 @@ def describe(server: ServerState, match: Match) -> str:
     if facts.state is Stage.STARTING:
         return f"start-up{f' ({facts.phase})' if facts.phase else ''}: {', '.join(parts)}"
     return (f"engine {facts.engine.index}: " if len(server.engines) > 1 else "") + ", ".join(parts)
+
+
+def _suspect_in_stall(server: ServerState, match: Match) -> SuspectedCause | None:
+    engine = match.facts.engine
+    # An engine may only be waiting for another that stalled with it.
+    engines = [engine, *(other for other in server.engines.values() if other is not engine)]
+    errors = errors_of(engines)
+    return (
+        fatal_error(server, errors)
+        or _death(server, engines)
+        or _frozen_process(server, engine, match.cause)
+        or raised_rank(server, errors)
+        or _rank_apart(engines)
+    )
+
+
+def _outside_wait(server: ServerState, hang: Match, now: float) -> SuspectedCause | None:
+    """Blame what the server was waiting for, if anything, since no change of flags cures that."""
+    if not (cause := server.policy.causes[hang.cause].while_waiting):
+        return None
+    stall, probes = hang.facts.engine.stall, server.policy.probes
+    lately = now - probes.stacks_after - 2 * probes.interval - probes.timeout
+    if stall.is_outside and (stall.explained_at or 0) >= lately:
+        return SuspectedCause(cause, stall.explanation or "")
+    may_be_waiting = hang.facts.may_wait_for and not server.frontend_silent
+    return SuspectedCause(cause, "") if may_be_waiting else None
 
 
 def _diagnosis(
@@ -184,7 +188,10 @@ def _diagnosis(
 def _follows_from_oom_kill(
     server: ServerState, suspect: SuspectedCause, ended_by: int | None, now: float
 ) -> bool:
-    """The count is a whole control group's, so it explains only what has no reason of its own."""
+    """Return whether the kernel's OOM killer is the likely cause.
+
+    Its count covers a whole control group, so it explains only a failure with no cause of its own.
+    """
     if server.oom_kill_at is None or now - server.oom_kill_at > _AFTER_OOM_KILL:
         return False
     if signature := server.policy.signatures.get(suspect.signature or ""):
@@ -196,13 +203,11 @@ def _follows_from_oom_kill(
     if ended_by == signal.SIGKILL:  # some versions kill themselves after a fatal exception
         failed = {error.source for error in errors if error.raised or error.final}
         exceptions = [error for error in exceptions if error.source in failed]
-    return not exceptions or _went_without_a_word(server, errors, server.oom_kill_at)
+    return not exceptions or _died_silently(server, errors, server.oom_kill_at)
 
 
-def _went_without_a_word(
-    server: ServerState, errors: Sequence[ErrorLine], killed_at: float
-) -> bool:
-    """Whether the first to go went at the kill, and only those that outlived them complain."""
+def _died_silently(server: ServerState, errors: Sequence[ErrorLine], killed_at: float) -> bool:
+    """Whether the first processes to end did so at the OOM kill, and printed no error."""
     first_at = min(server.gone.values(), default=None)
     if first_at is None or abs(first_at - killed_at) > server.policy.probes.interval:
         return False
@@ -213,11 +218,11 @@ def _went_without_a_word(
 def _signal_in(code: int) -> int | None:
     if code < 0:
         return -code
-    return code - _SHELL_S_SIGNALS if 0 < code - _SHELL_S_SIGNALS < signal.NSIG else None
+    return code - _SHELL_SIGNAL_BASE if 0 < code - _SHELL_SIGNAL_BASE < signal.NSIG else None
 
 
-def _unless_for_want_of_a_node(server: ServerState, suspect: SuspectedCause) -> SuspectedCause:
-    """A lost connection is not the cause, if the node at its other end has gone silent."""
+def _blame_silent_node(server: ServerState, suspect: SuspectedCause) -> SuspectedCause:
+    """Blame a node that is out of contact, if the error is only a lost connection or unknown."""
     signature = server.policy.signatures.get(suspect.signature or "")
     only_follows = signature.echo if signature else suspect.cause == CoreCause.UNKNOWN
     silent = [node for node in server.unseen_nodes if node]
@@ -241,7 +246,7 @@ def _ranks(members: Iterable[ServerProcess]) -> tuple[int, ...]:
 
 
 def _death(server: ServerState, engines: Sequence[EngineState]) -> SuspectedCause | None:
-    """Only the first to go: the others follow it down. One that said why is quoted."""
+    """Blame the first engine or worker to end, as the others follow it. Prefer a raised error."""
     errors = errors_of(engines)
     for role, cause in ((Role.ENGINE, CoreCause.ENGINE_DIED), (Role.WORKER, CoreCause.WORKER_DIED)):
         gone = {m: at for e in engines for m, at in gone_members(server, e, role).items()}
@@ -266,6 +271,6 @@ def _frozen_process(server: ServerState, engine: EngineState, cause: str) -> Sus
 
 def _rank_apart(engines: Sequence[EngineState]) -> SuspectedCause | None:
     for stall in (engine.stall for engine in engines):
-        if stall.apart and len(stall.apart_at) >= LIKE_SAMPLES:
+        if stall.apart and len(stall.apart_at) >= REPEATS_NEEDED:
             return SuspectedCause(CoreCause.SILENT_RANK, stall.apart.description, stall.apart.ranks)
     return None

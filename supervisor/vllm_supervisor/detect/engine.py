@@ -1,25 +1,25 @@
-"""One engine's account: what it owes, when it last advanced, and what might explain a stall."""
+"""Track one engine: its pending work, its last progress, and what might explain a stall."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 from vllm_supervisor.detect.processes import ServerProcess
-from vllm_supervisor.detect.stacks import Activity, Apart, Position, ranks_apart
+from vllm_supervisor.detect.stacks import Activity, Position, RanksApart, ranks_apart
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.observations import CanaryReturned, EngineMetrics, Reply
 from vllm_supervisor.model.states import Stage, waits_for
 from vllm_supervisor.vllm.lines import Source
 
-LIKE_SAMPLES = 3  # fewer could be chance
+REPEATS_NEEDED = 3  # samples that must agree; fewer could be chance
 MAX_ERRORS = 64
 MAX_STACKS = 4096
-_FURTHER = 1.1  # times the cache use before a fall; less may be the same peak, seen better
+_NEW_PEAK = 1.1  # the factor by which cache use must pass its last peak; less may be the same peak
 _COUNTER_LAG = 1.0  # tokens reach the API server's counters a moment after they were made
 
 
 class Trust(IntEnum):
-    """How far an error line may be believed."""
+    """How sure it is that an error line is the server's own, and not text from a client."""
 
     UNTRUSTED = 0  # it may be a client's text, so nothing is decided by it
     PLAUSIBLE = 1  # it may name a failure that other evidence shows
@@ -33,7 +33,7 @@ class ErrorLine:
     at: float
     quote: Quote
     source: Source | None
-    order: int  # of the lines, a companion's among them
+    order: int  # its position among all lines, including those of companion logs
     trust: Trust
     signature: str | None = None
     raised: bool = False  # a worker reports that its step failed
@@ -49,6 +49,7 @@ class ErrorLine:
 
     @property
     def alarming(self) -> bool:
+        """Whether it is a known fatal error or a worker's failed step, and not a client's text."""
         return bool(self.signature or self.raised) and self.trust > Trust.UNTRUSTED
 
 
@@ -59,21 +60,21 @@ class Stall:
     explained_at: float | None = None
     explanation: str | None = None
     is_outside: bool = False  # the explanation is a wait for something outside the server
-    cache_fell: tuple[float, float] | None = None  # when it first did, and from which use
+    cache_fell: tuple[float, float] | None = None  # when KV cache use first fell, and from where
     cache_falls: int = 0
     cache_is_falling: bool = False
     longest_unexplained: float = 0
     announced_after: float = 0  # how long it had lasted when its explanation was last reported
     stacks_seen: dict[int, set[int]] = field(default_factory=dict)
     last_position: dict[int, Position] = field(default_factory=dict)
-    apart: Apart | None = None
-    apart_at: list[float] = field(default_factory=list)  # like samples in a row
+    apart: RanksApart | None = None
+    apart_at: list[float] = field(default_factory=list)  # the times of matching samples in a row
     shm_warnings: dict[Source | None, list[tuple[float, Quote]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class CanaryFailures:
-    """Those in a row. Tokens do not end the run, as a request can fail after making them."""
+    """A run of failed canaries. Tokens do not end it, as a request can fail after making them."""
 
     first_at: float
     last_at: float
@@ -82,47 +83,50 @@ class CanaryFailures:
 
 @dataclass
 class EngineState:
+    """The progress of one engine. It advances when it makes tokens or fills more KV cache."""
+
     index: int
     advanced_at: float
     stall: Stall = field(default_factory=Stall)
     errors: list[ErrorLine] = field(default_factory=list)
-    worked_at: float | None = None  # the last real advance, whatever clocks were restarted since
+    worked_at: float | None = None  # the last real advance; `restart_clocks` does not move it
     first_token_at: float | None = None
-    last_token_at: float | None = None  # only of those that came while we were looking
+    last_token_at: float | None = None  # counts only tokens that came while we were watching
     metrics: EngineMetrics | None = None  # the last known
     metrics_at: float = 0
     metrics_fresh: bool = False  # the latest scrape had them
-    busy_since: float | None = None  # requests are running or waiting
+    busy_since: float | None = None  # since when requests have been running or waiting
     canary_sent_at: float | None = None  # while one is in flight
     canary_returned_at: float | None = None
     canary_reply: Reply | None = None
-    asked_at: float | None = None  # the first of the canaries that are still unanswered
+    asked_at: float | None = None  # when the oldest unanswered canary was sent
     failing: CanaryFailures | None = None
     # The longest unexplained stall that ended by itself, until the controller takes note.
     cleared: dict[Stage, float] = field(default_factory=dict)
 
     @property
     def stage(self) -> Stage:
-        """Once HTTP is up."""
+        """The engine's stage, given that HTTP is up."""
         return Stage.WARMING if self.first_token_at is None else Stage.SERVING
 
     @property
     def requests(self) -> int | None:
-        """Running and waiting; None if that is not known."""
+        """The number of running and waiting requests, or None if it is not known."""
         return int(self.metrics.requests) if self.metrics and self.metrics_fresh else None
 
     @property
-    def owed_since(self) -> float | None:
-        debts = [since for since in (self.asked_at, self.busy_since) if since is not None]
-        return max(min(debts), self.advanced_at) if debts else None
+    def pending_since(self) -> float | None:
+        """Since when requests or canaries have waited without progress. None if none wait."""
+        times = [since for since in (self.asked_at, self.busy_since) if since is not None]
+        return max(min(times), self.advanced_at) if times else None
 
     def restart_clocks(self, at: float) -> None:
-        """For time in which no advance could be expected, or seen."""
+        """Start timing afresh, as after a period in which no advance could be expected or seen."""
         self.advanced_at, self.stall = at, Stall()
         self.asked_at = self.canary_sent_at
 
     def advance(self, at: float, not_before: float, *, token: bool) -> None:
-        """The engine did useful work at some moment between `not_before` and `at`."""
+        """Record that the engine did useful work at some moment between `not_before` and `at`."""
         if self.stall.longest_unexplained:
             longest = max(self.stall.longest_unexplained, self.cleared.get(self.stage, 0))
             self.cleared[self.stage] = longest
@@ -135,6 +139,7 @@ class EngineState:
                 self.first_token_at = at
 
     def explain(self, at: float, explanation: str, *, is_outside: bool = False) -> None:
+        """Record a harmless reason for the present stall, such as compilation."""
         self.stall.explained_at, self.stall.explanation = at, explanation
         self.stall.is_outside = is_outside
         self.stall.shm_warnings.clear()
@@ -149,7 +154,7 @@ class EngineState:
         if metrics is None:
             return
         if (before := self.metrics) is None:
-            if metrics.tokens and self.first_token_at is None:  # it has served, but who knows when
+            if metrics.tokens and self.first_token_at is None:  # it served at some unknown time
                 self.first_token_at = at
         elif metrics.tokens > before.tokens:
             self.advance(at, self.metrics_at - _COUNTER_LAG, token=True)
@@ -162,16 +167,17 @@ class EngineState:
             self.busy_since = at
 
     def _note_cache(self, at: float, before: float, after: float) -> None:
-        """Growing use is the only sign of a long prefill. But regaining old ground is no advance.
+        """Count growing KV cache use as an advance, since it is the only sign of a long prefill.
 
-        Use falls when a request is aborted or preempted, and either can go on for ever.
+        Regrowth to an earlier peak does not count. Use falls when a request is aborted or
+        preempted, and either can repeat for ever.
         """
         stall = self.stall
         if after < before:
             stall.cache_fell = stall.cache_fell or (at, before)
             stall.cache_falls += not stall.cache_is_falling
             stall.cache_is_falling = True
-        elif after > before and stall.cache_fell and after <= _FURTHER * stall.cache_fell[1]:
+        elif after > before and stall.cache_fell and after <= _NEW_PEAK * stall.cache_fell[1]:
             stall.cache_is_falling = False
             self.explain(at, "the KV cache is filling again")
         elif after > before:
@@ -193,9 +199,11 @@ class EngineState:
         )
         if reply is Reply.ANSWERED and surely_this_engine:
             self.advance(at, at if sent_at is None else sent_at, token=True)
-        # A queue that has filled up behind a hang does not settle the canaries before it.
-        still_owed = reply is Reply.UNAVAILABLE and self.metrics_fresh and self.asked_at != sent_at
-        if reply not in (Reply.UNANSWERED, Reply.FAILED) and not still_owed:
+        # A queue may have filled up behind a hang, so a refusal leaves earlier canaries pending.
+        still_pending = (
+            reply is Reply.UNAVAILABLE and self.metrics_fresh and self.asked_at != sent_at
+        )
+        if reply not in (Reply.UNANSWERED, Reply.FAILED) and not still_pending:
             self.asked_at = None
 
     def note_positions(
@@ -206,7 +214,10 @@ class EngineState:
         uncounted: bool,
         data_parallel: bool,
     ) -> None:
-        """`uncounted`: the engine may be serving others without our seeing its tokens."""
+        """Look in a sample of stacks for an explanation of the stall, and for ranks apart.
+
+        `uncounted` says that the engine may be serving clients without our seeing its tokens.
+        """
         stall = self.stall
         for member, position in positions.items():
             last, stall.last_position[member.pid] = stall.last_position.get(member.pid), position
@@ -233,4 +244,4 @@ class EngineState:
             stall.apart_at = []
         stall.apart = apart
         if apart:
-            stall.apart_at = [*stall.apart_at[: LIKE_SAMPLES - 1], at]
+            stall.apart_at = [*stall.apart_at[: REPEATS_NEEDED - 1], at]

@@ -1,6 +1,6 @@
-"""Keep the lines that would explain a failure, and forget those that did no harm.
+"""Classify log lines, and keep the errors that would explain a failure.
 
-What a line means, and whether a client may have written it.
+Clients can get their own text into the log, so each error is given a level of `Trust`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,14 +19,20 @@ from vllm_supervisor.vllm.lines import Line, Source, ends_in_quotes, may_quote, 
 
 MAX_SOURCES = 1024
 
-# What a line matches: the kind (a key of `logs`, "phase" or "signature") and id, and named groups.
+# A pattern that matched: its kind (a key of `logs`, "phase" or "signature"), its id, its groups.
 Meaning = tuple[tuple[str, str], Mapping[str, str]]
+_ERROR_KINDS = frozenset({"signature", "raised", "failed", "exception"})
+_HARMLESS_LEVELS = {"DEBUG", "INFO", "WARNING"}
+_IDLE_MEMORY = 60  # seconds
+_REORDERING = 1  # seconds by which a process's two streams may be read out of order
 
 
 class Origin(Enum):
+    """Whose text a line may contain."""
+
     SERVER = auto()
     CLIENT = auto()  # a request, or the rest of one
-    SIDE_ERROR = auto()  # that of one request, which may quote it, or of a background task
+    SIDE_ERROR = auto()  # the error of a background task, or of one request, which it may quote
 
 
 class ClassifiedLine(NamedTuple):
@@ -37,9 +43,105 @@ class ClassifiedLine(NamedTuple):
 
 
 def classify(server: ServerState, at: float, raw: str, node: int = 0) -> list[ClassifiedLine]:
-    """One for each line of a record. Of the view, only its place in a record changes."""
+    """Parse and classify each line of a record. Of the state, only `client_text` changes."""
     lines = parse_line(raw, server.logging_prefix)
     return [_classify(server, at, _from_node(node, line) if node else line) for line in lines]
+
+
+def note_errors(server: ServerState, at: float, classified: ClassifiedLine) -> None:
+    """If a line is an error, add it to the errors of the engines that it concerns."""
+    line = classified.line
+    kinds = {"failed"} if line.level in _HARMLESS_LEVELS else _ERROR_KINDS
+    if kinds.isdisjoint(classified.kinds) or "harmless" in classified.kinds:
+        return
+    ranks = (groups.get("rank") for (kind, _), groups in classified.meanings if kind == "rank")
+    quote = Quote(server.line_count, line.text, whole_number(next(ranks, None)))
+    for (kind, name), groups in classified.meanings:
+        signature = server.policy.signatures[name] if kind == "signature" else None
+        if kind not in kinds or (signature and not _in_context(server, line, signature)):
+            continue
+        error = ErrorLine(
+            at,
+            quote,
+            line.source,
+            order=_order(server),
+            trust=_trust(server, classified, kind, signature),
+            signature=name if signature else None,
+            raised=kind == "raised",
+            final=kind == "failed",
+            uncaught=line.level is None,
+            about=groups,
+            phase_count=server.phase_count,
+            node=line.node,
+        )
+        for engine in server.engines_of(server.author(line)):
+            engine.note_error(error)
+
+
+def note_companion_line(server: ServerState, at: float, log: str, raw: str) -> bool:
+    """Note a line of a companion's log, and return whether it shows a failure.
+
+    Only signatures marked `companion` count, as most of another program's errors do vLLM no harm.
+    """
+    server.companion_line_counts[log] += 1
+    errors = [
+        ErrorLine(
+            at,
+            Quote(server.companion_line_counts[log], line.text, log=log),
+            None,
+            order=_order(server),
+            trust=Trust.TRUSTED if server.up_at is None else Trust.PLAUSIBLE,
+            signature=name,
+            about=groups,
+            phase_count=server.phase_count,
+        )
+        for line in parse_line(raw)
+        for (kind, name), groups in server.policy.line_meanings.search(line.text)
+        if kind == "signature" and server.policy.signatures[name].companion
+    ]
+    for error in errors:
+        for engine in server.engines.values():
+            engine.note_error(error)
+    return bool(errors)
+
+
+def errors_of(engines: Iterable[EngineState], least: Trust = Trust.PLAUSIBLE) -> list[ErrorLine]:
+    """Return the engines' errors that have at least this trust, the earliest first."""
+    every = {id(e): e for engine in engines for e in engine.errors if e.trust >= least}
+    return sorted(every.values(), key=lambda error: error.order)
+
+
+def as_if_serving(server: ServerState, error: ErrorLine) -> ErrorLine:
+    """Return the error with no more trust than its process gets once clients can connect."""
+    member = server.members.get(error.source) if error.source else None
+    most = Trust.PLAUSIBLE if member is None else Trust.TRUSTED
+    if member and member.role is Role.FRONTEND:
+        most = Trust.PLAUSIBLE if error.final else Trust.UNTRUSTED
+    return replace(error, trust=min(error.trust, most))
+
+
+def forget_survived_errors(server: ServerState, at: float, source: Source | None) -> None:
+    """Forget the errors that did no harm, now that `source` has entered a new start-up phase.
+
+    Some are kept, because one rank can fail while another goes on alone until the next collective.
+    """
+    for engine in server.engines.values():
+        failed = {error.source for error in engine.errors if error.raised or error.final}
+
+        def survived(error: ErrorLine) -> bool:
+            if not error.signature:
+                return True
+            went_on = source is not None and error.source == source and at - error.at > _REORDERING
+            return went_on or server.phase_count - error.phase_count >= 2
+
+        engine.errors = [e for e in engine.errors if e.source in failed or not survived(e)]
+
+
+def forget_idle_errors(server: ServerState, now: float) -> None:
+    """Forget old errors while no advance could clear them: vLLM is idle, asleep or unreachable."""
+    for engine in server.engines.values():
+        if engine.errors and server.pending_since(engine) is None:
+            engine.errors = [e for e in engine.errors if e.raised or now - e.at < _IDLE_MEMORY]
 
 
 def _from_node(node: int, line: Line) -> Line:
@@ -71,106 +173,8 @@ def _classify(server: ServerState, at: float, line: Line) -> ClassifiedLine:
     )
 
 
-KINDS = frozenset({"signature", "raised", "failed", "exception"})
-_HARMLESS = {"DEBUG", "INFO", "WARNING"}
-_IDLE_MEMORY = 60  # seconds
-_REORDERING = 1  # seconds by which a process's two streams may be read out of order
-
-
-def note_errors(server: ServerState, at: float, classified: ClassifiedLine) -> None:
-    line = classified.line
-    kinds = {"failed"} if line.level in _HARMLESS else KINDS
-    if kinds.isdisjoint(classified.kinds) or "harmless" in classified.kinds:
-        return
-    ranks = (groups.get("rank") for (kind, _), groups in classified.meanings if kind == "rank")
-    quote = Quote(server.line_count, line.text, whole_number(next(ranks, None)))
-    for (kind, name), groups in classified.meanings:
-        signature = server.policy.signatures[name] if kind == "signature" else None
-        if kind not in kinds or (signature and not _in_context(server, line, signature)):
-            continue
-        error = ErrorLine(
-            at,
-            quote,
-            line.source,
-            order=_order(server),
-            trust=_trust(server, classified, kind, signature),
-            signature=name if signature else None,
-            raised=kind == "raised",
-            final=kind == "failed",
-            uncaught=line.level is None,
-            about=groups,
-            phase_count=server.phase_count,
-            node=line.node,
-        )
-        for engine in server.engines_of(server.author(line)):
-            engine.note_error(error)
-
-
-def note_companion_line(server: ServerState, at: float, log: str, raw: str) -> bool:
-    """Whether it shows a failure. Another program's troubles are mostly its own."""
-    server.companion_line_counts[log] += 1
-    errors = [
-        ErrorLine(
-            at,
-            Quote(server.companion_line_counts[log], line.text, log=log),
-            None,
-            order=_order(server),
-            trust=Trust.TRUSTED if server.up_at is None else Trust.PLAUSIBLE,
-            signature=name,
-            about=groups,
-            phase_count=server.phase_count,
-        )
-        for line in parse_line(raw)
-        for (kind, name), groups in server.policy.line_meanings.search(line.text)
-        if kind == "signature" and server.policy.signatures[name].companion
-    ]
-    for error in errors:
-        for engine in server.engines.values():
-            engine.note_error(error)
-    return bool(errors)
-
-
-def outlive_errors(server: ServerState, at: float, source: Source | None) -> None:
-    """`source` has entered a new phase of start-up, so earlier errors may have done no harm.
-
-    But one rank can fail while another goes on alone, as far as their next collective.
-    """
-    for engine in server.engines.values():
-        failed = {error.source for error in engine.errors if error.raised or error.final}
-
-        def outlived(error: ErrorLine) -> bool:
-            if not error.signature:
-                return True
-            went_on = source is not None and error.source == source and at - error.at > _REORDERING
-            return went_on or server.phase_count - error.phase_count >= 2
-
-        engine.errors = [e for e in engine.errors if e.source in failed or not outlived(e)]
-
-
-def forget_idle_errors(server: ServerState, now: float) -> None:
-    """Without an advance to clear them: while the server is held, or cannot be asked."""
-    for engine in server.engines.values():
-        if engine.errors and server.owed_since(engine) is None:
-            engine.errors = [e for e in engine.errors if e.raised or now - e.at < _IDLE_MEMORY]
-
-
-def as_if_serving(server: ServerState, error: ErrorLine) -> ErrorLine:
-    """With no more credit than its process gets once clients can reach the server."""
-    member = server.members.get(error.source) if error.source else None
-    most = Trust.PLAUSIBLE if member is None else Trust.TRUSTED
-    if member and member.role is Role.FRONTEND:
-        most = Trust.PLAUSIBLE if error.final else Trust.UNTRUSTED
-    return replace(error, trust=min(error.trust, most))
-
-
-def errors_of(engines: Iterable[EngineState], least: Trust = Trust.PLAUSIBLE) -> list[ErrorLine]:
-    """The earliest first."""
-    every = {id(e): e for engine in engines for e in engine.errors if e.trust >= least}
-    return sorted(every.values(), key=lambda error: error.order)
-
-
 def _in_context(server: ServerState, line: Line, signature: Signature) -> bool:
-    """A common exception can tell a cause by the frames of its traceback."""
+    """Whether the process's recent lines match the signature's `after`, as a traceback may."""
     after = signature.after
     return after is None or any(map(after.matches, server.last_lines.get(line.source, ())))
 
@@ -194,7 +198,7 @@ def _trust(
         return Trust.TRUSTED if computes or fatal else Trust.PLAUSIBLE
     if signature and may_quote(classified.line.text) and _is_quoted(signature, classified):
         return Trust.UNTRUSTED
-    if role is Role.FRONTEND:  # what it logs is about a request; what it leaves uncaught is its own
+    if role is Role.FRONTEND:  # it logs errors of requests; only uncaught ones are its own
         its_own = kind == "failed" or (kind == "exception" and classified.line.level is None)
         return Trust.PLAUSIBLE if its_own else Trust.UNTRUSTED
     return Trust.TRUSTED if computes else Trust.PLAUSIBLE

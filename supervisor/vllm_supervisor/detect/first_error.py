@@ -1,7 +1,4 @@
-"""What the error lines say of a failure: which came first, and which only followed.
-
-Error lines as evidence: which ranks they point to, and how they are quoted.
-"""
+"""Find the error that began a failure among those that followed it, and the ranks to blame."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,15 +18,100 @@ from vllm_supervisor.vllm.lines import Source
 MAX_QUOTES = 8
 
 
-def printer_of(server: ServerState, error: ErrorLine) -> int | None:
+@dataclass(frozen=True)
+class SuspectedCause:
+    """A cause and its evidence, from which a `Diagnosis` is made."""
+
+    cause: str
+    description: str
+    ranks: tuple[int, ...] = ()
+    quotes: tuple[Quote, ...] = ()
+    signature: str | None = None
+    numbers: Mapping[str, float] = field(default_factory=dict)
+
+
+class _SignatureMatch(NamedTuple):
+    signature: Signature
+    error: ErrorLine
+
+
+def fatal_error(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause | None:
+    """Blame the earliest error that matches a signature, unless it only follows from another."""
+    known = [
+        _SignatureMatch(server.policy.signatures[e.signature], e) for e in errors if e.signature
+    ]
+    if not known or not (root := _behind_an_exception(server, _root(server, known), known, errors)):
+        return None
+    signature, first = root
+    alike = [k for k in known if k.signature.cause == signature.cause and _counts_as_much(k, root)]
+    specific = next((k.error for k in (root, *alike) if k.signature.is_specific), first)
+    lines = [k.error for k in alike]
+    # Of several that died, the others followed the first.
+    dead = _ranks_in(server, [first], printers=False) if _is_from_non_rank(server, first) else ()
+    last_words = [e for e in errors if _printing_rank(server, e) in dead and e.order < first.order][
+        -1:
+    ]
+    return SuspectedCause(
+        signature.cause,
+        description=server.clean(first.quote.text).strip(),
+        ranks=dead
+        or _ranks_in(server, lines, printers=not server.policy.is_second_hand(signature)),
+        quotes=_quotes_of(server, [first, specific, *last_words, *lines]),
+        signature=specific.signature,
+        numbers={
+            k: v for error in (*reversed(lines), first) for k, v in _numbers(error.about).items()
+        },
+    )
+
+
+def raised_rank(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause | None:
+    """Blame the workers that reported a failed step, if there are any."""
+    raised = [error for error in errors if error.raised]
+    if not raised:
+        return None
+    # A rank that only lost its peer is not among those that failed.
+    echoes = {
+        e.source for e in errors if e.signature and server.policy.signatures[e.signature].echo
+    }
+    raised = [error for error in raised if error.source not in echoes] or raised
+    ranks = _ranks_in(server, raised)
+    quotes = _quotes_of(server, [raised[0], *_ends_of_chain(_exceptions_after(raised[0], errors))])
+    who = name_ranks(ranks) if ranks else "a worker"
+    return SuspectedCause(
+        CoreCause.SILENT_RANK, f"{who} raised: {quotes[:2][-1].text}", ranks, quotes
+    )
+
+
+def first_exception(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause:
+    """When no signature fits, quote the first process to fail, or else the first exception."""
+    if raised := raised_rank(server, errors):
+        description = raised.quotes[:2][-1].text
+        return replace(raised, cause=CoreCause.UNKNOWN, description=description)
+    finals = [error for error in errors if error.final][:1]
+    own = [error for final in finals for error in _exceptions_after(final, errors)]
+    exceptions = own or sorted(own_exceptions(errors), key=lambda error: -error.trust)
+    chosen = _ends_of_chain(exceptions) or finals
+    quotes = _quotes_of(server, chosen)
+    description = quotes[0].text if quotes else ""
+    return SuspectedCause(CoreCause.UNKNOWN, description, _ranks_in(server, chosen), quotes)
+
+
+def own_exceptions(errors: Sequence[ErrorLine]) -> list[ErrorLine]:
+    """Return the plain exceptions, without those that only say that something else has failed."""
+    wrappers = {error.order for error in errors if error.final or error.raised}
+    return [error for error in errors if not error.signature and error.order not in wrappers]
+
+
+def _printing_rank(server: ServerState, error: ErrorLine) -> int | None:
+    """Return the rank that printed an error, if it is known."""
     member = server.members.get(error.source) if error.source else None
     return member.rank if member and member.is_rank else error.quote.rank
 
 
-def ranks_in(
+def _ranks_in(
     server: ServerState, errors: Iterable[ErrorLine], *, printers: bool = True
 ) -> tuple[int, ...]:
-    """The ranks that the messages name, or else those that printed them."""
+    """Return the ranks that the messages name, or else those that printed them."""
     ranks: set[int | None] = set()
     for error in errors:
         pid, rank = whole_number(error.about.get("pid")), whole_number(error.about.get("rank"))
@@ -41,114 +123,41 @@ def ranks_in(
             member = server.members.get(Source(on_node(error.node, pid)))
             ranks.add(member.rank if member and member.is_rank else None)
         elif printers:
-            ranks.add(printer_of(server, error))
+            ranks.add(_printing_rank(server, error))
     return tuple(sorted(rank for rank in ranks if rank is not None))
 
 
-def quotes_of(server: ServerState, errors: Iterable[ErrorLine]) -> tuple[Quote, ...]:
-    """A process that repeats its error is quoted once."""
+def _quotes_of(server: ServerState, errors: Iterable[ErrorLine]) -> tuple[Quote, ...]:
+    """Return the errors as clean quotes. A process that repeats its error is quoted once."""
     distinct: dict[tuple[object, ...], ErrorLine] = {}
     for error in errors:
         distinct.setdefault((error.source, error.quote.text), error)
     chosen = sorted(list(distinct.values())[:MAX_QUOTES], key=lambda error: error.order)
     return tuple(
-        replace(e.quote, text=server.clean(e.quote.text).strip(), rank=printer_of(server, e))
+        replace(e.quote, text=server.clean(e.quote.text).strip(), rank=_printing_rank(server, e))
         for e in chosen
     )
 
 
-@dataclass(frozen=True)
-class SuspectedCause:
-    cause: str
-    description: str
-    ranks: tuple[int, ...] = ()
-    quotes: tuple[Quote, ...] = ()
-    signature: str | None = None
-    numbers: Mapping[str, float] = field(default_factory=dict)
-
-
-class _Known(NamedTuple):
-    signature: Signature
-    error: ErrorLine
-
-
-def fatal_error(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause | None:
-    """The earliest line that a signature knows, unless it only follows from another."""
-    known = [_Known(server.policy.signatures[e.signature], e) for e in errors if e.signature]
-    if not known or not (root := _behind_an_exception(server, _root(server, known), known, errors)):
-        return None
-    signature, first = root
-    alike = [k for k in known if k.signature.cause == signature.cause and _weighs_as_much(k, root)]
-    specific = next((k.error for k in (root, *alike) if k.signature.is_specific), first)
-    lines = [k.error for k in alike]
-    # Of several that died, the others followed the first.
-    dead = ranks_in(server, [first], printers=False) if _is_onlooker(server, first) else ()
-    last_words = [e for e in errors if printer_of(server, e) in dead and e.order < first.order][-1:]
-    return SuspectedCause(
-        signature.cause,
-        description=server.clean(first.quote.text).strip(),
-        ranks=dead or ranks_in(server, lines, printers=not server.policy.is_second_hand(signature)),
-        quotes=quotes_of(server, [first, specific, *last_words, *lines]),
-        signature=specific.signature,
-        numbers={
-            k: v for error in (*reversed(lines), first) for k, v in _numbers(error.about).items()
-        },
-    )
-
-
-def raised_rank(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause | None:
-    raised = [error for error in errors if error.raised]
-    if not raised:
-        return None
-    # A rank that only lost its peer is not among those that failed.
-    echoes = {
-        e.source for e in errors if e.signature and server.policy.signatures[e.signature].echo
-    }
-    raised = [error for error in raised if error.source not in echoes] or raised
-    ranks = ranks_in(server, raised)
-    quotes = quotes_of(server, [raised[0], *_ends_of_chain(_exceptions_after(raised[0], errors))])
-    who = name_ranks(ranks) if ranks else "a worker"
-    return SuspectedCause(
-        CoreCause.SILENT_RANK, f"{who} raised: {quotes[:2][-1].text}", ranks, quotes
-    )
-
-
-def first_exception(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause:
-    """Where no signature fits: that of the first process to fail, or else the very first."""
-    if raised := raised_rank(server, errors):
-        description = raised.quotes[:2][-1].text
-        return replace(raised, cause=CoreCause.UNKNOWN, description=description)
-    finals = [error for error in errors if error.final][:1]
-    own = [error for final in finals for error in _exceptions_after(final, errors)]
-    exceptions = own or sorted(own_exceptions(errors), key=lambda error: -error.trust)
-    chosen = _ends_of_chain(exceptions) or finals
-    quotes = quotes_of(server, chosen)
-    description = quotes[0].text if quotes else ""
-    return SuspectedCause(CoreCause.UNKNOWN, description, ranks_in(server, chosen), quotes)
-
-
-def own_exceptions(errors: Sequence[ErrorLine]) -> list[ErrorLine]:
-    """Not the wrappers, which only say that another has failed."""
-    wrappers = {error.order for error in errors if error.final or error.raised}
-    return [error for error in errors if not error.signature and error.order not in wrappers]
-
-
 def _ends_of_chain(exceptions: Sequence[ErrorLine]) -> list[ErrorLine]:
-    """The first is often the cause; but if it was handled, or is only a heading, the last is."""
+    """Return the first and the last exception of the process that raised first.
+
+    The first is often the cause. But if it was handled, or is only a heading, the last is.
+    """
     chain = [error for error in exceptions if error.source == exceptions[0].source]
     return [*chain[:1], *chain[1:][-1:]]
 
 
-def _root(server: ServerState, known: Sequence[_Known]) -> _Known:
-    """The earliest that is no echo, or what that yields to."""
+def _root(server: ServerState, known: Sequence[_SignatureMatch]) -> _SignatureMatch:
+    """Return the earliest error that is not an `echo`, or the error that it `yields_to`."""
     place = list(server.policy.signatures).index
 
-    def precedence(each: _Known) -> tuple[bool, int, int]:
+    def precedence(each: _SignatureMatch) -> tuple[bool, int, int]:
         # On one line the last defined wins, so a user's signature beats a built-in one.
         return each.signature.echo, each.error.order, -place(each.error.signature or "")
 
     root, *others = sorted(known, key=precedence)
-    others = [each for each in others if _weighs_as_much(each, root)]
+    others = [each for each in others if _counts_as_much(each, root)]
     while reasons := [each for each in others if each.signature.cause in root.signature.yields_to]:
         root = reasons[0]
         others.remove(root)
@@ -156,11 +165,14 @@ def _root(server: ServerState, known: Sequence[_Known]) -> _Known:
 
 
 def _behind_an_exception(
-    server: ServerState, root: _Known, known: Sequence[_Known], errors: Sequence[ErrorLine]
-) -> _Known | None:
-    """A lost peer, a timeout or a death may only follow from an earlier exception.
+    server: ServerState,
+    root: _SignatureMatch,
+    known: Sequence[_SignatureMatch],
+    errors: Sequence[ErrorLine],
+) -> _SignatureMatch | None:
+    """Look behind a lost peer, a timeout or a death for an earlier exception that caused it.
 
-    Then the signature of that exception counts, and None says that it has none.
+    Return that exception's match, None if it matches no signature, or `root` if there is none.
     """
     signature, first = root
     earlier = [error for error in errors if error.order < first.order]
@@ -176,18 +188,20 @@ def _behind_an_exception(
     own = [k for k in known if k.error.source == source and k.error.order in exception_lines]
     if not own:
         return None
-    names_another = set(ranks_in(server, [first], printers=False)) - {
-        printer_of(server, markers[0])
+    names_another = set(_ranks_in(server, [first], printers=False)) - {
+        _printing_rank(server, markers[0])
     }
     return root if names_another else _root(server, own)
 
 
-def _weighs_as_much(one: _Known, other: _Known) -> bool:
+def _counts_as_much(one: _SignatureMatch, other: _SignatureMatch) -> bool:
+    """An `echo` only follows from another failure, so it counts for less than any other error."""
     return other.signature.echo or not one.signature.echo
 
 
-def _is_onlooker(server: ServerState, error: ErrorLine) -> bool:
-    return error.source is not None and printer_of(server, error) is None
+def _is_from_non_rank(server: ServerState, error: ErrorLine) -> bool:
+    """Whether a known process that is not a rank printed the error."""
+    return error.source is not None and _printing_rank(server, error) is None
 
 
 def _exceptions_after(marker: ErrorLine, errors: Sequence[ErrorLine]) -> list[ErrorLine]:

@@ -1,9 +1,7 @@
-"""Read the server's output into the view.
+"""Read the server's output into the `ServerState`.
 
-Read the server's output in batches, with a shortcut for floods.
-
-Nearly every line of a flood is a client's, or means nothing. The first such line with each head
-takes the whole path, and those after it only repeat what that did. The outcome is the same.
+Nearly every line of a flood is a client's text or means nothing. As a shortcut, only the first such
+line with each header is classified in full, and later ones repeat its effect.
 """
 
 import re
@@ -26,17 +24,54 @@ MAX_WARNINGS = 100
 STATISTICS_INTERVAL = 10.5  # seconds by which a line of statistics can trail the tokens
 _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it waits
 _VARYING = re.compile(r"\b[^\W\d]*+\d\w*")
-# These do not make a line any less of a novelty.
+# During start-up, a line that matches only these kinds can still count as a new kind of line.
 _PLAIN = {"setting", "private", "relay", "harmless", "address", "own_ray", "shared_ray"}
-# Any other line of an API server that takes requests may hold a client's text.
-_API_SERVER_S_OWN = {"tokens", "statistics", "listening", "failed", "shutdown", "rescaled"}
+# Once the API server takes requests, any other line that it prints may contain a client's text.
+_SAFE_FROM_API_SERVER = {"tokens", "statistics", "listening", "failed", "shutdown", "rescaled"}
 _ONCE_UP = {"listening", "response", "statistics", "tokens"}
+_MEANINGLESS = {"harmless"}
 
 
-def recall(server: ServerState, at: float, past: EarlierOutput) -> EarlierOutput:
-    """Read the start-up in a past log. Returns it as it may be kept.
+def read_lines(
+    server: ServerState, at: float, lines: Sequence[str], node: int = 0
+) -> tuple[str, ...]:
+    """Apply a batch of lines. Return them for recording, with unsafe ones left empty."""
+    split, kinds_in = head_splitter(server.logging_prefix), server.policy.line_kinds
+    known = _KnownHeaders(server, at, node)
+    clients, meaningless = known.clients, known.meaningless
+    is_up, kept = server.up_at is not None, []
+    for raw in lines:
+        head, text = split(raw)
+        # A JSON record has its header inside it, so it cannot take the shortcut.
+        if (head in meaningless or head in clients) and text and text[0] != "{":
+            kinds = kinds_in(text)
+            if "ignore" in kinds and head in clients:
+                server.line_count += 1
+                server.client_text = ClientText(clients[head], text, at, False)
+                kept.append("")
+                continue
+            if kinds <= _MEANINGLESS and head in meaningless and (is_up or not server.client_text):
+                earlier, last_lines = meaningless[head]
+                server.line_count += 1
+                if server.client_text and not server.client_text.takes(earlier, text, at):
+                    server.client_text = None
+                if server.client_text or last_lines is None:
+                    kept.append("")
+                    continue
+                if not is_up:
+                    _note_new_line(server, at, earlier, text)
+                last_lines.append(text)
+                server.printed_at[earlier.source] = at
+                kept.append(raw)
+                continue
+        kept.append(raw if known.read_in_full(raw, head, text) else "")
+    return tuple(kept)
 
-    What follows it is stale, and may hold clients' text; the probes show how things stand now.
+
+def read_earlier_output(server: ServerState, at: float, past: EarlierOutput) -> EarlierOutput:
+    """Read the start-up in a log from before we attached. Return a copy that is safe to record.
+
+    The rest is stale and may contain clients' text. The probes show how things stand now.
     """
     errors_before = {index: list(engine.errors) for index, engine in server.engines.items()}
     kept: list[str] = []
@@ -46,26 +81,19 @@ def recall(server: ServerState, at: float, past: EarlierOutput) -> EarlierOutput
         if any(not _ONCE_UP.isdisjoint(each.kinds) for each in classified):
             came_up = True
             break
-        kept.append(raw if take_line(server, at, classified) else "")
+        kept.append(raw if _apply_record(server, at, classified) else "")
     unread = len(past.lines) - len(kept)
     server.line_count += unread
     if came_up or server.up_at is not None:
         for index, survived in errors_before.items():
             server.engines[index].errors = survived
     if came_up and server.listening_at is None:
-        server.listening_at = at  # so that a server which we cannot reach is not taken to be stuck
+        server.listening_at = at  # so that a server which we cannot reach does not look stuck
     return EarlierOutput((*kept, *[""] * unread), came_up)
 
 
-def take_line(server: ServerState, at: float, record: list[ClassifiedLine]) -> bool:
-    """Whether the line is fit to keep."""
-    server.line_count += 1
-    fit = [take_in(server, at, classified) for classified in record]
-    return all(fit)
-
-
 def take_in(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
-    """Whether the line is fit to keep."""
+    """Apply one classified line. Return whether it is safe to keep, being free of clients' text."""
     if classified.voice is Origin.CLIENT:
         return False
     line = classified.line
@@ -73,10 +101,10 @@ def take_in(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
     errors.note_errors(server, at, classified)
     if classified.voice is Origin.SIDE_ERROR and server.up_at is not None:
         return False
-    if may_quote_a_client(server, classified):
+    if _may_quote_a_client(server, classified):
         return False
     if server.up_at is None and classified.kinds.keys() <= _PLAIN:
-        note_novelty(server, at, line, line.text)
+        _note_new_line(server, at, line, line.text)
     for meaning in classified.meanings:
         _interpret(server, at, line, meaning)
     server.last_lines[line.source].append(line.text)
@@ -84,14 +112,8 @@ def take_in(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
     return True
 
 
-def may_quote_a_client(server: ServerState, classified: ClassifiedLine) -> bool:
-    if server.up_at is None or server.role_behind(classified.line) is not Role.FRONTEND:
-        return False
-    uncaught = classified.line.level is None and "exception" in classified.kinds
-    return not uncaught and _API_SERVER_S_OWN.isdisjoint(classified.kinds)
-
-
 def note_name(server: ServerState, line: Line) -> None:
+    """Learn which process printed a line from the name in its prefix."""
     if line.source not in server.last_lines:
         server.last_lines[line.source] = deque(maxlen=LAST_LINES)
     if line.source and line.name and server.names.get(line.source) != line.name:
@@ -101,8 +123,62 @@ def note_name(server: ServerState, line: Line) -> None:
             server.identify_processes()
 
 
-def note_novelty(server: ServerState, at: float, line: Line, text: str) -> None:
-    """During start-up a new kind of line shows work. A loop that repeats itself does not."""
+class _KnownHeaders:
+    """The headers that this batch has shown on clients' lines and on meaningless lines.
+
+    Each maps to an earlier line. A meaningless one also has the buffer for such lines, or None if
+    they are not safe to keep.
+    """
+
+    def __init__(self, server: ServerState, at: float, node: int) -> None:
+        self._server, self._at, self._node = server, at, node
+        self.clients: dict[str, Line] = {}
+        self.meaningless: dict[str, tuple[Line, deque[str] | None]] = {}
+
+    def read_in_full(self, raw: str, head: str, text: str) -> bool:
+        """Apply a line without the shortcut, and learn its header. Return whether to keep it."""
+        server = self._server
+        if not raw:
+            return _apply_record(server, self._at, [])
+        first, *_ = record = classify(server, self._at, raw, self._node)
+        line, before = first.line, self._identities(first.line.source)
+        is_safe = _apply_record(server, self._at, record)
+        if self._identities(line.source) != before:
+            self.clients.clear()
+            self.meaningless.clear()
+        elif line.text == text and not text.startswith("{"):
+            self._learn(head, first)
+        return is_safe
+
+    def _learn(self, head: str, classified: ClassifiedLine) -> None:
+        server, line = self._server, classified.line
+        if "ignore" in classified.kinds:
+            self.clients[head] = line
+        elif classified.voice is not Origin.CLIENT and classified.kinds.keys() <= _MEANINGLESS:
+            is_safe = not _may_quote_a_client(server, classified)
+            self.meaningless[head] = line, server.last_lines[line.source] if is_safe else None
+
+    def _identities(self, source: Source | None) -> object:
+        server = self._server
+        return server.members, len(server.last_lines), source and server.names.get(source)
+
+
+def _apply_record(server: ServerState, at: float, record: list[ClassifiedLine]) -> bool:
+    """Apply every line of one record. Return whether the record is safe to keep."""
+    server.line_count += 1
+    safe = [take_in(server, at, classified) for classified in record]
+    return all(safe)
+
+
+def _may_quote_a_client(server: ServerState, classified: ClassifiedLine) -> bool:
+    if server.up_at is None or server.role_behind(classified.line) is not Role.FRONTEND:
+        return False
+    uncaught = classified.line.level is None and "exception" in classified.kinds
+    return not uncaught and _SAFE_FROM_API_SERVER.isdisjoint(classified.kinds)
+
+
+def _note_new_line(server: ServerState, at: float, line: Line, text: str) -> None:
+    """Count a new kind of line during start-up as work. A loop that repeats itself is not work."""
     if line.level in ("ERROR", "CRITICAL") or len(server.line_shapes) >= MAX_SHAPES:
         return
     shape = hash(words := _VARYING.sub("", text[:60]))
@@ -142,11 +218,11 @@ def _interpret(server: ServerState, at: float, line: Line, meaning: Meaning) -> 
             server.rescale(whole_number(groups.get("engines")) or 0)
         case "hold" | "wait" | "release" | "failed" if server.up_at is not None:
             if _from_engine(server, line):  # an API server's errors can echo a client
-                _note_hold(server, at, kind, name)
+                _note_pause(server, at, kind, name)
 
 
-def _note_hold(server: ServerState, at: float, kind: str, name: str) -> None:
-    if kind == "release" and server.awaited:  # it has got over whatever its ranks raised
+def _note_pause(server: ServerState, at: float, kind: str, name: str) -> None:
+    if kind == "release" and server.awaited:  # the server has recovered from its ranks' errors
         for engine in server.engines.values():
             engine.errors.clear()
     server.set_held(at, kind in ("hold", "wait"))
@@ -155,7 +231,7 @@ def _note_hold(server: ServerState, at: float, kind: str, name: str) -> None:
 
 
 def _note_settings(server: ServerState, groups: Mapping[str, str]) -> None:
-    """The first value holds: a draft model's follow the main model's."""
+    """Keep the first value of each setting, as a draft model's follow the main model's."""
     for name, text in groups.items():
         flag = "--" + name.replace("_", "-")
         if (number := whole_number(text)) is not None:
@@ -166,7 +242,7 @@ def _note_settings(server: ServerState, groups: Mapping[str, str]) -> None:
 
 def _note_rank(server: ServerState, source: Source, groups: Mapping[str, str]) -> None:
     clues = server.clues.get(source, Clues())
-    # The first is the world's; later lines may give the rank in a smaller group.
+    # The first rank that is logged is global. Later lines may give the rank in a smaller group.
     if clues.rank is None and server.learn(source, clues.with_numbers(groups)):
         server.identify_processes()
 
@@ -174,13 +250,13 @@ def _note_rank(server: ServerState, source: Source, groups: Mapping[str, str]) -
 def _enter_phase(server: ServerState, at: float, line: Line, phase: str) -> None:
     if phase != server.phase:
         server.phase, server.phase_since = phase, at
-    note_novelty(server, at, line, line.text)
+    _note_new_line(server, at, line, line.text)
     number = list(server.policy.phases).index(phase) + 1
     if server.address_is_guess and number == len(server.policy.phases):
-        server.listening_at = at  # uvicorn's own word may be turned off
+        server.listening_at = at  # uvicorn's own message may be turned off
     if number > server.furthest_phase:
         server.furthest_phase, server.phase_count = number, server.phase_count + 1
-        errors.outlive_errors(server, at, line.source)
+        errors.forget_survived_errors(server, at, line.source)
 
 
 def _note_bar(server: ServerState, at: float, line: Line, groups: Mapping[str, str]) -> None:
@@ -193,11 +269,11 @@ def _note_bar(server: ServerState, at: float, line: Line, groups: Mapping[str, s
 
 
 def _note_shm_warning(server: ServerState, at: float, line: Line) -> None:
-    """Counted per process, as several may warn of the same minute."""
+    """Count shared-memory warnings per process, as several may warn about the same minute."""
     server.shm_warning_count += 1
     for engine in server.engines_of(server.author(line)):
         # An engine warns only while it waits for a step. Old workers also warn when idle.
-        if server.held or (server.owed_since(engine) is None and not _from_engine(server, line)):
+        if server.held or (server.pending_since(engine) is None and not _from_engine(server, line)):
             continue
         warnings = engine.stall.shm_warnings.setdefault(line.source, [])
         if warnings and server.up_at is not None and at - warnings[-1][0] > _WARNINGS_IN_A_ROW:
@@ -213,77 +289,3 @@ def _explain(server: ServerState, at: float, line: Line, explanation: str) -> No
 def _from_engine(server: ServerState, line: Line) -> bool:
     author = server.author(line)
     return author is not None and author.role is Role.ENGINE
-
-
-_MEANINGLESS = {"harmless"}
-
-
-def read_lines(
-    server: ServerState, at: float, lines: Sequence[str], node: int = 0
-) -> tuple[str, ...]:
-    """Returns them as they may be kept. An empty one stands for one that was not fit to keep."""
-    split, kinds_in = head_splitter(server.logging_prefix), server.policy.line_kinds
-    precedents = _Precedents(server, at, node)
-    clients, meaningless = precedents.clients, precedents.meaningless
-    is_up, kept = server.up_at is not None, []
-    for raw in lines:
-        head, text = split(raw)
-        # A JSON record has its head inside.
-        if (head in meaningless or head in clients) and text and text[0] != "{":
-            kinds = kinds_in(text)
-            if "ignore" in kinds and head in clients:
-                server.line_count += 1
-                server.client_text = ClientText(clients[head], text, at, False)
-                kept.append("")
-                continue
-            if kinds <= _MEANINGLESS and head in meaningless and (is_up or not server.client_text):
-                like, last_lines = meaningless[head]
-                server.line_count += 1
-                if server.client_text and not server.client_text.takes(like, text, at):
-                    server.client_text = None
-                if server.client_text or last_lines is None:
-                    kept.append("")
-                    continue
-                if not is_up:
-                    note_novelty(server, at, like, text)
-                last_lines.append(text)
-                server.printed_at[like.source] = at
-                kept.append(raw)
-                continue
-        kept.append(raw if precedents.read_in_full(raw, head, text) else "")
-    return tuple(kept)
-
-
-class _Precedents:
-    """By head: an earlier line of this batch, and for a meaningless one where such are kept."""
-
-    def __init__(self, server: ServerState, at: float, node: int) -> None:
-        self._server, self._at, self._node = server, at, node
-        self.clients: dict[str, Line] = {}
-        self.meaningless: dict[str, tuple[Line, deque[str] | None]] = {}
-
-    def read_in_full(self, raw: str, head: str, text: str) -> bool:
-        server = self._server
-        if not raw:
-            return take_line(server, self._at, [])
-        first, *_ = record = classify(server, self._at, raw, self._node)
-        line, before = first.line, self._who_is_who(first.line.source)
-        is_fit = take_line(server, self._at, record)
-        if self._who_is_who(line.source) != before:
-            self.clients.clear()
-            self.meaningless.clear()
-        elif line.text == text and not text.startswith("{"):
-            self._learn(head, first)
-        return is_fit
-
-    def _learn(self, head: str, classified: ClassifiedLine) -> None:
-        server, line = self._server, classified.line
-        if "ignore" in classified.kinds:
-            self.clients[head] = line
-        elif classified.voice is not Origin.CLIENT and classified.kinds.keys() <= _MEANINGLESS:
-            is_fit = not may_quote_a_client(server, classified)
-            self.meaningless[head] = line, server.last_lines[line.source] if is_fit else None
-
-    def _who_is_who(self, source: Source | None) -> object:
-        server = self._server
-        return server.members, len(server.last_lines), source and server.names.get(source)

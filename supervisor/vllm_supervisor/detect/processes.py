@@ -1,7 +1,4 @@
-"""Signs of real work in two samples of the process tree. CPU use alone is not one.
-
-Which process is which rank.
-"""
+"""Work out which process is which rank, and which processes show signs of real work."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +13,7 @@ from vllm_supervisor.vllm.lines import Source
 
 @dataclass(frozen=True)
 class Clues:
-    """What a process's names and lines have given away so far."""
+    """What a process's title and log lines have shown of its role and rank so far."""
 
     role: Role | None = None
     dp: int | None = None
@@ -48,7 +45,7 @@ class ServerProcess:
     source: Source
     role: Role
     engine: int | None = None
-    rank: int | None = None  # global
+    rank: int | None = None  # across all engines
     pipeline_stage: int = 0
     essential: bool = False  # the server cannot work once it has ended
 
@@ -73,10 +70,6 @@ class ServerProcess:
         return "the API server" if self.engine is None else f"engine {self.engine}"
 
 
-def whole_number(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() and len(text) <= 10 else None
-
-
 def identify(
     top: int | None,
     processes: Mapping[int, ProcessSample],
@@ -84,18 +77,50 @@ def identify(
     topology: Topology,
     grammar: Processes,
 ) -> dict[Source, ServerProcess]:
-    """Every process in the tree, and every other that has printed under a known name."""
+    """Give a role and rank to each process in the tree, and to others that the log has named."""
     tree = _Tree(top, processes, clues, topology, grammar)
     return {source: tree.member(source) for source in tree.sources}
 
 
-def ancestry(pid: int, processes: Mapping[int, ProcessSample]) -> Iterable[ProcessSample]:
-    """The process itself, then its parent, and so on up the sampled tree."""
-    for _ in processes:  # bounded, as pids that were reused mid-sample could form a loop
-        if pid not in processes:
-            return
-        yield processes[pid]
-        pid = processes[pid].parent
+def signs_of_work(
+    before: Mapping[int, ProcessSample],
+    after: Mapping[int, ProcessSample],
+    seconds: float,
+    members: Mapping[Source, ServerProcess],
+    peak_memory: Mapping[int, int],
+    policy: Policy,
+    *,
+    starting: bool,
+) -> Iterator[tuple[ServerProcess, str]]:
+    """Compare two samples, and yield each process that worked with a description of its work.
+
+    CPU use alone is no sign of work. The most telling signs come last.
+    """
+    least = policy.work
+    compiling = []
+    for pid, now in after.items():
+        member = members[Source(pid)]
+        then = before.get(pid) or ProcessSample(pid, now.parent, now.started, now.command)
+        # Each shard of the weights is mapped and then released, so a later one sets no new peak.
+        base = then.resident_bytes if starting and pid in before else peak_memory.get(pid)
+        growth = 0 if base is None else now.resident_bytes - base
+        if growth >= least.memory_growth * seconds and not _only_queues(member, members):
+            yield member, f"memory is growing in {member.label}"
+        if now.read_bytes - then.read_bytes >= least.read_rate * seconds:
+            yield member, f"{member.label} is reading files"
+        # Writes to tmpfs or FUSE do not count as storage, but no start-up logs this fast.
+        downloads = starting and now.output_bytes - then.output_bytes >= least.read_rate * seconds
+        if downloads or now.written_bytes - then.written_bytes >= least.write_rate * seconds:
+            yield member, f"{member.label} is writing files"
+        if now.cpu_seconds - then.cpu_seconds >= least.compiler_cpu * seconds:
+            compiling += [(member, name) for name in _compilers(pid, after, members, policy)][-1:]
+    for member, compiler in compiling:
+        yield member, f"{compiler} is busy under {member.label}"
+
+
+def whole_number(text: str | None) -> int | None:
+    """Parse up to ten digits. Return None for anything else."""
+    return int(text) if text and text.isdecimal() and len(text) <= 10 else None
 
 
 class _Tree:
@@ -152,7 +177,7 @@ class _Tree:
     def _above(self, source: Source) -> list[Source]:
         if source.host or source.pid not in self._processes:
             return []
-        return [Source(process.pid) for process in ancestry(source.pid, self._processes)][1:]
+        return [Source(process.pid) for process in _ancestry(source.pid, self._processes)][1:]
 
     def _role(self, source: Source, grammar: Processes) -> Role:
         role = self._clues[source].role
@@ -198,41 +223,17 @@ class _Tree:
         return None
 
 
-def signs_of_work(
-    before: Mapping[int, ProcessSample],
-    after: Mapping[int, ProcessSample],
-    seconds: float,
-    members: Mapping[Source, ServerProcess],
-    peak_memory: Mapping[int, int],
-    policy: Policy,
-    *,
-    starting: bool,
-) -> Iterator[tuple[ServerProcess, str]]:
-    """Who worked, and at what. The most telling signs come last."""
-    least = policy.work
-    compiling = []
-    for pid, now in after.items():
-        member = members[Source(pid)]
-        then = before.get(pid) or ProcessSample(pid, now.parent, now.started, now.command)
-        # Each shard of the weights is mapped and let go, so a later one sets no new peak.
-        base = then.resident_bytes if starting and pid in before else peak_memory.get(pid)
-        growth = 0 if base is None else now.resident_bytes - base
-        if growth >= least.memory_growth * seconds and not _only_queues(member, members):
-            yield member, f"memory is growing in {member.label}"
-        if now.read_bytes - then.read_bytes >= least.read_rate * seconds:
-            yield member, f"{member.label} is reading files"
-        # Writes to tmpfs or FUSE do not count as storage, but no log of a start is this fast.
-        downloads = starting and now.output_bytes - then.output_bytes >= least.read_rate * seconds
-        if downloads or now.written_bytes - then.written_bytes >= least.write_rate * seconds:
-            yield member, f"{member.label} is writing files"
-        if now.cpu_seconds - then.cpu_seconds >= least.compiler_cpu * seconds:
-            compiling += [(member, name) for name in _compilers(pid, after, members, policy)][-1:]
-    for member, compiler in compiling:
-        yield member, f"{compiler} is busy under {member.label}"
+def _ancestry(pid: int, processes: Mapping[int, ProcessSample]) -> Iterable[ProcessSample]:
+    """Yield the process itself, then its parent, and so on up the sampled tree."""
+    for _ in processes:  # bounded, as pids that were reused mid-sample could form a loop
+        if pid not in processes:
+            return
+        yield processes[pid]
+        pid = processes[pid].parent
 
 
 def _only_queues(member: ServerProcess, members: Mapping[Source, ServerProcess]) -> bool:
-    """An engine with workers grows as requests pile up behind a hang."""
+    """Whether it is an engine with workers, whose memory grows as requests queue behind a hang."""
     return member.role is Role.ENGINE and any(
         other.role is Role.WORKER and other.engine == member.engine for other in members.values()
     )
@@ -244,8 +245,11 @@ def _compilers(
     members: Mapping[Source, ServerProcess],
     policy: Policy,
 ) -> Iterator[str]:
-    """From the process up to the server's own: a `make` that runs the server compiles nothing."""
-    for process in ancestry(pid, processes):
+    """Yield the compilers among a process and its ancestors.
+
+    The search stops at the server's own processes: a `make` that runs the server compiles nothing.
+    """
+    for process in _ancestry(pid, processes):
         if members[Source(process.pid)].role is not Role.HELPER:
             return
         for kind, groups in policy.processes.compiling.search(process.command)[:1]:

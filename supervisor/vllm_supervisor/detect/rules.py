@@ -1,12 +1,12 @@
-"""Apply the policy's rules to the facts: is the server in doubt, or hung?
+"""Decide whether a server is in doubt or hung.
 
-The named facts that policy rules combine, worked out for each engine.
+`facts_of` works out the named facts for one engine, and `judge` matches the policy's rules on them.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vllm_supervisor.detect.engine import LIKE_SAMPLES, EngineState, Trust
+from vllm_supervisor.detect.engine import REPEATS_NEEDED, EngineState, Trust
 from vllm_supervisor.detect.processes import ServerProcess
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import Quote
@@ -22,26 +22,84 @@ _TOGETHER = 5  # seconds by which engines that stall together may seem to differ
 
 @dataclass(frozen=True)
 class Facts:
+    """The inputs of the rules, for one engine at one moment."""
+
     engine: EngineState
     state: Stage
     phase: str | None
-    seconds: Mapping[str, float]  # by the name of the fact; one that is not true is absent
+    seconds: Mapping[str, float]  # how long each fact has been true; false ones are absent
     shm_warnings: tuple[Quote, ...]
     has_stacks: bool
     has_metrics: bool
     has_processes: bool = True
-    may_wait_for: str | None = None  # other servers, which we cannot see
+    may_wait_for: str | None = None  # something that we cannot see, such as another server
+
+
+@dataclass(frozen=True)
+class Match:
+    """A rule that matches an engine's facts."""
+
+    name: str
+    rule: Rule
+    facts: Facts
+
+    @property
+    def cause(self) -> str:
+        """The cause that the rule names. A fatal error or a failed rank may overrule it."""
+        named = self.rule.cause if isinstance(self.rule, Hang | Guess) else None
+        return named or self.name
+
+
+@dataclass(frozen=True)
+class Judgement:
+    doubt: Match | None  # a hang is also a doubt
+    hang: Match | None
+
+
+def judge(policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, float]) -> Judgement:
+    """Return the first doubt rule and the first hang rule that match any engine."""
+    engines = [facts for facts in engines if facts.seconds or facts.shm_warnings]  # with symptoms
+    if not engines:
+        return Judgement(None, None)
+    hang = first_match(policy.hangs, engines, patience)
+    # Patience delays a kill, not the doubt: clients should go elsewhere meanwhile.
+    return Judgement(hang or first_match(policy.doubts, engines, {}), hang)
+
+
+def nearest_hang(
+    policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, float]
+) -> tuple[Match, float] | None:
+    """Return the hang rule that will match first if only time passes, and in how many seconds."""
+    coming = (
+        (Match(name, rule, facts), max(seconds, 0))
+        for name, rule in policy.hangs.items()
+        for facts in engines
+        if (seconds := seconds_until_match(rule, facts, patience.get(facts.state, 0))) is not None
+    )
+    return min(coming, key=lambda pair: pair[1], default=None)
+
+
+def first_match(
+    rules: Mapping[str, Rule], engines: Sequence[Facts], patience: Mapping[Stage, float]
+) -> Match | None:
+    found = (
+        Match(name, rule, facts)
+        for name, rule in rules.items()
+        for facts in engines
+        if matches(rule, facts, patience.get(facts.state, 0))
+    )
+    return next(found, None)
 
 
 def matches(rule: Rule, facts: Facts, patience: float = 0) -> bool:
-    seconds = shortfall(rule, facts, patience)
+    seconds = seconds_until_match(rule, facts, patience)
     return seconds is not None and seconds <= 0
 
 
-def shortfall(rule: Rule, facts: Facts, patience: float) -> float | None:
-    """The seconds until the rule matches; None if it takes more than time.
+def seconds_until_match(rule: Rule, facts: Facts, patience: float) -> float | None:
+    """Return the seconds until a rule matches, or None if time alone will not make it match.
 
-    `patience` is the least `unexplained_for` that this target's past allows.
+    `patience` is the least `unexplained_for` that this target's earlier stalls allow.
     """
     when = rule.when
     if not when.limits.keys() <= facts.seconds.keys():
@@ -67,6 +125,7 @@ def shortfall(rule: Rule, facts: Facts, patience: float) -> float | None:
 
 
 def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
+    """Work out which facts are true of an engine, and for how long."""
     # A stall counts only as far as the counters have confirmed it.
     until = engine.metrics_at if engine.metrics_fresh else now
     since = {} if server.held else _true_since(server, engine)
@@ -92,18 +151,19 @@ def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
 def stopped_members(
     server: ServerState, engine: EngineState, role: Role
 ) -> dict[ServerProcess, float]:
+    """Return an engine's processes of this role that a signal has stopped, and since when."""
     stopped = {server.members[Source(pid)]: at for pid, at in server.stopped_since.items()}
-    return _of(engine, role, stopped)
+    return _belonging_to(engine, role, stopped)
 
 
 def gone_members(
     server: ServerState, engine: EngineState, role: Role
 ) -> dict[ServerProcess, float]:
-    """Not those that the engine has shown it can do without."""
-    return _of(engine, role, server.lost_since(engine.advanced_at))
+    """Return an engine's processes of this role that ended since it last advanced, and when."""
+    return _belonging_to(engine, role, server.lost_since(engine.advanced_at))
 
 
-def _of(
+def _belonging_to(
     engine: EngineState, role: Role, members: Mapping[ServerProcess, float]
 ) -> dict[ServerProcess, float]:
     return {
@@ -115,18 +175,20 @@ def _true_since(server: ServerState, engine: EngineState) -> dict[str, float | N
     def earliest(times: Iterable[float]) -> float | None:
         return min(times, default=None)
 
-    owed, stall = server.owed_since(engine), engine.stall
+    pending, stall = server.pending_since(engine), engine.stall
     trusted = [error for error in engine.errors if error.trust is Trust.TRUSTED]
-    worked_until = (stall.explained_at or 0) - _AFTERMATH  # an error before that stopped nothing
+    worked_until = (stall.explained_at or 0) - _AFTERMATH  # earlier errors did not stop the work
     since = {
-        "unanswered_for": owed,
-        "unexplained_for": None if owed is None else max([owed, *_explained_at(server, engine)]),
+        "unanswered_for": pending,
+        "unexplained_for": None
+        if pending is None
+        else max([pending, *_explained_at(server, engine)]),
         "error_for": earliest(e.at for e in trusted if e.signature and e.at >= worked_until),
         "rank_raised_for": earliest(error.at for error in trusted if error.raised),
-        "rank_apart_for": stall.apart_at[0] if len(stall.apart_at) >= LIKE_SAMPLES else None,
+        "rank_apart_for": stall.apart_at[0] if len(stall.apart_at) >= REPEATS_NEEDED else None,
         "frontend_silent_for": server.responded_at if server.frontend_silent else None,
     }
-    if stall.cache_fell and stall.cache_falls >= LIKE_SAMPLES and owed is not None:
+    if stall.cache_fell and stall.cache_falls >= REPEATS_NEEDED and pending is not None:
         since["cache_refilling_for"] = stall.cache_fell[0]
     for name, role in (("rank", Role.WORKER), ("engine", Role.ENGINE), ("frontend", Role.FRONTEND)):
         if server.stopped_since:
@@ -137,14 +199,20 @@ def _true_since(server: ServerState, engine: EngineState) -> dict[str, float | N
 
 
 def _explained_at(server: ServerState, engine: EngineState) -> list[float]:
-    """Expert-parallel engines step together, so one may be waiting for another's stalled work."""
-    owed = server.owed_since(engine) or 0
-    stalls = (e.stall for e in server.engines.values() if e.advanced_at <= owed + _TOGETHER)
+    """Return when this engine's stall, and those that began with it, were last explained.
+
+    Expert-parallel engines step together, so one may be waiting for another's slow work.
+    """
+    pending = server.pending_since(engine) or 0
+    stalls = (e.stall for e in server.engines.values() if e.advanced_at <= pending + _TOGETHER)
     return [stall.explained_at for stall in stalls if stall.explained_at is not None]
 
 
 def _may_wait_for(server: ServerState, engine: EngineState) -> str | None:
-    """Such a wait looks like a hang from here, so it lengthens deadlines and explains nothing."""
+    """Name what the engine may be waiting for outside the server.
+
+    Such a wait looks like a hang from here, so it lengthens deadlines but explains nothing.
+    """
     if server.topology.has_outside_peers:
         return "data-parallel ranks on other nodes"
     gauges = engine.metrics if engine.metrics_fresh else None
@@ -156,7 +224,7 @@ def _may_wait_for(server: ServerState, engine: EngineState) -> str | None:
 
 
 def _has_processes(server: ServerState, engine: EngineState) -> bool:
-    """Whether their reads, writes and children would show. In a saved log nothing is asked."""
+    """Whether the engine's reads, writes and children would be seen. A saved log has no probe."""
     probe = server.probes.get(Probe.PROCESSES)
     if probe is None:
         return True
@@ -175,56 +243,3 @@ def _has_stacks(server: ServerState, engine: EngineState, now: float) -> bool:
     ranks = {m.rank for m in members if m.is_rank and m.engine == engine.index}
     sees_all = server.topology.all_local or len(ranks) >= server.topology.ranks_per_engine
     return sees_all and bool(readable) and not unreadable
-
-
-@dataclass(frozen=True)
-class Match:
-    name: str
-    rule: Rule
-    facts: Facts
-
-    @property
-    def cause(self) -> str:
-        """The rule's own, which a fatal error or a rank may overrule."""
-        named = self.rule.cause if isinstance(self.rule, Hang | Guess) else None
-        return named or self.name
-
-
-@dataclass(frozen=True)
-class Judgement:
-    doubt: Match | None  # a hang is also a doubt
-    hang: Match | None
-
-
-def judge(policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, float]) -> Judgement:
-    engines = [facts for facts in engines if facts.seconds or facts.shm_warnings]  # with symptoms
-    if not engines:
-        return Judgement(None, None)
-    hang = first_match(policy.hangs, engines, patience)
-    # Patience delays a kill, not the doubt: clients should go elsewhere meanwhile.
-    return Judgement(hang or first_match(policy.doubts, engines, {}), hang)
-
-
-def nearest_hang(
-    policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, float]
-) -> tuple[Match, float] | None:
-    """The hang rule that will match first if only time passes, and in how many seconds."""
-    coming = (
-        (Match(name, rule, facts), max(seconds, 0))
-        for name, rule in policy.hangs.items()
-        for facts in engines
-        if (seconds := shortfall(rule, facts, patience.get(facts.state, 0))) is not None
-    )
-    return min(coming, key=lambda pair: pair[1], default=None)
-
-
-def first_match(
-    rules: Mapping[str, Rule], engines: Sequence[Facts], patience: Mapping[Stage, float]
-) -> Match | None:
-    found = (
-        Match(name, rule, facts)
-        for name, rule in rules.items()
-        for facts in engines
-        if matches(rule, facts, patience.get(facts.state, 0))
-    )
-    return next(found, None)

@@ -1,7 +1,4 @@
-"""What is known of one launch. `observe.py` keeps it up to date; `facts.py` reads it.
-
-A record that may hold a client's text, and which of the next lines belong to it.
-"""
+"""What is known about one launch of a server. `update.py` writes it and `rules.py` reads it."""
 
 import re
 from collections import Counter, deque
@@ -20,39 +17,41 @@ from vllm_supervisor.vllm.metrics import MAX_ENGINES
 from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import has_flag
 
-_LONGEST_RECORD = 5  # seconds in which its lines arrive
-_UNCUT = LineSplitter.LONGEST - 512  # bytes of text that surely fit behind a header
+_LONGEST_RECORD = 5  # seconds within which all the lines of one log record arrive
+_NEVER_CUT = LineSplitter.LONGEST - 512  # bytes of text that are never cut, whatever the header
 _NEW_TRACEBACK = re.compile(r"Traceback \(most recent call last\)|\[rank\d+\]:")
 _CHAINS = ("exception occurred:", "following exception:")
+LONGEST_QUOTE = 600
 
 
 @dataclass(slots=True)
 class ClientText:
-    opener: Line  # or any line with its head
-    text: str  # the opener's
+    """A log record that may contain a client's text, and may go on over several lines."""
+
+    opener: Line  # the record's first line, or any line with the same header
+    text: str  # the text of the first line
     at: float
     is_error: bool
     _awaits_traceback: bool = True
 
     def takes(self, line: Line, text: str, at: float) -> bool:
-        """Of `line`, only the head counts."""
+        """Return whether a later line continues this record. Only the header of `line` is read."""
         opener = self.opener
         if at - self.at > _LONGEST_RECORD or line.source not in (None, opener.source):
             return False
         if line.level is not None:
             return bool(line.place) and (line.place, line.source) == (opener.place, opener.source)
-        if self.is_error and opener.place is None:  # no header is repeated
+        if self.is_error and opener.place is None:  # such a traceback has no header on its lines
             awaited, self._awaits_traceback = self._awaits_traceback, text.endswith(_CHAINS)
             return awaited or not _NEW_TRACEBACK.match(text)
-        # vLLM escapes a prompt's line breaks, but what carries its log may undo that.
-        return len(self.text.encode(errors="replace")) < _UNCUT and ends_in_quotes(self.text)
-
-
-LONGEST_QUOTE = 600
+        # vLLM escapes the line breaks in a prompt, but a log collector may restore them.
+        return len(self.text.encode(errors="replace")) < _NEVER_CUT and ends_in_quotes(self.text)
 
 
 @dataclass
 class ServerState:
+    """Everything that the output and the probes have shown about one launch."""
+
     policy: Policy
     topology: Topology
     redact: Redactor
@@ -66,10 +65,10 @@ class ServerState:
     engines: dict[int, EngineState] = field(init=False)
     version: str | None = None
     command: Command | None = None  # as far as it is known
-    script: Command | None = None  # the launch's own, once vLLM's has been found behind it
-    least_patience: float = 0  # which its flags call for
-    engine_limit: int = MAX_ENGINES  # those from here on have been removed, but keep their series
-    held: bool = False
+    script: Command | None = None  # the wrapper script, once vLLM's command is found behind it
+    least_patience: float = 0  # seconds of stall to allow, as its flags make it slow
+    engine_limit: int = MAX_ENGINES  # engines from this index on were removed, but keep metrics
+    held: bool = False  # vLLM is asleep, paused or waiting on purpose
     awaited: tuple[str, float] | None = None  # what an engine has said it waits for, and when
     hold_confirmed_at: float = 0
     probes: dict[Probe, ProbeStatus] = field(default_factory=dict)
@@ -79,11 +78,11 @@ class ServerState:
     phase_since: float = 0
     furthest_phase: int = 0
     phase_count: int = 0  # how often the furthest phase has changed
-    listening_at: float | None = None  # by its own word
+    listening_at: float | None = None  # when it said, or was seen, to be listening
     logged_port: int | None = None
     settings: dict[str, float] = field(default_factory=dict)  # by flag
-    switches: set[str] = field(default_factory=set)  # that are on
-    joined_ray: bool | None = None  # False if it has started one
+    switches: set[str] = field(default_factory=set)  # the flags that the log shows to be on
+    joined_ray: bool | None = None  # False if it has started a Ray cluster of its own
     line_count: int = 0
     shm_warning_count: int = 0
     companion_line_counts: Counter[str] = field(default_factory=Counter)
@@ -98,19 +97,19 @@ class ServerState:
     up_at: float | None = None
     responded_at: float = 0
     scraped_at: float = 0
-    broke_off_at: float = 0  # a connection failed or counters fell, as at a restart behind a proxy
+    broke_off_at: float = 0  # when a connection failed or counters fell: signs of a restart
     reach: Reach = Reach.REFUSED
 
     # From the processes.
-    top: int | None = None  # the one that was launched; an orphan does not take its place
+    top: int | None = None  # the pid that was launched; an orphan never takes its place
     clues: dict[Source, Clues] = field(default_factory=dict)
     members: dict[Source, ServerProcess] = field(default_factory=dict)
     processes: dict[int, ProcessSample] = field(default_factory=dict)
     processes_at: float | None = None
-    has_own_workers: bool = False  # one has been seen whose parent is of the launch too
-    unseen_nodes: tuple[int, ...] = ()  # whose processes are as they were last seen
-    host_pids: dict[int, int] = field(default_factory=dict)  # of a container's processes
-    rank_work: dict[int, tuple[float, str]] = field(default_factory=dict)  # the last sign of it
+    has_own_workers: bool = False  # a worker was seen whose parent is part of this launch
+    unseen_nodes: tuple[int, ...] = ()  # out of contact; their last sample is kept
+    host_pids: dict[int, int] = field(default_factory=dict)  # by pid inside the container
+    rank_work: dict[int, tuple[float, str]] = field(default_factory=dict)  # latest, by rank
     peak_memory: dict[int, int] = field(default_factory=dict)
     stopped_since: dict[int, float] = field(default_factory=dict)
     gone: dict[ServerProcess, float] = field(default_factory=dict)
@@ -136,7 +135,7 @@ class ServerState:
 
     @property
     def unreachable(self) -> bool:
-        """We knock at the wrong door, or there is none. That is no fault of the server's."""
+        """Whether the server has no HTTP, or not at the address we ask. Neither is a failure."""
         if self.listening_at is None or self.up_at is not None:
             return not self.has_http
         had_time = self.scraped_at - self.listening_at >= self.policy.probes.interval
@@ -147,25 +146,28 @@ class ServerState:
         return self.up_at is not None and self.reach is not Reach.ANSWERED
 
     def progress_at(self, stage: Stage) -> int:
-        """How far the launch has come, as a number to compare with other launches."""
+        """Return how far the launch has come, as a number to compare with other launches."""
         if stage is Stage.STARTING:
             return 1 + self.furthest_phase
         return len(self.policy.phases) + 1 + list(Stage).index(stage)
 
-    def owed_since(self, engine: EngineState) -> float | None:
-        """None during a hold, and for a start that may be waiting for the other nodes."""
+    def pending_since(self, engine: EngineState) -> float | None:
+        """Return since when the engine has had work without progress, or None if it has no work.
+
+        Nothing is expected while vLLM sleeps, or while a start may be waiting for other nodes.
+        """
         if self.held or (self.topology.nodes > self.nodes_in_sight and self.up_at is None):
             return None
-        owed = engine.advanced_at if self.up_at is None else engine.owed_since
-        if owed is not None and not self.unreachable:
-            return owed
-        # With nothing to ask, a lost process is debt enough, unless the server works without it.
+        since = engine.advanced_at if self.up_at is None else engine.pending_since
+        if since is not None and not self.unreachable:
+            return since
+        # Without HTTP, a dead process counts as a stall, unless the server progressed afterwards.
         advanced_at = max(each.advanced_at for each in self.engines.values())
         lost = min(self.lost_since(advanced_at).values(), default=None)
         return None if lost is None else max(lost, advanced_at)
 
     def lost_since(self, at: float) -> dict[ServerProcess, float]:
-        """With some slack, as an advance is seen a scrape late."""
+        """Return the processes that ended since `at`, with slack as progress is seen late."""
         slack = 2 * self.policy.probes.interval
         return {member: gone_at for member, gone_at in self.gone.items() if gone_at >= at - slack}
 
@@ -173,7 +175,7 @@ class ServerState:
         return member.source.host is None and member.pid in self.processes
 
     def shown_pid(self, member: ServerProcess) -> int:
-        """The one that an operator can signal on its node, where it is known."""
+        """Return the pid that an operator can signal on the process's node, if it is known."""
         return local_pid(self._outer_pid(member))
 
     def pid_in_words(self, member: ServerProcess) -> str:
@@ -187,7 +189,7 @@ class ServerState:
 
     @property
     def shared_ray(self) -> bool | None:
-        """Whether its workers are those of a cluster that outlives it.
+        """Whether the workers belong to a Ray cluster that outlives the server.
 
         A script may start Ray and then vLLM, and then the workers' parent is part of the launch.
         """
@@ -197,20 +199,23 @@ class ServerState:
         return not self.has_own_workers or any(worker.source.host for worker in workers)
 
     def outside_workers(self) -> tuple[int, ...]:
-        """The pids that a shared Ray cluster has shown as workers on this machine."""
+        """Return the pids of the workers that a shared Ray cluster runs on this machine."""
         if not self.shared_ray or self.top not in self.processes:
             return ()
         workers = (m for m in self.members.values() if m.role is Role.WORKER and m not in self.gone)
         return tuple(worker.pid for worker in workers if worker.source.host is None)
 
     def engines_of(self, member: ServerProcess | None) -> list[EngineState]:
-        """The engines that a process's lines and errors concern; all, if that is not known."""
+        """Return the engine that a process belongs to, or all engines if that is not known."""
         if member and member.engine in self.engines:
             return [self.engines[member.engine]]
         return list(self.engines.values())
 
     def engines_explained_by(self, member: ServerProcess | None) -> list[EngineState]:
-        """Only an engine's own processes can explain its stall; an API server is busy anyway."""
+        """Return the engines whose stall this process's activity can explain.
+
+        Only an engine's own processes count, because an API server is busy even during a hang.
+        """
         if self.up_at is None:
             return list(self.engines.values())
         if member and member.engine is None and not self.frontend_silent:
@@ -219,7 +224,7 @@ class ServerState:
         return self.engines_of(member)
 
     def processes_of(self, engine: EngineState) -> list[ServerProcess]:
-        """The live processes whose stacks show what an engine is doing."""
+        """Return the live processes whose stacks show what an engine is doing."""
         return [
             member
             for member in self.live_members()
@@ -231,7 +236,7 @@ class ServerState:
         ]
 
     def learn(self, source: Source, clues: Clues) -> bool:
-        """Whether the clues are news, so that the roster needs a refresh."""
+        """Store a process's clues. Return True if they are new, so it must be identified again."""
         if clues == self.clues.get(source, Clues()):
             return False
         self.clues[source] = clues
@@ -250,13 +255,13 @@ class ServerState:
             engine.failing = None
 
     def use_flags(self, command: Command) -> None:
-        """The launch's own at first, and vLLM's once they have been found behind a script."""
+        """Adopt a command: the launch's own at first, then vLLM's if it runs behind a script."""
         self.command = command
         slow = (each for each in self.policy.patience.flags.values() if has_flag(command, each))
         self.least_patience = max((each.least for each in slow), default=0)
 
     def rescale(self, engines: int) -> None:
-        """Elastic expert parallelism removes the highest engines."""
+        """Drop the highest engines, which elastic expert parallelism has removed."""
         if self.topology.is_elastic and engines > min(self.engines):
             self.engine_limit = engines
             self.engines = {index: e for index, e in self.engines.items() if index < engines}
@@ -278,7 +283,10 @@ class ServerState:
         return self.members.get(line.source) if line.source else None
 
     def role_behind(self, line: Line) -> Role | None:
-        """Old versions give the API server no prefix, and run the engine inside it."""
+        """Return the role of the code that printed a line.
+
+        The source file decides first: old versions run the engine inside an unnamed API server.
+        """
         if line.place and self.policy.processes.is_frontend_file(line.place):
             return Role.FRONTEND
         author = self.author(line)
@@ -290,10 +298,10 @@ class ServerState:
         return text if head is None else f"{head}[removed]"
 
     def scrub(self, text: str) -> str:
-        """Text from outside, without secrets and prompts."""
+        """Remove secrets and prompts from text that came from outside."""
         return self.redact(self.without_prompt(text))
 
     def clean(self, text: str) -> str:
-        """The same, and short enough to quote."""
+        """Scrub text, and shorten it enough to quote."""
         text = self.scrub(text).rstrip()
         return text if len(text) <= LONGEST_QUOTE else text[: LONGEST_QUOTE - 3] + "..."

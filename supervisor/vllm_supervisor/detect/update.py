@@ -1,4 +1,4 @@
-"""Take each finding of the probes into the view."""
+"""Apply the results of the probes to the `ServerState`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from vllm_supervisor.detect.engine import EngineState
 from vllm_supervisor.detect.errors import note_companion_line
-from vllm_supervisor.detect.output import read_lines, recall
+from vllm_supervisor.detect.output import read_earlier_output, read_lines
 from vllm_supervisor.detect.processes import Clues, signs_of_work
 from vllm_supervisor.detect.stacks import position_of
 from vllm_supervisor.detect.state import ServerState
@@ -34,11 +34,11 @@ from vllm_supervisor.vllm.lines import Source, head_splitter
 from vllm_supervisor.vllm.secrets import Redactor, without_secrets
 from vllm_supervisor.vllm.settings import endpoint_of, topology_of
 
-_A_RESPONSE = '- "GET / HTTP/1.1" 200'
+_STAND_IN_RESPONSE = '- "GET / HTTP/1.1" 200'
 
 
 def observe(server: ServerState, at: float, finding: Finding) -> Finding:
-    """Returns the finding as it may be kept: lines that may hold a client's text are empty."""
+    """Apply a finding. Return a copy that is safe to record, without secrets or clients' text."""
     match finding:
         case Printed(lines, node):
             return Printed(
@@ -47,7 +47,7 @@ def observe(server: ServerState, at: float, finding: Finding) -> Finding:
         case FlagsFound(launch):
             return FlagsFound(_note_flags(server, at, Command(launch, server.policy.command_line)))
         case EarlierOutput():
-            return recall(server, at, finding)
+            return read_earlier_output(server, at, finding)
         case CompanionPrinted(log, lines):
             kept = (line if note_companion_line(server, at, log, line) else "" for line in lines)
             return CompanionPrinted(log, tuple(kept))
@@ -78,9 +78,9 @@ def observe(server: ServerState, at: float, finding: Finding) -> Finding:
 def _note_responses(
     server: ServerState, at: float, lines: Sequence[str], kept: tuple[str, ...]
 ) -> tuple[str, ...]:
-    """An API server that is too busy for us but answers clients has not stalled.
+    """Count an access-log line as a response: the API server may only be too busy for our probes.
 
-    Clients choose the text of the access log, so a line of ours stands in for it in a recording.
+    Clients choose the text of the access log, so a fixed line replaces it in the recording.
     """
     if not server.frontend_silent:
         return kept
@@ -88,12 +88,12 @@ def _note_responses(
     for place, raw in enumerate(lines):
         if "response" in server.policy.line_kinds(split(raw)[1]):
             server.responded_at = at
-            return (*kept[:place], _A_RESPONSE, *kept[place + 1 :])
+            return (*kept[:place], _STAND_IN_RESPONSE, *kept[place + 1 :])
     return kept
 
 
 def _note_flags(server: ServerState, at: float, command: Command) -> Launch:
-    """Returns the launch as it may be kept."""
+    """Adopt the flags that were found behind a script. Return the launch without its secrets."""
     server.script = server.script or server.command
     server.use_flags(command)
     server.topology = topology_of(command)
@@ -122,8 +122,8 @@ def _note_processes(server: ServerState, at: float, after: dict[int, ProcessSamp
         if member.pid not in after and member.essential and not may_be_removed:
             server.gone[member] = at
     server.processes, server.processes_at = after, at
-    server.top = server.top or next(iter(after), None)  # of a server that was found by its address
-    if _outline(before) != _outline(after):
+    server.top = server.top or next(iter(after), None)  # if the server was found by its address
+    if _tree_shape(before) != _tree_shape(after):
         _read_titles(server, before)
         server.identify_processes()
         known = server.host_pids | {pid: p.host_pid for pid, p in after.items() if p.host_pid}
@@ -156,14 +156,14 @@ def _note_processes(server: ServerState, at: float, after: dict[int, ProcessSamp
 
 
 def _note_earlier_deaths(server: ServerState, at: float) -> None:
-    """The log shows a server that came up before we attached, and only its wrapper is left."""
+    """Notice that the server in the log died before we attached, leaving only its wrapper."""
     if server.unreachable and server.processes and not server.gone:
         essential = [member for member in server.members.values() if member.essential]
         if not any(map(server.is_live, essential)):
             server.gone = {member: at for member in essential if member.source.host is None}
 
 
-def _outline(processes: dict[int, ProcessSample]) -> set[tuple[int, int, str]]:
+def _tree_shape(processes: dict[int, ProcessSample]) -> set[tuple[int, int, str]]:
     return {(process.pid, process.parent, process.command) for process in processes.values()}
 
 
@@ -198,7 +198,7 @@ def _note_stacks(server: ServerState, at: float, sample: StacksSampled) -> None:
     }
     for engine in server.engines.values():
         members = [m for m in server.processes_of(engine) if m.pid in positions]
-        if members and server.owed_since(engine) is not None:
+        if members and server.pending_since(engine) is not None:
             uncounted = server.stage is Stage.SERVING and not engine.metrics_fresh
             own = {member: positions[member.pid] for member in members}
             several = max(server.topology.data, len(server.engines)) > 1
@@ -229,8 +229,8 @@ def _note_scrape(server: ServerState, at: float, scrape: Scraped) -> None:
 
 
 def _note_hold(server: ServerState, at: float, check: HoldChecked) -> None:
-    """A server that hangs during a hold, or on waking, must not hide behind it."""
-    if server.awaited:  # vLLM's routes know nothing of such a wait
+    """Apply a check for sleep or pause. Silence ends the state, so that it cannot hide a hang."""
+    if server.awaited:  # only the log shows such a wait, and vLLM's routes do not
         server.set_held(at, at - server.awaited[1] < server.policy.probes.longest_wait)
         return
     if not check.silent:
@@ -256,13 +256,14 @@ def _come_up(server: ServerState, at: float) -> None:
 
 
 def _note_canary(server: ServerState, at: float, canary: CanaryReturned) -> None:
-    if canary.status == HTTPStatus.BAD_REQUEST:  # so vLLM answers for an engine that it has removed
+    if canary.status == HTTPStatus.BAD_REQUEST:  # vLLM's answer for an engine that it has removed
         server.rescale(min(canary.engine, server.engine_limit))
     if not (engine := server.engines.get(canary.engine)):
         return
-    if canary.has_worked and _is_failure_after_all(server, engine, at, canary):
+    if canary.has_worked and _is_hidden_failure(server, engine, at, canary):
         canary = replace(canary, reply=Reply.FAILED)
-    # Pooling models and old versions ignore the pin, so among several only metrics are sure.
+    # Pooling models and old versions ignore which engine a request asks for. So with several
+    # engines, only the metrics prove which one answered.
     sure = len(server.engines) == 1 or not engine.metrics_fresh
     engine.canary_returned(at, canary, surely_this_engine=sure)
     if canary.reply is Reply.HELD:
@@ -272,10 +273,10 @@ def _note_canary(server: ServerState, at: float, canary: CanaryReturned) -> None
         _note_probe(server, Probe.CANARY, None if canary.reply is Reply.ANSWERED else canary.detail)
 
 
-def _is_failure_after_all(
+def _is_hidden_failure(
     server: ServerState, engine: EngineState, at: float, canary: CanaryReturned
 ) -> bool:
-    """A full queue on an idle engine, or a connection that a responsive server cuts at once."""
+    """Detect a full queue on an idle engine, or a responsive server that hangs up at once."""
     if canary.status == HTTPStatus.SERVICE_UNAVAILABLE:
         is_idle = all(each.requests == 0 for each in server.engines.values())
         return is_idle and (engine.worked_at or 0) <= (engine.canary_returned_at or at)

@@ -1,1 +1,1 @@
-"""The vocabulary that every other package shares: values only, no behaviour with side effects."""
+"""The values that every other package shares. Nothing here has side effects."""

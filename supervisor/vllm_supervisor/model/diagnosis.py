@@ -1,6 +1,6 @@
-"""What went wrong.
+"""The diagnosis of a failure, and the report that `diagnose` makes of a saved log.
 
-What `diagnose` finds in a saved log. The field names are the keys of its JSON.
+The field names of the report are the keys of its JSON.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from vllm_supervisor.model.states import Stage
 
 
 class CoreCause(StrEnum):
-    """Causes that follow from a process's fate, not from a rule. Every policy defines them."""
+    """Causes that the code names by itself, without a rule. Every policy defines them."""
 
     SILENT_RANK = "silent-rank"
     WORKER_DIED = "worker-died"
@@ -32,12 +32,14 @@ class Quote:
 
     line: int
     text: str
-    rank: int | None = None  # that printed it
+    rank: int | None = None  # the rank that printed it
     log: str | None = None  # a companion's log, if the line is from one
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The cause of one failure, with its evidence."""
+
     cause: str
     reason: str
     stage: Stage
@@ -48,9 +50,9 @@ class Diagnosis:
     quotes: tuple[Quote, ...] = ()
     rule: str | None = None  # the hang rule that fired; None when the server ended by itself
     certain: bool = True  # False if we ended the server on a stall and a message alone
-    signature: str | None = None  # that named the cause
+    signature: str | None = None  # the signature that named the cause
     refused: str | None = None  # a remedy that one of the nodes cannot apply
-    has_outside_peers: bool = False  # ranks that other supervisors start step with this server's
+    has_outside_peers: bool = False  # it steps together with ranks under other supervisors
     numbers: Mapping[str, float] = field(default_factory=dict)  # for remedies to compute with
 
 
@@ -63,6 +65,8 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Suggestion:
+    """A remedy that the user could apply by hand."""
+
     id: str
     summary: str
     change: str  # variables and flags, to paste
@@ -78,6 +82,8 @@ class PhaseTiming:
 
 @dataclass(frozen=True)
 class StartReport:
+    """What a saved log shows of one start of a server."""
+
     verdict: Verdict
     reason: str
     cause: str | None = None  # only probable, if the verdict is inconclusive
@@ -97,6 +103,6 @@ class StartReport:
 
 @dataclass(frozen=True)
 class LogReport:
-    last: StartReport  # of several servers, the last start of the one that fared worst
+    last: StartReport  # with several servers, the last start of the one that fared worst
     starts: tuple[StartReport, ...] = ()
-    unlisted: int = 0  # earlier starts
+    unlisted: int = 0  # the number of earlier starts that are left out

@@ -1,8 +1,4 @@
-"""What is remembered of a target across launches, and across runs of the supervisor.
-
-These classes are stored as JSON. A new field needs a default; any other change needs a migration.
-
-What an operator can ask of a running supervisor, and the record of having asked.
+"""What is remembered of a target across launches and runs, including an operator's commands.
 
 These classes are stored as JSON. A new field needs a default; any other change needs a migration.
 """
@@ -19,6 +15,8 @@ LONGEST_NOTE = 200
 
 
 class Control(StrEnum):
+    """A command that an operator can give to a running supervisor."""
+
     HOLD = "hold"
     RESUME = "resume"
     RESTART = "restart"
@@ -27,6 +25,8 @@ class Control(StrEnum):
 
 @dataclass(frozen=True)
 class Hold:
+    """An operator's request that the supervisor take no automatic action for a while."""
+
     since: float
     until: float
     by: str | None = None
@@ -61,17 +61,17 @@ class Case:
     served_for: float = 0
     tried: tuple[str, ...] = ()
     harmful: tuple[str, ...] = ()  # remedies with which the server failed sooner
-    combined: bool = False  # the last rung has been used
-    signature: str | None = None  # that last showed it
+    combined: bool = False  # all the remedies have been tried together
+    signature: str | None = None  # the signature that last showed this failure
     numbers: Mapping[str, float] = field(default_factory=dict)  # seen with no remedy against it
-    computed: Mapping[str, Change] = field(default_factory=dict)  # each such remedy's last try
+    computed: Mapping[str, Change] = field(default_factory=dict)  # each computed remedy's last try
 
 
 @dataclass(frozen=True)
 class Applied:
     """A remedy in effect. It keeps its own change, so an edited policy cannot alter it.
 
-    Only a secret is not stored with it, and is read from the policy again.
+    Secrets are the exception: they are not stored, and are read from the policy again.
     """
 
     remedy: str
@@ -86,6 +86,8 @@ class Applied:
 
 @dataclass(frozen=True)
 class ClearedStall:
+    """An unexplained stall that ended by itself."""
+
     seconds: float
     at: float
 
@@ -98,7 +100,7 @@ class Served:
     version: str | None
     command: str  # with its remedies, without secrets
     since: float
-    image: str | None = None  # the id of its container's
+    image: str | None = None  # the id of its container's image
 
 
 @dataclass(frozen=True)
@@ -116,16 +118,16 @@ class History:
     shared_ray: bool = False  # its workers are those of a cluster that it did not start
     served: tuple[Served, ...] = ()  # the last two different launches, the older first
     hold: Hold | None = None
-    failing_since: float | None = None  # with `last_cause`, in this outage
-    canary: str | None = None  # a digest of the one that this launch has answered
+    failing_since: float | None = None  # since when launches in a row have failed with `last_cause`
+    canary: str | None = None  # a digest of the canary request that this launch has answered
 
     @property
     def remedy_names(self) -> tuple[str, ...]:
-        """Each once: a computed remedy may stand on top of its own proven step."""
+        """The remedies in effect, each named once, though a computed one may be applied twice."""
         return tuple(dict.fromkeys(applied.remedy for applied in self.remedies))
 
     def without_secrets(self, redact: Callable[[str], str]) -> "History":
-        """As it may be stored. `recover/recalling.py` puts them back."""
+        """Return a copy that is safe to store. `recover/stored.py` puts the secrets back."""
         remedies = (replace(a, change=a.change.without_secrets(redact)) for a in self.remedies)
         cases = (
             replace(case, computed={n: c.without_secrets(redact) for n, c in case.computed.items()})

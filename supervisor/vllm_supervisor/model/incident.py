@@ -1,10 +1,7 @@
-"""The record of one failure, from its verdict to its outcome.
+"""The record of one failure, and the recording of observations from which it can be replayed.
 
-These classes are stored as JSON. A new field needs a default; any other change needs a migration.
-
-What the core saw of one launch, up to a verdict. Enough to judge it again.
-
-These classes are stored. A new field needs a default; any other change needs a new format.
+These classes are stored as JSON. A new field needs a default. Any other change needs a migration
+for an incident, or a new format for a recording.
 """
 
 from dataclasses import dataclass, field
@@ -29,7 +26,7 @@ class Outcome(StrEnum):
     FAILED_AGAIN = "failed-again"
     GAVE_UP = "gave-up"
     INTERRUPTED = "interrupted"
-    CLEARED = "cleared"  # only observed, and the same server came back
+    CLEARED = "cleared"  # no action was taken, and the same server came back
 
 
 @dataclass(frozen=True)
@@ -40,12 +37,14 @@ class ProcessEvidence:
     status: str
     stack: tuple[str, ...] = ()
     last_lines: tuple[str, ...] = ()
-    position: str | None = None  # equal for like stacks
+    position: str | None = None  # equal for stacks that are at the same point
     node: int = 0
 
 
 @dataclass(frozen=True)
 class Incident:
+    """One failure, from its verdict to its outcome."""
+
     target: str
     at: float
     cause: str
@@ -67,7 +66,7 @@ class Incident:
     other_nodes: tuple[Machine, ...] = ()
     vllm_version: str | None = None
     launch_before: str | None = None  # a shell command, without secrets
-    launch_after: str | None = None  # None if there is to be none
+    launch_after: str | None = None  # None if there is no next launch
     outage_began_at: float | None = None  # carried over from incidents that it follows on from
     outage_seconds: float | None = None  # once the server serves again
     observed: bool = False  # the action was not taken
@@ -75,7 +74,7 @@ class Incident:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Where the recording begins, or goes on after time that was left out."""
+    """The state at which a recording begins, or goes on after a part that was left out."""
 
     history: History
     line_count: int = 0
@@ -85,7 +84,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Unkept:
-    """Lines of output that may have held clients' text."""
+    """Stands for lines of output that were dropped because they may have held clients' text."""
 
     count: int
 
@@ -108,12 +107,16 @@ class SetUp:
 
 @dataclass(frozen=True)
 class Recording:
+    """What the supervisor saw of one launch up to a verdict, which is enough to judge it again."""
+
     set_up: SetUp
     entries: tuple[Entry, ...] = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Replayed:
+    """The result of judging a recording again."""
+
     incident: Incident | None  # None if the recording ended first
     suspect_at: float | None
     state: State  # at the end, with its reason

@@ -1,10 +1,4 @@
-"""How a server is started, and what follows from that.
-
-A server that spans machines.
-
-Each node numbers its processes by itself. So that the core can tell them apart, it knows a process
-by one number that has the node in front. On the leader, node 0, that is the plain pid.
-"""
+"""How a server is started: its command, address, parallel sizes and place in a group of nodes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,6 +9,13 @@ Version = tuple[int, ...]
 IMAGE, SHM_SIZE, IPC = "image", "shm_size", "ipc"
 LAST_SERVED = "last-served"  # stands for an image's id until the history has supplied it
 MASK = "***"  # stands for a secret
+MAX_NODES = 256
+NEEDS_A_GROUP = (
+    "the server spans nodes, and one of them must not be restarted alone; "
+    "see docs/groups.md, or use --observe"
+)
+NEEDS_HEADLESS = "only node 0's API server is watched, so the other nodes need --headless"
+_PIDS_PER_NODE = 10**7  # above the kernel's highest pid
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Change:
     container: Mapping[str, str] = field(default_factory=dict)
 
     def settings(self) -> dict[str, str | None]:
-        """Everything that this touches, with None for a removal."""
+        """Return everything that this change touches, with None for a removal."""
         container = {f"container.{name}": value for name, value in self.container.items()}
         removed = dict.fromkeys(self.remove_flags + self.remove_env)
         return {**self.flags, **self.env, **container, **removed}
@@ -48,7 +49,7 @@ class Change:
         return MASK in (*self.flags.values(), *self.env.values())
 
     def without_secrets(self, redact: Callable[[str], str]) -> "Change":
-        """A value that is a secret, or has one in it, is masked as a whole."""
+        """Return a copy in which each value that contains a secret is masked as a whole."""
 
         def safe(name: str, value: str) -> str:
             return value if redact(f"{name}={value}") == f"{name}={value}" else MASK
@@ -99,41 +100,36 @@ class Topology:
         return self.tensor * self.pipeline * self.context
 
 
-MAX_NODES = 256
-NEEDS_A_GROUP = (
-    "the server spans nodes, and one of them must not be restarted alone; "
-    "see docs/groups.md, or use --observe"
-)
-NEEDS_HEADLESS = "only node 0's API server is watched, so the other nodes need --headless"
-_STRIDE = 10**7  # above the kernel's highest pid
-
-
-def on_node(node: int, pid: int) -> int:
-    return node * _STRIDE + pid
-
-
-def node_of(pid: int) -> int:
-    return pid // _STRIDE
-
-
-def local_pid(pid: int) -> int:
-    return pid % _STRIDE
-
-
-def name_pid(pid: int) -> str:
-    return f"pid {local_pid(pid)}" + (f" on node {node_of(pid)}" if node_of(pid) else "")
-
-
 @dataclass(frozen=True)
 class Membership:
     """One supervisor's place in a group."""
 
     size: int
     node: int
-    host: str  # the leader's
+    host: str  # the leader's host
     port: int
     secret: bytes = field(repr=False)
 
     @property
     def leader(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def on_node(node: int, pid: int) -> int:
+    """Combine a node and a pid into one number, as pids are unique only within a node.
+
+    The core knows every process by this number. On the leader, node 0, it is the plain pid.
+    """
+    return node * _PIDS_PER_NODE + pid
+
+
+def node_of(pid: int) -> int:
+    return pid // _PIDS_PER_NODE
+
+
+def local_pid(pid: int) -> int:
+    return pid % _PIDS_PER_NODE
+
+
+def name_pid(pid: int) -> str:
+    return f"pid {local_pid(pid)}" + (f" on node {node_of(pid)}" if node_of(pid) else "")

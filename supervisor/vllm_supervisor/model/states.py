@@ -1,9 +1,4 @@
-"""The named conditions of a target and of its processes.
-
-The one error that is the user's to fix.
-
-Phrases that reasons share.
-"""
+"""The named states of a target and its processes, `UsageError`, and phrases that messages share."""
 
 from collections.abc import Sequence
 from enum import IntEnum, StrEnum
@@ -51,12 +46,12 @@ class Probe(StrEnum):
 
 
 class RankState(StrEnum):
-    """What is known of one rank. Of those that hold, the first counts."""
+    """What is known of one rank. If several apply, the first is reported."""
 
     GONE = "gone"
     STOPPED = "stopped"
     RAISED = "raised"
-    APART = "apart"  # elsewhere than its peers, who wait for it
+    APART = "apart"  # busy elsewhere while its peers wait for it
     WORKING = "working"  # at something that explains a stall
     WAITING = "waiting"  # for its peers or for something outside, during a stall
     UNSEEN = "unseen"  # known from the log alone
@@ -67,7 +62,7 @@ class Ending(IntEnum):
     """Why supervision is over. The values are the exit codes of `run`."""
 
     REQUESTED = 0
-    SERVER_ENDED = 1  # an observer's, which somebody else is to start again
+    SERVER_ENDED = 1  # an observed server has ended, and somebody else is to restart it
     BAD_LAUNCH = 3
 
 
@@ -83,6 +78,7 @@ class UsageError(Exception):
 
 
 def duration(seconds: float) -> str:
+    """Format seconds for people, such as "45 s" or "12 min"."""
     if seconds < 120:
         return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

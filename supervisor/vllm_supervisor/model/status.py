@@ -1,7 +1,4 @@
-"""What the supervisor shows. The field names are the keys of `status --json`.
-
-What is counted of a target in one run of the supervisor.
-"""
+"""What the supervisor shows and counts. The status classes' fields are the keys of its JSON."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -12,6 +9,9 @@ from enum import StrEnum
 from vllm_supervisor.model.diagnosis import Verdict
 from vllm_supervisor.model.history import Hold
 from vllm_supervisor.model.states import Probe, RankState, State
+
+_REQUEST_BOUNDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_OUTAGE_BOUNDS = (5, 10, 15, 30, 60, 90, 120, 180, 300, 600, 1200, 3600)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class RankStatus:
     rank: int
     pid: int
     engine: int
-    status: str  # the kernel's
+    status: str  # the process state, as the kernel gives it
     state: RankState
     detail: str | None
     silent_since: float
@@ -50,7 +50,7 @@ class EngineStatus:
 
 @dataclass(frozen=True)
 class Outage:
-    """By its first incident, so that it keeps one name while relaunches fail in other ways."""
+    """An outage, named after its first incident even if relaunches fail in other ways."""
 
     cause: str
     verdict: Verdict
@@ -77,7 +77,7 @@ class TargetStatus:
     ready: bool = False
     observing: bool = False
     since: float | None = None
-    busy_since: float | None = None  # with the work that the reason names
+    busy_since: float | None = None  # since when it has done the work that `reason` names
     next: Next | None = None
     outage: Outage | None = None
     advice: tuple[str, ...] = ()
@@ -106,10 +106,6 @@ class Status:
     reload_problem: str | None = None
 
 
-_REQUEST_BOUNDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-_OUTAGE_BOUNDS = (5, 10, 15, 30, 60, 90, 120, 180, 300, 600, 1200, 3600)
-
-
 class RestartReason(StrEnum):
     FAILURE = "failure"
     OPERATOR = "operator"
@@ -127,7 +123,7 @@ class Durations:
     """A histogram."""
 
     bounds: tuple[float, ...]
-    counts: Counter[int] = field(default_factory=Counter)  # by the place of the least bound
+    counts: Counter[int] = field(default_factory=Counter)  # by the index of the bucket
     seconds: float = 0
 
     def add(self, seconds: float) -> None:
@@ -137,6 +133,8 @@ class Durations:
 
 @dataclass
 class Counters:
+    """What is counted of a target in one run of the supervisor."""
+
     incidents: Counter[str] = field(default_factory=Counter)
     restarts: Counter[str] = field(default_factory=Counter)
     canaries: Counter[str] = field(default_factory=Counter)

@@ -1,1 +1,1 @@
-"""From a diagnosis and a target's history to a restart, a fallback or giving up."""
+"""Choose a restart, a fallback or giving up, from a diagnosis and the target's history."""

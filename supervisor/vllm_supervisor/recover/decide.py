@@ -1,8 +1,6 @@
-"""After a failure: restart, fall back or give up.
+"""Decide what follows a failure (restart, fall back or give up), and when the next launch comes.
 
-To give up is to call for help. The attempts go on, unless the fault is in the launch itself.
-
-How often, and how soon, a server may be restarted.
+Giving up calls for help. The attempts go on, unless the fault is in the launch itself.
 """
 
 from dataclasses import dataclass, replace
@@ -14,8 +12,14 @@ from vllm_supervisor.model.incident import Response
 from vllm_supervisor.model.states import Stage, duration
 from vllm_supervisor.policy.failures import Cause, Restart
 from vllm_supervisor.policy.schema import Budget, Policy, Recovery
-from vllm_supervisor.recover.history import has_served, last_image, learn, way_back, with_case
-from vllm_supervisor.recover.ladder import climb
+from vllm_supervisor.recover.history import (
+    has_served,
+    last_image,
+    learn,
+    rollback_advice,
+    with_case,
+)
+from vllm_supervisor.recover.ladder import next_remedies
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import change_words
 
@@ -24,45 +28,9 @@ class Retry(Enum):
     """When the next launch comes."""
 
     BACKOFF = auto()
-    OUTSIDE = auto()  # often, as the cause is outside the launch and can pass at any moment
-    SLOW = auto()
+    OUTSIDE = auto()  # soon, as the cause is outside the launch and can pass at any moment
+    SLOW = auto()  # after `recovery.retry_after`
     NEVER = auto()
-
-
-def restarts_left(history: History, budget: Budget, now: float) -> int:
-    return max(0, budget.restarts - len(_in_window(history, budget, now)))
-
-
-def spends_budget(retry: Retry, history: History) -> bool:
-    """Not the attempts during one long outage, or the first crash after it would find none left."""
-    return retry is Retry.BACKOFF or (retry is Retry.OUTSIDE and not history.failed_starts)
-
-
-def spend_restart(history: History, budget: Budget, now: float) -> History:
-    return replace(history, recent_restarts=(*_in_window(history, budget, now), now))
-
-
-def pause_before(
-    retry: Retry, history: History, recovery: Recovery, now: float, chance: float
-) -> float | None:
-    """None if there is no next launch. `chance`, from 0 to 1, spreads a fleet's restarts."""
-    rule, recent = recovery.backoff, len(_in_window(history, recovery.budget, now))
-    match retry:
-        case Retry.NEVER:
-            return None
-        case Retry.SLOW:
-            return recovery.retry_after
-        case Retry.OUTSIDE:
-            earlier = max(history.failed_starts - 1, recent)
-            longest = min(recovery.outside.retry_after, rule.longest)
-        case Retry.BACKOFF:
-            earlier, longest = recent, rule.longest
-    pause = min(rule.first * rule.factor ** min(earlier, 100), longest)
-    return pause * (1 + rule.jitter * (2 * chance - 1))
-
-
-def _in_window(history: History, budget: Budget, now: float) -> tuple[float, ...]:
-    return tuple(at for at in history.recent_restarts if now - at < budget.window)
 
 
 @dataclass(frozen=True)
@@ -77,31 +45,36 @@ class Decision:
 def decide(
     diagnosis: Diagnosis, history: History, command: Command, policy: Policy, now: float
 ) -> Decision:
-    """`command` is the user's own. The returned history holds the next launch's remedies."""
+    """Choose the response to a failure. The history in the result has the next launch's remedies.
+
+    `command` is the user's own, without remedies.
+    """
     lesson = learn(diagnosis, history, policy, now)
     history, case, recovery = lesson.history, lesson.case, policy.recovery
     cause, budget = policy.treatment(case.failure.cause, case.signature), recovery.budget
     plain_helps = cause.restart_helps(case.failure.stage)
     image = last_image(history, command.launch, policy, now)
-    step = climb(case, diagnosis, history.remedies, command, policy, image, history.shared_ray)
-    climbing = lesson.is_repeat or not plain_helps
+    step = next_remedies(
+        case, diagnosis, history.remedies, command, policy, image, history.shared_ray
+    )
+    wants_remedy = lesson.is_repeat or not plain_helps
     own_advice = policy.treatment(diagnosis.cause, diagnosis.signature).advice
-    advice = (*step.advice, way_back(history, policy, now), own_advice, cause.advice)
+    advice = (*step.advice, rollback_advice(history, policy, now), own_advice, cause.advice)
     outside = cause.outside or _points_to_a_peer(diagnosis, policy)
     usual = Retry.OUTSIDE if outside else Retry.BACKOFF
 
     def decision(response: Response, reason: str, retry: Retry = usual) -> Decision:
         reason = f"{lesson.note}; {reason}" if lesson.note else reason
-        said_once = tuple(dict.fromkeys(filter(None, advice)))
-        return Decision(response, reason, history, said_once, retry)
+        distinct = tuple(dict.fromkeys(filter(None, advice)))
+        return Decision(response, reason, history, distinct, retry)
 
     hopeless = not step.added and _launch_is_at_fault(cause, history, budget.window, now)
-    if climbing and hopeless and (diagnosis.certain or lesson.is_repeat):
+    if wants_remedy and hopeless and (diagnosis.certain or lesson.is_repeat):
         return decision(Response.GIVE_UP, "no relaunch can help", Retry.NEVER)
 
     trying = None
     may_pass = outside and now - (history.failing_since or now) < recovery.outside.remedy_after
-    if climbing and step.added and not may_pass:
+    if wants_remedy and step.added and not may_pass:
         history = replace(with_case(history, step.case), remedies=history.remedies + step.added)
         trying = "trying " + " with ".join(_label(applied, policy) for applied in step.added)
     if spends_budget(usual, history) and not restarts_left(history, budget, now):
@@ -121,21 +94,63 @@ def decide(
     untested = any(not applied.ran_as_far for applied in history.remedies)
     if never_serves and not step.added and not untested:
         return decision(Response.GIVE_UP, f"{failed}, and no remedy is left", Retry.SLOW)
-    if climbing and hopeless:
+    if wants_remedy and hopeless:
         return decision(Response.RESTART, "the server did not fail by itself, so restarting once")
-    if climbing:
+    if wants_remedy:
         return decision(Response.RESTART, "no remedy is left, so restarting")
     return decision(Response.RESTART, "a first failure of its kind gets a plain restart")
 
 
+def pause_before(
+    retry: Retry, history: History, recovery: Recovery, now: float, chance: float
+) -> float | None:
+    """Return the seconds until the next launch, or None if there is to be none.
+
+    `chance` is a random number from 0 to 1, which keeps a fleet from restarting all at once.
+    """
+    rule, recent = recovery.backoff, len(_in_window(history, recovery.budget, now))
+    match retry:
+        case Retry.NEVER:
+            return None
+        case Retry.SLOW:
+            return recovery.retry_after
+        case Retry.OUTSIDE:
+            earlier = max(history.failed_starts - 1, recent)
+            longest = min(recovery.outside.retry_after, rule.longest)
+        case Retry.BACKOFF:
+            earlier, longest = recent, rule.longest
+    pause = min(rule.first * rule.factor ** min(earlier, 100), longest)
+    return pause * (1 + rule.jitter * (2 * chance - 1))
+
+
+def restarts_left(history: History, budget: Budget, now: float) -> int:
+    return max(0, budget.restarts - len(_in_window(history, budget, now)))
+
+
+def spends_budget(retry: Retry, history: History) -> bool:
+    """Return whether a restart counts against the budget.
+
+    Repeated attempts during one outside outage do not, or the next crash would find none left.
+    """
+    return retry is Retry.BACKOFF or (retry is Retry.OUTSIDE and not history.failed_starts)
+
+
+def spend_restart(history: History, budget: Budget, now: float) -> History:
+    return replace(history, recent_restarts=(*_in_window(history, budget, now), now))
+
+
+def _in_window(history: History, budget: Budget, now: float) -> tuple[float, ...]:
+    return tuple(at for at in history.recent_restarts if now - at < budget.window)
+
+
 def _points_to_a_peer(diagnosis: Diagnosis, policy: Policy) -> bool:
-    """A timeout or a lost connection, on a node whose peers start and stop by themselves."""
+    """Whether it is a timeout or lost connection, on a node whose peers restart independently."""
     signature = policy.signatures.get(diagnosis.signature or "")
     return diagnosis.has_outside_peers and bool(signature and policy.is_second_hand(signature))
 
 
 def _launch_is_at_fault(cause: Cause, history: History, window: float, now: float) -> bool:
-    """A launch that has served can serve again, whatever its relaunch has run into."""
+    """Whether a relaunch is useless. A launch that has served before can usually serve again."""
     if cause.restart is not Restart.IF_IT_SERVED:
         return cause.restart in (Restart.ONCE, Restart.NEVER)
     ends = (case.last_at for case in history.cases if case.failure.stage is Stage.SERVING)

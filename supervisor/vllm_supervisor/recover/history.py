@@ -1,6 +1,6 @@
-"""What a failure says of the remedies in effect: which to take back, and which to keep.
+"""Update a target's `History`: what a failure says of the remedies, and what serving proves.
 
-What a target's history gains and forgets between failures.
+A history is immutable, so each function that changes one returns a new one.
 """
 
 from dataclasses import dataclass, replace
@@ -14,8 +14,25 @@ from vllm_supervisor.recover.ladder import is_in_effect, permitted
 from vllm_supervisor.vllm.command import Command
 
 
+@dataclass(frozen=True)
+class Lesson:
+    """What `learn` concludes from a failure."""
+
+    history: History  # without the remedies that have failed
+    case: Case  # the case to work on: this failure's, or the one that a harmful remedy was for
+    is_repeat: bool
+    note: str | None = None
+
+
+def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> Lesson:
+    """Record a failure, and take back the remedies that caused it or did not help against it."""
+    history = _after_failure(history, diagnosis, policy, now)
+    blamed = _blame_remedies(diagnosis, history, policy)
+    return blamed or _judge_remedies(diagnosis, history, policy, now)
+
+
 def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:
-    """A stored history, less what no longer holds for this launch, policy and clock."""
+    """Return a stored history without what no longer holds for this launch, policy and clock."""
     if history.launch_id != launch_id:
         served, hold = history.served, history.hold
         return History(launch_id, history.restarts, history.last_cause, served=served, hold=hold)
@@ -35,53 +52,68 @@ def adopt(history: History, launch_id: str, policy: Policy, now: float) -> Histo
 
 
 def afresh(history: History) -> History:
-    """No remedies and a full budget. What is known of the server itself stays."""
+    """Drop the remedies and refill the budget, but keep what is known of the server itself."""
     return replace(
         history, gave_up=None, recent_restarts=(), failed_starts=0, remedies=(), cases=()
     )
 
 
 def as_running(history: History, running: Command) -> History:
-    """Less the remedies that were decided on but never reached the server. They stay untried."""
+    """Drop the remedies that were chosen but never reached the server. They count as untried."""
     for applied in history.remedies:
         if not is_in_effect(applied, running):
-            history = replace(history, remedies=tuple(a for a in history.remedies if a != applied))
-            if case := case_for(history, applied.against):
+            history = _without(history, [applied])
+            if case := _case_for(history, applied.against):
                 tried = tuple(name for name in case.tried if name != applied.remedy)
                 computed = {name: c for name, c in case.computed.items() if name in tried}
                 history = with_case(history, replace(case, tried=tried, computed=computed))
     return history
 
 
-def case_for(history: History, failure: Failure) -> Case | None:
-    return next((case for case in history.cases if case.failure == failure), None)
-
-
-def with_case(history: History, case: Case) -> History:
-    others = (other for other in history.cases if other.failure != case.failure)
-    return replace(history, cases=(*others, case))
-
-
-def after_serving(history: History, token_seconds: float) -> History:
-    """The launch serves, and has given tokens over a span of `token_seconds`."""
-    remedies = []
-    for applied in history.remedies:
-        proven = applied.proven or 0 < token_seconds >= applied.probation
-        if proven and not applied.proven and (case := case_for(history, applied.against)):
-            history = with_case(history, replace(case, last_at=None))
-        remedies.append(replace(applied, ran_as_far=True, proven=proven))
-    return replace(history, remedies=tuple(remedies), failed_starts=0)
-
-
 def after_first_token(history: History, command: str, image: str | None, now: float) -> History:
+    """Remember this launch as one that has served."""
     others = [s for s in history.served if not _is_present(s, history) or s.image != image]
     since = next((last.since for last in history.served[-1:] if last not in others), now)
     present = Served(history.launch_id, history.version, command, since, image)
     return replace(history, served=(*others[-1:], present))
 
 
+def after_serving(history: History, token_seconds: float) -> History:
+    """Record that the launch has given tokens for `token_seconds`, which may prove its remedies."""
+    remedies = []
+    for applied in history.remedies:
+        proven = applied.proven or 0 < token_seconds >= applied.probation
+        if proven and not applied.proven and (case := _case_for(history, applied.against)):
+            history = with_case(history, replace(case, last_at=None))
+        remedies.append(replace(applied, ran_as_far=True, proven=proven))
+    return replace(history, remedies=tuple(remedies), failed_starts=0)
+
+
+def after_cleared_stall(
+    history: History, stage: Stage, seconds: float, rule: Patience, now: float
+) -> History:
+    """Remember a stall that ended by itself, if it is the longest of its stage."""
+    if seconds < rule.shortest or seconds <= _remembered(history, rule, now).get(stage, 0):
+        return history
+    stalls = {**history.cleared_stalls, stage: ClearedStall(seconds, now)}
+    return replace(history, cleared_stalls=stalls)
+
+
+def patience(history: History, rule: Patience, now: float) -> dict[Stage, float]:
+    """Return the least length of a hang at each stage, given stalls that ended by themselves."""
+    remembered = _remembered(history, rule, now)
+    return {
+        stage: min(seconds * rule.factor, rule.longest) for stage, seconds in remembered.items()
+    }
+
+
+def has_served(history: History) -> bool:
+    """Return whether this launch has ever served with this version of vLLM."""
+    return any(_is_present(served, history) for served in history.served)
+
+
 def last_image(history: History, launch: Launch, policy: Policy, now: float) -> str | None:
-    """The last other image that served, while the user's is still new."""
+    """Return the previous image that served, as long as the user's present image is new."""
     image = launch.container.get(IMAGE)
     ages = [now - served.since for served in history.served if served.image == image]
     if image is None or max(ages, default=0) > policy.recovery.recurrence:
@@ -89,8 +121,8 @@ def last_image(history: History, launch: Launch, policy: Policy, now: float) -> 
     return next((s.image for s in reversed(history.served) if s.image not in (image, None)), None)
 
 
-def way_back(history: History, policy: Policy, now: float) -> str | None:
-    """The last other launch that served, while the present one is still new."""
+def rollback_advice(history: History, policy: Policy, now: float) -> str | None:
+    """Advise going back to the previous launch that served, as long as the present one is new."""
     others = [served for served in history.served if not _is_present(served, history)]
     ages = [now - served.since for served in history.served if _is_present(served, history)]
     if not others or max(ages, default=0) > policy.recovery.recurrence:
@@ -102,49 +134,22 @@ def way_back(history: History, policy: Policy, now: float) -> str | None:
     return f"Go back to the last launch that served ({version}{began}{config}): {last.command}"
 
 
-def has_served(history: History) -> bool:
-    """This launch, with this version of vLLM."""
-    return any(_is_present(served, history) for served in history.served)
+def with_case(history: History, case: Case) -> History:
+    others = (other for other in history.cases if other.failure != case.failure)
+    return replace(history, cases=(*others, case))
+
+
+def _case_for(history: History, failure: Failure) -> Case | None:
+    return next((case for case in history.cases if case.failure == failure), None)
 
 
 def _is_present(served: Served, history: History) -> bool:
     return served.launch_id == history.launch_id and history.version in (served.version, None)
 
 
-def after_cleared_stall(
-    history: History, stage: Stage, seconds: float, rule: Patience, now: float
-) -> History:
-    if seconds < rule.shortest or seconds <= _remembered(history, rule, now).get(stage, 0):
-        return history
-    stalls = {**history.cleared_stalls, stage: ClearedStall(seconds, now)}
-    return replace(history, cleared_stalls=stalls)
-
-
-def patience(history: History, rule: Patience, now: float) -> dict[Stage, float]:
-    """For each stage, how long an unexplained stall must last to outdo those that cleared."""
-    remembered = _remembered(history, rule, now)
-    return {
-        stage: min(seconds * rule.factor, rule.longest) for stage, seconds in remembered.items()
-    }
-
-
 def _remembered(history: History, rule: Patience, now: float) -> dict[Stage, float]:
     stalls = history.cleared_stalls.items()
     return {stage: s.seconds for stage, s in stalls if now - s.at < rule.forget_after}
-
-
-@dataclass(frozen=True)
-class Lesson:
-    history: History  # less the remedies that have failed
-    case: Case  # to work on: this failure's, or that for which a harmful remedy was meant
-    is_repeat: bool
-    note: str | None = None
-
-
-def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> Lesson:
-    history = _after_failure(history, diagnosis, policy, now)
-    blamed = _blame_remedies(diagnosis, history, policy)
-    return blamed or _judge_remedies(diagnosis, history, policy, now)
 
 
 def _after_failure(history: History, diagnosis: Diagnosis, policy: Policy, now: float) -> History:
@@ -166,9 +171,9 @@ def _blame_remedies(diagnosis: Diagnosis, history: History, policy: Policy) -> L
     failure = Failure(diagnosis.cause, diagnosis.stage)
     harmful = _harmful([a for a in history.remedies if a.against != failure], diagnosis, policy)
     for applied in harmful:
-        if case := case_for(history, applied.against):
+        if case := _case_for(history, applied.against):
             history = with_case(history, replace(case, harmful=(*case.harmful, applied.remedy)))
-    if not harmful or not (case := case_for(history, harmful[-1].against)):
+    if not harmful or not (case := _case_for(history, harmful[-1].against)):
         return None
     note = f"taking back {_names(harmful)}, with which the server failed sooner"
     return Lesson(_without(history, harmful), case, not harmful[-1].proven, note)
@@ -177,13 +182,13 @@ def _blame_remedies(diagnosis: Diagnosis, history: History, policy: Policy) -> L
 def _judge_remedies(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> Lesson:
     """Take back what did not help against this failure."""
     failure = Failure(diagnosis.cause, diagnosis.stage)
-    case = case_for(history, failure) or Case(failure, diagnosis.progress, last_at=None)
+    case = _case_for(history, failure) or Case(failure, diagnosis.progress, last_at=None)
     on_trial = [a for a in history.remedies if a.against == failure and not (a.proven or a.helped)]
     useless = [] if _has_moved_on(case, diagnosis, policy) else on_trial
     kept = (a for a in history.remedies if a not in useless)
     remedies = tuple(replace(a, helped=True) if a in on_trial else a for a in kept)
     recent = case.last_at is not None and now - case.last_at <= policy.recovery.recurrence
-    if case.last_at is not None and not recent and not on_trial:  # it may work this time
+    if case.last_at is not None and not recent and not on_trial:  # old remedies may work now
         case = Case(failure, diagnosis.progress, last_at=None)
     if on_trial and not useless:  # what did nothing for the first fault may cure the second
         in_effect = {applied.remedy for applied in remedies}
@@ -195,7 +200,7 @@ def _judge_remedies(diagnosis: Diagnosis, history: History, policy: Policy, now:
         last_at=now,
         served_for=diagnosis.served_for,
         signature=diagnosis.signature,
-        # The next rung builds on the launch without the useless remedies, so its numbers hold.
+        # The next remedy starts from the launch without the useless ones, so keep its numbers.
         numbers=case.numbers if useless else diagnosis.numbers,
     )
     history = replace(with_case(history, case), remedies=remedies)
@@ -204,14 +209,18 @@ def _judge_remedies(diagnosis: Diagnosis, history: History, policy: Policy, now:
 
 
 def _has_moved_on(case: Case, diagnosis: Diagnosis, policy: Policy) -> bool:
-    """One cause can cover two faults: the launch now gets further, or needs another ladder."""
+    """Whether this is a new fault with the same cause: it came later, or has another ladder."""
     stage, cause = diagnosis.stage, diagnosis.cause
     before, after = (policy.treatment(cause, s) for s in (case.signature, diagnosis.signature))
     return diagnosis.progress > case.progress or before.ladder_at(stage) != after.ladder_at(stage)
 
 
 def _may_cause(applied: Applied, diagnosis: Diagnosis, policy: Policy) -> bool:
-    """No remedy takes the hub down. But one can ask for GPU memory that others hold."""
+    """Return whether a remedy could have caused this failure.
+
+    An outside cause counts only if the remedy touches a setting that cures it. No remedy takes the
+    model hub down, but one can ask for GPU memory that others hold.
+    """
     cause = policy.treatment(diagnosis.cause, diagnosis.signature)
     cures = (policy.remedies[name] for name in cause.ladder_at(diagnosis.stage))
     relevant = {setting for remedy in cures for setting in remedy.settings}
@@ -219,7 +228,8 @@ def _may_cause(applied: Applied, diagnosis: Diagnosis, policy: Policy) -> bool:
 
 
 def _after_launch(applied: Applied, diagnosis: Diagnosis, history: History) -> Applied:
-    case = case_for(history, applied.against)
+    """Record whether the launch with this remedy got as far as the one without it."""
+    case = _case_for(history, applied.against)
     if applied.ran_as_far or not diagnosis.progress:  # 0: nothing was started
         return applied
     if case and diagnosis.progress < case.progress:
@@ -228,12 +238,13 @@ def _after_launch(applied: Applied, diagnosis: Diagnosis, history: History) -> A
 
 
 def _harmful(remedies: list[Applied], diagnosis: Diagnosis, policy: Policy) -> list[Applied]:
+    """Return the remedies that are to blame for this failure."""
     if diagnosis.refused:
         return [applied for applied in remedies if applied.remedy == diagnosis.refused]
     if diagnosis.cause == CoreCause.RECREATE_FAILED:
         return [a for a in remedies if not a.ran_as_far] or remedies
     cause = policy.treatment(diagnosis.cause, diagnosis.signature)
-    if cause.flags_at_fault:  # even a proven remedy's: vLLM may have been upgraded since
+    if cause.flags_at_fault:  # a proven remedy too, as vLLM may have been upgraded since
         quoted = " ".join(quote.text for quote in diagnosis.quotes).replace("_", "-")
         names = [[flag[2:].partition(".")[0] for flag in a.change.flags] for a in remedies]
         pairs = zip(remedies, names, strict=True)

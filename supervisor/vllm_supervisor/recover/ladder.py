@@ -1,6 +1,6 @@
-"""Choose the next rung of a cause's ladder, and work out the launch that remedies make.
+"""Choose the next remedy for a failure, and work out how it changes the launch.
 
-Work out the values of a remedy that computes them, or that depends on the version.
+Each cause has a ladder: a list of remedies, called rungs, that are tried in order.
 """
 
 import math
@@ -21,8 +21,114 @@ from vllm_supervisor.vllm.settings import topology_of
 Numbers = Mapping[str, float]  # a signature's named groups, and the flags that the log showed
 
 
+@dataclass(frozen=True)
+class NextRemedies:
+    added: tuple[Applied, ...]  # empty when the ladder is used up
+    case: Case
+    advice: tuple[str, ...]  # remedies that we may not or cannot apply, and why
+
+
+def next_remedies(
+    case: Case,
+    latest: Diagnosis,
+    kept: Sequence[Applied],
+    command: Command,
+    policy: Policy,
+    last_image: str | None = None,
+    shared_ray: bool = False,
+) -> NextRemedies:
+    """Choose the first untried remedy; once all are tried, all together; after that, none.
+
+    `latest` is the diagnosis of the launch that has just failed, and `kept` the remedies in effect.
+    """
+    cause = policy.treatment(case.failure.cause, case.signature)
+    last_resort = policy.recovery.last_resort if cause.last_resort else ()
+    ladder = dict.fromkeys((*cause.ladder_at(case.failure.stage), *last_resort))
+    probation = max(policy.recovery.probation, 2 * case.served_for)
+    advice: list[str] = []
+
+    def rung(name: str, change: Change | None, in_effect: Sequence[Applied]) -> Applied | None:
+        change = change and _with_image(change, last_image)
+        change = change and _usable(name, change, in_effect, command, policy, advice)
+        if change and latest.has_outside_peers and not change.container:
+            advice.append(
+                f"{name}: {policy.remedies[name].summary} ({change_words(change, policy)}) It was "
+                "not applied: the data-parallel ranks must agree. Set it on every node."
+            )
+            return None
+        if change and shared_ray and (missed := list(_variables_ray_misses(change, command))):
+            remedy = policy.remedies[name]
+            # If only a later version's additions would be lost, the rest is still worth a try.
+            own = [v for v in missed if v in (*remedy.env, *remedy.remove_env, *remedy.compute)]
+            warning = f"It was not applied: {own[0]} would" if own else f"{', '.join(missed)} may"
+            advice.append(
+                f"{name}: {remedy.summary} ({change_words(change, policy)}) {warning} not reach "
+                "the workers of a Ray cluster that was started separately. Set it where Ray is "
+                "started, on every node."
+            )
+            if own:
+                return None
+        return Applied(name, change, case.failure, probation) if change else None
+
+    for name in ladder:
+        remedy = policy.remedies[name]
+        steps = max(case.tried.count(name), sum(applied.remedy == name for applied in kept))
+        if steps >= remedy.tries or name in case.harmful:
+            continue
+        start, numbers = with_remedies(command, kept), case.numbers
+        if name in case.computed:  # go on from the last try
+            start, numbers = _changed(start, case.computed[name]), latest.numbers
+        if applied := rung(name, change_of(remedy, start, numbers), kept):
+            computed = {**case.computed, name: applied.change} if remedy.compute else case.computed
+            climbed = replace(case, tried=(*case.tried, name), computed=computed)
+            return NextRemedies((applied,), climbed, tuple(advice))
+
+    together: list[Applied] = []
+    tried = [name for name in dict.fromkeys(case.tried) if name in policy.remedies]
+    for name in reversed(tried):  # a stronger rung makes a milder one needless
+        change = case.computed.get(name, _fixed_change_of(policy.remedies[name], command))
+        worth_it = name not in case.harmful and not case.combined
+        if worth_it and (applied := rung(name, change, [*kept, *together])):
+            together.insert(0, applied)
+    if len(together) > 1:
+        return NextRemedies(tuple(together), replace(case, combined=True), tuple(advice))
+    return NextRemedies((), case, tuple(dict.fromkeys(advice)))
+
+
+def open_rungs(
+    ladder: Iterable[str], numbers: Numbers, command: Command, policy: Policy
+) -> Iterator[tuple[str, Change]]:
+    """Yield the remedies that would change this launch, whether or not the policy allows them."""
+    for name in ladder:
+        remedy = policy.remedies[name]
+        change = change_of(remedy, command, numbers)
+        if change and _fits(remedy, command):
+            change = _without_absent_flags(change, command)
+            if _has_effect(change, command) or (change.flags and not command.editable):
+                yield name, change
+
+
+def with_remedies(command: Command, remedies: Iterable[Applied]) -> Command:
+    """Return the command with the remedies applied, leaving out any that cannot be."""
+    for applied in remedies:
+        command = _changed(command, applied.change)
+    return command
+
+
+def permitted(name: str, policy: Policy) -> bool:
+    """Return whether the policy lets the supervisor apply this remedy."""
+    remedy = policy.remedies.get(name)
+    if remedy is None or not policy.recovery.fallback:
+        return False
+    return not remedy.needs_allow or name in policy.allow
+
+
+def is_in_effect(applied: Applied, command: Command) -> bool:
+    return not _has_effect(applied.change, command)
+
+
 def change_of(remedy: Remedy, command: Command, numbers: Numbers) -> Change | None:
-    """None if it has formulas, and none of them gives a new value."""
+    """Return the change that a remedy makes, or None if none of its formulas gives a new value."""
     values = {
         setting: value
         for setting, formula in remedy.compute.items()
@@ -32,12 +138,12 @@ def change_of(remedy: Remedy, command: Command, numbers: Numbers) -> Change | No
         return None
     flags = {name: value for name, value in values.items() if name.startswith("--")}
     env = {name: value for name, value in values.items() if name not in flags}
-    fixed = fixed_change_of(remedy, command)
+    fixed = _fixed_change_of(remedy, command)
     return replace(fixed, flags={**fixed.flags, **flags}, env={**fixed.env, **env})
 
 
-def fixed_change_of(remedy: Remedy, command: Command) -> Change:
-    """All that is not computed, with the additions for this version of vLLM."""
+def _fixed_change_of(remedy: Remedy, command: Command) -> Change:
+    """Return the part of a remedy that is not computed, with its additions for this version."""
     change = remedy.fixed_change
     for since, addition in sorted(remedy.also_since.items()):
         if within(command.version, since, None):
@@ -53,8 +159,8 @@ def fixed_change_of(remedy: Remedy, command: Command) -> Change:
     return change
 
 
-def has_any(command: Command, flags: Mapping[str, str]) -> bool:
-    """Whether one of the flags has its value, or any value for "*"."""
+def _has_any(command: Command, flags: Mapping[str, str]) -> bool:
+    """Return whether any of the flags has the given value. "*" stands for any value."""
     return any(
         command.setting(flag) is not None if value == "*" else command.has(flag, value)
         for flag, value in flags.items()
@@ -90,7 +196,7 @@ def _arithmetic(formula: Formula, present: float | None, numbers: Numbers) -> fl
     bounded = max(value, -math.inf if formula.min is None else formula.min)
     bounded = min(bounded, math.inf if formula.max is None else formula.max)
     if bounded != value and (formula.captured or (bounded - start) * (value - start) <= 0):
-        return None  # a bound must not turn the change round, nor overrule the message
+        return None  # a bound must not reverse the change, nor override the error's own number
     return bounded if bounded > 0 or formula.min is not None else None
 
 
@@ -107,7 +213,7 @@ def _divides(formula: Formula, step: float, present: float | None, numbers: Numb
 
 def _default(formula: Formula, command: Command) -> float | None:
     changes = sorted(formula.default_since)
-    if has_any(command, formula.former_default_with):
+    if _has_any(command, formula.former_default_with):
         changes = changes[:-1]
     versions = [since for since in changes if within(command.version, since, None)]
     return formula.default_since[max(versions)] if versions else formula.default
@@ -120,129 +226,26 @@ def _number(text: str | None) -> float | None:
     return None
 
 
-@dataclass(frozen=True)
-class Climb:
-    added: tuple[Applied, ...]  # empty when the ladder is used up
-    case: Case
-    advice: tuple[str, ...]  # remedies that we may not or cannot apply, and why
-
-
-def with_remedies(command: Command, remedies: Iterable[Applied]) -> Command:
-    for applied in remedies:
-        command = _changed(command, applied.change)
-    return command
-
-
-def permitted(name: str, policy: Policy) -> bool:
-    remedy = policy.remedies.get(name)
-    if remedy is None or not policy.recovery.fallback:
-        return False
-    return not remedy.needs_allow or name in policy.allow
-
-
-def is_in_effect(applied: Applied, command: Command) -> bool:
-    return not _has_effect(applied.change, command)
-
-
-def climb(
-    case: Case,
-    latest: Diagnosis,
-    kept: Sequence[Applied],
-    command: Command,
-    policy: Policy,
-    last_image: str | None = None,
-    shared_ray: bool = False,
-) -> Climb:
-    """The first untried rung; after those, all of them together; after that, nothing.
-
-    `latest` is of the launch that has just failed.
-    """
-    cause = policy.treatment(case.failure.cause, case.signature)
-    last_resort = policy.recovery.last_resort if cause.last_resort else ()
-    ladder = dict.fromkeys((*cause.ladder_at(case.failure.stage), *last_resort))
-    probation = max(policy.recovery.probation, 2 * case.served_for)
-    advice: list[str] = []
-
-    def rung(name: str, change: Change | None, beside: Sequence[Applied]) -> Applied | None:
-        change = change and _with_image(change, last_image)
-        change = change and _usable(name, change, beside, command, policy, advice)
-        if change and latest.has_outside_peers and not change.container:
-            advice.append(
-                f"{name}: {policy.remedies[name].summary} ({change_words(change, policy)}) It was "
-                "not applied: the data-parallel ranks must agree. Set it on every node."
-            )
-            return None
-        if change and shared_ray and (stranded := list(_short_of_ray_workers(change, command))):
-            remedy = policy.remedies[name]
-            # The rest of a remedy is worth a try without what only a later version adds to it.
-            own = [v for v in stranded if v in (*remedy.env, *remedy.remove_env, *remedy.compute)]
-            fate = f"It was not applied: {own[0]} would" if own else f"{', '.join(stranded)} may"
-            advice.append(
-                f"{name}: {remedy.summary} ({change_words(change, policy)}) {fate} not reach the "
-                "workers of a Ray cluster that was started separately. Set it where Ray is "
-                "started, on every node."
-            )
-            if own:
-                return None
-        return Applied(name, change, case.failure, probation) if change else None
-
-    for name in ladder:
-        remedy = policy.remedies[name]
-        steps = max(case.tried.count(name), sum(applied.remedy == name for applied in kept))
-        if steps >= remedy.tries or name in case.harmful:
-            continue
-        start, numbers = with_remedies(command, kept), case.numbers
-        if name in case.computed:  # go on from the last try
-            start, numbers = _changed(start, case.computed[name]), latest.numbers
-        if applied := rung(name, change_of(remedy, start, numbers), kept):
-            computed = {**case.computed, name: applied.change} if remedy.compute else case.computed
-            climbed = replace(case, tried=(*case.tried, name), computed=computed)
-            return Climb((applied,), climbed, tuple(advice))
-
-    together: list[Applied] = []
-    tried = [name for name in dict.fromkeys(case.tried) if name in policy.remedies]
-    for name in reversed(tried):  # a stronger rung makes a milder one needless
-        change = case.computed.get(name, fixed_change_of(policy.remedies[name], command))
-        worth_it = name not in case.harmful and not case.combined
-        if worth_it and (applied := rung(name, change, [*kept, *together])):
-            together.insert(0, applied)
-    if len(together) > 1:
-        return Climb(tuple(together), replace(case, combined=True), tuple(advice))
-    return Climb((), case, tuple(dict.fromkeys(advice)))
-
-
-def open_rungs(
-    ladder: Iterable[str], numbers: Numbers, command: Command, policy: Policy
-) -> Iterator[tuple[str, Change]]:
-    """Those that would change this launch, whether or not the policy lets us apply them."""
-    for name in ladder:
-        remedy = policy.remedies[name]
-        change = change_of(remedy, command, numbers)
-        if change and _fits(remedy, command):
-            change = _less_absent(change, command)
-            if _has_effect(change, command) or (change.flags and not command.editable):
-                yield name, change
-
-
 def _usable(
     name: str,
     change: Change,
-    beside: Sequence[Applied],
+    in_effect: Sequence[Applied],
     command: Command,
     policy: Policy,
     advice: list[str],
 ) -> Change | None:
-    remedy, current = policy.remedies[name], with_remedies(command, beside)
-    others = [other for other in beside if other.remedy != name]
+    """Return as much of a change as can and may be applied. Add to `advice` why the rest is not."""
+    remedy, current = policy.remedies[name], with_remedies(command, in_effect)
+    others = [other for other in in_effect if other.remedy != name]
     if not _fits(remedy, current) or any(_undoes(change, other.change) for other in others):
         return None
-    words = Redactor(current, policy)(change_words(_less_absent(change, current), policy))
+    words = Redactor(current, policy)(change_words(_without_absent_flags(change, current), policy))
     offer = f"{name}: {remedy.summary} ({words})"
     try:
         if apply_change(current, change).launch == current.launch:
             return None
-    except CannotEdit as obstacle:
-        advice.append(f"{offer} Its flags were not applied: {obstacle}.")
+    except CannotEdit as error:
+        advice.append(f"{offer} Its flags were not applied: {error}.")
         change = without_flags(change)
         if not _has_effect(change, current):
             return None
@@ -253,10 +256,11 @@ def _usable(
     return None
 
 
-def _short_of_ray_workers(change: Change, command: Command) -> Iterator[str]:
-    """vLLM copies some variables and removes none, and a value of the cluster's own wins.
+def _variables_ray_misses(change: Change, command: Command) -> Iterator[str]:
+    """Yield the variables of a change that would not reach the workers of a shared Ray cluster.
 
-    A cluster is likely to have what the server has, from the same image or shell.
+    vLLM copies some variables and removes none, and the cluster's own value wins. The cluster
+    probably has whatever the server has, as they come from the same image or shell.
     """
     grammar, settings = command.grammar, change.settings()
     copies = within(command.version, grammar.ray_copies_since, None)
@@ -284,8 +288,8 @@ def _has_effect(change: Change, command: Command) -> bool:
     return _changed(command, change).launch != command.launch
 
 
-def _less_absent(change: Change, command: Command) -> Change:
-    """For people: no word of removing a flag that is not there."""
+def _without_absent_flags(change: Change, command: Command) -> Change:
+    """Leave out the removal of flags that are not there, which would confuse a reader."""
     present = tuple(flag for flag in change.remove_flags if command.uses(flag))
     return replace(change, remove_flags=present or change.remove_flags[:1])
 
@@ -296,12 +300,12 @@ def _fits(remedy: Remedy, command: Command) -> bool:
     return (
         within(command.version, remedy.since, remedy.before)
         and (not topology.sizes_known or ranks >= remedy.min_ranks)
-        and not has_any(command, remedy.unless_flags)
+        and not _has_any(command, remedy.unless_flags)
         and (remedy.only_models is None or remedy.only_models.matches(command.model))
     )
 
 
 def _undoes(change: Change, other: Change) -> bool:
-    """Two remedies that pull one setting in opposite directions would oscillate."""
+    """Whether two changes give one setting different values, which would make them oscillate."""
     theirs = other.settings()
     return any(theirs.get(name, value) != value for name, value in change.settings().items())

@@ -1,8 +1,7 @@
-"""A stored history, made whole again: it holds no secrets, and may be an earlier release's.
+"""Restore a stored history: put its secrets back, and recognise an earlier release's launch id.
 
-The digest under which a history was stored while fewer secrets were recognised.
-
-It depends on what was masked then, so nothing here may change.
+An earlier id is a digest of the launch as it was masked then. So the patterns and functions that
+compute it must not change, even where they resemble those in `vllm/secrets.py`.
 """
 
 import re
@@ -29,8 +28,48 @@ _WORDS = re.compile(r"[\w*][^\s,;&)}]*(?: \w[^\s,;&)}]*)*")
 _NO_VALUE = {"None", "null", "True", "False", "true", "false"}
 
 
-def earlier_ids(command: Command) -> set[str]:
-    """With the names of secrets that were built in, and with those of a user's own policy."""
+def recalled(history: History, command: Command, policy: Policy) -> History:
+    """Return a stored history with the present launch id and with its remedies' secrets.
+
+    `command` is the user's own. A secret that the policy no longer has stays masked.
+    """
+    present = launch_id(command)
+    if history.launch_id != present:
+        same = _earlier_ids(command)
+        served = (
+            replace(s, launch_id=present) if s.launch_id in same else s for s in history.served
+        )
+        history = replace(history, served=tuple(served))
+        if history.launch_id in same:
+            history = replace(history, launch_id=present)
+    remedies, start = [], command
+    for applied in history.remedies:
+        remedies.append(
+            replace(applied, change=_unmasked(applied.remedy, applied.change, start, policy))
+        )
+        start = with_remedies(start, remedies[-1:])
+    cases = []
+    for case in history.cases:
+        computed = {name: _unmasked(name, c, command, policy) for name, c in case.computed.items()}
+        whole = {name: change for name, change in computed.items() if not change.lacks_a_secret}
+        cases.append(replace(case, computed=whole))
+    return replace(history, remedies=tuple(remedies), cases=tuple(cases))
+
+
+def _unmasked(name: str, change: Change, command: Command, policy: Policy) -> Change:
+    """Unmask a change's secrets, from the policy or a user's setting that a formula edits."""
+    if not change.lacks_a_secret or not (remedy := policy.remedies.get(name)):
+        return change
+    source = change_of(remedy, command, {}) or remedy.fixed_change
+    return replace(
+        change,
+        flags={k: source.flags.get(k, v) if v == MASK else v for k, v in change.flags.items()},
+        env={k: source.env.get(k, v) if v == MASK else v for k, v in change.env.items()},
+    )
+
+
+def _earlier_ids(command: Command) -> set[str]:
+    """Return the ids that earlier releases gave a launch, by built-in and by the policy's names."""
     return {_launch_id(command, names) for names in (_SECRET_NAMES, command.grammar.secret_names)}
 
 
@@ -70,40 +109,3 @@ def _secrets_of(command: Command, names: Pattern) -> Iterator[str | None]:
             pending += ((name, each) for each in value)
         elif isinstance(value, str) and len(value) >= 6 and names.matches(name):
             yield value
-
-
-def recalled(history: History, command: Command, policy: Policy) -> History:
-    """`command` is the user's own. A secret that the policy no longer has stays masked."""
-    present = launch_id(command)
-    if history.launch_id != present:
-        same = earlier_ids(command)
-        served = (
-            replace(s, launch_id=present) if s.launch_id in same else s for s in history.served
-        )
-        history = replace(history, served=tuple(served))
-        if history.launch_id in same:
-            history = replace(history, launch_id=present)
-    remedies, start = [], command
-    for applied in history.remedies:
-        remedies.append(
-            replace(applied, change=_filled(applied.remedy, applied.change, start, policy))
-        )
-        start = with_remedies(start, remedies[-1:])
-    cases = []
-    for case in history.cases:
-        computed = {name: _filled(name, c, command, policy) for name, c in case.computed.items()}
-        whole = {name: change for name, change in computed.items() if not change.lacks_a_secret}
-        cases.append(replace(case, computed=whole))
-    return replace(history, remedies=tuple(remedies), cases=tuple(cases))
-
-
-def _filled(name: str, change: Change, command: Command, policy: Policy) -> Change:
-    """A secret is either in the policy, or in a setting of the user's that a formula has edited."""
-    if not change.lacks_a_secret or not (remedy := policy.remedies.get(name)):
-        return change
-    source = change_of(remedy, command, {}) or remedy.fixed_change
-    return replace(
-        change,
-        flags={k: source.flags.get(k, v) if v == MASK else v for k, v in change.flags.items()},
-        env={k: source.env.get(k, v) if v == MASK else v for k, v in change.env.items()},
-    )

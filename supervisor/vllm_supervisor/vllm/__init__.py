@@ -1,1 +1,1 @@
-"""vLLM's grammars: its log lines, process names, metrics and command line."""
+"""Read vLLM's log lines, metrics and command line, change its flags, and mask its secrets."""

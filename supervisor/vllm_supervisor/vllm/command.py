@@ -1,7 +1,4 @@
-"""A launch, read as vLLM's own parser reads it.
-
-vLLM's version numbers.
-"""
+"""Read a launch's flags the way that vLLM's own parser does, and compare vLLM's versions."""
 
 import json
 import re
@@ -15,21 +12,6 @@ from typing import Any
 
 from vllm_supervisor.model.launch import Launch, Version
 from vllm_supervisor.policy.grammar import Alias, CommandLineGrammar, Meaning
-
-
-def parse_version(text: str | None) -> Version | None:
-    """None if unknown. A build without git tags calls itself 0.1.devN, whatever its age."""
-    match = re.match(r"v?(\d{1,6})\.(\d{1,6})(?:\.(\d{1,6}))?", text or "")
-    version = tuple(int(part or 0) for part in match.groups()) if match else ()
-    return version if version >= (0, 2) else None
-
-
-def within(version: Version | None, since: Version | None, before: Version | None) -> bool:
-    """An unknown version is taken to be a recent one."""
-    if version is None:
-        return before is None
-    return (since is None or version >= since) and (before is None or version < before)
-
 
 _DEEPEST = 32  # levels of JSON, or dots in a key; far more would overflow the stack
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash"}
@@ -50,6 +32,12 @@ class Option:
 
 
 class Command:
+    """A launch, parsed into vLLM's flags.
+
+    `start` is the index in `words` of vLLM's first argument. `editable` is False when the flags are
+    inside a script or the text of `sh -c`, where they cannot be changed.
+    """
+
     def __init__(
         self, launch: Launch, grammar: CommandLineGrammar, version: Version | None = None
     ) -> None:
@@ -59,7 +47,7 @@ class Command:
         self.in_shell_text = self._script_at is not None
         self.words = launch.argv
         if self._script_at is not None:
-            script = _shell_words(launch.argv[self._script_at])
+            script = _split_shell_text(launch.argv[self._script_at])
             self.words = tuple(Template(word).safe_substitute(launch.env) for word in script)
         start = _first_vllm_argument(self.words)
         self.editable = start is not None and not self.in_shell_text
@@ -78,7 +66,7 @@ class Command:
 
     @property
     def assignments(self) -> dict[str, int]:
-        """Where in the command a variable is set, as by `env NAME=VALUE vllm serve`."""
+        """The index in `words` of each variable that is set as in `env NAME=VALUE vllm serve`."""
         found = (_ASSIGNMENT.fullmatch(word) for word in self.words[: self.start])
         return {match[1]: index for index, match in enumerate(found) if match}
 
@@ -89,7 +77,7 @@ class Command:
 
     @property
     def config_file(self) -> str | None:
-        """vLLM loads `--config FILE`, and silently ignores `--config=FILE`."""
+        """The file in `--config FILE`. vLLM silently ignores `--config=FILE`, and so does this."""
         files = [o.values[0] for o in self.uses("--config") if o.values and not o.attached]
         return files[0] if files else None
 
@@ -105,7 +93,7 @@ class Command:
         return [option for option in self.options if self._means(option.name, flag)]
 
     def switch_uses(self, flag: str) -> list[tuple[Option, bool]]:
-        """Each use of a switch in any of its forms, and whether that use turns it on."""
+        """Return each use of a switch in any of its forms, and whether that use turns it on."""
         name = flag.removeprefix("--")
         forms = {flag: True, f"--no-{name}": False}
         for one, other in (("enable-", "disable-"), ("disable-", "enable-")):
@@ -125,7 +113,7 @@ class Command:
 
     def value(self, flag: str) -> str | None:
         values = [option.values[0] for option in self.uses(flag) if option.values]
-        if not values or (self.in_shell_text and "$" in values[-1]):  # the shell's to work out
+        if not values or (self.in_shell_text and "$" in values[-1]):  # only the shell knows
             return None
         return values[-1]
 
@@ -136,12 +124,12 @@ class Command:
         return None
 
     def dotted_spelling(self, flag: str) -> str | None:
-        """The spelling whose dotted keys count. They replace every other value of the flag."""
+        """Return the spelling whose dotted keys vLLM uses in place of the flag's other values."""
         spellings = list(dict.fromkeys(o.spelling for o in self.uses(flag) if o.key))
         return spellings[-1] if spellings else None
 
     def json(self, flag: str) -> dict[str, Any]:
-        """The value of a JSON flag, as vLLM will see it."""
+        """Return the value of a JSON flag, as vLLM will see it."""
         if spelling := self.dotted_spelling(flag):
             merged: dict[str, Any] = {}
             for option in self.uses(flag):
@@ -164,7 +152,7 @@ class Command:
         return self.value(setting) == value
 
     def setting(self, name: str) -> str | None:
-        """The value of a `--flag`, a `--flag.key` or a variable."""
+        """Return the value of a `--flag`, a `--flag.key` or a variable."""
         if not name.startswith("--"):
             return self.env.get(name)
         flag, *key = name.split(".")
@@ -194,7 +182,7 @@ class Command:
             )
 
     def _spell_out(self, word: str) -> str:
-        """`-O3` stands for `-O.level=3`, and `-n2` for `-n=2`."""
+        """Expand a short option: `-O3` stands for `-O.level=3`, and `-n2` for `-n=2`."""
         alias = self._aliases.get(word[:2])
         if not alias or not (bare := re.fullmatch(r"-[A-Za-z]=?(\d+)", word)):
             return word
@@ -218,6 +206,20 @@ class Command:
         return words
 
 
+def parse_version(text: str | None) -> Version | None:
+    """Return None if unknown. That includes 0.1.devN, which is any build without git tags."""
+    match = re.match(r"v?(\d{1,6})\.(\d{1,6})(?:\.(\d{1,6}))?", text or "")
+    version = tuple(int(part or 0) for part in match.groups()) if match else ()
+    return version if version >= (0, 2) else None
+
+
+def within(version: Version | None, since: Version | None, before: Version | None) -> bool:
+    """Return whether `since <= version < before`. An unknown version counts as a recent one."""
+    if version is None:
+        return before is None
+    return (since is None or version >= since) and (before is None or version < before)
+
+
 def is_option(word: str) -> bool:
     return bool(_OPTION.match(word))
 
@@ -227,6 +229,7 @@ def as_switch(value: str) -> bool | None:
 
 
 def json_or_text(text: str) -> Any:
+    """Parse text as JSON. Return it unchanged if it is not JSON, or is nested too deeply."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -244,6 +247,7 @@ def _nested(values: list[Any]) -> Iterator[Any]:
 
 
 def put(tree: dict[str, Any], key: Sequence[str], value: object) -> None:
+    """Set a value in nested dictionaries, creating the levels that are missing."""
     for part in key[:-1]:
         if not isinstance(tree.get(part), dict):
             tree[part] = {}
@@ -257,7 +261,7 @@ def _meaning(alias: Alias, version: Version | None) -> Meaning:
 
 
 def _shell_text_index(argv: Sequence[str]) -> int | None:
-    """Of the TEXT in `sh -c TEXT`. Its words can be read, but not safely rewritten."""
+    """Return the index of TEXT in `sh -c TEXT`. Its words can be read, but not safely rewritten."""
     wrapper = argv[: _first_vllm_argument(argv)]
     shell = next((i for i, word in enumerate(wrapper) if PurePath(word).name in _SHELLS), len(argv))
     for index in range(shell + 1, len(argv) - 1):
@@ -268,14 +272,14 @@ def _shell_text_index(argv: Sequence[str]) -> int | None:
     return None
 
 
-def _shell_words(text: str) -> list[str]:
+def _split_shell_text(text: str) -> list[str]:
     with suppress(ValueError):
         return shlex.split(text.replace("\\\n", " "))
     return []
 
 
 def _first_vllm_argument(words: Sequence[str]) -> int | None:
-    """What comes before it is a wrapper's: `uv run`, `numactl`, `python -m`."""
+    """Return the index of vLLM's first argument, after a wrapper such as `uv run` or `numactl`."""
     last = max((i for i, word in enumerate(words) if not _ASSIGNMENT.fullmatch(word)), default=0)
     for index, word in enumerate(words):
         if re.search(r"(^vllm\.entrypoints\..*api_server|api_server\.py)$", word):

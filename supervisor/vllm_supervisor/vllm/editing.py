@@ -22,7 +22,7 @@ class CannotEdit(Exception):
 
 
 def apply_change(command: Command, change: Change) -> Command:
-    """The changed command. Its launch equals the old one if all was already in effect."""
+    """Return the changed command, or raise `CannotEdit`. It is equal if nothing had to change."""
 
     def reread(launch: Launch) -> Command:
         return Command(launch, command.grammar, command.version)
@@ -45,7 +45,7 @@ def without_flags(change: Change) -> Change:
 
 
 def _leaves(flags: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """A JSON object is set key by key, so that the user's other keys stay."""
+    """Split JSON values into dotted keys, so that setting them keeps the user's other keys."""
     for setting, text in flags.items():
         value = json_or_text(text)
         if isinstance(value, dict) and value:
@@ -128,7 +128,7 @@ def _set_variable(command: Command, name: str, value: str | None) -> Launch:
 
 
 def _set_container(launch: Launch, name: str, value: str) -> Launch:
-    """Not a setting that has no effect on this launch, and never a smaller /dev/shm."""
+    """Change a container setting, unless it has no effect here or would shrink /dev/shm."""
     present = launch.container.get(name)
     if present is None or (name == SHM_SIZE and int(present) >= int(value)):
         return launch

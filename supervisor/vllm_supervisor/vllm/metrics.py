@@ -1,4 +1,4 @@
-"""Each engine's progress, read from vLLM's /metrics."""
+"""Read each engine's progress from vLLM's /metrics."""
 
 import re
 from collections import defaultdict
@@ -18,31 +18,8 @@ _WANTED_LABELS = {(None, None), ("awake", None), (None, "deferred")}  # sleep st
 _LONGEST_LINE = 8192  # bytes; no series that is read comes near it
 
 
-class SeriesFilter:
-    """Keeps the few lines that `parse_metrics` reads, of a body that arrives in pieces."""
-
-    def __init__(self, names: Metrics) -> None:
-        self.size = 0  # of the body so far
-        self._wanted = _lines_of(names)
-        self._lines: list[str] = []
-        self._open_line = b"\n"
-
-    def feed(self, piece: bytes) -> None:
-        self.size += len(piece)
-        whole, newline, rest = (self._open_line + piece).rpartition(b"\n")
-        # Without the line break before it, the rest of an overlong line can match nothing.
-        self._open_line = newline + rest if len(rest) <= _LONGEST_LINE else b""
-        # One character a byte: a piece may end inside a character, and memory stays bounded.
-        found = self._wanted.finditer(whole.decode("latin-1"))
-        self._lines += (line[1] for line in islice(found, _MOST_SERIES - len(self._lines)))
-
-    def text(self) -> str:
-        self.feed(b"\n")
-        return "\n".join(self._lines)
-
-
 def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
-    """Engines that report tokens. Lines that make no sense are passed over."""
+    """Return the metrics of each engine that reports tokens. Malformed lines are skipped."""
     wanted = _lines_of(names)
     values: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     for line in islice(wanted.finditer(f"\n{text}"), _MOST_SERIES):
@@ -66,6 +43,29 @@ def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
         for engine, found in values.items()
         if any(name in found for name in names.tokens)
     }
+
+
+class SeriesFilter:
+    """Keeps the few lines that `parse_metrics` reads, of a body that arrives in pieces."""
+
+    def __init__(self, names: Metrics) -> None:
+        self.size = 0  # of the body so far
+        self._wanted = _lines_of(names)
+        self._lines: list[str] = []
+        self._open_line = b"\n"
+
+    def feed(self, piece: bytes) -> None:
+        self.size += len(piece)
+        whole, newline, rest = (self._open_line + piece).rpartition(b"\n")
+        # An overlong line is dropped with its leading line break, so its rest cannot match.
+        self._open_line = newline + rest if len(rest) <= _LONGEST_LINE else b""
+        # Latin-1 has one character per byte: a piece may end mid-character, and size is bounded.
+        found = self._wanted.finditer(whole.decode("latin-1"))
+        self._lines += (line[1] for line in islice(found, _MOST_SERIES - len(self._lines)))
+
+    def text(self) -> str:
+        self.feed(b"\n")
+        return "\n".join(self._lines)
 
 
 def _lines_of(names: Metrics) -> re.Pattern[str]:

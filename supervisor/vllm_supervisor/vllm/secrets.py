@@ -1,7 +1,4 @@
-"""Keep API keys and tokens out of everything that the supervisor writes itself.
-
-A launch, or a change to one, as words that a person can paste into a shell.
-"""
+"""Mask API keys and tokens in what the supervisor writes, and show launches as shell commands."""
 
 import hashlib
 import json
@@ -39,7 +36,7 @@ _CUTS_A_VALUE_SHORT = re.compile(r"\w[\s,;&)}]")
 
 _NAMES_IN_PROSE = ("key", "keys", "token", "password", "secret")
 _ALSO_IN_SENTENCES = re.compile(r"(?:pass|auth|token|signature): ", re.IGNORECASE)
-# What stands around a message, and so is in no pattern of the policy's.
+# Words of log headers and tracebacks, which are ordinary although no policy pattern has them.
 _IN_ANY_LOG = "DEBUG INFO WARNING ERROR CRITICAL VLLM APIServer pid ip https python site-packages"
 _ORDINARY_SHAPE = re.compile(r"\d{1,5}|(?:[A-Z][a-z]+)+(?:Error|Exception)")
 
@@ -60,21 +57,21 @@ class Redactor:
     def __init__(
         self, command: Command, policy: Policy | None = None, script: Command | None = None
     ) -> None:
-        """`script` is what has started `command`, and may have secrets of its own."""
+        """`script` is the wrapper that started `command`, which may have secrets of its own."""
         self._secret_names = command.grammar.secret_names
         self._vocabulary = _vocabulary(policy) if policy else _IN_ANY_LOG.lower()
         commands = (command, command.passed_on, script, script and script.passed_on)
         found = [secret for each in commands if each for secret in _secrets_of(each)]
         found = [secret for secret in found if secret.value and secret.value not in _NO_VALUE]
         self._values = {secret.value for secret in found}
-        in_the_open = _open_words(command)
-        ordinary = {v for v in self._values if v in in_the_open or self._is_ordinary(v)}
+        public = _public_words(command)
+        ordinary = {v for v in self._values if v in public or self._is_ordinary(v)}
         self._unusual = re.compile(_any_of(self._values - ordinary))
         self._ordinary = re.compile(_any_of(ordinary))
         self._after_name = _after_name(found, ordinary) if ordinary else None
 
     def known(self, text: str) -> str:
-        """Without regard to others' names, which is quick enough for every line of a log."""
+        """Mask known secrets and shapes, but not by name. This is quick enough for every line."""
         text = _TOKEN.sub(MASK, self._unusual.sub(MASK, text))
         if "://" in text:
             text = _USER_IN_TEXT.sub(MASK, text)
@@ -91,7 +88,7 @@ class Redactor:
         return "".join([*parts, text[done:]])
 
     def words(self, argv: Sequence[str]) -> list[str]:
-        """Of a command, where a flag and its value are words of their own. A wrapper's too."""
+        """Mask a command, in which a flag and its value may be separate words."""
         masked, flag, previous = [], "", ""
         for word in argv:
             named = previous.startswith("--") and "=" not in previous
@@ -110,9 +107,9 @@ class Redactor:
             return _end_of_brackets(text, start)
         several = name[0].replace("_", "-") == "--api-key "
         value = (several and _WORDS.match(text, start)) or _VALUE.match(text, start)
-        if not value or value[0] in _NO_VALUE or value[0] == f"'{MASK}'":  # as a shell needs it
+        if not value or value[0] in _NO_VALUE or value[0] == f"'{MASK}'":  # keep a shell's quotes
             return None
-        # As in "in the forward pass: CUDA out of memory".
+        # A name such as "pass" may be prose, as in "in the forward pass: CUDA out of memory".
         in_sentence = _ALSO_IN_SENTENCES.fullmatch(name[0])
         goes_on = in_sentence and text.startswith(" ", value.end())
         word = value[0].rstrip(":").rpartition(".")[2]
@@ -126,19 +123,65 @@ class Redactor:
 
 
 def general_redactor(policy: Policy) -> Redactor:
-    """For no launch in particular, so it goes by names and shapes alone."""
+    """Return a redactor that knows no launch, and so goes by names and shapes alone."""
     return Redactor(Command(Launch(("vllm",)), policy.command_line), policy)
 
 
+def without_secrets(
+    command: Command, variables: Collection[str] = (), policy: Policy | None = None
+) -> Launch:
+    """Return the launch with secrets masked, keeping only vLLM's variables and `variables`."""
+    redact, grammar = Redactor(command, policy), command.grammar
+
+    def safe(name: str, value: object) -> object:
+        if grammar.secret_names.matches(name):
+            return MASK
+        if isinstance(value, dict):
+            return {str(key): safe(str(key), each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [safe(name, each) for each in value]
+        return value if isinstance(value, bool | int | float | None) else redact(str(value))
+
+    env = {
+        name: str(safe(name, value))
+        for name, value in sorted(command.launch.env.items())
+        if grammar.launch_variables.matches(name) or name in variables
+    }
+    config = {name: safe(name, value) for name, value in command.launch.config.items()}
+    words = redact.words(command.launch.argv)
+    return Launch(tuple(words), env, config, command.launch.container)
+
+
+def shell_words(launch: Launch) -> str:
+    """Return a launch as a shell command. The caller must have masked its secrets."""
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
+    words = " ".join([*assignments, shlex.join(launch.argv)]).strip()
+    return f"{words}  # {_container_words(launch.container)}" if launch.container else words
+
+
+def change_words(change: Change, policy: Policy) -> str:
+    """Describe a change without its secrets: variables first, then flags, then what to remove."""
+    flags = []
+    for flag, value in change.flags.items():
+        on = None if "." in flag else as_switch(value)
+        flags += [flag, value] if on is None else [flag if on else f"--no-{flag[2:]}"]
+    removed = ", ".join((*change.remove_env, *change.remove_flags))
+    as_launch = Command(Launch(("vllm", "serve", *flags), change.env), policy.command_line)
+    safe = without_secrets(as_launch, change.env, policy)
+    added = shell_words(Launch(safe.argv[2:], {name: safe.env[name] for name in change.env}))
+    container = _container_words(change.container)
+    return "; ".join(filter(None, [added, removed and f"remove {removed}", container]))
+
+
 def launch_id(command: Command) -> str:
-    """A digest that changes when the user changes the launch, but not when a key is rotated."""
+    """Return a digest that changes when the user changes the launch, but not when a key rotates."""
     redact = Redactor(command)
     settings = settings_of(command, command.grammar.secret_names)
     return digest([*redact.words(command.launch.argv), *map(redact, settings)])
 
 
 def settings_of(command: Command, secret_names: Pattern) -> list[str]:
-    """What tells one launch from another, besides its words."""
+    """Return the config, variables and container settings that tell one launch from another."""
     variables = [
         (name, value)
         for name, value in sorted(command.env.items())
@@ -153,7 +196,7 @@ def digest(words: Sequence[str]) -> str:
 
 
 def patterns_of(secrets: Iterable[str]) -> list[str]:
-    """The longest first, so that none leaves the end of another standing."""
+    """Return patterns for the secrets, the longest first so that none is only partly masked."""
     spellings = {form for secret in secrets for form in _spellings(secret)}
     return [_pattern(text) for text in sorted(spellings, key=len, reverse=True)]
 
@@ -167,18 +210,18 @@ def _pattern(text: str) -> str:
 
 
 def _spellings(secret: str) -> Iterator[str]:
-    """As it is, and within the quotes of Python, JSON and a shell."""
+    """Yield a secret as it is, and as Python, JSON and a shell would quote it."""
     yield from (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1])
     if "'" in secret:
         yield from (shlex.quote(secret)[1:-1], secret.replace("'", r"'\''"))
 
 
 def _after_name(secrets: Iterable[_Secret], ordinary: Iterable[str]) -> re.Pattern[str]:
-    """A name, and the secrets that follow it: `--api-key` takes several."""
+    """Return a pattern for a name and the secrets that follow it. `--api-key` takes several."""
     names = {part for s in secrets for part in re.findall(r"[^\W_]+", s.name)[-1:]}
     name = "|".join(map(re.escape, sorted(names.union(_NAMES_IN_PROSE))))
-    lead = rf"""(?<![^\W_])(?i:{name})-?(?: is)?[\s=:'"\\\[]{{1,16}}+"""
-    return re.compile(rf"""({lead})((?:(?:{_any_of(ordinary)}|\*\*\*)[\s,'"\\]*+)++)""")
+    prefix = rf"""(?<![^\W_])(?i:{name})-?(?: is)?[\s=:'"\\\[]{{1,16}}+"""
+    return re.compile(rf"""({prefix})((?:(?:{_any_of(ordinary)}|\*\*\*)[\s,'"\\]*+)++)""")
 
 
 def _end_of_brackets(text: str, start: int) -> int:
@@ -204,8 +247,8 @@ def _words_in(*sets: PatternSet[Any]) -> str:
     return f"{plain}\n{_IN_ANY_LOG}".lower()
 
 
-def _open_words(command: Command) -> set[str]:
-    """Those that the launch shows to all: of the program, the model, the flags and their values."""
+def _public_words(command: Command) -> set[str]:
+    """Return the words that the launch shows anyway: its program, model, flags and plain values."""
     flags = [part for option in command.options for part in (option.spelling, *option.key)]
     program, values = list(command.words[:1]), []
     if command.editable:  # or else we cannot tell what the words are for
@@ -242,7 +285,7 @@ def _secrets_of(command: Command) -> Iterator[_Secret]:
 
 
 def _leaves(pairs: Iterable[tuple[str, str]], command: Command) -> Iterator[tuple[str, str, bool]]:
-    """Each text, also within JSON: its name, and whether that or one above it is a secret's."""
+    """Yield each name and text, also within JSON, and whether it lies under a secret's name."""
     pending: list[tuple[str, object, bool]] = [(name, value, False) for name, value in pairs]
     while pending:
         name, value, is_secret = pending.pop()
@@ -257,53 +300,8 @@ def _leaves(pairs: Iterable[tuple[str, str]], command: Command) -> Iterator[tupl
             yield name, value, is_secret
 
 
-def without_secrets(
-    command: Command, variables: Collection[str] = (), policy: Policy | None = None
-) -> Launch:
-    """With only the variables that bear on vLLM, and those named."""
-    redact, grammar = Redactor(command, policy), command.grammar
-
-    def safe(name: str, value: object) -> object:
-        if grammar.secret_names.matches(name):
-            return MASK
-        if isinstance(value, dict):
-            return {str(key): safe(str(key), each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [safe(name, each) for each in value]
-        return value if isinstance(value, bool | int | float | None) else redact(str(value))
-
-    env = {
-        name: str(safe(name, value))
-        for name, value in sorted(command.launch.env.items())
-        if grammar.launch_variables.matches(name) or name in variables
-    }
-    config = {name: safe(name, value) for name, value in command.launch.config.items()}
-    words = redact.words(command.launch.argv)
-    return Launch(tuple(words), env, config, command.launch.container)
-
-
-def shell_words(launch: Launch) -> str:
-    assignments = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
-    words = " ".join([*assignments, shlex.join(launch.argv)]).strip()
-    return f"{words}  # {_container_words(launch.container)}" if launch.container else words
-
-
-def change_words(change: Change, policy: Policy) -> str:
-    """Without secrets. Variables first, then flags, then what to take away."""
-    flags = []
-    for flag, value in change.flags.items():
-        on = None if "." in flag else as_switch(value)
-        flags += [flag, value] if on is None else [flag if on else f"--no-{flag[2:]}"]
-    removed = ", ".join((*change.remove_env, *change.remove_flags))
-    as_launch = Command(Launch(("vllm", "serve", *flags), change.env), policy.command_line)
-    safe = without_secrets(as_launch, change.env, policy)
-    added = shell_words(Launch(safe.argv[2:], {name: safe.env[name] for name in change.env}))
-    container = _container_words(change.container)
-    return "; ".join(filter(None, [added, removed and f"remove {removed}", container]))
-
-
 def _container_words(settings: Mapping[str, str]) -> str:
-    """As `docker run` takes them."""
+    """Describe a container's settings as `docker run` takes them."""
     words = []
     for name, value in settings.items():
         if name == IMAGE:

@@ -1,9 +1,4 @@
-"""What a command says about where the server listens and how many ranks it has.
-
-vLLM's --config file.
-
-The flags of a launch, read back from the line in which vLLM prints its arguments.
-"""
+"""Work out a server's address, ranks and other settings from its command, config file or log."""
 
 import ast
 import json
@@ -21,10 +16,16 @@ from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.metrics import MAX_ENGINES
 
 DEFAULT_PORT = 8000
+# An open quote runs to the end, or each escaped quote within it would start a search of its own.
+_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[][(){}<>,]""")
+_PAIR = re.compile(r""" ?['"]?([a-z]\w*)['"]?(?:: ?|=)(.*)""")
+_UNREADABLE = "{}"  # stands for a value that is printed as one of vLLM's objects
+
+Flags = Mapping[str, tuple[str, ...]]  # a switch has no values
 
 
 def endpoint_of(command: Command) -> Endpoint | None:
-    """None for a server without HTTP."""
+    """Return where the server listens, or None if it has no HTTP."""
     if command.switch("--headless") or command.switch("--grpc"):
         return None
     port = command.number("--port") or 0
@@ -38,12 +39,12 @@ def endpoint_of(command: Command) -> Endpoint | None:
 
 
 def states_its_address(command: Command) -> bool:
-    """False for a script that keeps vLLM's flags to itself: the default port is then a guess."""
+    """Return False for a script that hides vLLM's flags, where the default port is only a guess."""
     return command.editable or bool(command.number("--port") or command.value("--uds"))
 
 
 def has_an_api_server(command: Command) -> bool:
-    """As far as can be seen."""
+    """Return whether the command visibly starts an API server."""
     return command.editable and not command.switch("--headless")
 
 
@@ -52,18 +53,20 @@ def api_key_of(command: Command) -> str | None:
 
 
 def shutdown_seconds(command: Command) -> int:
-    """For which vLLM lets requests finish after SIGTERM."""
+    """Return how long vLLM lets requests finish after SIGTERM."""
     return max(command.number("--shutdown-timeout") or 0, 0)
 
 
 def has_flag(command: Command, wanted: FlagMatch) -> bool:
-    """JSON may be given whole or key by key, so every value of the flag is searched."""
+    """Whether a flag matches. Every use is searched, as JSON may be given whole or key by key."""
     uses = command.uses(wanted.flag)
     values = (value for use in uses for value in use.values[:1])
     return bool(uses) if wanted.match is None else any(map(wanted.match.matches, values))
 
 
 def topology_of(command: Command) -> Topology:
+    """Work out the parallel sizes, the engines behind this endpoint, and the number of nodes."""
+
     def size(flag: str) -> int:
         return min(max(command.number(flag) or 1, 1), MAX_ENGINES)
 
@@ -84,10 +87,10 @@ def topology_of(command: Command) -> Topology:
     backends = map(command.value, ("--distributed-executor-backend", "--data-parallel-backend"))
     on_ray = "ray" in backends or bool(command.switch("--worker-use-ray"))
     balancers = ("external-lb", "hybrid-lb", "multi-port-external-lb")
-    has_own_door = any(command.switch(f"--data-parallel-{name}") for name in balancers)
+    has_own_endpoint = any(command.switch(f"--data-parallel-{name}") for name in balancers)
     headless = command.switch("--headless")
     stands_alone = (
-        (has_own_door or own_rank is not None) and not headless and size("--nnodes") <= data
+        (has_own_endpoint or own_rank is not None) and not headless and size("--nnodes") <= data
     )
     has_many_ports = bool(command.switch("--data-parallel-multi-port-external-lb"))
     has_engines_elsewhere = not on_ray and local < (data if headless else len(engines))
@@ -108,6 +111,7 @@ def topology_of(command: Command) -> Topology:
 
 
 def read_config(command: Command, locate: Callable[[str], Path] = Path) -> Mapping[str, object]:
+    """Read the command's --config file, if it has one. `locate` finds the file on this host."""
     if command.config_file is None:
         return {}
     try:
@@ -117,7 +121,7 @@ def read_config(command: Command, locate: Callable[[str], Path] = Path) -> Mappi
 
 
 def parse_config(command: Command, content: bytes) -> Mapping[str, object]:
-    """As vLLM reads it, so with YAML's usual types."""
+    """Parse a --config file as vLLM does, with YAML's usual types."""
     if len(content) > MAX_BYTES:
         return unreadable(command, TOO_LARGE)
     try:
@@ -137,21 +141,14 @@ def parse_config(command: Command, content: bytes) -> Mapping[str, object]:
 
 
 def unreadable(command: Command, problem: str | None) -> Mapping[str, object]:
+    """Raise `UsageError` for a bad --config file, unless the command is a script."""
     if command.editable:
         raise UsageError(f"cannot read vLLM's --config file {command.config_file}: {problem}")
-    return {}  # a script's own flag, or relative to a directory that the script moves to
-
-
-# An open quote runs to the end, or each escaped quote within it would start a search of its own.
-_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[][(){}<>,]""")
-_PAIR = re.compile(r""" ?['"]?([a-z]\w*)['"]?(?:: ?|=)(.*)""")
-_UNREADABLE = "{}"  # the flag was given, and its value is an object of vLLM's
-
-Flags = Mapping[str, tuple[str, ...]]  # a switch has no values
+    return {}  # the flag may be the script's own, or relative to a directory that it moves to
 
 
 def flags_in(pairs: str) -> Flags:
-    """From `'name': value, ...` or `name=value, ...`."""
+    """Read flags from the arguments that vLLM logs: `'name': value, ...` or `name=value, ...`."""
     flags: dict[str, tuple[str, ...]] = {}
     for pair in filter(None, map(_PAIR.fullmatch, _split(pairs))):
         name, value = pair[1].replace("_", "-"), _literal(pair[2])
@@ -165,14 +162,14 @@ def flags_in(pairs: str) -> Flags:
 
 
 def launch_with(flags: Flags) -> Launch:
-    """With no flags at all, a launch of which nothing is known."""
+    """Make a launch from logged flags. With no flags, it is one of which nothing is known."""
     model = (*flags.get("--model-tag", ()), *flags.get("--model", ()), "MODEL")[0]
     words = [word for flag, values in flags.items() for word in (flag, *values)]
     return Launch(("vllm", "serve", model, *words) if flags else ("vllm",))
 
 
 def _split(pairs: str) -> Iterator[str]:
-    """At the outermost commas. A pair that was cut short is left out."""
+    """Split at the outermost commas. A pair that was cut short is left out."""
     depth = start = 0
     for token in _TOKEN.finditer(pairs):
         depth += (token[0] in "[({<") - (token[0] in "])}>")
@@ -186,7 +183,7 @@ def _split(pairs: str) -> Iterator[str]:
 def _literal(text: str) -> object:
     try:
         value = ast.literal_eval(text)
-        str(value)  # which refuses a number of thousands of digits
+        str(value)  # raises for a number of thousands of digits
     except (ValueError, SyntaxError, TypeError, OverflowError, MemoryError, RecursionError):
         return _UNREADABLE
     return value

@@ -4,7 +4,7 @@ Their lengths are from public logs. What the processes show meanwhile follows fr
 """
 
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 
 import pytest
 
@@ -116,8 +116,14 @@ def look(server, sight):
     server.ptrace, server.hidden = sight == "stacks", sight == "no processes"
 
 
-@pytest.mark.parametrize("sight", SIGHT)
-@pytest.mark.parametrize("silence", STARTS)
+# Where no process can be seen, silences differ only in their last line and their length.
+LONGEST_AFTER = {STARTS[name][1]: name for name in sorted(STARTS, key=lambda name: STARTS[name][0])}
+
+
+@pytest.mark.parametrize(
+    ("silence", "sight"),
+    [*product(STARTS, SIGHT[:2]), *product(LONGEST_AFTER.values(), SIGHT[2:])],
+)
 def test_a_silent_start(silence, sight):
     seconds, last_line, plant = STARTS[silence]
     world = World(on_launch=lambda server: look(server, sight)).run(2)
@@ -167,14 +173,14 @@ def test_steps_that_grow_to_116_seconds(sight):
     assert not world.incidents
 
 
-@pytest.mark.parametrize("sight", SIGHT)
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "sight"),
     [
-        "--cpu-offload-gb 40",
-        "--kv-offloading-size 500",
-        """--kv-transfer-config '{"kv_connector": "OffloadingConnector"}'""",
-        "--kv-transfer-config.kv_connector OffloadingConnector",
+        *product(["--cpu-offload-gb 40"], SIGHT),
+        # The other flags only have to be recognised as an offload.
+        ("--kv-offloading-size 500", "stacks"),
+        ("""--kv-transfer-config '{"kv_connector": "OffloadingConnector"}'""", "stacks"),
+        ("--kv-transfer-config.kv_connector OffloadingConnector", "stacks"),
     ],
 )
 def test_a_cpu_offload_whose_every_step_takes_116_seconds(flags, sight):

@@ -240,9 +240,10 @@ def test_no_explanation_outlasts_the_ceiling(state, cause, minutes):
     if state == "starting":
         world.server.up_at = FOREVER
     world.server.hang(1, COMPILING)
+    assert not world.run(minutes * 60 - 15).incidents
     incident, seconds = world.verdict()
     assert named(incident) == (cause, [])
-    assert seconds == pytest.approx(minutes * 60, abs=15)
+    assert seconds <= 30
 
 
 def test_the_first_fatal_error_names_the_failure():

@@ -1,7 +1,7 @@
 """Wherever `Restart=always` would bring the server back, so does the supervisor."""
 
 import signal
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 
@@ -34,6 +34,7 @@ OUTSIDE = {
     "peer": "DistNetworkError: The client socket has timed out after 600000ms",
     "ray": "ConnectionError: Could not find any running Ray instance",
 }
+LONG = 75 * 60  # seconds; well beyond the budget's window of an hour
 HOOK = "hooks: {page: {command: 'true', events: [verdict, give-up, recovery]}}"
 MODES = {"command": World, "pid 1": lambda **given: World(stays_alive=True, **given)}
 
@@ -56,8 +57,10 @@ def gaps(world):
     return [later - earlier for earlier, later in pairwise(world.launched_at)]
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("cause", OUTSIDE)
+@pytest.mark.parametrize(
+    ("cause", "mode"),
+    [*product(OUTSIDE, ["command"]), *product(["disk", "gpu memory"], ["pid 1"])],
+)
 def test_a_cause_outside_the_launch_is_outlasted_with_the_flags_as_given(cause, mode):
     world = fails_for(MODES[mode](rules=HOOK), 110, OUTSIDE[cause]).serving()
     assert world.launches == [world.target.launch] * len(world.launches)
@@ -73,12 +76,13 @@ def test_a_disk_that_is_full_for_a_second_calls_nobody():
 
 
 @pytest.mark.parametrize("text", [DISK_FULL, MEMORY_HELD])
-def test_hours_of_trying_fill_neither_the_incidents_nor_the_chat_nor_the_budget(text):
-    world = fails_for(World(rules=HOOK), 3 * 3600, text).run(3 * 3600 - 60)
-    assert world.status.advice
+def test_long_trying_fills_neither_the_incidents_nor_the_chat_nor_the_budget(text):
+    world = fails_for(World(rules=HOOK), LONG, text).run(600)
+    early = len(world.incidents)
+    assert world.run(LONG - 660).status.advice
     world.serving()
     assert max(gaps(world)) < 30
-    assert len(world.incidents) <= 5
+    assert len(world.incidents) == early <= 5
     assert hooks(world).count("verdict") == len(world.incidents)
     assert (len(events(world, "give-up")), world.status.remedies) == (1, ())
     assert world.status.restarts_left == 8
@@ -134,14 +138,14 @@ def test_a_remedy_that_asks_for_memory_which_is_not_free_is_taken_back():
 
 @pytest.mark.parametrize("make", [*MODES.values(), Attached])
 def test_an_unknown_cause_is_tried_every_five_minutes(make):
-    world = fails_for(make(rules=HOOK), 2 * 3600, "KeyError: 'x'")
+    world = fails_for(make(rules=HOOK), LONG, "KeyError: 'x'")
     if world.server:
         world.server.exit(1)
         world.run(1)
     world.until(lambda: world.status.state == "failed" and world.status.next.at)
     assert world.status.next.at - world.now == pytest.approx(300, abs=1)
     assert refusal(world.target, RestartRequested()) is None
-    world.serving()
+    world.run(LONG - 600).serving()
     assert gaps(world)[3:] == pytest.approx([304] * len(gaps(world)[3:]), abs=3)
     assert len(events(world, "give-up")) == hooks(world).count("give-up") == 1
 

@@ -68,7 +68,8 @@ def starting(flags="-tp 2"):
 def test_a_start_says_what_it_waits_for(what):
     world = starting()
     world.server.hang(1, AT_START[what])
-    assert not world.run(1800).incidents
+    # Any kind outlasts the deadlines for a start, 590 s at most here. One shows that it goes on.
+    assert not world.run(1800 if what == "file lock" else 660).incidents
     assert world.status.reason == f"rank 1 waits for the {what}"
 
 

@@ -71,8 +71,9 @@ def test_engine_core_frozen(server, report):
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.variant), 1])
 def test_a_rank_spins_in_the_middle_of_a_request(server, report, rank):
     incident = server.survive(mid_request(server, f"spin-{rank}"), report)
-    assert (incident["cause"], incident["ranks"]) == ("silent-rank", [rank])
-    assert "launch_kernel" in incident["reason"]
+    clues = incident, server.events("probe")  # only stacks name this rank, and py-spy may miss some
+    assert (incident["cause"], incident["ranks"]) == ("silent-rank", [rank]), clues
+    assert "launch_kernel" in incident["reason"], clues
 
 
 @pytest.mark.variant

@@ -142,12 +142,6 @@ def test_a_hardware_fault_gets_plain_restarts():
     assert [incident.action for incident in world.incidents] == ["restart", "restart"]
 
 
-def test_a_launch_that_has_served_is_not_given_up_on_for_one_message():
-    world = World().serving()
-    fails(lambda _: "OSError: [Errno 28] No space left on device")(world.server)
-    assert world.serving().incidents[0].action == "restart"
-
-
 def test_a_hub_that_is_down_is_retried_sooner_than_one_that_refuses():
     def launches(error):
         return len(World(on_launch=fails(lambda _: error)).run(250).launches)

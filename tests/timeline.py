@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from vllm_supervisor.control.machine import step
+from vllm_supervisor.control.phases import Done, GaveUp
 from vllm_supervisor.control.status import status_of
-from vllm_supervisor.control.step import step
-from vllm_supervisor.control.target import Target, Task
+from vllm_supervisor.control.target import Target
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.history import History
@@ -23,7 +24,6 @@ from vllm_supervisor.vllm.settings import topology_of
 
 TICK = 0.5
 HOOK_SECONDS = 20
-_AT_REST = (Task.WAITING, Task.DONE)
 API, ENGINE, WORKER = 100, 200, 300  # pids; an engine's index or a rank is added
 SHM_WARNING = "No available shared memory broadcast block found in 60 seconds."
 
@@ -241,7 +241,7 @@ class World:
 
     def given_up(self):
         """Until it has called for help and stopped the server."""
-        self.until(lambda: self.status.state == "failed" and self.target.task in _AT_REST)
+        self.until(lambda: isinstance(self.target.phase, GaveUp | Done))
         return self
 
     def verdict(self):

@@ -2,7 +2,7 @@
 
 from tests.timeline import API, TICK, WORKER, World, command, policy
 from vllm_supervisor.control.breaker import Breaker
-from vllm_supervisor.control.requests import reconfigure
+from vllm_supervisor.control.launches import Reloaded
 from vllm_supervisor.model.observations import Blocked, Blocker
 
 
@@ -20,11 +20,11 @@ class Fleet:
             for world in self.worlds:
                 world.run(TICK)
             targets = [world.target for world in self.worlds]
-            waiting = self.breaker.bars(targets, policy().breaker, self.worlds[0].now)
+            waiting = self.breaker.blocked_targets(targets, policy().breaker, self.worlds[0].now)
             for world in self.worlds:
-                if (waits := world.target.name in waiting) != bool(world.target.deferrals):
+                if (waits := world.target.name in waiting) != bool(world.target.blockers):
                     world.feed(Blocked(Blocker.BREAKER, "it waits" if waits else None))
-            starting = sum(target.state == "starting" for target in targets)
+            starting = sum(target.published.state == "starting" for target in targets)
             self.most_starting = max(self.most_starting, starting)
         return self
 
@@ -125,7 +125,7 @@ def test_targets_that_were_given_up_on_neither_hide_a_storm_nor_end_it():
 def test_a_changed_command_waits_its_turn_too():
     fleet = Fleet(4)
     for world in fleet.worlds:
-        reconfigure(world.target, policy(), command("vllm serve other").launch, world.now)
+        world.feed(Reloaded(policy(), command("vllm serve other").launch))
         world.server.exit(1)
     assert fleet.run(20).launches == [2, 1, 1, 1]
     assert fleet.worlds[0].launches[-1].argv[-1] == "other"

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.timeline import LAUNCH, WORKER, Attached, World
+from vllm_supervisor.control.phases import Draining
 from vllm_supervisor.control.requests import plan, refusal
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
@@ -183,7 +184,7 @@ def test_restart_keeps_the_remedies_and_reset_drains_before_it_drops_them():
     world.on_launch = lambda server: None
     world.stops.clear()
     world.feed(seen.ResetRequested())
-    assert (world.run(9).status.ready, world.target.task.name) == (False, "WATCHING")
+    assert (world.run(9).status.ready, type(world.target.phase)) == (False, Draining)
     assert (world.serving().status.remedies, world.launches[-1].env) == ((), {})
 
 

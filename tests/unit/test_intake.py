@@ -67,6 +67,8 @@ def test_a_flood_between_two_ticks_is_recorded_within_the_budget(monkeypatch):
     world = World().serving()
     for number in range(100):
         world.feed(Printed((f"(EngineCore pid={ENGINE}) {number} {'x' * 1000}",) * 50))
-    printed = [entry for _, entry in world.target.recorder.entries() if isinstance(entry, Printed)]
+    printed = [
+        entry for _, entry in world.target.latest.recorder.entries() if isinstance(entry, Printed)
+    ]
     assert sum(len(line) for entry in printed for line in entry.lines) < 2**20
     assert " 99 " in printed[-1].lines[0]

@@ -7,7 +7,8 @@ import pytest
 
 from tests.timeline import Attached, World, policy
 from tests.unit.test_recovery import KV_ERROR, dies_saying, hangs_at_first_request, p2p_is_off
-from vllm_supervisor.control.requests import reconfigure, refusal
+from vllm_supervisor.control.launches import Reloaded
+from vllm_supervisor.control.requests import refusal
 from vllm_supervisor.model.actions import Notify
 from vllm_supervisor.model.observations import RestartRequested, StopRequested
 from vllm_supervisor.policy.failures import Restart
@@ -180,7 +181,7 @@ def test_a_budget_that_is_lowered_does_not_call_off_a_restart_that_was_promised(
     world = World().serving()
     world.server.exit(1)
     world.serving().server.exit(1)
-    reconfigure(world.target, policy("recovery: {budget: {restarts: 1}}"), None, world.now)
+    world.feed(Reloaded(policy("recovery: {budget: {restarts: 1}}"), None))
     assert world.until(lambda: len(world.launches) == 3) < 10
 
 

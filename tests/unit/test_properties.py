@@ -19,8 +19,8 @@ from tests.timeline import (
     command,
     policy,
 )
+from vllm_supervisor.control.machine import step
 from vllm_supervisor.control.requests import refusal
-from vllm_supervisor.control.step import step
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.diagnosis import Diagnosis

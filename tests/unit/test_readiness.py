@@ -108,7 +108,7 @@ def test_clients_that_abort_long_prompts_look_alike_but_the_canary_gets_its_turn
         assert world.now - sent_at > 120  # it has kept its place in the queue
         world.feed(CanaryReturned(0, Reply.ANSWERED))
         world._pending.clear()
-        world.target.schedule.in_flight.clear()
+        world.target.instance.probes_due_by.clear()
     assert not world.incidents
 
 

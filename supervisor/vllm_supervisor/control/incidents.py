@@ -1,13 +1,24 @@
-"""Keep the record of the current incident."""
+"""From a failure to a verdict, and the record of it: incidents, their evidence and their hooks."""
 
+from collections.abc import Generator
 from dataclasses import replace
+from random import Random
 
+from vllm_supervisor.control.phases import Instance, Restart, Verdict
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.processes import ServerProcess
 from vllm_supervisor.detect.stacks import model_thread, position_of
 from vllm_supervisor.detect.state import ServerState
-from vllm_supervisor.model.actions import Announce, Notify, SaveIncident, SaveRecording
-from vllm_supervisor.model.diagnosis import Diagnosis
+from vllm_supervisor.model.actions import (
+    Action,
+    Announce,
+    GatherEvidence,
+    Notify,
+    SaveIncident,
+    SaveRecording,
+)
+from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
+from vllm_supervisor.model.history import History
 from vllm_supervisor.model.incident import (
     Incident,
     Outcome,
@@ -17,15 +28,140 @@ from vllm_supervisor.model.incident import (
     SetUp,
 )
 from vllm_supervisor.model.observations import EvidenceGathered, Host
-from vllm_supervisor.model.states import HookEvent, Role, Stage, State
-from vllm_supervisor.recover.decide import Decision, Retry
+from vllm_supervisor.model.states import HookEvent, Role, Stage, State, duration
+from vllm_supervisor.recover.decide import Decision, Retry, decide, pause_before
+from vllm_supervisor.recover.history import as_running
 from vllm_supervisor.vllm.secrets import without_secrets
 
 MAX_FRAMES = 40
-MAX_IN_OUTAGE = 50  # that are told of its length
+MAX_IN_OUTAGE = 50  # incidents that are updated with the outage's length when it ends
 
 
-def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
+def give_verdict(
+    target: Target, diagnosis: Diagnosis, now: float
+) -> Generator[Action, None, Verdict]:
+    """Decide what to do about a failure, and record and announce that."""
+    if diagnosis.cause not in target.policy.causes:  # a reload has removed it during a hold
+        diagnosis = replace(diagnosis, cause=CoreCause.UNKNOWN.value, signature=None)
+    diagnosis = _since_the_doubt(target, diagnosis, now)
+    decision = decide(diagnosis, target.history, target.command, target.policy, now)
+    record = _record_observed if target.observing else _record
+    return (yield from record(target, diagnosis, decision, now))
+
+
+def note_unkillable(target: Target, reason: str, now: float) -> Generator[Action, None, Restart]:
+    """Give up on a server that cannot be stopped. Each later attempt first tries to end it."""
+    stage = target.server.stage if target.server else Stage.STARTING
+    diagnosis = Diagnosis(CoreCause.UNKILLABLE.value, reason, stage)
+    advice = tuple(filter(None, [target.policy.causes[diagnosis.cause].advice]))
+    history = replace(target.history, last_cause=diagnosis.cause)
+    why = "a second server must not start beside it"
+    decision = Decision(Response.GIVE_UP, why, history, advice, Retry.OUTSIDE)
+    verdict = yield from _record(target, diagnosis, decision, now)
+    yield from notify_of_verdict(target, verdict)
+    return verdict.restart
+
+
+def withdraw_verdict(target: Target, instance: Instance, verdict: Verdict, now: float) -> Actions:
+    """The server has come back before it was stopped, so the decision is not carried out."""
+    if not target.observing:
+        restore_history(target, verdict.history_before)
+    was_restarted = instance.server.broke_off_at >= verdict.at  # by somebody, behind a proxy
+    if verdict.diagnosis.stage is Stage.STARTING or not was_restarted:
+        yield from close_incident(target, Outcome.CLEARED, now)
+        if target.observing:
+            yield Announce("observed", "it has come back without a restart", "warning")
+
+
+def restore_history(target: Target, before: History) -> None:
+    """Undo what a verdict or a reset has done to the remedies and the budget."""
+    target.history = replace(
+        target.history,
+        gave_up=before.gave_up,
+        recent_restarts=before.recent_restarts,
+        failed_starts=before.failed_starts,
+        remedies=before.remedies,
+        cases=before.cases,
+    )
+
+
+def note_takeover(target: Target, now: float) -> Actions:
+    """Somebody has stopped the server. To an observer, that may be their way of curing it."""
+    if target.latest:
+        target.latest.recorder = None
+    if target.outage and not target.observing:
+        yield from close_incident(target, Outcome.INTERRUPTED, now)
+        target.taken_over, target.outage = target.outage[-1], []
+
+
+def in_words(decision: Decision, target: Target) -> str:
+    if decision.response is Response.FALLBACK:
+        new = (a.remedy for a in decision.history.remedies if a not in target.history.remedies)
+        return f"fall back to {', '.join(dict.fromkeys(new))}"
+    return "restart" if decision.response is Response.RESTART else "give up"
+
+
+def gather_evidence(instance: Instance) -> GatherEvidence:
+    processes = instance.server.live_members()
+    return GatherEvidence(tuple(each.pid for each in processes if each.role is not Role.HELPER))
+
+
+def _record(
+    target: Target, diagnosis: Diagnosis, decision: Decision, now: float
+) -> Generator[Action, None, Verdict]:
+    before, earlier = target.history, target.calls_for_help
+    gives_up = decision.response is Response.GIVE_UP
+    calls_for_help = gives_up and (not earlier or decision.retry is Retry.NEVER)
+    # Attempts can go on for days, and must not bury the other incidents or flood the hooks.
+    same = diagnosis.cause, decision.history.remedy_names
+    if gives_up and not calls_for_help and same in ((i.cause, i.remedies) for i in earlier):
+        events: tuple[HookEvent, ...] = ()
+        yield from close_incident(target, Outcome.FAILED_AGAIN, now)
+    else:
+        events = (HookEvent.VERDICT, HookEvent.GIVE_UP) if calls_for_help else (HookEvent.VERDICT,)
+        yield from _open_incident(target, diagnosis, decision, now)
+
+    summary = f"{diagnosis.cause}: {decision.reason}"
+    target.history = replace(decision.history, gave_up=summary) if gives_up else decision.history
+    chance = Random(f"{target.name} {now}").random()  # seeded, so that a replay agrees
+    pause = pause_before(decision.retry, target.history, target.policy.recovery, now, chance)
+    plan = decision.reason + ("" if pause is None else f"; trying again in {duration(pause)}")
+    if calls_for_help:
+        yield Announce(decision.response, plan, "error", {"advice": list(decision.advice)})
+    elif gives_up:
+        again = f"{diagnosis.reason}; {plan}"
+        yield Announce("retry", again, "warning", {"cause": diagnosis.cause})
+    else:
+        remedies = list(target.history.remedy_names)
+        details = {"remedies": remedies, "backoff_seconds": round(pause or 0, 1)}
+        yield Announce(decision.response, decision.reason, "warning", details)
+    return Verdict(
+        now, diagnosis, Restart(summary, decision.retry, pause, gives_up), before, events
+    )
+
+
+def _record_observed(
+    target: Target, diagnosis: Diagnosis, decision: Decision, now: float
+) -> Generator[Action, None, Verdict]:
+    before, would = target.history, f"would {in_words(decision, target)}"
+    yield from _open_incident(target, diagnosis, decision, now)
+    target.history = as_running(decision.history, target.command)
+    details = {"action": decision.response, "advice": list(decision.advice)}
+    yield Announce("observed", f"{would}: {decision.reason}", "warning", details)
+    restart = Restart(f"{diagnosis.cause}: {diagnosis.reason}; {would}", decision.retry)
+    return Verdict(now, diagnosis, restart, before, (HookEvent.VERDICT,))
+
+
+def _since_the_doubt(target: Target, diagnosis: Diagnosis, now: float) -> Diagnosis:
+    """Deadlines start again after a hold, but the outage does not."""
+    since, server = target.published.since or now, target.server
+    if target.published.state is not State.SUSPECT or since > target.resumed_at or not server:
+        return diagnosis
+    served_for = max(since - (server.first_token_at or since), 0)
+    return replace(diagnosis, down_for=max(diagnosis.down_for, now - since), served_for=served_for)
+
+
+def _open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now: float) -> Actions:
     """Call while the history still has the remedies of the launch that failed."""
     yield from close_incident(target, Outcome.FAILED_AGAIN, now)
     target.counters.incidents[diagnosis.cause] += 1
@@ -55,11 +191,10 @@ def open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now:
     )
     target.outage = [*target.outage[:1], *target.outage[1:][2 - MAX_IN_OUTAGE :], incident]
     yield SaveIncident(incident)
-    recorder, target.recorder = target.recorder, None
-    if recorder and target.server:
-        yield SaveRecording(
-            incident, Recording(_set_up(target), recorder.entries()), target.server.scrub
-        )
+    if (instance := target.latest) and instance.recorder:
+        recording = Recording(_set_up(target), instance.recorder.entries())
+        instance.recorder = None
+        yield SaveRecording(incident, recording, instance.server.scrub)
     verdict = {"cause": diagnosis.cause, "ranks": list(diagnosis.ranks), "rule": diagnosis.rule}
     yield Announce("verdict", diagnosis.reason, "error", verdict)
 
@@ -105,28 +240,24 @@ def close_incident(target: Target, outcome: Outcome, now: float) -> Actions:
 
 def end_outage(target: Target, now: float) -> Actions:
     yield from close_incident(target, Outcome.RECOVERED, now)
-    incidents, target.outage, target.lapsed = target.outage, [], None
+    incidents, target.outage, target.taken_over = target.outage, [], None
     target.counters.to_recover.add(now - incidents[0].at)
     ended = [replace(i, outage_seconds=now - (i.outage_began_at or i.at)) for i in incidents]
     yield from map(SaveIncident, ended)
     yield from _notify(target, HookEvent.RECOVERY, ended[-1])
 
 
-def notify_of_lapsed(target: Target, now: float) -> Actions:
+def notify_after_takeover(target: Target, now: float) -> Actions:
     """Whoever was told of a failure is told of its end, also if the operator brought that about."""
-    if incident := target.lapsed:
-        target.lapsed, seconds = None, now - (incident.outage_began_at or incident.at)
+    if incident := target.taken_over:
+        target.taken_over, seconds = None, now - (incident.outage_began_at or incident.at)
         yield from _notify(target, HookEvent.RECOVERY, replace(incident, outage_seconds=seconds))
 
 
-def notify_of_verdict(target: Target) -> Actions:
-    """Once the incident has all the evidence that it will get."""
-    if target.is_repeat:
-        return
-    incident = target.outage[-1]
-    yield from _notify(target, HookEvent.VERDICT, incident)
-    if target.given_up == [incident] or target.retry is Retry.NEVER:
-        yield from _notify(target, HookEvent.GIVE_UP, incident)
+def notify_of_verdict(target: Target, verdict: Verdict) -> Actions:
+    """Call it once the incident has all the evidence that it will get."""
+    for event in verdict.hook_events:
+        yield from _notify(target, event, target.outage[-1])
 
 
 def _notify(target: Target, event: HookEvent, incident: Incident) -> Actions:
@@ -152,7 +283,7 @@ def _set_up(target: Target) -> SetUp:
         has_url=target.has_url,
         stays_alive=target.stays_alive,
         nodes=target.nodes,
-        suspect_at=target.since if target.state is State.SUSPECT else None,
+        suspect_at=target.published.since if target.published.state is State.SUSPECT else None,
     )
 
 

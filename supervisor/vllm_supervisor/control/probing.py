@@ -1,10 +1,11 @@
-"""When to look at a running server, and taking in what was seen."""
+"""When each probe is sent to a running server, and what is done with its result."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vllm_supervisor.control.cutting import cut_when_due
+from vllm_supervisor.control.phases import Draining, Instance
 from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.detect.engine import EngineState
 from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.first_error import fatal_error
 from vllm_supervisor.detect.rules import Facts
@@ -21,10 +22,13 @@ from vllm_supervisor.model.actions import (
     Scrape,
     SendCanary,
 )
-from vllm_supervisor.model.states import Probe
+from vllm_supervisor.model.incident import Checkpoint
+from vllm_supervisor.model.observations import Reply
+from vllm_supervisor.model.states import Probe, State
 from vllm_supervisor.model.status import ProbeStatus
 
 _RETRY_STACKS = 60  # seconds
+_LOST_AFTER = 6  # times probes.timeout; every probe has a shorter limit of its own
 _ANSWERS: dict[type, type] = {
     seen.ProcessesSampled: SampleProcesses,
     seen.StacksSampled: SampleStacks,
@@ -34,21 +38,24 @@ _ANSWERS: dict[type, type] = {
 }
 
 
-def receive(target: Target, server: ServerState, finding: seen.Finding, now: float) -> Actions:
+def receive(target: Target, instance: Instance, finding: seen.Finding, now: float) -> Actions:
+    """Take in a probe's result or the server's output, record it, and announce what is new."""
+    server = instance.server
     if asked_by := _ANSWERS.get(type(finding)):
-        target.schedule.in_flight.discard(asked_by)
+        instance.probes_due_by.pop(asked_by, None)
     if isinstance(finding, seen.CanaryReturned):
+        instance.probes_due_by.pop(finding.engine, None)
         _note_canary(target, server, finding, now)
     probes, phase, warnings = dict(server.probes), server.phase, server.shm_warning_count
     kept = observe(server, now, finding)
     if isinstance(finding, seen.Printed):
         target.counters.shm_warnings += server.shm_warning_count - warnings
-    if target.recorder:
-        target.recorder.add(now, kept)
-        if target.recorder.needs_cut:  # a flood does not wait for a tick
-            cut_when_due(target, server, now)
+    if instance.recorder:
+        instance.recorder.add(now, kept)
+        if instance.recorder.needs_cut:  # a flood does not wait for a tick
+            cut_recording(target, instance, now)
     if isinstance(kept, seen.CompanionPrinted) and any(kept.lines):
-        yield from _announce_companion(target, server, kept.log)
+        yield from _announce_companion(target, instance, kept.log)
     if server.version and server.version != target.history.version:
         target.history = replace(target.history, version=server.version)
     if server.shared_ray not in (None, target.history.shared_ray):
@@ -82,23 +89,25 @@ def _note_canary(
         target.counters.canary.add(now - sent_at)
 
 
-def _announce_companion(target: Target, server: ServerState, log: str) -> Actions:
+def _announce_companion(target: Target, instance: Instance, log: str) -> Actions:
     """At once, and once a launch: the server may well serve on without its companion."""
+    server = instance.server
     errors = [error for error in errors_of(server.engines.values()) if error.quote.log == log]
     if (suspect := fatal_error(server, errors)) and (
         log,
         suspect.cause,
-    ) not in target.companion_causes:
-        target.companion_causes.add((log, suspect.cause))
+    ) not in instance.companion_causes:
+        instance.companion_causes.add((log, suspect.cause))
         advice = target.policy.treatment(suspect.cause, suspect.signature).advice
         details = {"cause": suspect.cause, "log": log, "advice": [advice] if advice else []}
         yield Announce("companion", suspect.description, "warning", details)
 
 
 def send_probes(
-    target: Target, server: ServerState, engines: Sequence[Facts], now: float
+    target: Target, instance: Instance, engines: Sequence[Facts], now: float
 ) -> Actions:
-    timing, schedule = target.policy.probes, target.schedule
+    """Send each probe that is due, unless the last of its kind may still be answered."""
+    timing, server = target.policy.probes, instance.server
     wanted: list[tuple[ProbeAction, float]] = [
         (
             SampleProcesses(() if target.launch.container else server.outside_workers()),
@@ -110,25 +119,27 @@ def send_probes(
         wanted.append((Scrape(), timing.interval))
     if server.held:
         wanted.append((CheckHold(), timing.interval))
-    if pids := _stacks_wanted(server, engines, schedule.sent_at.get(SampleStacks, 0), now):
+    if pids := _stacks_wanted(server, engines, instance.probes_sent_at.get(SampleStacks, 0), now):
         wanted.append((SampleStacks(pids), timing.interval))
     for action, interval in wanted:
-        kind, sent_at = type(action), schedule.sent_at.get(type(action))
+        kind, sent_at = type(action), instance.probes_sent_at.get(type(action))
         # A little early, or the jitter of ticks would add a tick to every other interval.
-        if kind not in schedule.in_flight and (sent_at is None or now - sent_at >= 0.95 * interval):
-            schedule.in_flight.add(kind)
-            schedule.sent_at[kind] = now
+        is_due = sent_at is None or now - sent_at >= 0.95 * interval
+        if is_due and now >= instance.probes_due_by.get(kind, now):
+            instance.probes_due_by[kind] = now + _LOST_AFTER * timing.timeout
+            instance.probes_sent_at[kind] = now
             yield action
-    if server.up_at is not None and not server.held and not target.drain:
-        yield from _send_canaries(server, target.history.canary, now)
+    if server.up_at is not None and not server.held and not isinstance(target.phase, Draining):
+        yield from _send_canaries(instance, target.history.canary, now)
 
 
 def _stacks_wanted(
     server: ServerState, engines: Sequence[Facts], tried_at: float, now: float
 ) -> tuple[int, ...]:
-    """Those of engines whose stall nothing else explains; and all, to try the probe.
+    """The processes whose stacks to read: those of engines whose stall nothing else explains.
 
-    One failure must not stand for good: it may have met a wrapper's shell, or a torn stack.
+    Until the probe has worked it is also tried on all, now and then. One failure proves nothing,
+    as it may have met a wrapper's shell or a torn stack.
     """
     works = Probe.STACKS in server.probes and server.probes[Probe.STACKS].working
     is_due = server.up_at is not None and (
@@ -141,8 +152,8 @@ def _stacks_wanted(
     return tuple({member.pid: None for engine in stalled for member in server.processes_of(engine)})
 
 
-def _send_canaries(server: ServerState, answered: str | None, now: float) -> Actions:
-    timing = server.policy.probes
+def _send_canaries(instance: Instance, answered: str | None, now: float) -> Actions:
+    server, timing = instance.server, instance.server.policy.probes
     for place, (index, engine) in enumerate(sorted(server.engines.items())):
         returned_at = engine.canary_returned_at
         # Where something looks wrong, let the server show at once that it works all the same.
@@ -150,9 +161,29 @@ def _send_canaries(server: ServerState, answered: str | None, now: float) -> Act
         wait = min(timing.canary_after, timing.interval / 2) if alarmed else timing.canary_after
         advanced_at = 0 if engine.failing else engine.advanced_at
         is_due = returned_at is None or now - max(advanced_at, returned_at) >= wait
-        if engine.canary_sent_at is None and is_due:
+        if is_due and now >= instance.probes_due_by.get(index, now):
             engine.canary_sent(now)
             # Where only the canary can show that the server works, it keeps its place in the queue.
             blind = not engine.metrics_fresh or engine.stall.cache_fell is not None
             timeout = timing.canary_timeout_without_metrics if blind else timing.canary_timeout
+            instance.probes_due_by[index] = now + timeout + timing.timeout
             yield SendCanary(index, place if len(server.engines) > 1 else None, timeout, answered)
+
+
+def cut_recording(target: Target, instance: Instance, now: float) -> None:
+    """Begin a new segment, if possible at a calm moment: older ones can then be dropped."""
+    recorder, server = instance.recorder, instance.server
+    if not recorder or not (recorder.needs_cut or recorder.wants_cut(now)):
+        return
+    at_rest = target.published.state in (State.SERVING, State.HELD)
+    calm = at_rest and all(_is_calm(server, engine, now) for engine in server.engines.values())
+    if calm or recorder.needs_cut:
+        recorder.cut(now, Checkpoint(target.history, server.line_count, server.held, calm))
+
+
+def _is_calm(server: ServerState, engine: EngineState, now: float) -> bool:
+    quiet = now - engine.advanced_at <= server.policy.probes.canary_after
+    unasked = engine.asked_at is None and engine.canary_reply is Reply.UNAVAILABLE
+    settled = (quiet or server.held or unasked) and engine.canary_sent_at is None
+    settled &= engine.failing is None and engine.stall.cache_fell is None
+    return settled and not any(error.alarming for error in engine.errors)

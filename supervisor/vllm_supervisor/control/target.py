@@ -1,23 +1,33 @@
-"""The whole state of one supervised server."""
+"""One supervised server: how it is configured, its present phase, and what outlasts a launch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
-from vllm_supervisor.control.recorder import Recorder
-from vllm_supervisor.detect.rules import Match
+from vllm_supervisor.control.phases import (
+    Backoff,
+    Collecting,
+    Draining,
+    Exited,
+    GaveUp,
+    Instance,
+    Launching,
+    Pending,
+    Phase,
+    Restart,
+    Running,
+    RunningHooks,
+    Stopping,
+    Verdict,
+)
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import Action, Announce
-from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.history import Applied, History
 from vllm_supervisor.model.incident import Incident, Response
-from vllm_supervisor.model.launch import IMAGE, Launch
+from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import Blocker
-from vllm_supervisor.model.states import Stage, State
-from vllm_supervisor.model.status import Counters, Next, ProbeStatus
+from vllm_supervisor.model.states import State
+from vllm_supervisor.model.status import Counters, ProbeStatus
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.decide import Retry
-from vllm_supervisor.recover.history import patience
 from vllm_supervisor.recover.ladder import with_remedies
 from vllm_supervisor.vllm.command import Command, parse_version
 from vllm_supervisor.vllm.secrets import shell_words, without_secrets
@@ -26,35 +36,37 @@ from vllm_supervisor.vllm.settings import shutdown_seconds
 Actions = Iterator[Action]
 
 
-class Task(Enum):
-    """What the supervisor is busy with. A server can exist only from LAUNCHING to STOPPING.
+@dataclass
+class Published:
+    """The state that operators were last shown."""
 
-    NEW -> LAUNCHING -> WATCHING -> GATHERING -> STOPPING -> WAITING -> LAUNCHING ...
-    """
+    state: State = State.STARTING
+    reason: str = "not launched yet"
+    since: float | None = None
+    reason_since: float | None = None
 
-    NEW = auto()
-    LAUNCHING = auto()
-    WATCHING = auto()
-    GATHERING = auto()
-    STOPPING = auto()
-    WAITING = auto()
-    DONE = auto()
+    def update(self, state: State, reason: str, now: float) -> Iterator[Announce]:
+        changed = state is not self.state or self.since is None
+        if reason != self.reason:
+            self.reason_since = now
+        self.state, self.reason = state, reason
+        if changed:
+            self.since = now
+            worrying = state in (State.SUSPECT, State.RECOVERING, State.FAILED)
+            yield Announce("state", reason, "warning" if worrying else "info", {"state": state})
 
 
 @dataclass
-class Schedule:
-    """The periodic probes of one launch, by the type of their action."""
+class Requests:
+    """What the operator has asked for. Each waits here until the phase allows it."""
 
-    sent_at: dict[type, float] = field(default_factory=dict)
-    in_flight: set[type] = field(default_factory=set)
+    stop_signal: int | None = None
+    reset: bool = False
+    restart: float | None = None  # the seconds for which the server may drain
 
-
-@dataclass(frozen=True)
-class Drain:
-    why: str
-    since: float
-    until: float
-    before_reset: History | None = None  # for its remedies, should a reset be called off
+    @property
+    def wants_relaunch(self) -> bool:
+        return self.reset or self.restart is not None
 
 
 @dataclass
@@ -68,82 +80,93 @@ class Target:
     attached: bool = False  # the server outlives us, and others start and stop it too
     observing: bool = False  # decide and record, but never act
     nodes: int = 1  # in our group, of which we are the leader
-    next_launch: Launch | None = None  # the user's, once this server has ended
+    next_launch: Launch | None = None  # the user's new one, for when this server has ended
 
-    task: Task = Task.NEW
-    generation: int = 0
-    state: State = State.STARTING
-    reason: str = "not launched yet"
-    since: float | None = None
-    reason_since: float | None = None
+    phase: Phase = field(default_factory=Pending)  # only `machine._move` assigns it
+    waiting_since: float = 0  # the phase's time limit counts from here
     ticked_at: float | None = None
-    counters: Counters = field(default_factory=Counters)
-
-    server: ServerState | None = None
-    recorder: Recorder | None = None  # from a launch to its verdict
-    log_probe: ProbeStatus | None = None  # outlasts a launch, as the file does
-    schedule: Schedule = field(default_factory=Schedule)
-    pid: int | None = None  # on the host, while a server runs; 0 if it is not known
-    running: Launch | None = None  # the present one, or the last
-    is_doubted: bool = False  # at the last tick, in whatever state
-    is_hung: bool = False  # and only a deferral keeps the verdict back
-    coming_hang: Match | None = None  # where the doubt is heading
-    forecast: Next | None = None  # and what we would do about it
-    unacted: str | None = None  # the verdict on an observed server, until it has come back
-    has_served: bool = False  # in this launch
-    is_remembered: bool = False  # this launch, as one that served
-    companion_causes: set[tuple[str, str]] = field(default_factory=set)  # (log, cause), announced
+    generation: int = 0  # of launches, so that a late result of an earlier one can be dropped
+    latest: Instance | None = None  # the present launch, or else the last
+    published: Published = field(default_factory=Published)
+    requests: Requests = field(default_factory=Requests)
+    blockers: dict[Blocker, str] = field(default_factory=dict)  # with their reasons
+    resumed_at: float = 0  # when the last hold ended
 
     outage: list[Incident] = field(default_factory=list)  # those since the server last served
-    lapsed: Incident | None = None  # the last of an outage that the operator has taken over
-    retry: Retry = Retry.BACKOFF  # as decided at the last failure
-    is_repeat: bool = False  # that failure is on record already, from an earlier attempt
-    pause: float | None = None  # between the stop and the next launch; None if there is none
-    launch_at: float | None = None
-    awaited_hooks: tuple[str, ...] = ()  # that run before the next launch
-    is_prepared: bool = False  # they have run
+    taken_over: Incident | None = None  # the last of an outage that the operator has taken over
+    counters: Counters = field(default_factory=Counters)
+    log_probe: ProbeStatus | None = None  # it outlasts a launch, as the file does
 
-    stop_signal: int | None = None  # the operator's
-    reset_wanted: bool = False
-    restart_wanted: float | None = None  # the seconds for which it may drain
-    relaunch_asked: bool = False  # by the operator, so it needs no budget and waits for no turn
-    drain: Drain | None = None
-    postponed: Diagnosis | None = None  # of a server that has ended during a hold
-    stop_is_due: bool = False  # a hold has come between a verdict and its stop
-    resumed_at: float = 0  # when the last hold ended
-    suspension: str | None = None  # why an operator's doing keeps the server from answering
-    deferrals: dict[Blocker, str] = field(default_factory=dict)  # reasons not to act
+    # What the phase holds.
 
     @property
-    def is_deferred(self) -> bool:
-        """Neither a verdict nor a relaunch for now."""
-        if self.relaunch_asked:
-            return self.obstacle is not None
-        return bool(self.deferrals or self.history.hold)
+    def instance(self) -> Instance | None:
+        """None while no server can exist."""
+        with_one = Launching | Running | Draining | Exited | Collecting | Stopping
+        return self.phase.instance if isinstance(self.phase, with_one) else None
 
     @property
-    def obstacle(self) -> str | None:
-        """What keeps us from launching, even if the operator asks."""
-        return self.deferrals.get(Blocker.RUNTIME) or self.deferrals.get(Blocker.GROUP)
+    def server(self) -> ServerState | None:
+        """What is known of the present launch, or else of the last."""
+        return self.latest.server if self.latest else None
 
     @property
-    def is_finishing(self) -> bool:
-        """It has failed for good, and the supervisor is about to exit."""
-        return self.state is State.FAILED and self.retry is Retry.NEVER and not self.stays_alive
+    def restart(self) -> Restart | None:
+        """The relaunch that is planned or under way."""
+        match self.phase:
+            case Draining(restart=plan) | Backoff(plan) | RunningHooks(plan) | GaveUp(plan):
+                return plan
+            case Collecting(verdict=verdict) | Exited(failure=Verdict() as verdict):
+                return verdict.restart
+            case Stopping(then=Restart() as restart):
+                return restart
+            case Launching(instance):
+                return instance.follows
+        return None
 
     @property
-    def given_up(self) -> list[Incident]:
-        """The incidents of this outage that call for help."""
-        return [i for i in self.outage if i.action is Response.GIVE_UP and not i.observed]
+    def restarts_on_request(self) -> bool:
+        return self.restart is not None and self.restart.by_operator
 
     @property
-    def has_request_to_call_off(self) -> bool:
-        draining = self.task is Task.WATCHING and self.drain is not None
-        return draining or self.reset_wanted or self.restart_wanted is not None
+    def suspension(self) -> str | None:
+        is_watched = isinstance(self.phase, Running | Draining)
+        return self.instance.suspension if is_watched and self.instance else None
+
+    # What keeps us from acting:
+    #
+    #   a hold                     verdicts, and stops and relaunches that nobody asked for
+    #   the breaker                verdicts, and relaunches that nobody asked for
+    #   a runtime or node is away  verdicts, all relaunches, and deadlines
+    #   a suspension               probes, verdicts and restarts
+    #   observing                  stops, relaunches and hooks
+
+    @property
+    def is_blocked(self) -> bool:
+        """There is to be neither a verdict nor a relaunch for now."""
+        if self.restarts_on_request:
+            return self.unreachable is not None
+        return bool(self.blockers or self.history.hold)
+
+    @property
+    def unreachable(self) -> str | None:
+        """What is out of reach, so that not even the operator can have a launch."""
+        return self.blockers.get(Blocker.RUNTIME) or self.blockers.get(Blocker.GROUP)
+
+    @property
+    def is_ending_its_server(self) -> bool:
+        """We have been told to stop, and the server is our child, which ends with us."""
+        return self.requests.stop_signal is not None and not self.attached
+
+    # The launch.
 
     @property
     def command(self) -> Command:
         return Command(self.launch, self.policy.command_line, parse_version(self.history.version))
+
+    @property
+    def remedied(self) -> Command:
+        return with_remedies(self.command, self.history.remedies)
 
     @property
     def grace(self) -> float:
@@ -151,36 +174,12 @@ class Target:
         return self.policy.stop.grace + shutdown_seconds(self.command)
 
     @property
-    def as_given(self) -> bool:
-        return self.running == self.launch
-
-    @property
-    def image(self) -> str | None:
-        return self.running.container.get(IMAGE) if self.running else None
-
-    @property
-    def remedied(self) -> Command:
-        return with_remedies(self.command, self.history.remedies)
-
-    def patience(self, now: float) -> dict[Stage, float]:
-        """How long an unexplained stall may last at least, by its past and by its flags."""
-        stages = patience(self.history, self.policy.patience, now)
-        if least := self.server and self.server.least_patience:
-            stages |= {s: max(least, stages.get(s, 0)) for s in (Stage.WARMING, Stage.SERVING)}
-        return stages
+    def calls_for_help(self) -> list[Incident]:
+        """The incidents of this outage on which we gave up."""
+        return [i for i in self.outage if i.action is Response.GIVE_UP and not i.observed]
 
     def shown(self, remedies: Sequence[Applied]) -> str:
         """The launch with these remedies, as a shell command without secrets."""
         variables = [name for applied in remedies for name in applied.change.env]
         command = with_remedies(self.command, remedies)
         return shell_words(without_secrets(command, variables, self.policy))
-
-    def enter(self, state: State, reason: str, now: float) -> Actions:
-        changed = state is not self.state or self.since is None
-        if reason != self.reason:
-            self.reason_since = now
-        self.state, self.reason = state, reason
-        if changed:
-            self.since = now
-            worrying = state in (State.SUSPECT, State.RECOVERING, State.FAILED)
-            yield Announce("state", reason, "warning" if worrying else "info", {"state": state})

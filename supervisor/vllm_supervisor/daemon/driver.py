@@ -1,7 +1,4 @@
-"""Drives one target: carries out the core's actions, and feeds it what comes of them.
-
-Keep following a target's companions, whichever they are at the moment.
-"""
+"""Drives one target: carries out the core's actions, and feeds their results back to it."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
@@ -10,16 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, assert_never
 
-from vllm_supervisor.control.requests import reconfigure
+from vllm_supervisor.control.launches import Reloaded
+from vllm_supervisor.control.machine import Event, step
 from vllm_supervisor.control.status import status_of
-from vllm_supervisor.control.step import step
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.connection import Connection
 from vllm_supervisor.daemon.hooks import Hooks
 from vllm_supervisor.group.runtime import GroupRuntime
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
-from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import CompanionPrinted
 from vllm_supervisor.model.states import Ending, State, UsageError
@@ -35,12 +31,18 @@ from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import endpoint_of, states_its_address
 
+Work = Coroutine[None, None, seen.Event]
+_TICK = seen.Tick()
+_SLACK = 1e-4  # seconds; a timer may fire a hair early, which must not repeat its tick
+
 
 class Companion(Protocol):
+    """The log of a program that works with the server."""
+
     name: str
 
     def follow(self, timing: Probes) -> AsyncGenerator[CompanionPrinted | str | None, None]:
-        """Its lines; and now and then what keeps it from being read, or None."""
+        """Yields its lines, and now and then why it cannot be read, or None if it can."""
 
 
 class CompanionReaders:
@@ -49,7 +51,7 @@ class CompanionReaders:
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def follow(self, companions: Sequence[Companion], timing: Probes) -> None:
-        """These and no others. One that is followed already keeps its place in its log."""
+        """Follow these and no others. One that is followed already keeps its place in its log."""
         wanted = {companion.name: companion for companion in companions}
         for name in self._tasks.keys() - wanted.keys():
             self._tasks.pop(name).cancel()
@@ -68,12 +70,6 @@ class CompanionReaders:
                     self._log.warning("probe", reason=reason, probe="companion", log=companion.name)
 
 
-Work = Coroutine[None, None, seen.Event]
-_TICK = seen.Tick()
-_SLACK = 1e-4  # seconds; a timer may fire a hair early, which must not repeat its tick
-_BROKEN = "the probe itself failed; see the supervisor's log"
-
-
 @dataclass(frozen=True)
 class Tools:
     stacks: StackReader
@@ -85,7 +81,7 @@ class Tools:
 
 
 async def persist(job: Callable[[], Awaitable[None]], doing: str, target: Target, log: Log) -> None:
-    """Until the job returns: a fault of ours must not end supervision."""
+    """Run the job again until it returns: a fault of ours must not end supervision."""
     while True:
         try:
             return await job()
@@ -113,12 +109,13 @@ class Driver:
         self._hooks, self.ticked_at = tools.hooks, tools.clock()
         self._on_change: Callable[[], None] = lambda: None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._launching: set[asyncio.Task[None]] = set()
         self._probes: set[asyncio.Task[None]] = set()
-        self._followers = CompanionReaders(self.feed, self._log)
+        self._companions = CompanionReaders(self.feed, self._log)
         self._ray_workers = RayWorkers()
         self._http: Connection | None = None
         self._ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
-        self._followers.follow(companions, target.policy.probes)
+        self._companions.follow(companions, target.policy.probes)
         self._hooks.warn_of_missing(target)
 
     async def run(self, on_change: Callable[[], None]) -> Ending:
@@ -133,8 +130,8 @@ class Driver:
             return await self._ending
         finally:
             self._next_tick.cancel()
-            self._followers.follow((), self.target.policy.probes)
-            for task in self._tasks:
+            self._companions.follow((), self.target.policy.probes)
+            for task in (*self._tasks, *self._launching):
                 task.cancel()
             await self._disconnect()
 
@@ -151,10 +148,9 @@ class Driver:
         url: str | None,
         companions: Sequence[Companion],
     ) -> None:
-        self._url, self.target.has_url = url, url is not None
-        for action in reconfigure(self.target, policy, launch, self._clock()):
-            self._carry_out(action)
-        self._followers.follow(companions, policy.probes)
+        self._url = url
+        self.feed(Reloaded(policy, launch, has_url=url is not None))
+        self._companions.follow(companions, policy.probes)
         self._hooks.warn_of_missing(self.target)
 
     def forward(self, signal: int) -> None:
@@ -162,33 +158,48 @@ class Driver:
 
     @property
     def has_come_up(self) -> bool:
-        """Or as far as we can ever tell."""
-        target = self.target
-        return target.state is State.SERVING or bool(target.server and target.server.unreachable)
+        """Whether it serves, or listens where we will never be able to tell."""
+        server = self.target.server
+        return self.state is State.SERVING or bool(server and server.unreachable)
+
+    @property
+    def state(self) -> State:
+        return self.target.published.state
 
     def status(self) -> TargetStatus:
         status = status_of(self.target, self._clock())
         return replace(status, nodes=self._group.members.statuses()) if self._group else status
 
-    def feed(self, event: seen.Event, generation: int | None = None) -> None:
+    def feed(self, event: Event, generation: int | None = None) -> None:
+        """Pass an observation to the core. A fault of ours must not take a healthy server down."""
         generation = self.target.generation if generation is None else generation
-        state = self.target.state
+        state, actions = self.state, []
         try:
-            for action in step(self.target, seen.Observation(self._clock(), generation, event)):
-                self._carry_out(action)
+            actions = step(self.target, seen.Observation(self._clock(), generation, event))
             if isinstance(event, seen.Tick):
                 self.ticked_at = self._clock()
-        except Exception:  # a fault of ours must not take a healthy server down
+        except Exception:
             self._log.exception("internal-error", reason=f"while handling {type(event).__name__}")
-        if self.target.state is not state:
+        for action in actions:
+            try:
+                self._carry_out(action)
+            except Exception:
+                self._report_failure(action, self.target.generation)
+        if self.state is not state:
             self._on_change()
+
+    def _report_failure(self, action: do.Action, generation: int) -> None:
+        """Call it while handling the exception. The core may be waiting for an answer."""
+        self._log.exception("internal-error", reason=f"while doing {type(action).__name__}")
+        if answer := do.answer_if_it_raises(action):
+            asyncio.get_running_loop().call_soon(self.feed, answer, generation)
 
     def _carry_out(self, action: do.Action) -> None:
         match action:
             case do.Announce(event, reason, level, details):
                 getattr(self._log, level)(event, reason=reason, **details)
             case do.SaveHistory(history):
-                if not self.target.observing:  # a trial leaves a real run's memory as it is
+                if not self.target.observing:  # a trial must not change a real run's history
                     redact = Redactor(self.target.remedied, self.target.policy)
                     self._store.save_history(self.target.name, history.without_secrets(redact))
             case do.SaveIncident(incident):
@@ -196,67 +207,61 @@ class Driver:
             case do.SaveRecording(incident, recording, scrub):
                 self._store.save_recording(incident, recording, scrub)
             case do.StartServer() | do.AttachServer():
-                failed = seen.LaunchFailed(
-                    CoreCause.LAUNCH_FAILED.value, "see the supervisor's log"
-                )
-                self._begin(self._start(action), failed, self._tasks)
+                self._begin(action, self._start(action), self._launching)
             case do.StopServer():
-                self._begin(self._stop(action), seen.ServerStopped(), self._tasks)
+                for launch in self._launching:  # one that is overdue must not finish later
+                    launch.cancel()
+                self._begin(action, self._stop(action), self._tasks)
             case do.RestoreOriginal():
                 assert self._shared
-                self._begin(self._shared.restore(), seen.ServerStopped(), self._tasks)
+                self._begin(action, self._shared.restore(), self._tasks)
             case do.GatherEvidence(pids):
-                self._begin(self._gather(pids), seen.EvidenceGathered(), self._tasks)
+                self._begin(action, self._gather(pids), self._tasks)
             case do.Notify():
                 self._hooks.notify(self.target, action)
             case do.PrepareRelaunch():
-                self._begin(self._hooks.prepare(self.target, action), seen.HooksRan(), self._tasks)
+                self._begin(action, self._hooks.prepare(self.target, action), self._tasks)
             case do.Finish(ending):
-                self._ending.set_result(ending)
+                if not self._ending.done():
+                    self._ending.set_result(ending)
             case _:
-                self._begin(*self._probe(action), self._probes)
+                self._begin(action, self._probe(action), self._probes)
 
-    def _probe(self, action: do.ProbeAction) -> tuple[Work, seen.Event]:
-        """The work, and what to report should it raise: the core waits for an answer."""
+    def _probe(self, action: do.ProbeAction) -> Work:
+        assert self._http
         timeout = self.target.policy.probes.timeout
         match action:
-            case do.SampleProcesses(outsiders):
-                return self._sample_processes(outsiders), seen.ProcessesSampled((), _BROKEN)
+            case do.SampleProcesses(ray_workers):
+                return self._sample_processes(ray_workers)
             case do.SampleStacks(pids):
-                blind = seen.StacksSampled({}, dict.fromkeys(pids, _BROKEN))
-                return self._sample_stacks(pids, timeout), blind
+                return self._sample_stacks(pids, timeout)
             case do.SampleGpus():
-                return self._gpus.sample(timeout), seen.GpusSampled((), _BROKEN)
+                return self._gpus.sample(timeout)
             case do.Scrape():
-                assert self._http
-                return self._http.scrape(), seen.Scraped(seen.Reach.ANSWERED, problem=_BROKEN)
+                return self._http.scrape()
             case do.CheckHold():
-                assert self._http
-                return self._http.check_hold(), seen.HoldChecked(None)
-            case do.SendCanary(engine):
-                assert self._http
-                unavailable = seen.CanaryReturned(engine, seen.Reply.UNAVAILABLE, _BROKEN)
-                return self._http.send_canary(action), unavailable
+                return self._http.check_hold()
+            case do.SendCanary():
+                return self._http.send_canary(action)
             case _:
                 assert_never(action)
 
-    def _begin(self, work: Work, fallback: seen.Event, group: set[asyncio.Task[None]]) -> None:
+    def _begin(self, action: do.Action, work: Work, tasks: set[asyncio.Task[None]]) -> None:
+        """Do the work in the background, and feed its result to the core."""
         generation = self.target.generation
 
         async def finish() -> None:
             try:
-                result = await work
+                self.feed(await work, generation)
             except Exception:
-                self._log.exception("internal-error", reason=f"no {type(fallback).__name__}")
-                result = fallback
-            self.feed(result, generation)
+                self._report_failure(action, generation)
 
         def forget(task: asyncio.Task[None]) -> None:
-            group.discard(task)
+            tasks.discard(task)
             work.close()  # in case it was cancelled before it began
 
         task = asyncio.create_task(finish())
-        group.add(task)
+        tasks.add(task)
         task.add_done_callback(forget)
 
     async def _start(self, order: do.StartServer | do.AttachServer) -> seen.Event:
@@ -276,11 +281,11 @@ class Driver:
             self._http = Connection(target, command, runtime, listener, self._url, self._api_key)
         return started
 
-    async def _sample_processes(self, outsiders: Sequence[int]) -> seen.ProcessesSampled:
+    async def _sample_processes(self, ray_workers: Sequence[int]) -> seen.ProcessesSampled:
         own = await self._runtime.processes()
         if self._http:
             await self._http.search(own.processes)
-        return await self._ray_workers.added_to(own, outsiders, self.target.policy)
+        return await self._ray_workers.added_to(own, ray_workers, self.target.policy)
 
     async def _sample_stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
         """The core knows a container's processes by their own pids, and py-spy by the host's."""

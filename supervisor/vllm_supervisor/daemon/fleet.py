@@ -132,7 +132,7 @@ class Fleet:
                 driver.reconfigure(spec.policy, spec.launch, spec.url, companions)
             return
         # A container may be missing because we are recreating it.
-        at_work = driver.target.state is not State.STOPPED
+        at_work = driver.state is not State.STOPPED
         if spec or not at_work or not self._selection.still_selects(before):
             member.is_dropped = True
             self._log.info("target", reason="no longer selected", target=before.name)
@@ -184,15 +184,15 @@ class Fleet:
     def _take_turns(self) -> None:
         drivers, breaker = self.drivers, self._breaker
         targets = [driver.target for driver in drivers.values()]
-        barred = breaker.bars(targets, self.settings.policy.breaker, self._clock())
-        if breaker.line and not self._breaker_announced:
+        barred = breaker.blocked_targets(targets, self.settings.policy.breaker, self._clock())
+        if breaker.queue and not self._breaker_announced:
             self._breaker_announced = True
-            self._log.error("breaker", reason=_BARRED, waiting=breaker.line)
+            self._log.error("breaker", reason=_BARRED, waiting=breaker.queue)
         elif self._breaker_announced and not breaker.is_open:
             self._breaker_announced = False
             self._log.info("breaker", reason="restarts no longer take turns")
         for name, driver in drivers.items():
-            if (name in barred) != (Blocker.BREAKER in driver.target.deferrals):
+            if (name in barred) != (Blocker.BREAKER in driver.target.blockers):
                 driver.feed(Blocked(Blocker.BREAKER, _BARRED if name in barred else None))
 
     def _warn_once(self, subject: str, problem: str | None) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from signal import SIGKILL
 
-from vllm_supervisor.control.target import Target
+from vllm_supervisor.control.target import Published, Target
 from vllm_supervisor.daemon.driver import Companion, Tools, persist
 from vllm_supervisor.group.member import LeaderConnection, Part
 from vllm_supervisor.model import observations as seen
-from vllm_supervisor.model.actions import Announce, StopServer
+from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.launch import Launch, Membership
 from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.model.status import NodeStatus, TargetStatus
@@ -34,17 +34,18 @@ class Follower:
         )
         self._wakeup = asyncio.Event()
         self._line = LeaderConnection(membership, self._part, self._log, self._wakeup.set)
+        self._published, self._stop_signal = Published(), 0
         self._killing: asyncio.Task[object] | None = None
 
     async def run(self, on_change: Callable[[], None]) -> Ending:
-        """Until we are asked to stop: giving up is for the leader."""
+        """Run until we are asked to stop. Only the leader gives up."""
         target, part = self.target, self._part
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(persist(job, "following the leader", target, self._log))
                 for job in (part.watch, self._line.keep)
             ]
-            while not target.stop_signal:
+            while not self._stop_signal:
                 self._mirror(on_change)
                 if self._line.news is None and part.standing.holds:
                     await part.sample()  # to know what is ours, should we have to stop it
@@ -52,9 +53,7 @@ class Follower:
             self._mirror(on_change)
             if not target.attached:
                 part.retire()
-                stopping = group.create_task(
-                    part.stop(StopServer(target.stop_signal, target.grace))
-                )
+                stopping = group.create_task(part.stop(StopServer(self._stop_signal, target.grace)))
                 while not (await asyncio.wait([stopping], timeout=1))[0]:
                     self.ticked_at = self._clock()
             for task in tasks:
@@ -63,9 +62,9 @@ class Follower:
 
     def feed(self, event: seen.Event) -> None:
         if isinstance(event, seen.StopRequested):
-            if self.target.stop_signal and not self.target.attached:
+            if self._stop_signal and not self.target.attached:
                 self._killing = asyncio.create_task(self._part.stop(StopServer(SIGKILL, 0)))
-            self.target.stop_signal = event.signal
+            self._stop_signal = event.signal
             self._wakeup.set()
 
     def reconfigure(
@@ -82,7 +81,11 @@ class Follower:
 
     @property
     def has_come_up(self) -> bool:
-        return self.target.state is State.SERVING
+        return self.state is State.SERVING
+
+    @property
+    def state(self) -> State:
+        return self._published.state
 
     def status(self) -> TargetStatus:
         target, news, ours = self.target, self._line.news, self._membership
@@ -92,12 +95,12 @@ class Follower:
             restarts=0,
             remedies=(),
             last_cause=None,
-            since=target.since,
+            since=self._published.since,
             pid=self._part.pid,
             node=ours.node,
             nodes=(NodeStatus(0, news is not None, ours.leader),),
         )
-        if news is None or target.stop_signal:
+        if news is None or self._stop_signal:
             return status
         return replace(
             status,
@@ -108,7 +111,7 @@ class Follower:
         )
 
     def _state(self) -> tuple[State, str]:
-        if self.target.stop_signal:
+        if self._stop_signal:
             return State.STOPPED, "asked to stop"
         if news := self._line.news:
             return news.state, news.reason
@@ -119,7 +122,6 @@ class Follower:
 
     def _mirror(self, on_change: Callable[[], None]) -> None:
         self.ticked_at = self._clock()
-        for change in self.target.enter(*self._state(), self.ticked_at):
-            assert isinstance(change, Announce)
+        for change in self._published.update(*self._state(), self.ticked_at):
             getattr(self._log, change.level)(change.event, reason=change.reason, **change.details)
             on_change()

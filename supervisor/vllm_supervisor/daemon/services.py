@@ -115,6 +115,7 @@ class Services:
             has_url=spec.url is not None,
             attached=not spec.launch,
             observing=observes,
+            nodes=spec.group.size if spec.group else 1,
         )
         key = None
         if spec.is_only_url:  # a key that is read from a log may have been masked
@@ -178,7 +179,7 @@ class Services:
             )
 
         members = Members(group, listen_for_members(group), tell)
-        target.nodes, target.deferrals[Blocker.GROUP] = group.size, members.obstacle() or ""
+        target.blockers[Blocker.GROUP] = members.obstacle() or ""  # before the first tick
         probes = GroupProbes(own, self.tools.stacks, members)
         return GroupRuntime(own, members, probes, lambda: target.policy, plan, news)
 

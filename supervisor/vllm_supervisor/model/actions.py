@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.incident import Incident, Recording
 from vllm_supervisor.model.launch import Launch
@@ -12,14 +14,14 @@ from vllm_supervisor.model.states import Ending, HookEvent
 
 @dataclass(frozen=True)
 class StartServer:
-    """Answered by Launched or LaunchFailed; or by Left, if an operator has stepped in."""
+    """Answered by Launched or LaunchFailed, or by StoppedExternally if an operator steps in."""
 
     launch: Launch
 
 
 @dataclass(frozen=True)
 class AttachServer:
-    """Follow the server that was Found, and change nothing. Answered by Launched."""
+    """Follow the server that was Discovered, and change nothing. Answered by Launched."""
 
     launch: Launch
 
@@ -157,3 +159,30 @@ Action = (
     | PrepareRelaunch
     | Finish
 )
+
+
+def answer_if_it_raises(action: Action) -> seen.Event | None:
+    """What the core is told in place of a result. None for an action that has no answer."""
+    problem = "the probe itself failed; see the supervisor's log"
+    match action:
+        case StartServer() | AttachServer():
+            return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, "see the supervisor's log")
+        case StopServer() | RestoreOriginal():  # the next start ends whatever is left
+            return seen.ServerStopped()
+        case GatherEvidence():
+            return seen.EvidenceGathered()
+        case PrepareRelaunch():
+            return seen.HooksRan()
+        case SampleProcesses():
+            return seen.ProcessesSampled((), problem)
+        case SampleStacks(pids):
+            return seen.StacksSampled({}, dict.fromkeys(pids, problem))
+        case SampleGpus():
+            return seen.GpusSampled((), problem)
+        case Scrape():
+            return seen.Scraped(seen.Reach.ANSWERED, problem=problem)
+        case CheckHold():
+            return seen.HoldChecked(None)
+        case SendCanary(engine):
+            return seen.CanaryReturned(engine, seen.Reply.UNAVAILABLE, problem)
+    return None

@@ -1,12 +1,13 @@
 """Everything that the core can learn. It knows nothing else, not even the time.
 
-Recordings store these by class and field name. A new field needs a default; any other change needs
+Recordings store these by tag and field name. A new field needs a default; any other change needs
 a new recording format.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Generic, TypeVar
 
 from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import Launch, name_pid
@@ -376,10 +377,11 @@ Event = (
     | Suspended
     | Blocked
 )
+_Seen = TypeVar("_Seen", covariant=True)  # an Event, or a reload, which needs the policy's types
 
 
 @dataclass(frozen=True)
-class Observation:
+class Observation(Generic[_Seen]):
     at: float  # seconds on a clock that never jumps
     generation: int  # the launch that it concerns; a late result of an earlier one is dropped
-    event: Event
+    event: _Seen

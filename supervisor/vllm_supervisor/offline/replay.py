@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_supervisor.control.step import step
+from vllm_supervisor.control.machine import step
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.model.actions import SaveIncident
 from vllm_supervisor.model.incident import Checkpoint, Recording, Replayed, Unkept
@@ -35,9 +35,15 @@ def replay(recording: Recording, policy: Policy) -> Replayed:
         else:
             for action in step(target, Observation(at, target.generation, entry)):
                 if isinstance(action, SaveIncident):
-                    return Replayed(action.incident, suspect_at, target.state, target.reason, whole)
-            suspect_at = target.since if target.state is State.SUSPECT else None
-    return Replayed(None, suspect_at, target.state, target.reason, whole)
+                    return Replayed(
+                        action.incident,
+                        suspect_at,
+                        target.published.state,
+                        target.published.reason,
+                        whole,
+                    )
+            suspect_at = target.published.since if target.published.state is State.SUSPECT else None
+    return Replayed(None, suspect_at, target.published.state, target.published.reason, whole)
 
 
 def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
@@ -57,3 +63,5 @@ def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
     for engine in server.engines.values():
         engine.canary_sent_at = None
     server.restart_clocks(at)
+    if target.instance:
+        target.instance.probes_due_by.clear()

@@ -14,7 +14,9 @@ from dataclasses import asdict
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 
+from vllm_supervisor.control.phases import Draining, Exited, Running
 from vllm_supervisor.control.target import Target
+from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.states import Probe, RankState, State, name_ranks, waits_for
 from vllm_supervisor.model.status import Outage, ProbeStatus, RankStatus, Status, TargetStatus
 from vllm_supervisor.policy.schema import Policy
@@ -78,34 +80,39 @@ def public_status(status: TargetStatus, target: Target) -> TargetStatus:
 
 
 def _reasons(status: TargetStatus, target: Target) -> list[str | None]:
-    """A suspension and the deferrals come from runtimes, which never read the server's lines."""
+    """A suspension and the blockers come from runtimes, which never read the server's lines."""
     if status.node and not any(node.in_contact for node in status.nodes):
         return ["no contact with the leader"]
-    state = target.state if status.hold else status.state  # the one beneath a hold
+    state = target.published.state if status.hold else status.state  # the one beneath a hold
     first = (
         target.suspension
         or _by_its_cause(state, status, target)
         or _by_state(state, status, target)
     )
-    return [first, *_ranks_of_note(status), *target.deferrals.values()]
+    return [first, *_ranks_of_note(status), *target.blockers.values()]
 
 
 def _by_its_cause(state: State, status: TargetStatus, target: Target) -> str | None:
     """A member of a group knows of the leader's verdict only the cause."""
     cause = None
-    if target.postponed:
-        cause = target.postponed.cause
-    elif target.outage and (target.unacted or state in (State.RECOVERING, State.FAILED)):
+    phase = target.phase
+    has_verdict = isinstance(phase, Running) and phase.verdict is not None
+    is_down = state in (State.RECOVERING, State.FAILED) or (
+        target.observing and not target.instance
+    )
+    if isinstance(phase, Exited) and isinstance(phase.failure, Diagnosis):
+        cause = phase.failure.cause
+    elif target.outage and (has_verdict or is_down):
         cause = target.outage[-1].cause
     elif status.node and state is State.FAILED:
         cause = status.last_cause
-    return _named(cause, target.policy) if cause and not target.relaunch_asked else None
+    return _named(cause, target.policy) if cause and not target.restarts_on_request else None
 
 
 def _by_state(state: State, status: TargetStatus, target: Target) -> str:
-    if target.drain:
+    if isinstance(target.phase, Draining):
         return "draining for a restart by the operator"
-    if state is State.STOPPED and target.stop_signal:
+    if state is State.STOPPED and target.requests.stop_signal:
         return "asked to stop"
     if state is State.STARTING and target.server and target.server.unreachable:
         return "no HTTP endpoint is in reach (see --url)"

@@ -1,0 +1,262 @@
+"""A look at a running server on each tick: is it ready, in doubt or hung, and what comes next?
+
+Nothing here changes the phase. `machine.py` does that with what is found.
+"""
+
+from collections.abc import Generator, Sequence
+
+from vllm_supervisor.control.incidents import end_outage, in_words, notify_after_takeover
+from vllm_supervisor.control.phases import Instance, Running, Verdict
+from vllm_supervisor.control.probing import cut_recording, send_probes
+from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.detect.diagnosis import (
+    describe_doubt,
+    diagnose_docker_restart,
+    diagnose_exit,
+    diagnose_hang,
+    diagnose_lost_node,
+    diagnose_vanishing,
+)
+from vllm_supervisor.detect.engine import EngineState
+from vllm_supervisor.detect.errors import forget_idle_errors
+from vllm_supervisor.detect.rules import Facts, facts_of, judge, nearest_hang
+from vllm_supervisor.detect.state import ServerState
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import Action, Announce
+from vllm_supervisor.model.diagnosis import Diagnosis
+from vllm_supervisor.model.launch import IMAGE
+from vllm_supervisor.model.observations import Reply
+from vllm_supervisor.model.states import Stage, State, duration, waits_for
+from vllm_supervisor.model.status import Next
+from vllm_supervisor.recover.decide import decide
+from vllm_supervisor.recover.history import (
+    after_cleared_stall,
+    after_first_token,
+    after_serving,
+    patience,
+)
+
+_UNREACHABLE = "no HTTP endpoint is in reach (see --url); watching its processes only"
+
+
+def judge_server(
+    target: Target, instance: Instance, gap: float, now: float
+) -> Generator[Action, None, list[Facts]]:
+    """Apply the policy's rules, and return each engine's facts. `gap` is since the last tick."""
+    server = instance.server
+    if gap > target.policy.probes.longest_gap:
+        server.restart_clocks(now)
+        yield Announce("gap", f"we saw nothing for {duration(gap)}; deadlines restart", "warning")
+    forget_idle_errors(server, now)
+    engines = [facts_of(server, engine, now) for engine in server.engines.values()]
+    if target.history.hold or server.unseen_nodes:
+        _forget_stalls(server)
+    else:
+        yield from _remember_cleared_stalls(target, engines, now)
+    instance.judgement = judge(target.policy, engines, _patience(target, server, now))
+    _note_first_service(target, instance, now)
+    return engines
+
+
+def may_give_verdict(target: Target) -> bool:
+    """Doubt comes first: a server that is ready turns suspect before it is judged."""
+    return not target.is_blocked and target.published.state is not State.SERVING
+
+
+def may_carry_out(target: Target, now: float) -> bool:
+    """A verdict that a hold has kept back. The operator may have cured the server just now."""
+    has_had_a_canary = now - target.resumed_at >= 2 * target.policy.probes.canary_after
+    return not target.observing and not target.history.hold and has_had_a_canary
+
+
+def has_come_back(instance: Instance, verdict: Verdict) -> bool:
+    """A doubt also lifts while somebody kills the server, so it takes a token to show that."""
+    engines = instance.server.engines.values()
+    has_tokens = all((engine.last_token_at or 0) > verdict.at for engine in engines)
+    has_come_up = verdict.diagnosis.stage is Stage.STARTING and instance.has_served
+    return (has_tokens or has_come_up) and not instance.judgement.doubt
+
+
+def assess(target: Target, instance: Instance, engines: Sequence[Facts]) -> Actions:
+    """Work out the server's health, which is the public state while it runs."""
+    if instance.server.unreachable and instance.health[1] != _UNREACHABLE:
+        yield Announce("endpoint", _UNREACHABLE, "warning")
+    instance.health = _health(target, instance, engines)
+
+
+def carry_on(target: Target, instance: Instance, engines: Sequence[Facts], now: float) -> Actions:
+    """The rest of a tick on which the server is left running."""
+    if target.published.state is State.SERVING:
+        yield from _note_serving(target, instance, now)
+    yield from _announce_explanation(instance.server, engines)
+    yield from send_probes(target, instance, engines, now)
+    cut_recording(target, instance, now)
+    _look_ahead(target, instance, engines, now)
+
+
+def diagnose_end(
+    instance: Instance, event: seen.Exited | seen.NodeEnded | seen.Vanished, now: float
+) -> Diagnosis | None:
+    """Why the server has ended. None for a node that goes with a pod which is being deleted."""
+    server = instance.server
+    match event:
+        case seen.Exited(with_docker=True):
+            return diagnose_docker_restart(server, now)
+        case seen.Exited(code, oom_kills):
+            server.unseen_nodes = event.unseen_nodes
+            server.note_oom_kills(now, oom_kills)
+            return diagnose_exit(server, code, now)
+        case seen.NodeEnded() if instance.suspension:
+            return None
+        case seen.NodeEnded(node, int(code), oom_kills):
+            server.note_oom_kills(now, oom_kills)
+            return diagnose_exit(server, code, now, node)
+        case seen.NodeEnded(node):
+            return diagnose_lost_node(server, node, now)
+        case seen.Vanished(reason):
+            return diagnose_vanishing(server, reason, instance.coming_hang, now)
+
+
+def _patience(target: Target, server: ServerState, now: float) -> dict[Stage, float]:
+    """How long an unexplained stall may last at least, by the server's past and by its flags."""
+    stages = patience(target.history, target.policy.patience, now)
+    if least := server.least_patience:
+        stages |= {s: max(least, stages.get(s, 0)) for s in (Stage.WARMING, Stage.SERVING)}
+    return stages
+
+
+def _look_ahead(target: Target, instance: Instance, engines: Sequence[Facts], now: float) -> None:
+    """Forecast the verdict that a doubt is heading for, so that `status` can show it."""
+    server, policy, doubt = instance.server, target.policy, instance.judgement.doubt
+    instance.forecast = None
+    if not doubt and target.published.state is State.SUSPECT:
+        return  # the evidence is lost, as when somebody kills it, and the last forecast names why
+    instance.coming_hang = None
+    if not doubt or (isinstance(target.phase, Running) and target.phase.verdict):
+        return
+    if nearest := nearest_hang(policy, engines, _patience(target, server, now)):
+        instance.coming_hang, seconds = nearest
+        if not target.is_blocked:
+            diagnosis = diagnose_hang(server, instance.coming_hang, now)
+            step = in_words(decide(diagnosis, target.history, target.command, policy, now), target)
+            instance.forecast = Next(f"would {step}" if target.observing else step, now + seconds)
+
+
+def _note_first_service(target: Target, instance: Instance, now: float) -> None:
+    server = instance.server
+
+    def serves(engine: EngineState) -> bool:
+        reply, sent_at = engine.canary_reply, engine.canary_sent_at
+        if reply is None:  # tokens may be the first canary's, which can still fail
+            is_queued = sent_at is not None and now - sent_at >= server.policy.probes.canary_after
+            return is_queued and engine.last_token_at is not None
+        if reply is Reply.UNAVAILABLE and not engine.requests and not target.observing:
+            return True  # only real traffic can bring a token, and that needs readiness
+        has_tokens = engine.last_token_at is not None and reply is not Reply.FAILED
+        return reply is Reply.ANSWERED or has_tokens
+
+    if not instance.has_served and server.up_at is not None and not server.held:
+        instance.has_served = all(map(serves, server.engines.values()))
+
+
+def _health(target: Target, instance: Instance, engines: Sequence[Facts]) -> tuple[State, str]:
+    server, doubt = instance.server, instance.judgement.doubt
+    if server.held:
+        why = f"it {waits_for(server.awaited[0])}" if server.awaited else "vLLM is paused or asleep"
+        return State.HELD, why
+    if server.unreachable:
+        return State.STARTING, _UNREACHABLE
+    explanation = next(filter(None, (_explanation(server, facts) for facts in engines)), None)
+    if server.up_at is None:
+        peers = engines[0].may_wait_for
+        plain = "waiting for the server to listen" + (f", which needs {peers}" if peers else "")
+        return State.STARTING, explanation or plain
+    no_canary = all(engine.canary_reply is Reply.UNAVAILABLE for engine in server.engines.values())
+    if not instance.has_served:
+        plain = "waiting for the first token" + (", as the canary is unavailable" * no_canary)
+        return State.WARMING, explanation or plain
+    if doubt:
+        return State.SUSPECT, describe_doubt(server, doubt)
+    if target.published.state is State.SUSPECT and _doubt_stands(target, server):
+        return State.SUSPECT, target.published.reason
+    if no_canary:
+        return State.SERVING, explanation or "it takes requests, but not the canary"
+    return State.SERVING, explanation or "it answers"
+
+
+def _doubt_stands(target: Target, server: ServerState) -> bool:
+    """Neither lost evidence nor the new deadlines after a hold show that the server works."""
+    asked = (e for e in server.engines.values() if e.canary_reply is not Reply.UNAVAILABLE)
+    since = target.published.since or 0
+    unproven = any((engine.worked_at or 0) < since for engine in asked)
+    return unproven and (server.frontend_silent or target.resumed_at >= since)
+
+
+def _explanation(server: ServerState, facts: Facts) -> str | None:
+    """What accounts for the present wait, if there is one and anything does."""
+    timing = server.policy.probes
+    waiting = facts.seconds.get("unanswered_for", 0) >= timing.canary_after
+    fresh = facts.seconds.get("unexplained_for", 0) <= timing.stacks_after + 2 * timing.interval
+    return facts.engine.stall.explanation if waiting and fresh else None
+
+
+def _announce_explanation(server: ServerState, engines: Sequence[Facts]) -> Actions:
+    """Say why we do not act, at doubling intervals so as not to flood the log."""
+    for facts in engines[:1] if server.up_at is None else engines:
+        stall, waited = facts.engine.stall, facts.seconds.get("unanswered_for", 0)
+        due = max(2 * server.policy.probes.canary_after, 2 * stall.announced_after)
+        if waited >= due and (explanation := _explanation(server, facts)):
+            stall.announced_after = waited
+            yield Announce("waiting", f"no answer for {duration(waited)}, but {explanation}")
+
+
+def _forget_stalls(server: ServerState) -> None:
+    """A stall that an operator or an unseen node may explain must not lengthen later deadlines."""
+    for engine in server.engines.values():
+        engine.stall.longest_unexplained = 0
+        engine.cleared.clear()
+
+
+def _remember_cleared_stalls(target: Target, engines: Sequence[Facts], now: float) -> Actions:
+    rule = target.policy.patience
+    for facts in engines:
+        stall, cleared = facts.engine.stall, facts.engine.cleared
+        may_be_a_queue = facts.state is Stage.SERVING and not facts.has_metrics
+        if not may_be_a_queue and not facts.may_wait_for:
+            unexplained = facts.seconds.get("unexplained_for", 0)
+            stall.longest_unexplained = max(stall.longest_unexplained, unexplained)
+        while cleared:
+            stage, seconds = cleared.popitem()
+            before = target.history
+            target.history = after_cleared_stall(before, stage, seconds, rule, now)
+            if target.history != before:
+                least = duration(patience(target.history, rule, now).get(stage, 0))
+                reason = f"a stall of {duration(seconds)} while {stage} cleared by itself"
+                yield Announce("patience", f"{reason}; the next gets at least {least}")
+
+
+def _note_serving(target: Target, instance: Instance, now: float) -> Actions:
+    """End the outage, remember that this launch works, and count towards proving its remedies."""
+    server = instance.server
+    if target.outage:
+        took = now - target.outage[-1].at
+        details = {"cause": target.outage[-1].cause, "seconds": round(took, 1)}
+        yield Announce("recovered", f"serving {duration(took)} after the verdict", details=details)
+        yield from end_outage(target, now)
+    yield from notify_after_takeover(target, now)
+    if server.first_token_at is not None and not instance.is_in_history:
+        instance.is_in_history = True
+        command, image = target.shown(target.history.remedies), instance.launch.container.get(IMAGE)
+        target.history = after_first_token(target.history, command, image, now)
+    on_probation = [applied.remedy for applied in target.history.remedies if not applied.proven]
+    if on_probation or target.history.failed_starts:
+        spans = [
+            engine.last_token_at - engine.first_token_at
+            for engine in server.engines.values()
+            if engine.last_token_at is not None and engine.first_token_at is not None
+        ]
+        target.history = after_serving(target.history, min(spans, default=0))
+    for applied in target.history.remedies:
+        if applied.proven and applied.remedy in on_probation:
+            reason = f"the server has served for {duration(applied.probation)} with it"
+            yield Announce("remedy-proven", reason, details={"remedy": applied.remedy})

@@ -43,6 +43,7 @@ format: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m tools.causes_page > docs/causes.md
+	$(BIN)/python -m tools.lifecycle_diagram
 	$(BIN)/python deploy/grafana/generate.py
 	$(BIN)/python -m tools.schema_files
 

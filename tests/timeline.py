@@ -203,6 +203,7 @@ class World:
         self.launches, self.launched_at, self.announced, self.stops = [], [], [], []
         self.observations, self.actions, self.recordings = [], [], []
         self._incidents, self._pending = {}, []
+        self._loses, self._fates = (), []
 
     @property
     def status(self):
@@ -250,12 +251,20 @@ class World:
         seconds = self.until(lambda: len(self.incidents) > count)
         return self.incidents[count], seconds
 
+    def lose(self, kind, *, skip=0, times=1, raises=False):
+        """The next actions of that kind are not carried out, or raise as the driver reports it."""
+        self._loses, self._fates = kind, [None] * skip + ["raises" if raises else "lost"] * times
+
     def feed(self, event, generation=None):
         generation = self.target.generation if generation is None else generation
         self.observations.append(seen.Observation(self.now, generation, event))
         for action in step(self.target, self.observations[-1]):
             self.actions.append(action)
-            self._carry_out(action)
+            fate = self._fates.pop(0) if self._fates and isinstance(action, self._loses) else None
+            if fate is None:
+                self._carry_out(action)
+            elif fate == "raises" and (answer := do.answer_if_it_raises(action)):
+                self._pending.append((answer, self.now, self.target.generation))
 
     def _carry_out(self, action):
         match action:
@@ -287,6 +296,8 @@ class World:
                 self.on_launch(self.server)
 
     def _result(self, action, age):
+        if not isinstance(action, do.Action):
+            return action  # the answer to one that has raised
         match action:
             case do.StartServer(launch):
                 if self.survivors and self.server:

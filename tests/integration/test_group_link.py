@@ -4,15 +4,16 @@ import asyncio
 import socket
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from tests.timeline import command
 from vllm_supervisor.daemon.settings import GroupOptions
-from vllm_supervisor.group.leader import Members
+from vllm_supervisor.group.leader import GroupProbes, Members
 from vllm_supervisor.group.protocol import Hello, Inspect, Link, LinkBroken, PartStatus, Refusal
 from vllm_supervisor.model.launch import Membership
-from vllm_supervisor.model.observations import Machine, Printed
+from vllm_supervisor.model.observations import Machine, Printed, ProcessesSampled
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.system.waiting import wait_until
 
@@ -61,7 +62,7 @@ async def test_a_member_s_lines_bear_its_own_node_whatever_it_claims():
         link.send(Printed(("héllo",), node=1))
         assert await wait_until(lambda: leader.heard, 20)
         assert leader.heard == [Printed(("héllo",), node=2)]
-        assert leader.members.obstacle() == "waiting for node 1 to join"
+        assert leader.members.blocker() == "waiting for node 1 to join"
         assert SECRET not in b"".join(sent)
 
 
@@ -118,7 +119,19 @@ async def test_a_call_ends_with_the_connection():
         assert (await link.receive())[0] == Inspect(1)
         leader.writers[0].close()
         assert await call is None
-        assert leader.members.obstacle() == "no contact with the supervisor of nodes 1, 2"
+        assert leader.members.blocker() == "no contact with the supervisor of nodes 1, 2"
+
+
+async def test_a_node_that_joins_during_a_sample_is_unseen_rather_than_empty():
+    async with leading() as leader:
+
+        async def processes():
+            await leader.join()
+            assert await leader.says("node 1 has joined")
+            return ProcessesSampled(())
+
+        probes = GroupProbes(SimpleNamespace(processes=processes), None, leader.members)
+        assert (await probes.processes(1)).unseen_nodes == (1, 2)
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def test_the_readme_links_to_every_page():
     )
 
 
-@pytest.mark.parametrize("folder", ["deploy", "systemd", "policies"])
+@pytest.mark.parametrize("folder", ["deploy", "systemd", "policies", "supervisor"])
 def test_shipped_files_mention_only_pages_that_exist(folder):
     files = [path for path in (ROOT / folder).rglob("*") if path.is_file()]
     mentions = [

@@ -15,6 +15,7 @@ from tests.timeline import (
     World,
     stack,
 )
+from vllm_supervisor.model import actions as do
 from vllm_supervisor.model.observations import Printed, Reach
 
 FOREVER = float("inf")
@@ -119,6 +120,22 @@ def test_without_stacks_a_stall_while_serving_takes_up_to_120_s(world):
     incident, seconds = world.verdict()
     assert named(incident) == ("engine-stall", [])
     assert 100 < seconds <= 120
+
+
+@pytest.mark.parametrize("every", [3, 5, 7])
+def test_a_sample_that_misses_a_rank_does_not_delay_its_verdict(every):
+    world = World().serving()
+    world.server.hang(1)
+    threads = world.server.threads
+
+    def missing_some(pids):
+        is_missed = world.count(do.SampleStacks) % every == 0
+        return threads(pid for pid in pids if not (is_missed and pid == WORKER + 1))
+
+    world.server.threads = missing_some
+    incident, seconds = world.verdict()
+    assert (incident.cause, incident.ranks) == ("silent-rank", (1,))
+    assert seconds <= 30
 
 
 def test_ranks_are_numbered_across_pipeline_stages_and_engines():

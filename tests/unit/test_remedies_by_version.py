@@ -3,7 +3,7 @@
 import pytest
 
 from tests.timeline import World, command, policy
-from vllm_supervisor.recover.ladder import open_rungs
+from vllm_supervisor.recover.ladder import applicable_remedies
 from vllm_supervisor.vllm.editing import apply_change
 
 SYMMETRIC, FLASHINFER = "VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER"
@@ -14,7 +14,7 @@ UNFUSED = {"pass_config": {"fuse_allreduce_rms": False}}
 def after(remedy, version, flags="", env=None):
     """None if the remedy is skipped."""
     launch = command(f"vllm serve m -tp 2 {flags}", env, version=version)
-    changes = dict(open_rungs([remedy], {}, launch, policy()))
+    changes = dict(applicable_remedies([remedy], {}, launch, policy()))
     return apply_change(launch, changes[remedy]) if changes else None
 
 

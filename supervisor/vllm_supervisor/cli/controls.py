@@ -81,7 +81,7 @@ def _reset_unsupervised(target: str | None, note: str | None, directory: StateDi
     from vllm_supervisor.daemon.containers import restore
     from vllm_supervisor.model.history import History
     from vllm_supervisor.policy.loading import load_policy
-    from vllm_supervisor.recover.history import afresh
+    from vllm_supervisor.recover.history import reset_history
     from vllm_supervisor.store.ownership import OwnershipFiles
     from vllm_supervisor.store.store import Store
 
@@ -97,7 +97,7 @@ def _reset_unsupervised(target: str | None, note: str | None, directory: StateDi
             if ownership.target == name:
                 asyncio.run(restore(ownership, files, policy.stop, say))
         with closing(Store(directory.database, policy.retention, say)) as store:
-            store.save_history(name, afresh(store.histories.get(name, History())))
+            store.save_history(name, reset_history(store.histories.get(name, History())))
             store.save_control(
                 ControlRecord(name, time.time(), Control.RESET, _RESET_DONE, operator(), note)
             )

@@ -106,7 +106,12 @@ def run(
     import asyncio
 
     from vllm_supervisor.daemon.main import supervise
-    from vllm_supervisor.daemon.settings import GroupOptions, docker_of, for_one, from_file
+    from vllm_supervisor.daemon.settings import (
+        GroupOptions,
+        docker_of,
+        from_command_line,
+        from_file,
+    )
     from vllm_supervisor.daemon.watched_policy import WatchedPolicy
     from vllm_supervisor.system.output import fill_standard_descriptors
 
@@ -122,7 +127,7 @@ def run(
         group = None
         if group_secret is not None:
             group = GroupOptions(Path(group_secret), nnodes, node_rank, leader)
-        read = partial(for_one, name, entry, group, observe=observe)
+        read = partial(from_command_line, name, entry, group, observe=observe)
     watched = None
     if watch_policy and policy:
         watched = WatchedPolicy(

@@ -70,7 +70,7 @@ class Breaker:
                 self._since[name] = self._since.pop(name)
 
     def _give_turns(self, targets: Mapping[str, Target], now: float) -> None:
-        """Only to those that have a use for one."""
+        """Give the free turns to targets that are waiting for one."""
         due = [name for name in self._since if name not in self._turns and _is_due(targets[name])]
         free = max(self._at_once - len(self._turns), 0)
         for target in (targets[name] for name in due[:free]):

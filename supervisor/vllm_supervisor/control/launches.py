@@ -17,8 +17,8 @@ from vllm_supervisor.model.states import HookEvent, State
 from vllm_supervisor.model.status import RestartReason
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.decide import spend_restart, spends_budget
-from vllm_supervisor.recover.history import adopt, afresh, as_running
-from vllm_supervisor.recover.stored import recalled
+from vllm_supervisor.recover.history import adopt, as_running, reset_history
+from vllm_supervisor.recover.stored import with_secrets_restored
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
 from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topology_of
@@ -85,7 +85,7 @@ def hooks_before(target: Target) -> tuple[str, ...]:
 
 def adopt_history(target: Target, now: float) -> Actions:
     """Drop from the history what no longer holds for the present launch and policy."""
-    before = recalled(target.history, target.command, target.policy)
+    before = with_secrets_restored(target.history, target.command, target.policy)
     target.history = adopt(before, launch_id(target.command), target.policy, now)
     if dropped := [a.remedy for a in before.remedies if a not in target.history.remedies]:
         same_launch = before.launch_id == target.history.launch_id
@@ -143,7 +143,7 @@ def adopt_discovered(
         if names := list(target.history.remedy_names):
             reason = "the container has been replaced"
             yield Announce("remedies-forgotten", reason, details={"remedies": names})
-        target.history = afresh(target.history)
+        target.history = reset_history(target.history)
     if not event.running:
         return None
     running = Command(event.running, target.policy.command_line, target.command.version)

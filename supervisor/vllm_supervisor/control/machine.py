@@ -39,7 +39,7 @@ from vllm_supervisor.model.incident import Outcome
 from vllm_supervisor.model.launch import NEEDS_A_GROUP, name_pid
 from vllm_supervisor.model.states import Ending, Stage
 from vllm_supervisor.recover.decide import Retry
-from vllm_supervisor.recover.history import afresh
+from vllm_supervisor.recover.history import reset_history
 from vllm_supervisor.vllm.command import Command
 
 Event = seen.Event | Reloaded
@@ -52,6 +52,7 @@ _NOT_RECORDED = (
     | seen.ResetRequested
     | seen.RestartRequested
     | seen.LogChecked
+    | seen.StopFailed
     | Reloaded
 )
 
@@ -130,6 +131,8 @@ def _react(target: Target, event: Event, now: float) -> Actions:
                 still_there = f"{', '.join(map(name_pid, survivors))} is still there after SIGKILL"
                 then = yield from incidents.note_unkillable(target, still_there, now)
             yield from _stopped(target, then, now)
+        case Stopping() as stopping, seen.StopFailed():
+            yield from _stop_again(target, stopping, now)
         case RunningHooks(restart), seen.HooksRan():
             yield from _move(target, RunningHooks(restart, ()), now)
 
@@ -188,7 +191,7 @@ def _tick(target: Target, now: float) -> Actions:
         yield from _watch(target, phase, gap, now)
     elif isinstance(phase, Exited) and not target.history.hold:
         if isinstance(phase.failure, Verdict):
-            yield from _stop_failed(target, phase.failure.restart, now)
+            yield from _stop_after_verdict(target, phase.failure.restart, now)
         else:
             yield from _ended(target, phase.instance, phase.failure, now)
     elif _is_relaunch_due(target, now) and not target.is_blocked and not target.observing:
@@ -215,16 +218,8 @@ def _overdue(target: Target, limit: float, now: float) -> Actions:
             yield from _launch_failed(target, failure, now, may_run=True)
         case Collecting() as collecting:
             yield from _collected(target, collecting, seen.EvidenceGathered(), now)
-        case Stopping(order=do.StopServer() as order, then=then, is_last_try=False):
-            kill = replace(order, signal=SIGKILL, grace=0)
-            yield from _stop(target, kill, then, now, is_last_try=True)
-        case Stopping(order=do.StopServer()):
-            reason = "the server has not stopped, even after SIGKILL"
-            yield from _stopped(
-                target, (yield from incidents.note_unkillable(target, reason, now)), now
-            )
-        case Stopping(then=then):
-            yield from _stopped(target, then, now)
+        case Stopping() as stopping:
+            yield from _stop_again(target, stopping, now)
         case RunningHooks(restart):
             yield from _move(target, RunningHooks(restart, ()), now)
 
@@ -281,7 +276,7 @@ def _launch_failed(target: Target, failure: Diagnosis, now: float, *, may_run: b
     if target.observing:
         yield from _observed_end(target, verdict, now)
     elif may_run or (target.attached and verdict.restart.gave_up):
-        yield from _stop_failed(target, verdict.restart, now)
+        yield from _stop_after_verdict(target, verdict.restart, now)
     else:
         yield from _stopped(target, verdict.restart, now)
 
@@ -303,7 +298,7 @@ def _watch(target: Target, phase: Running | Draining, gap: float, now: float) ->
         yield from running.assess(target, instance, engines)
         yield from _move(target, Running(instance), now)
     elif phase.verdict and running.may_carry_out(target, now):
-        yield from _stop_failed(target, phase.verdict.restart, now)
+        yield from _stop_after_verdict(target, phase.verdict.restart, now)
         return
     elif hang and not phase.verdict and running.may_give_verdict(target):
         failure = diagnose_hang(instance.server, hang, now)
@@ -332,7 +327,7 @@ def _ended(target: Target, instance: Instance, failure: Diagnosis, now: float) -
         instance.pid = None
         yield from _move(target, Exited(instance, verdict or failure), now)
     elif verdict:
-        yield from _stop_failed(target, verdict.restart, now)
+        yield from _stop_after_verdict(target, verdict.restart, now)
     else:
         verdict = yield from incidents.give_verdict(target, failure, now)
         yield from _move(target, Collecting(instance, verdict, has_exited=True), now)
@@ -349,7 +344,7 @@ def _collected(
     if target.observing:
         yield from _observed_end(target, verdict, now)
     elif not target.history.hold or asked.stop_signal or asked.wants_relaunch:
-        yield from _stop_failed(target, verdict.restart, now)
+        yield from _stop_after_verdict(target, verdict.restart, now)
     elif phase.has_exited:
         instance.pid = None
         yield from _move(target, Exited(instance, verdict), now)
@@ -385,7 +380,20 @@ def _stop(
     yield order
 
 
-def _stop_failed(target: Target, restart: Restart, now: float) -> Actions:
+def _stop_again(target: Target, phase: Stopping, now: float) -> Actions:
+    """A stop has come to nothing. Try once more with SIGKILL, and then call for help."""
+    if isinstance(phase.order, do.RestoreOriginal):
+        yield from _stopped(target, phase.then, now)
+    elif not phase.is_last_try:
+        kill = replace(phase.order, signal=SIGKILL, grace=0)
+        yield from _stop(target, kill, phase.then, now, is_last_try=True)
+    else:
+        reason = "the server has not stopped, even after SIGKILL"
+        restart = yield from incidents.note_unkillable(target, reason, now)
+        yield from _stopped(target, restart, now)
+
+
+def _stop_after_verdict(target: Target, restart: Restart, now: float) -> Actions:
     # If no relaunch is near, a container's restart policy must not bring it back.
     rests = target.attached and (restart.gave_up or seen.Blocker.BREAKER in target.blockers)
     leave_as = target.remedied.launch if rests else None
@@ -457,7 +465,7 @@ def _let_go(target: Target, now: float) -> Actions:
 def _reset(target: Target, now: float) -> Actions:
     """A server that runs as the user gave it is not disturbed."""
     before, details = target.history, {"remedies": list(target.history.remedy_names)}
-    target.requests.reset, target.history = False, afresh(before)
+    target.requests.reset, target.history = False, reset_history(before)
     yield do.Announce("reset", "back to the launch as given, with a full budget", details=details)
     if requests.runs_as_given(target):
         return

@@ -63,7 +63,7 @@ class Recorder:
         self._segments = [first, *kept]
 
     def _count_unkept_lines(self, at: float) -> None:
-        """So that the lines of a replay have the same numbers."""
+        """Count the lines that are left out, so that a replay numbers the others alike."""
         if count := self._unkept_lines:
             self._unkept_lines = 0
             self.add(at, Unkept(count))

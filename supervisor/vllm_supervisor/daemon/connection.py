@@ -76,7 +76,7 @@ class Connection:
         return await self._canary.send(order)
 
     async def search(self, processes: Sequence[seen.ProcessSample]) -> None:
-        """Until a look at its processes has followed the server's first answer."""
+        """Look for the server's flags and address, until one look after its first answer."""
         if not self._is_searching:
             return
         here = sorted(
@@ -91,7 +91,7 @@ class Connection:
                 self._is_searching &= not is_last
 
     def _look(self, pids: Sequence[int]) -> tuple[flags.VllmProcess | None, Endpoint | None]:
-        """The vLLM process, and where the server is shown to listen. May block."""
+        """Return the vLLM process and the address that it listens on. May block."""
         view = self._target.server
         has_said_so = view is not None and view.listening_at is not None
         # It may have replaced its command line with a title since the last look.
@@ -100,7 +100,7 @@ class Connection:
             bound = vllm.endpoint and flags.listening_at(pids, vllm.endpoint)
             if not bound and has_said_so and not flags.can_see_sockets(vllm.pid):
                 bound = vllm.endpoint
-            return vllm, bound and flags.with_whole_paths(vllm, bound)
+            return vllm, bound and flags.with_absolute_paths(vllm, bound)
         # A program that has vLLM inside it, or processes that we cannot see.
         if not (likely := endpoint_of(self._given)):
             return None, None
@@ -129,7 +129,7 @@ class Connection:
         return self._runtime.guess(likely)
 
     def _connect(self, endpoint: Endpoint | None, command: Command) -> None:
-        """An earlier client may have a request under way, so it is closed with the last."""
+        """Switch to a new client. The old one may have a request under way, so it stays open."""
         policy = self._target.policy
         key = self._api_key or api_key_of(command) or api_key_of(self._given)
         client = Client(endpoint, self._url, key, connect_seconds=policy.probes.timeout / 2)

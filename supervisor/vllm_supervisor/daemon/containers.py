@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from vllm_supervisor.daemon.services import Services
-from vllm_supervisor.daemon.settings import Spec
+from vllm_supervisor.daemon.settings import TargetSpec
 from vllm_supervisor.model.ownership import Ownership
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.config import CONTAINER_NAME
@@ -80,12 +80,12 @@ class Selection:
     def __init__(self, services: Services, warn: Callable[[str, str | None], None]) -> None:
         """`warn` takes a subject, and what is wrong with it or None."""
         self._services, self._warn = services, warn
-        self._specs: Sequence[Spec] = ()
+        self._specs: Sequence[TargetSpec] = ()
         self._matches: dict[tuple[str, ...], set[str]] = {}
         self._wakeup = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
 
-    def select(self, specs: Sequence[Spec]) -> None:
+    def select(self, specs: Sequence[TargetSpec]) -> None:
         self._specs = specs
         self._wakeup.set()
         if any(spec.labels for spec in specs):
@@ -94,7 +94,7 @@ class Selection:
             self._watcher.cancel()
             self._watcher = None
 
-    def wanted(self) -> dict[str, Spec]:
+    def wanted(self) -> dict[str, TargetSpec]:
         """Return the targets. An entry that names a container wins, then the first label."""
         wanted = {spec.name: spec for spec in self._specs if not spec.labels}
         named = {spec.container for spec in wanted.values()}
@@ -104,7 +104,7 @@ class Selection:
                     self._warn(name, f"the container {name} is left alone: a target has its name")
         return wanted
 
-    def still_selects(self, spec: Spec) -> bool:
+    def still_selects(self, spec: TargetSpec) -> bool:
         """Whether the entry that found this container still exists, and no other claims it."""
         if any(each.container == spec.container for each in self._specs):
             return False

@@ -1,4 +1,4 @@
-"""All targets: they come, change and go, and when many fail they take turns."""
+"""Run all targets: add, change and remove them, and apply the breaker across them."""
 
 import asyncio
 import signal
@@ -9,7 +9,7 @@ from vllm_supervisor.daemon.containers import Selection
 from vllm_supervisor.daemon.driver import Driver
 from vllm_supervisor.daemon.follower import Follower
 from vllm_supervisor.daemon.services import Services
-from vllm_supervisor.daemon.settings import Settings, Spec, clash
+from vllm_supervisor.daemon.settings import Settings, TargetSpec, clash
 from vllm_supervisor.daemon.sockets import Claims
 from vllm_supervisor.model.observations import Blocked, Blocker, StopRequested
 from vllm_supervisor.model.states import Ending, State, UsageError
@@ -22,14 +22,14 @@ _BARRED = "many targets are in trouble together, so restarts take turns"
 
 @dataclass
 class _Member:
-    spec: Spec
+    spec: TargetSpec
     driver: Driver | Follower
     task: asyncio.Task[Ending]
     is_dropped: bool = False  # from the selection, and on its way out
 
     @property
-    def at_present(self) -> Spec:
-        """A changed command waits for the server's next restart."""
+    def at_present(self) -> TargetSpec:
+        """The settings in effect now, as a changed command waits for the next restart."""
         launch = self.driver.target.launch
         return self.spec if launch == self.spec.launch else replace(self.spec, launch=launch)
 
@@ -65,7 +65,7 @@ class Fleet:
         return [*(driver.status() for driver in self._reported), *self._kept_out.values()]
 
     def public_statuses(self) -> list[TargetStatus]:
-        """A target that is kept out has no server to quote."""
+        """Statuses without the servers' text. A target that is kept out has none anyway."""
         running = (public_status(driver.status(), driver.target) for driver in self._reported)
         return [*running, *self._kept_out.values()]
 
@@ -87,7 +87,7 @@ class Fleet:
         self.changed.set()
 
     def stop(self, number: int) -> None:
-        """A member that is on its way out already would take a first signal for a second."""
+        """Stop every target. One that is already stopping must not get a first signal twice."""
         repeated, self.is_stopping = self.is_stopping, True
         self._selection.select(())
         for member in self._members.values():
@@ -122,7 +122,7 @@ class Fleet:
             self.ending = member.task.result()
             self.stop(signal.SIGTERM)
 
-    def _update(self, member: _Member, spec: Spec | None) -> None:
+    def _update(self, member: _Member, spec: TargetSpec | None) -> None:
         before, driver = member.spec, member.driver
         if spec is before:
             return
@@ -138,7 +138,7 @@ class Fleet:
             self._log.info("target", reason="no longer selected", target=before.name)
             driver.feed(StopRequested(signal.SIGTERM))
 
-    def _admit(self, spec: Spec, others: set[str]) -> None:
+    def _admit(self, spec: TargetSpec, others: set[str]) -> None:
         if wait := self._in_the_way(spec):
             self._kept_out[spec.name] = TargetStatus(spec.name, State.STOPPED, wait, 0, (), None)
             return
@@ -159,16 +159,16 @@ class Fleet:
         task.add_done_callback(lambda _: self.changed.set())
         self._members[spec.name] = _Member(spec, driver, task)
 
-    def _claim(self, spec: Spec) -> str | None:
-        """A launcher has a lock of its own."""
+    def _claim(self, spec: TargetSpec) -> str | None:
+        """Lock the target's server against other supervisors. A launcher has its own lock."""
         if self.settings.observe:
             return None
         if spec.container:
             return f"the container {spec.container} on {self._services.docker_address}"
         return spec.address
 
-    def _in_the_way(self, spec: Spec) -> str | None:
-        """After a reload another target may still have its container, its port or its GPUs."""
+    def _in_the_way(self, spec: TargetSpec) -> str | None:
+        """Say what another target still holds after a reload: its container, port or GPUs."""
         for name, member in self._members.items():
             if spec.container and spec.container == member.spec.container:
                 return f"waiting for the target {name} to let go of the container"

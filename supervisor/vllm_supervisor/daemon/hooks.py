@@ -43,7 +43,7 @@ class Hooks:
         return bool(self._queued.total())
 
     def warn_of_missing(self, target: Target) -> None:
-        """Now, rather than in the middle of the night."""
+        """Warn of hooks that cannot run now, rather than when they are needed."""
         for name, hook in ({} if target.observing else target.policy.hooks).items():
             if not shutil.which(hook.command[0], path=hook.env.get("PATH")):
                 reason = "its command is not found, or is not executable"
@@ -78,7 +78,7 @@ class Hooks:
         return task
 
     async def _in_turn(self, target: Target, name: str, hook: Hook, order: Notify) -> None:
-        """So that a recovery is never reported before its verdict."""
+        """Run hooks in order, so that a recovery is never reported before its verdict."""
         lane = target.name, name
         try:
             async with self._turns[lane]:
@@ -135,7 +135,7 @@ class Hooks:
 
 
 def _masked(output: str, hook: Hook) -> str:
-    """A webhook's URL is its password, and errors often quote just the path."""
+    """Mask a webhook's URL, which is its password. Errors often quote just the path."""
     values = [*(word for word in hook.command if "://" in word), *hook.env.values()]
     paths = [value.partition("://")[2].partition("/")[2] for value in values]
     for secret in (*values, *paths):
@@ -145,7 +145,7 @@ def _masked(output: str, hook: Hook) -> str:
 
 
 async def _keep_tail(pipe: IO[bytes], tail: bytearray) -> None:
-    """To its end: a daemon that the hook has started must neither block nor get SIGPIPE."""
+    """Read output to its end, so that a daemon started by the hook never gets SIGPIPE."""
     reader, transport = await open_reader(pipe)
     try:
         while chunk := await reader.read(2**16):

@@ -16,7 +16,7 @@ from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.driver import Companion, Driver, Tools
 from vllm_supervisor.daemon.follower import Follower
 from vllm_supervisor.daemon.hooks import Hooks
-from vllm_supervisor.daemon.settings import Settings, Spec, docker_of
+from vllm_supervisor.daemon.settings import Settings, TargetSpec, docker_of
 from vllm_supervisor.daemon.sockets import listen_for_members
 from vllm_supervisor.group.leader import GroupProbes, Members
 from vllm_supervisor.group.protocol import News, Start
@@ -42,11 +42,11 @@ from vllm_supervisor.runtimes.url import UrlRuntime
 from vllm_supervisor.store.ownership import OwnershipFiles
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children
-from vllm_supervisor.system.output import Labelled, OutputWriter
+from vllm_supervisor.system.output import LabelledWriter, OutputWriter
 
 
 class Clock:
-    """Unix time as it was at the start, plus the time since: fit to store, and it never jumps."""
+    """The daemon's one clock: Unix time at the start, plus monotonic time, so it never jumps."""
 
     def __init__(self) -> None:
         self._offset = time.time() - time.monotonic()
@@ -79,7 +79,7 @@ class Services:
 
     @cached_property
     def docker_address(self) -> str:
-        """In the same words for any supervisor: /var/run is a link to /run."""
+        """The address with links resolved, so that all supervisors spell it alike."""
         url = docker_of(self._settings.docker_host)
         return os.path.realpath(url.removeprefix("unix://")) if url.startswith("unix://") else url
 
@@ -100,8 +100,8 @@ class Services:
         await asyncio.gather(*map(clear, self._leftovers.values()))
         self._leftovers = {name: it for name, it in self._leftovers.items() if it.tree.known}
 
-    def driver_for(self, spec: Spec, others: Collection[str]) -> Driver | Follower:
-        """`others` are the names of the other targets. Raises UsageError."""
+    def driver_for(self, spec: TargetSpec, others: Collection[str]) -> Driver | Follower:
+        """Build a target's driver, or raise UsageError. `others` names the other targets."""
         observes = self._settings.observe
         # As PID 1 our exit would only have the container restarted. An observer leaves that be.
         is_init = os.getpid() == 1 and not observes
@@ -132,7 +132,7 @@ class Services:
             runtime = self._led(target, runtime, spec.group)
         return Driver(target, runtime, self.tools, spec.url, self.companions_of(spec), key)
 
-    def companions_of(self, spec: Spec) -> list[Companion]:
+    def companions_of(self, spec: TargetSpec) -> list[Companion]:
         return [
             *map(CompanionLog, spec.companion_logs),
             *(CompanionContainer(self.docker[0], name) for name in spec.companion_containers),
@@ -146,7 +146,10 @@ class Services:
         return ProcessRuntime(
             lambda: target.policy.stop,
             self._children,
-            [Labelled(o, target.name) if self._settings.from_file else o for o in self._writers],
+            [
+                LabelledWriter(o, target.name) if self._settings.from_file else o
+                for o in self._writers
+            ],
             new_resources,
             [resources for name, resources in self._leftovers.items() if name not in others],
             self.tools.store.settle,
@@ -179,15 +182,15 @@ class Services:
             )
 
         members = Members(group, listen_for_members(group), tell)
-        target.blockers[Blocker.GROUP] = members.obstacle() or ""  # before the first tick
+        target.blockers[Blocker.GROUP] = members.blocker() or ""  # before the first tick
         probes = GroupProbes(own, self.tools.stacks, members)
         return GroupRuntime(own, members, probes, lambda: target.policy, plan, news)
 
-    def _address(self, target: Target, spec: Spec) -> Runtime:
+    def _address(self, target: Target, spec: TargetSpec) -> Runtime:
         assert spec.url
         return UrlRuntime(spec.url, spec.log, lambda: target.policy)
 
-    def _container(self, target: Target, spec: Spec) -> Runtime:
+    def _container(self, target: Target, spec: TargetSpec) -> Runtime:
         def tell(event: str, reason: str) -> None:
             self.tools.log.warning(event, reason=reason, target=target.name)
 

@@ -126,7 +126,7 @@ def _read_secret(path: Path) -> bytes:
 
 
 @dataclass(frozen=True)
-class Spec:
+class TargetSpec:
     """One target: a command, a container, a sidecar's launcher, a URL, or labels to select by."""
 
     name: str
@@ -185,7 +185,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class Settings:
-    specs: tuple[Spec, ...]
+    specs: tuple[TargetSpec, ...]
     policy: Policy  # for what concerns all targets
     from_file: bool
     listen: str | None = None
@@ -207,7 +207,7 @@ def docker_of(configured: str | None) -> str:
         raise UsageError(f"DOCKER_HOST {error}") from None
 
 
-def for_one(
+def from_command_line(
     name: str, entry: Entry, group: GroupOptions | None, policy: str | None, *, observe: bool
 ) -> Settings:
     """Build the settings for one target that was given on the command line."""
@@ -229,7 +229,7 @@ def from_file(path: Path, policy: str | None = None, *, observe: bool = False) -
     with _at(document, "policy"):
         general = general or load(config.policy or "default")
     observe = observe or config.observe
-    specs: list[Spec] = []
+    specs: list[TargetSpec] = []
     for name, entry in config.targets.items():
         with _at(document, "targets", name, "policy"):
             rules = load(entry.policy) if entry.policy else general
@@ -260,12 +260,14 @@ def clash(one: Endpoint | None, other: Endpoint | None) -> bool:
     return one.port == other.port and (len(hosts) == 1 or bool(hosts & {"0.0.0.0", "::"}))
 
 
-def _refuse_one_of_many_nodes(spec: Spec) -> None:
+def _refuse_one_of_many_nodes(spec: TargetSpec) -> None:
     if spec.command and topology_of(spec.command).nodes > 1:
         raise UsageError(NEEDS_A_GROUP)
 
 
-def _refuse_a_shared_address(spec: Spec, others: list[Spec], listen: str | None) -> None:
+def _refuse_a_shared_address(
+    spec: TargetSpec, others: list[TargetSpec], listen: str | None
+) -> None:
     """Refuse targets that share an address, as one server's hang would be blamed on the other."""
     for other in others:
         if spec.sidecar and spec.sidecar == other.sidecar:
@@ -282,9 +284,9 @@ def _path(text: str, folder: Path) -> Path:
     return folder / os.path.expanduser(text)  # noqa: PTH111 - never raises
 
 
-def _spec(name: str, entry: Entry, policy: Policy, folder: Path) -> Spec:
+def _spec(name: str, entry: Entry, policy: Policy, folder: Path) -> TargetSpec:
     env = {**os.environ, **entry.env}
-    return Spec(
+    return TargetSpec(
         name,
         policy,
         read_launch(entry.command, env, policy) if entry.command else None,

@@ -68,6 +68,7 @@ class Stall:
     stacks_seen: dict[int, set[int]] = field(default_factory=dict)
     last_position: dict[int, Position] = field(default_factory=dict)
     apart: RanksApart | None = None
+    ranks_read: int = 0  # in the last sample of stacks
     apart_at: list[float] = field(default_factory=list)  # the times of matching samples in a row
     shm_warnings: dict[Source | None, list[tuple[float, Quote]]] = field(default_factory=dict)
 
@@ -240,6 +241,10 @@ class EngineState:
                 self.explain(at, f"{member.label} {waits_for(position.place)}", is_outside=True)
         own = {member: p for member, p in positions.items() if member.engine == self.index}
         apart = ranks_apart(own, data_parallel=data_parallel)
+        ranks_read = sum(member.is_rank for member in own)
+        has_missed_one, stall.ranks_read = ranks_read < stall.ranks_read, ranks_read
+        if has_missed_one and not apart:
+            return  # one such sample says nothing either way, but a second ends the evidence
         if apart != stall.apart:
             stall.apart_at = []
         stall.apart = apart

@@ -92,7 +92,7 @@ def read_earlier_output(server: ServerState, at: float, past: EarlierOutput) -> 
     return EarlierOutput((*kept, *[""] * unread), came_up)
 
 
-def take_in(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
+def apply_line(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
     """Apply one classified line. Return whether it is safe to keep, being free of clients' text."""
     if classified.voice is Origin.CLIENT:
         return False
@@ -166,7 +166,7 @@ class _KnownHeaders:
 def _apply_record(server: ServerState, at: float, record: list[ClassifiedLine]) -> bool:
     """Apply every line of one record. Return whether the record is safe to keep."""
     server.line_count += 1
-    safe = [take_in(server, at, classified) for classified in record]
+    safe = [apply_line(server, at, classified) for classified in record]
     return all(safe)
 
 

@@ -91,7 +91,7 @@ class Members:
         nodes = range(1, self._membership.size)
         return tuple(NodeStatus(n, n in self.present, self._addresses.get(n)) for n in nodes)
 
-    def obstacle(self) -> str | None:
+    def blocker(self) -> str | None:
         """Say why the group cannot be acted on as a whole, if so."""
         if absent := self.absent:
             named = ("node " if len(absent) == 1 else "nodes ") + ", ".join(map(str, absent))
@@ -176,13 +176,14 @@ class GroupProbes:
         self._oom_kills = 0
 
     async def processes(self, seconds: float) -> seen.ProcessesSampled:
-        members = dict(self._members.present)
+        # Both are read now: a node that joins meanwhile must not look as if it had no processes.
+        members, absent = dict(self._members.present), self._members.absent
         own, *answers = await asyncio.gather(
             self._own.processes(),
             *(m.call(SampleProcesses(), seen.ProcessesSampled, seconds) for m in members.values()),
         )
         assert own
-        samples = dict.fromkeys(self._members.absent) | dict(zip(members, answers, strict=True))
+        samples = dict.fromkeys(absent) | dict(zip(members, answers, strict=True))
         processes, unseen, problems = list[seen.ProcessSample](), [], []
         for node, answer in sorted((samples | {0: own}).items()):
             sample = answer or seen.ProcessesSampled((), "its supervisor does not answer")

@@ -136,7 +136,7 @@ class GroupRuntime:
         clear_at = 0.0
         while True:
             # After a gap, a verdict waits for a fresh look at what the member has been doing.
-            if obstacle := self.members.obstacle():
+            if obstacle := self.members.blocker():
                 clear_at = time.monotonic() + HEARTBEAT + 2 * self._policy().probes.interval
             elif not self._listener:
                 clear_at = 0
@@ -160,7 +160,7 @@ class GroupRuntime:
             self._cleanup = asyncio.create_task(self._stop_members(self._quick_stop))
 
     async def _start_members(self, stopped: Mapping[int, Member]) -> seen.LaunchFailed | None:
-        if (obstacle := self.members.obstacle()) or stopped != self.members.present:
+        if (obstacle := self.members.blocker()) or stopped != self.members.present:
             reason = obstacle or "contact with a node was lost during the launch"
             return seen.LaunchFailed(CoreCause.NODE_LOST.value, reason)
         members, plan = list(stopped.values()), self._plan()

@@ -167,8 +167,8 @@ def answer_if_it_raises(action: Action) -> seen.Event | None:
     match action:
         case StartServer() | AttachServer():
             return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, "see the supervisor's log")
-        case StopServer() | RestoreOriginal():  # the next start ends whatever is left
-            return seen.ServerStopped()
+        case StopServer() | RestoreOriginal():
+            return seen.StopFailed()
         case GatherEvidence():
             return seen.EvidenceGathered()
         case PrepareRelaunch():

@@ -12,7 +12,7 @@ MASK = "***"  # stands for a secret
 MAX_NODES = 256
 NEEDS_A_GROUP = (
     "the server spans nodes, and one of them must not be restarted alone; "
-    "see docs/groups.md, or use --observe"
+    "see docs/multi-node.md, or use --observe"
 )
 NEEDS_HEADLESS = "only node 0's API server is watched, so the other nodes need --headless"
 _PIDS_PER_NODE = 10**7  # above the kernel's highest pid

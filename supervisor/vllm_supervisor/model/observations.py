@@ -153,6 +153,11 @@ class ServerStopped:
 
 
 @dataclass(frozen=True)
+class StopFailed:
+    """Our own code has raised an exception, so the server may still run."""
+
+
+@dataclass(frozen=True)
 class ConfigChanged:
     """vLLM's --config file has been edited, so the next launch is a new one."""
 
@@ -370,6 +375,7 @@ Event = (
     | HooksRan
     | EvidenceGathered
     | ServerStopped
+    | StopFailed
     | ConfigChanged
     | StopRequested
     | Discovered

@@ -11,7 +11,7 @@ from vllm_supervisor.model.diagnosis import Diagnosis, StartReport, Suggestion, 
 from vllm_supervisor.model.launch import Change
 from vllm_supervisor.model.states import Stage
 from vllm_supervisor.offline.launch import Start
-from vllm_supervisor.recover.ladder import open_rungs
+from vllm_supervisor.recover.ladder import applicable_remedies
 from vllm_supervisor.vllm.secrets import change_words
 
 
@@ -108,7 +108,9 @@ def _reason_without_cause(start: Start) -> str:
 def _with_cause(report: StartReport, diagnosis: Diagnosis, start: Start) -> StartReport:
     server, policy = start.server, start.server.policy
     cause = policy.treatment(diagnosis.cause, diagnosis.signature)
-    rungs = open_rungs(cause.ladder_at(diagnosis.stage), diagnosis.numbers, start.command, policy)
+    rungs = applicable_remedies(
+        cause.ladder_at(diagnosis.stage), diagnosis.numbers, start.command, policy
+    )
     shown = start.stalls.evidence if server.up_at is not None else [start.phase_line]
     evidence = tuple(replace(quote, text=server.clean(quote.text)) for quote in shown if quote)
     return replace(

@@ -8,7 +8,7 @@ from functools import partial
 
 from vllm_supervisor.detect.engine import EngineState, Stall
 from vllm_supervisor.detect.errors import ClassifiedLine, Origin, as_if_serving
-from vllm_supervisor.detect.output import STATISTICS_INTERVAL, note_name, take_in
+from vllm_supervisor.detect.output import STATISTICS_INTERVAL, apply_line, note_name
 from vllm_supervisor.detect.processes import whole_number
 from vllm_supervisor.detect.rules import Match, facts_of, first_match
 from vllm_supervisor.detect.state import ServerState
@@ -278,7 +278,7 @@ class Start:
         note_name(server, line)  # first, so that an error finds its engine
         if server.members is not members:
             self._learn_topology()
-        take_in(server, self.timeline.now, classified)
+        apply_line(server, self.timeline.now, classified)
         if "setting" in kinds:
             self._learn_topology()
         if server.up_at is None:

@@ -10,12 +10,12 @@ from vllm_supervisor.model.observations import Observation, Tick
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.history import adopt
-from vllm_supervisor.recover.stored import recalled
+from vllm_supervisor.recover.stored import with_secrets_restored
 from vllm_supervisor.vllm.secrets import launch_id
 
 
 def replay(recording: Recording, policy: Policy) -> Replayed:
-    """Up to the first verdict: what would have followed another action was never seen."""
+    """Replay up to the first verdict. What would have followed another action is unknown."""
     set_up = recording.set_up
     # The probes were sent when they were. Other timing would wait for answers that never come.
     timing = {k: v for k, v in set_up.probes.items() if k in type(policy.probes).model_fields}
@@ -54,7 +54,9 @@ def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
         for each in checkpoint.history.served
     )
     history = replace(checkpoint.history, launch_id=now, served=served)
-    target.history = adopt(recalled(history, target.command, target.policy), now, target.policy, at)
+    target.history = adopt(
+        with_secrets_restored(history, target.command, target.policy), now, target.policy, at
+    )
     if (server := target.server) is None:
         step(target, Observation(at, target.generation, Tick()))  # launches it
         return

@@ -47,7 +47,7 @@ def listening_at(pids: Sequence[int], endpoint: Endpoint) -> Endpoint | None:
     return None
 
 
-def with_whole_paths(process: VllmProcess, endpoint: Endpoint) -> Endpoint:
+def with_absolute_paths(process: VllmProcess, endpoint: Endpoint) -> Endpoint:
     """Make the endpoint's paths absolute, as the script may have changed directory."""
 
     def whole(path: str | None) -> str | None:

@@ -51,7 +51,7 @@ def adopt(history: History, launch_id: str, policy: Policy, now: float) -> Histo
     )
 
 
-def afresh(history: History) -> History:
+def reset_history(history: History) -> History:
     """Drop the remedies and refill the budget, but keep what is known of the server itself."""
     return replace(
         history, gave_up=None, recent_restarts=(), failed_starts=0, remedies=(), cases=()

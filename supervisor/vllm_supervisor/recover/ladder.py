@@ -95,7 +95,7 @@ def next_remedies(
     return NextRemedies((), case, tuple(dict.fromkeys(advice)))
 
 
-def open_rungs(
+def applicable_remedies(
     ladder: Iterable[str], numbers: Numbers, command: Command, policy: Policy
 ) -> Iterator[tuple[str, Change]]:
     """Yield the remedies that would change this launch, whether or not the policy allows them."""

@@ -28,7 +28,7 @@ _WORDS = re.compile(r"[\w*][^\s,;&)}]*(?: \w[^\s,;&)}]*)*")
 _NO_VALUE = {"None", "null", "True", "False", "true", "false"}
 
 
-def recalled(history: History, command: Command, policy: Policy) -> History:
+def with_secrets_restored(history: History, command: Command, policy: Policy) -> History:
     """Return a stored history with the present launch id and with its remedies' secrets.
 
     `command` is the user's own. A secret that the policy no longer has stays masked.

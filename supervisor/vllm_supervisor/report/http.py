@@ -1,10 +1,8 @@
 """The read-only HTTP interface.
 
-A target's status for those who have not been authenticated.
-
-A server's output can quote its clients, and our reasons quote that output. So no text is copied
-from the full status. It is written afresh, from states, numbers and the policy's own words. A field
-that is not named here keeps its default.
+Its callers are not authenticated. A server's output can quote its clients, and our reasons quote
+that output. So no text is copied from the full status. It is written anew, from states, numbers
+and the policy's own words. A field that is not named here keeps its default.
 """
 
 import re
@@ -80,7 +78,7 @@ def public_status(status: TargetStatus, target: Target) -> TargetStatus:
 
 
 def _reasons(status: TargetStatus, target: Target) -> list[str | None]:
-    """A suspension and the blockers come from runtimes, which never read the server's lines."""
+    """Suspensions and blockers are safe to quote: runtimes never read the server's lines."""
     if status.node and not any(node.in_contact for node in status.nodes):
         return ["no contact with the leader"]
     state = target.published.state if status.hold else status.state  # the one beneath a hold
@@ -93,7 +91,7 @@ def _reasons(status: TargetStatus, target: Target) -> list[str | None]:
 
 
 def _by_its_cause(state: State, status: TargetStatus, target: Target) -> str | None:
-    """A member of a group knows of the leader's verdict only the cause."""
+    """Word a reason from its cause, which is all that a group's member knows of a verdict."""
     cause = None
     phase = target.phase
     has_verdict = isinstance(phase, Running) and phase.verdict is not None
@@ -135,7 +133,7 @@ def _ranks_of_note(status: TargetStatus) -> list[str]:
 
 
 def _named(cause: str, policy: Policy) -> str:
-    """A reload may have removed it, and a member's policy may lack the leader's."""
+    """Look it up in the policy. A reload may have removed it, or it may be the leader's."""
     return (
         f"{cause}: {policy.causes[cause].summary.rstrip('.')}" if cause in policy.causes else cause
     )

@@ -1,4 +1,4 @@
-"""Prometheus metrics, worked out at the time of the scrape. docs/metrics.md lists them.
+"""Prometheus metrics, worked out at the time of the scrape. docs/runbook.md lists them.
 
 Labels hold only a target's name, ids from its policy, fixed words and the numbers of ranks and
 engines. Times are ages, so that a rule does not depend on two clocks agreeing.

@@ -91,7 +91,7 @@ class OutputWriter:
         return max(size - int.from_bytes(unread, sys.byteorder), select.PIPE_BUF)
 
 
-class Labelled:
+class LabelledWriter:
     """Writes whole lines, each after a server's name, to a writer that servers share."""
 
     LONGEST = 2**16  # bytes of a line that are held back; a longer one is broken
@@ -108,7 +108,7 @@ class Labelled:
         self._writer.write(b"".join(self._label + line + b"\n" for line in lines))
 
 
-Sink = OutputWriter | Labelled
+Sink = OutputWriter | LabelledWriter
 
 
 def standard_writers() -> tuple[OutputWriter, OutputWriter]:

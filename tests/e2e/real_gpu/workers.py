@@ -62,7 +62,7 @@ async def watch(pid, count, may_pause=False):
                 Source(p): ServerProcess(Source(p), Role.WORKER if p == pid else Role.HELPER, 0, 0)
                 for p in after
             }
-            signs = signs_of_work(before, after, now - then, members, peaks, POLICY)
+            signs = signs_of_work(before, after, now - then, members, peaks, POLICY, starting=False)
             cores = (after[pid].cpu_seconds - before[pid].cpu_seconds) / (now - then)
             position = threads and position_of(threads, POLICY.frames)
             looks.append(Look(position, tuple(text for _, text in signs), cores))

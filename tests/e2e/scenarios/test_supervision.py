@@ -75,7 +75,9 @@ def test_secrets_are_used_and_appear_in_nothing_that_we_write(tmp_path):
         engine.parent().kill()
         incident = daemon.wait_for_incident(1, "recovered")
         assert [p["status"] for p in incident["processes"] if p["role"] == "frontend"] == ["ended"]
-        assert "'api_key': ***" in str(incident["processes"])
+        assert any(
+            "'api_key': '***'" in line for p in incident["processes"] for line in p["last_lines"]
+        )
         with socket.create_connection(("127.0.0.1", daemon.listen)) as careless:
             careless.sendall(f"GET / HTTP/1.1\r\nAuthorization: Bearer {key}\r\r\n\r\n".encode())
             careless.recv(100)

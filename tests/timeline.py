@@ -158,10 +158,10 @@ class Server:
                 return seen.StacksSampled({}, dict.fromkeys(pids, "permission denied"))
             case do.SampleGpus():
                 return seen.GpusSampled((), "no driver")
-            case do.CheckHold() if self.processes[ENGINE].stopped:
-                return seen.HoldChecked(None, silent=True) if age >= 5 else None
-            case do.CheckHold():
-                return seen.HoldChecked(self.paused)
+            case do.CheckPaused() if self.processes[ENGINE].stopped:
+                return seen.PauseChecked(None, silent=True) if age >= 5 else None
+            case do.CheckPaused():
+                return seen.PauseChecked(self.paused)
             case do.Scrape():
                 return self._scraped(age)
             case do.SendCanary():
@@ -321,7 +321,7 @@ class World:
                 else:
                     self.server = None
                 return seen.ServerStopped(self.survivors)
-        return self.server.answer(action, age) if self.server else seen.HoldChecked(None)
+        return self.server.answer(action, age) if self.server else seen.PauseChecked(None)
 
 
 SETTINGS = {"image": "sha256:new", "shm_size": str(64 * 2**20), "ipc": "private"}

@@ -24,7 +24,7 @@ from vllm_supervisor.model.observations import (
     CanaryReturned,
     EngineMetrics,
     FlagsFound,
-    HoldChecked,
+    PauseChecked,
     Printed,
     Reach,
     Reply,
@@ -159,7 +159,7 @@ def faults_and_waits():
 
 def test_a_fault_tolerant_engine_waits_for_its_orchestrator():
     world = faults_and_waits()
-    world.feed(HoldChecked(False))  # it is not paused, and the wait goes on all the same
+    world.feed(PauseChecked(False))  # it is not paused, and the wait goes on all the same
     assert not world.run(235).incidents
     assert (world.status.ready, world.status.reason) == (False, "it waits for the orchestrator")
     world.server.say("[FT] Engine 0 status -> HEALTHY")

@@ -159,7 +159,7 @@ def test_in_v0_the_parent_of_the_workers_is_rank_0():
     ],
 )
 def test_start_up_phases(text, phase):
-    assert view_of("", [f"{INFO} {text}"]).phase == phase
+    assert view_of("", [f"{INFO} {text}"]).startup_step == phase
 
 
 @pytest.mark.parametrize(

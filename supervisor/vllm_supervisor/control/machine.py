@@ -22,7 +22,7 @@ from vllm_supervisor.control.phases import (
     Restart,
     Running,
     RunningHooks,
-    Stopped,
+    StoppedByOthers,
     Stopping,
     Verdict,
     is_edge,
@@ -44,7 +44,7 @@ from vllm_supervisor.vllm.command import Command
 
 Event = seen.Event | Reloaded
 _ServerEnded = seen.Exited | seen.NodeEnded | seen.Vanished
-_NoServer = Pending | Backoff | RunningHooks | GaveUp | Stopped
+_NoServer = Pending | Backoff | RunningHooks | GaveUp | StoppedByOthers
 # A finding is recorded once it has been read. The others hold secrets, or are not evidence.
 _NOT_RECORDED = (
     seen.Finding
@@ -153,7 +153,7 @@ def _react(target: Target, event: Event, now: float) -> Actions:
             if not is_busy or (isinstance(phase, Launching) and answers_start):
                 yield from incidents.note_takeover(target, now)
                 target.requests.restart = None
-                yield from _move(target, Stopped(reason), now)
+                yield from _move(target, StoppedByOthers(reason), now)
         case _, seen.Blocked(blocker, reason):
             target.blockers.pop(blocker, None)
             target.blockers |= {blocker: reason} if reason else {}
@@ -185,7 +185,7 @@ def _tick(target: Target, now: float) -> Actions:
         yield from _begin(target, now)
     elif target.requests.reset:
         yield from _reset(target, now)
-    elif target.requests.restart is not None and not isinstance(phase, Stopped):
+    elif target.requests.restart is not None and not isinstance(phase, StoppedByOthers):
         yield from _restart(target, "restart by the operator", target.requests.restart, now)
     elif isinstance(phase, Running | Draining):
         yield from _watch(target, phase, gap, now)
@@ -355,7 +355,7 @@ def _collected(
 def _observed_end(target: Target, verdict: Verdict, now: float) -> Actions:
     """Whoever else looks after the server must find things as they would be without us."""
     if target.attached:
-        yield from _move(target, Stopped(verdict.restart.reason), now)
+        yield from _move(target, StoppedByOthers(verdict.restart.reason), now)
         return
     yield from _move(target, GaveUp(replace(verdict.restart, gave_up=True), None), now)
     if target.requests.stop_signal:
@@ -371,7 +371,7 @@ def _observed_end(target: Target, verdict: Verdict, now: float) -> Actions:
 def _stop(
     target: Target,
     order: do.StopServer | do.RestoreOriginal,
-    then: Restart | Stopped | None,
+    then: Restart | StoppedByOthers | None,
     now: float,
     *,
     is_last_try: bool = False,
@@ -401,11 +401,11 @@ def _stop_after_verdict(target: Target, restart: Restart, now: float) -> Actions
     yield from _stop(target, order, restart, now)
 
 
-def _stopped(target: Target, then: Restart | Stopped | None, now: float) -> Actions:
+def _stopped(target: Target, then: Restart | StoppedByOthers | None, now: float) -> Actions:
     """No server runs now."""
     if then is None or target.is_ending_its_server:
         yield from _finish(target, Ending.REQUESTED, now)
-    elif isinstance(then, Stopped):
+    elif isinstance(then, StoppedByOthers):
         yield from _move(target, then, now)
     elif not then.gave_up:
         yield from _move(target, Backoff(then, now + (then.pause or 0)), now)
@@ -470,7 +470,7 @@ def _reset(target: Target, now: float) -> Actions:
     if requests.runs_as_given(target):
         return
     yield from incidents.close_incident(target, Outcome.INTERRUPTED, now)
-    if isinstance(target.phase, Stopped):  # by the operator, so it stays stopped
+    if isinstance(target.phase, StoppedByOthers):  # by the operator, so it stays stopped
         yield from _stop(target, do.RestoreOriginal(), target.phase, now)
     else:
         yield from _restart(target, "reset by the operator", target.policy.stop.drain, now, before)
@@ -548,7 +548,7 @@ def _discovered(target: Target, event: seen.Discovered, now: float) -> Actions:
         if event.running and not (isinstance(phase, RunningHooks) and phase.hooks):
             yield from _launch(target, restart, now)
     elif event.running or (
-        isinstance(phase, Pending | Stopped) and seen.Blocker.GROUP not in target.blockers
+        isinstance(phase, Pending | StoppedByOthers) and seen.Blocker.GROUP not in target.blockers
     ):
         found = yield from launches.adopt_discovered(target, event, now)
         yield from _launch(target, None, now, found)

@@ -66,7 +66,8 @@ class Instance:
     has_served: bool = False
     is_in_history: bool = False  # as a launch that has served
     probes_sent_at: dict[type, float] = field(default_factory=dict)  # by the type of their action
-    probes_due_by: dict[type | int, float] = field(default_factory=dict)  # or a canary's engine
+    # When an unanswered probe counts as lost: by the type of its action, or by a canary's engine.
+    probes_due_by: dict[type | int, float] = field(default_factory=dict)
     companion_causes: set[tuple[str, str]] = field(default_factory=set)  # (log, cause), announced
 
 
@@ -121,7 +122,7 @@ class Collecting:
 
 
 @dataclass(frozen=True)
-class Stopped:
+class StoppedByOthers:
     """Somebody else has stopped the server, and it is not for us to start it."""
 
     reason: str
@@ -133,7 +134,7 @@ class Stopping:
 
     instance: Instance | None
     order: StopServer | RestoreOriginal
-    then: Restart | Stopped | None  # None if the supervisor is to exit
+    then: Restart | StoppedByOthers | None  # None if the supervisor is to exit
     is_last_try: bool = False
 
 
@@ -179,7 +180,7 @@ Phase = (
     | Backoff
     | RunningHooks
     | GaveUp
-    | Stopped
+    | StoppedByOthers
     | Done
 )
 
@@ -192,34 +193,34 @@ EDGES: dict[type[Phase], dict[type[Phase], str]] = {
     Launching: {
         Running: "it has started",
         Backoff: "it cannot be started",
-        GaveUp: "it cannot be started, once too often",
-        Stopping: "no answer by the deadline, or a stop signal",
+        GaveUp: "it cannot be started, too often or under `--observe`",
+        Stopping: "the deadline, a second stop signal, or we give up on an attached server",
     },
     Running: {
-        Collecting: "it hangs or exits",
+        Collecting: "it exits, or it hangs and is not only observed",
         Exited: "it exits during a hold",
         Draining: "restart or reset",
-        Stopping: "a stop signal, a restart with nothing to drain, or a held verdict is due",
+        Stopping: "a stop signal, a restart with nothing to drain, or a verdict outlasts a hold",
         Launching: "a container's restart with nothing to drain",
-        GaveUp: "an observed command ends after its verdict",
+        GaveUp: "a server that we launched under `--observe` ends after its verdict",
     },
     Draining: {
-        Stopping: "it is idle, the time is up, or a stop signal",
-        Launching: "a container is idle, or its time is up",
+        Stopping: "it is idle or stalled, the time is up, or a stop signal",
+        Launching: "a container is idle or stalled, or the time is up",
         Running: "a hold calls it off, or the runtime is away",
         Collecting: "it exits",
         Exited: "it exits during a hold",
     },
     Exited: {
         Collecting: "the hold ends",
-        Stopping: "restart, reset, a stop signal, or a held verdict is due",
-        Launching: "a container is restarted",
+        Stopping: "restart, reset, a stop signal, or the hold ends after a verdict",
+        Launching: "we or others restart its container",
     },
     Collecting: {
         Stopping: "the evidence is in, or the deadline",
         Running: "a hold has begun",
         Exited: "a hold has begun, and it has exited",
-        GaveUp: "an observed command has ended",
+        GaveUp: "a server that we launched under `--observe` has ended",
     },
     Stopping: {
         Backoff: "it has stopped",
@@ -227,23 +228,23 @@ EDGES: dict[type[Phase], dict[type[Phase], str]] = {
     },
     Backoff: {
         RunningHooks: "the pause is over, and there are hooks",
-        Launching: "the pause is over",
+        Launching: "the pause is over, or somebody else starts it",
     },
     RunningHooks: {Launching: "they have run, or the deadline"},
     GaveUp: {
         RunningHooks: "the next attempt is due, and there are hooks",
-        Launching: "the next attempt is due",
+        Launching: "the next attempt is due, or somebody else starts it",
         Backoff: "restart or reset",
     },
-    Stopped: {Launching: "somebody starts it", Stopping: "reset"},
+    StoppedByOthers: {Launching: "somebody starts it", Stopping: "reset, to put the original back"},
     Done: {},
 }
 
-# These can follow any phase but Done.
+# These come from outside, and so are allowed after any phase but Done.
 EDGES_FROM_ANY: dict[type[Phase], str] = {
-    Stopped: "somebody else stops the server",
-    Pending: "a server is found that needs a group",
-    Done: "the supervisor is told to stop, or the launch cannot work",
+    StoppedByOthers: "somebody else stops the server, or it ends while we only observe it",
+    Pending: "a server is found that spans more nodes than we supervise",
+    Done: "we are told to stop, the launch cannot work, or an observed command has ended",
 }
 
 

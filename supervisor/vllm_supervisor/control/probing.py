@@ -14,7 +14,7 @@ from vllm_supervisor.detect.update import observe
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import (
     Announce,
-    CheckHold,
+    CheckPaused,
     ProbeAction,
     SampleGpus,
     SampleProcesses,
@@ -29,12 +29,13 @@ from vllm_supervisor.model.status import ProbeStatus
 
 _RETRY_STACKS = 60  # seconds
 _LOST_AFTER = 6  # times probes.timeout; every probe has a shorter limit of its own
+_OPTIONAL_PROBES = {Probe.GPUS}  # detection does without them, so their absence is no warning
 _ANSWERS: dict[type, type] = {
     seen.ProcessesSampled: SampleProcesses,
     seen.StacksSampled: SampleStacks,
     seen.GpusSampled: SampleGpus,
     seen.Scraped: Scrape,
-    seen.HoldChecked: CheckHold,
+    seen.PauseChecked: CheckPaused,
 }
 
 
@@ -46,7 +47,7 @@ def receive(target: Target, instance: Instance, finding: seen.Finding, now: floa
     if isinstance(finding, seen.CanaryReturned):
         instance.probes_due_by.pop(finding.engine, None)
         _note_canary(target, server, finding, now)
-    probes, phase, warnings = dict(server.probes), server.phase, server.shm_warning_count
+    probes, phase, warnings = dict(server.probes), server.startup_step, server.shm_warning_count
     kept = observe(server, now, finding)
     if isinstance(finding, seen.Printed):
         target.counters.shm_warnings += server.shm_warning_count - warnings
@@ -60,13 +61,15 @@ def receive(target: Target, instance: Instance, finding: seen.Finding, now: floa
         target.history = replace(target.history, version=server.version)
     if server.shared_ray not in (None, target.history.shared_ray):
         target.history = replace(target.history, shared_ray=bool(server.shared_ray))
-    if server.phase and server.phase != phase:
-        yield Announce("phase", f"start-up is at {server.phase}", details={"phase": server.phase})
+    if server.startup_step and server.startup_step != phase:
+        yield Announce(
+            "phase", f"start-up is at {server.startup_step}", details={"phase": server.startup_step}
+        )
     for probe, status in server.probes.items():
         worked = probes[probe].working if probe in probes else True
         if status.working != worked:
             problem = f"unavailable: {status.problem}" if status.problem else "working again"
-            needed = status.problem and probe is not Probe.GPUS
+            needed = status.problem and probe not in _OPTIONAL_PROBES
             yield Announce("probe", problem, "warning" if needed else "info", {"probe": probe})
 
 
@@ -117,8 +120,8 @@ def send_probes(
     ]
     if server.has_http:
         wanted.append((Scrape(), timing.interval))
-    if server.held:
-        wanted.append((CheckHold(), timing.interval))
+    if server.paused:
+        wanted.append((CheckPaused(), timing.interval))
     if pids := _stacks_wanted(server, engines, instance.probes_sent_at.get(SampleStacks, 0), now):
         wanted.append((SampleStacks(pids), timing.interval))
     for action, interval in wanted:
@@ -129,7 +132,7 @@ def send_probes(
             instance.probes_due_by[kind] = now + _LOST_AFTER * timing.timeout
             instance.probes_sent_at[kind] = now
             yield action
-    if server.up_at is not None and not server.held and not isinstance(target.phase, Draining):
+    if server.up_at is not None and not server.paused and not isinstance(target.phase, Draining):
         yield from _send_canaries(instance, target.history.canary, now)
 
 
@@ -178,12 +181,12 @@ def cut_recording(target: Target, instance: Instance, now: float) -> None:
     at_rest = target.published.state in (State.SERVING, State.HELD)
     calm = at_rest and all(_is_calm(server, engine, now) for engine in server.engines.values())
     if calm or recorder.needs_cut:
-        recorder.cut(now, Checkpoint(target.history, server.line_count, server.held, calm))
+        recorder.cut(now, Checkpoint(target.history, server.line_count, server.paused, calm))
 
 
 def _is_calm(server: ServerState, engine: EngineState, now: float) -> bool:
     quiet = now - engine.advanced_at <= server.policy.probes.canary_after
     unasked = engine.asked_at is None and engine.canary_reply is Reply.UNAVAILABLE
-    settled = (quiet or server.held or unasked) and engine.canary_sent_at is None
+    settled = (quiet or server.paused or unasked) and engine.canary_sent_at is None
     settled &= engine.failing is None and engine.stall.cache_fell is None
     return settled and not any(error.alarming for error in engine.errors)

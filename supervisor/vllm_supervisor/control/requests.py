@@ -109,7 +109,9 @@ def may_have_requests(target: Target) -> bool:
     """Whether requests could finish. In a stall or a pause there is nothing to wait for."""
     match target.phase:
         case Running(instance, verdict=None) | Draining(instance):
-            return instance.has_served and not instance.judgement.doubt and not instance.server.held
+            return (
+                instance.has_served and not instance.judgement.doubt and not instance.server.paused
+            )
     return False
 
 

@@ -155,13 +155,13 @@ def _note_first_service(target: Target, instance: Instance, now: float) -> None:
         has_tokens = engine.last_token_at is not None and reply is not Reply.FAILED
         return reply is Reply.ANSWERED or has_tokens
 
-    if not instance.has_served and server.up_at is not None and not server.held:
+    if not instance.has_served and server.up_at is not None and not server.paused:
         instance.has_served = all(map(serves, server.engines.values()))
 
 
 def _health(target: Target, instance: Instance, engines: Sequence[Facts]) -> tuple[State, str]:
     server, doubt = instance.server, instance.judgement.doubt
-    if server.held:
+    if server.paused:
         why = f"it {waits_for(server.awaited[0])}" if server.awaited else "vLLM is paused or asleep"
         return State.HELD, why
     if server.unreachable:

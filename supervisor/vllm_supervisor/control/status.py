@@ -51,7 +51,7 @@ def _public_state(target: Target) -> tuple[State, str]:
             return State.SUSPECT, reason
         case phases.Draining(instance, restart):
             return State.RECOVERING, f"{restart.reason}; draining, {requests_left(instance.server)}"
-        case phases.Stopped(reason) | phases.Stopping(then=phases.Stopped(reason)):
+        case phases.StoppedByOthers(reason) | phases.Stopping(then=phases.StoppedByOthers(reason)):
             return State.STOPPED, reason
     if plan := target.restart:
         return State.FAILED if plan.gave_up else State.RECOVERING, plan.reason
@@ -137,8 +137,8 @@ def _with_server(
         status,
         busy_since=target.published.reason_since if is_explained else None,
         starting_since=server.launched_at if is_starting else None,
-        phase=server.phase,
-        phase_since=server.phase_since if server.phase else None,
+        phase=server.startup_step,
+        phase_since=server.startup_step_since if server.startup_step else None,
         pid=instance.pid or server.top or None,
         engines=tuple(
             EngineStatus(engine.index, engine.worked_at or server.launched_at, engine.requests)

@@ -67,9 +67,9 @@ class Connection:
                 await self.search((await self._runtime.processes()).processes)
         return scraped
 
-    async def check_hold(self) -> seen.HoldChecked:
+    async def check_paused(self) -> seen.PauseChecked:
         self._canary.policy = self._target.policy
-        return await self._canary.check_hold()
+        return await self._canary.check_paused()
 
     async def send_canary(self, order: SendCanary) -> seen.CanaryReturned:
         self._canary.policy = self._target.policy

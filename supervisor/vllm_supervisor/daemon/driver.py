@@ -239,8 +239,8 @@ class Driver:
                 return self._gpus.sample(timeout)
             case do.Scrape():
                 return self._http.scrape()
-            case do.CheckHold():
-                return self._http.check_hold()
+            case do.CheckPaused():
+                return self._http.check_paused()
             case do.SendCanary():
                 return self._http.send_canary(action)
             case _:

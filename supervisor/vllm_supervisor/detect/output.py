@@ -225,7 +225,7 @@ def _note_pause(server: ServerState, at: float, kind: str, name: str) -> None:
     if kind == "release" and server.awaited:  # the server has recovered from its ranks' errors
         for engine in server.engines.values():
             engine.errors.clear()
-    server.set_held(at, kind in ("hold", "wait"))
+    server.set_paused(at, kind in ("hold", "wait"))
     if kind == "wait":
         server.awaited = name, at
 
@@ -248,8 +248,8 @@ def _note_rank(server: ServerState, source: Source, groups: Mapping[str, str]) -
 
 
 def _enter_phase(server: ServerState, at: float, line: Line, phase: str) -> None:
-    if phase != server.phase:
-        server.phase, server.phase_since = phase, at
+    if phase != server.startup_step:
+        server.startup_step, server.startup_step_since = phase, at
     _note_new_line(server, at, line, line.text)
     number = list(server.policy.phases).index(phase) + 1
     if server.address_is_guess and number == len(server.policy.phases):
@@ -273,7 +273,9 @@ def _note_shm_warning(server: ServerState, at: float, line: Line) -> None:
     server.shm_warning_count += 1
     for engine in server.engines_of(server.author(line)):
         # An engine warns only while it waits for a step. Old workers also warn when idle.
-        if server.held or (server.pending_since(engine) is None and not _from_engine(server, line)):
+        if server.paused or (
+            server.pending_since(engine) is None and not _from_engine(server, line)
+        ):
             continue
         warnings = engine.stall.shm_warnings.setdefault(line.source, [])
         if warnings and server.up_at is not None and at - warnings[-1][0] > _WARNINGS_IN_A_ROW:

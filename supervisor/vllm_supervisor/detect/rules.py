@@ -128,17 +128,17 @@ def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
     """Work out which facts are true of an engine, and for how long."""
     # A stall counts only as far as the counters have confirmed it.
     until = engine.metrics_at if engine.metrics_fresh else now
-    since = {} if server.held else _true_since(server, engine)
+    since = {} if server.paused else _true_since(server, engine)
     warnings = max(engine.stall.shm_warnings.values(), key=len, default=[])
     seconds = {
         name: until - max(at, engine.advanced_at) for name, at in since.items() if at is not None
     }
-    if engine.failing and not server.held:
+    if engine.failing and not server.paused:
         seconds["canary_failing_for"] = engine.failing.last_at - engine.failing.first_at
     return Facts(
         engine=engine,
         state=Stage.STARTING if server.up_at is None else engine.stage,
-        phase=server.phase,
+        phase=server.startup_step,
         seconds=seconds,
         shm_warnings=tuple(quote for at, quote in warnings if at <= until),
         has_stacks=_has_stacks(server, engine, now),

@@ -68,14 +68,14 @@ class ServerState:
     script: Command | None = None  # the wrapper script, once vLLM's command is found behind it
     least_patience: float = 0  # seconds of stall to allow, as its flags make it slow
     engine_limit: int = MAX_ENGINES  # engines from this index on were removed, but keep metrics
-    held: bool = False  # vLLM is asleep, paused or waiting on purpose
+    paused: bool = False  # vLLM is asleep, paused or waiting on purpose
     awaited: tuple[str, float] | None = None  # what an engine has said it waits for, and when
-    hold_confirmed_at: float = 0
+    pause_confirmed_at: float = 0
     probes: dict[Probe, ProbeStatus] = field(default_factory=dict)
 
     # From the output.
-    phase: str | None = None
-    phase_since: float = 0
+    startup_step: str | None = None  # shown as `phase`, one of the policy's `phases`
+    startup_step_since: float = 0
     furthest_phase: int = 0
     phase_count: int = 0  # how often the furthest phase has changed
     listening_at: float | None = None  # when it said, or was seen, to be listening
@@ -156,7 +156,7 @@ class ServerState:
 
         Nothing is expected while vLLM sleeps, or while a start may be waiting for other nodes.
         """
-        if self.held or (self.topology.nodes > self.nodes_in_sight and self.up_at is None):
+        if self.paused or (self.topology.nodes > self.nodes_in_sight and self.up_at is None):
             return None
         since = engine.advanced_at if self.up_at is None else engine.pending_since
         if since is not None and not self.unreachable:
@@ -249,7 +249,7 @@ class ServerState:
         self.has_own_workers |= any(self.processes[m.pid].parent in self.processes for m in workers)
 
     def restart_clocks(self, at: float) -> None:
-        self.responded_at = self.hold_confirmed_at = at
+        self.responded_at = self.pause_confirmed_at = at
         for engine in self.engines.values():
             engine.restart_clocks(at)
             engine.failing = None
@@ -266,10 +266,10 @@ class ServerState:
             self.engine_limit = engines
             self.engines = {index: e for index, e in self.engines.items() if index < engines}
 
-    def set_held(self, at: float, held: bool) -> None:
-        self.awaited = self.awaited if held else None
-        if held != self.held:
-            self.held = held
+    def set_paused(self, at: float, paused: bool) -> None:
+        self.awaited = self.awaited if paused else None
+        if paused != self.paused:
+            self.paused = paused
             self.restart_clocks(at)
 
     def note_oom_kills(self, at: float, count: int | None) -> None:

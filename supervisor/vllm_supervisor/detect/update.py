@@ -18,7 +18,7 @@ from vllm_supervisor.model.observations import (
     Finding,
     FlagsFound,
     GpusSampled,
-    HoldChecked,
+    PauseChecked,
     Printed,
     ProcessesSampled,
     ProcessSample,
@@ -68,8 +68,8 @@ def observe(server: ServerState, at: float, finding: Finding) -> Finding:
             _note_scrape(server, at, finding)
         case CanaryReturned():
             _note_canary(server, at, finding)
-        case HoldChecked():
-            _note_hold(server, at, finding)
+        case PauseChecked():
+            _note_pause(server, at, finding)
         case GpusSampled(_, problem):
             _note_probe(server, Probe.GPUS, problem)
     return finding
@@ -225,20 +225,20 @@ def _note_scrape(server: ServerState, at: float, scrape: Scraped) -> None:
             server.broke_off_at = at
         engine.note_metrics(at, after)
     if _asleep(server) != was_asleep:
-        server.set_held(at, not was_asleep)
+        server.set_paused(at, not was_asleep)
 
 
-def _note_hold(server: ServerState, at: float, check: HoldChecked) -> None:
+def _note_pause(server: ServerState, at: float, check: PauseChecked) -> None:
     """Apply a check for sleep or pause. Silence ends the state, so that it cannot hide a hang."""
     if server.awaited:  # only the log shows such a wait, and vLLM's routes do not
-        server.set_held(at, at - server.awaited[1] < server.policy.probes.longest_wait)
+        server.set_paused(at, at - server.awaited[1] < server.policy.probes.longest_wait)
         return
     if not check.silent:
-        server.hold_confirmed_at = at
+        server.pause_confirmed_at = at
     if check.held is not None:
-        server.set_held(at, check.held)
-    elif at - server.hold_confirmed_at >= server.policy.probes.hold_silence:
-        server.set_held(at, False)
+        server.set_paused(at, check.held)
+    elif at - server.pause_confirmed_at >= server.policy.probes.hold_silence:
+        server.set_paused(at, False)
 
 
 def _asleep(server: ServerState) -> bool:
@@ -246,7 +246,7 @@ def _asleep(server: ServerState) -> bool:
 
 
 def _come_up(server: ServerState, at: float) -> None:
-    server.up_at, server.phase = at, None
+    server.up_at, server.startup_step = at, None
     server.gone.clear()
     server.line_shapes.clear()
     for engine in server.engines.values():
@@ -267,7 +267,7 @@ def _note_canary(server: ServerState, at: float, canary: CanaryReturned) -> None
     sure = len(server.engines) == 1 or not engine.metrics_fresh
     engine.canary_returned(at, canary, surely_this_engine=sure)
     if canary.reply is Reply.HELD:
-        server.set_held(at, True)
+        server.set_paused(at, True)
     elif canary.reply is not Reply.UNANSWERED:
         server.responded_at = at
         _note_probe(server, Probe.CANARY, None if canary.reply is Reply.ANSWERED else canary.detail)

@@ -67,8 +67,8 @@ class Scrape:
 
 
 @dataclass(frozen=True)
-class CheckHold:
-    """Answered by HoldChecked."""
+class CheckPaused:
+    """Ask vLLM whether it is paused or asleep. Answered by PauseChecked."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Finish:
     ending: Ending
 
 
-ProbeAction = SampleProcesses | SampleStacks | SampleGpus | Scrape | CheckHold | SendCanary
+ProbeAction = SampleProcesses | SampleStacks | SampleGpus | Scrape | CheckPaused | SendCanary
 Action = (
     ProbeAction
     | GatherEvidence
@@ -181,8 +181,8 @@ def answer_if_it_raises(action: Action) -> seen.Event | None:
             return seen.GpusSampled((), problem)
         case Scrape():
             return seen.Scraped(seen.Reach.ANSWERED, problem=problem)
-        case CheckHold():
-            return seen.HoldChecked(None)
+        case CheckPaused():
+            return seen.PauseChecked(None)
         case SendCanary(engine):
             return seen.CanaryReturned(engine, seen.Reply.UNAVAILABLE, problem)
     return None

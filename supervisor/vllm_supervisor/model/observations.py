@@ -38,7 +38,7 @@ class StoppedExternally:
     """No server runs, and it is not for us to start one."""
 
     reason: str
-    answers_start: bool = False
+    answers_start: bool = False  # it is the reply to our StartServer
 
 
 @dataclass(frozen=True)
@@ -287,7 +287,7 @@ class CanaryReturned:
 
 
 @dataclass(frozen=True)
-class HoldChecked:
+class PauseChecked:
     """Whether the server says that it is paused or asleep; None if it does not say."""
 
     held: bool | None
@@ -358,7 +358,7 @@ Finding = (
     | StacksSampled
     | Scraped
     | CanaryReturned
-    | HoldChecked
+    | PauseChecked
     | GpusSampled
 )
 Request = HoldRequested | ResumeRequested | RestartRequested | ResetRequested

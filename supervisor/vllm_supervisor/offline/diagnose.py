@@ -101,7 +101,7 @@ def _reason_without_cause(start: Start) -> str:
         return f"the server {did}, and {'was asked to stop' if stopped else 'nothing failed'}"
     if not start.saw_start_up:
         return "these lines show neither a failure nor a server at work"
-    where = f" ({server.phase})" if server.phase else ""
+    where = f" ({server.startup_step})" if server.startup_step else ""
     return f"{'it was asked to stop' if stopped else 'the log ends'} during start-up{where}"
 
 

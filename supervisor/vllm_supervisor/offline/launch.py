@@ -100,7 +100,7 @@ class StallTracker:
         return match if lasts else None
 
     def note_tokens(self, engine: EngineState, now: float) -> None:
-        self._server.set_held(now, False)
+        self._server.set_paused(now, False)
         engine.busy_since, self.evidence = None, []
 
     def note_no_tokens(
@@ -292,9 +292,9 @@ class Start:
         line, kinds = classified.line, classified.kinds
         if (line.level == "INFO" and line.place) or "phase" in kinds or "progress_bar" in kinds:
             self.latest.ordinary = number
-        if "phase" in kinds and self.server.phase:
+        if "phase" in kinds and self.server.startup_step:
             self.phase_line = Quote(number, line.text)
-            self.timeline.enter(self.server.phase, number)
+            self.timeline.enter(self.server.startup_step, number)
 
     def _interpret(self, kind: str, name: str, groups: Mapping[str, str], quote: Quote) -> None:
         server, now = self.server, self.timeline.now

@@ -153,7 +153,7 @@ def _begins_new_start(start: Start, classified: ClassifiedLine) -> bool:
     ended = start.is_over or server.up_at is not None
     if "start" in kinds:
         erred = any(engine.errors for engine in server.engines.values())
-        past_launch = server.phase not in (None, next(iter(server.policy.phases), None))
+        past_launch = server.startup_step not in (None, next(iter(server.policy.phases), None))
         return ended or erred or past_launch or kinds["start"] in start.openings
     if "engine_start" in kinds:  # one for each engine of a start
         again = classified.line.name in start.engines_started and (

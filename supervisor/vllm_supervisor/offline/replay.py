@@ -61,7 +61,7 @@ def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
         step(target, Observation(at, target.generation, Tick()))  # launches it
         return
     target.ticked_at = None
-    server.line_count, server.held = checkpoint.line_count, checkpoint.held
+    server.line_count, server.paused = checkpoint.line_count, checkpoint.held
     for engine in server.engines.values():
         engine.canary_sent_at = None
     server.restart_clocks(at)

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from aiohttp import FormData
 
 from vllm_supervisor.model.actions import SendCanary
-from vllm_supervisor.model.observations import CanaryReturned, HoldChecked, Reply
+from vllm_supervisor.model.observations import CanaryReturned, PauseChecked, Reply
 from vllm_supervisor.policy.grammar import Canary
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.http import Client, NoResponse
@@ -44,12 +44,12 @@ class CanarySender:
             detail, has_worked = str(error) or "timed out", self._proven(order) is not None
             return CanaryReturned(order.engine, Reply.UNANSWERED, detail, has_worked=has_worked)
 
-    async def check_hold(self) -> HoldChecked:
+    async def check_paused(self) -> PauseChecked:
         try:
             async with asyncio.timeout(self.policy.probes.timeout):
-                return HoldChecked(await self._is_held())
+                return PauseChecked(await self._is_held())
         except (TimeoutError, NoResponse):
-            return HoldChecked(None, silent=True)
+            return PauseChecked(None, silent=True)
 
     async def _is_held(self) -> bool | None:
         """Whether vLLM is asleep or paused. These routes pass through the engine and hang too."""
@@ -78,7 +78,7 @@ class CanarySender:
         """Return once vLLM is paused. A pause after the canary was sent would look like a hang."""
         while True:
             await asyncio.sleep(self.policy.probes.interval)
-            if (await self.check_hold()).held:
+            if (await self.check_paused()).held:
                 return CanaryReturned(order.engine, Reply.HELD)
 
     async def _ask(self, order: SendCanary) -> CanaryReturned:

@@ -27,6 +27,7 @@ _TAGS = {kind: kind.__name__ for kind in (Checkpoint, Unkept, *get_args(seen.Eve
     seen.StoppedExternally: "Left",
     seen.EarlierOutput: "Recalled",
     seen.Blocked: "Deferred",
+    seen.PauseChecked: "HoldChecked",
 }
 _KINDS = {tag: kind for kind, tag in _TAGS.items()}
 # Kept in `PRAGMA application_id`, so the schema version is unchanged. Raise it when more is masked.

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.timeline import WORKER, Attached, World
+from tests.timeline import LAUNCH, WORKER, Attached, World
 from tools import lifecycle_diagram
 from vllm_supervisor.control.phases import Collecting, GaveUp
 from vllm_supervisor.model import actions as do
@@ -60,6 +60,31 @@ def test_one_that_is_cured_just_before_the_resume_gets_to_show_it():
     world.server.cure()
     world.feed(seen.ResumeRequested())
     assert (world.run(60).stops, world.status.state) == ([], "serving")
+
+
+def test_a_canary_whose_answer_was_dropped_with_the_verdict_is_sent_again():
+    world = after_a_verdict(World("-tp 2 --disable-log-stats"))
+    world.server.cure()
+    world.run(2).feed(seen.HoldRequested(120))
+    world.feed(seen.EvidenceGathered())
+    assert (world.run(400).stops, world.status.state) == ([], "serving")
+
+
+def test_an_exit_while_evidence_is_gathered_is_not_forgotten():
+    world = after_a_verdict(Attached())
+    for event in (seen.HoldRequested(600), seen.Exited(1), seen.EvidenceGathered()):
+        world.feed(event)
+    assert world.find(LAUNCH).count(do.AttachServer) == 2
+
+
+@pytest.mark.parametrize(
+    "event", [seen.Suspended("it is paused"), seen.Blocked(seen.Blocker.BREAKER, "many fail")]
+)
+def test_a_verdict_that_outlasts_a_hold_still_waits_for_other_things(event):
+    world = after_a_verdict(Attached())
+    for each in (seen.HoldRequested(60), event, seen.EvidenceGathered()):
+        world.feed(each)
+    assert not world.run(400).stops
 
 
 def test_a_signal_right_after_such_a_resume_ends_an_attached_supervisor():

@@ -140,7 +140,9 @@ def _react(target: Target, event: Event, now: float) -> Actions:
         case ((Running(instance) | Draining(instance)), _) if isinstance(event, _ServerEnded):
             if why := running.diagnose_end(instance, event, now):
                 yield from _ended(target, instance, why, now)
-        case ((Running(instance) | Draining(instance)), seen.Suspended(reason)):
+        case Collecting(has_exited=False) as collecting, _ if isinstance(event, _ServerEnded):
+            yield from _move(target, replace(collecting, has_exited=True), now)
+        case Running(instance) | Draining(instance) | Collecting(instance), seen.Suspended(reason):
             if instance.suspension and not reason:
                 instance.server.restart_clocks(now)
             instance.suspension = reason
@@ -293,11 +295,12 @@ def _watch(target: Target, phase: Running | Draining, gap: float, now: float) ->
         if isinstance(target.phase, Running | Draining):
             yield from probing.send_probes(target, instance, engines, now)
         return
-    if phase.verdict and running.has_come_back(instance, phase.verdict):
+    if phase.verdict and running.has_come_back(target, instance, phase.verdict):
         yield from incidents.withdraw_verdict(target, instance, phase.verdict, now)
         yield from running.assess(target, instance, engines)
         yield from _move(target, Running(instance), now)
-    elif phase.verdict and running.may_carry_out(target, now):
+    elif hang and phase.verdict and not target.observing and not target.is_blocked:
+        # The operator may have cured it during the hold, so it has had to hang all over again.
         yield from _stop_after_verdict(target, phase.verdict.restart, now)
         return
     elif hang and not phase.verdict and running.may_give_verdict(target):
@@ -349,6 +352,7 @@ def _collected(
         instance.pid = None
         yield from _move(target, Exited(instance, verdict), now)
     else:
+        instance.probes_due_by.clear()  # their answers were dropped while we collected
         yield from _move(target, Running(instance, verdict), now)
 
 

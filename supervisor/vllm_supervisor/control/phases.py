@@ -200,7 +200,7 @@ EDGES: dict[type[Phase], dict[type[Phase], str]] = {
         Collecting: "it exits, or it hangs and is not only observed",
         Exited: "it exits during a hold",
         Draining: "restart or reset",
-        Stopping: "a stop signal, a restart with nothing to drain, or a verdict outlasts a hold",
+        Stopping: "a stop signal, a restart with nothing to drain, or it still hangs after a hold",
         Launching: "a container's restart with nothing to drain",
         GaveUp: "a server that we launched under `--observe` ends after its verdict",
     },

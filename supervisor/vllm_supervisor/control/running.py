@@ -63,16 +63,15 @@ def may_give_verdict(target: Target) -> bool:
     return not target.is_blocked and target.published.state is not State.SERVING
 
 
-def may_carry_out(target: Target, now: float) -> bool:
-    """A verdict that a hold has kept back. The operator may have cured the server just now."""
-    has_had_a_canary = now - target.resumed_at >= 2 * target.policy.probes.canary_after
-    return not target.observing and not target.history.hold and has_had_a_canary
-
-
-def has_come_back(instance: Instance, verdict: Verdict) -> bool:
+def has_come_back(target: Target, instance: Instance, verdict: Verdict) -> bool:
     """A doubt also lifts while somebody kills the server, so it takes a token to show that."""
-    engines = instance.server.engines.values()
-    has_tokens = all((engine.last_token_at or 0) > verdict.at for engine in engines)
+
+    def works(engine: EngineState) -> bool:
+        # Without a canary only real traffic can bring a token, and that needs readiness.
+        cannot_show = engine.canary_reply is Reply.UNAVAILABLE and not engine.requests
+        return (engine.last_token_at or 0) > verdict.at or (cannot_show and not target.observing)
+
+    has_tokens = all(map(works, instance.server.engines.values()))
     has_come_up = verdict.diagnosis.stage is Stage.STARTING and instance.has_served
     return (has_tokens or has_come_up) and not instance.judgement.doubt
 

@@ -58,8 +58,8 @@ class Connection:
         self._scraper.policy = self._target.policy
         scraped = await self._scraper.scrape()
         if not self._has_answered and scraped.reach is seen.Reach.ANSWERED:
-            view = self._target.server
-            is_stated = self._url or self._stated or self._vllm or (view and view.logged_port)
+            server = self._target.server
+            is_stated = self._url or self._stated or self._vllm or (server and server.logged_port)
             if not (is_stated or scraped.engines or scraped.version):
                 return seen.Scraped(seen.Reach.REFUSED, problem=_NOT_VLLM)
             self._has_answered = True
@@ -92,8 +92,8 @@ class Connection:
 
     def _look(self, pids: Sequence[int]) -> tuple[flags.VllmProcess | None, Endpoint | None]:
         """Return the vLLM process and the address that it listens on. May block."""
-        view = self._target.server
-        has_said_so = view is not None and view.listening_at is not None
+        server = self._target.server
+        has_said_so = server is not None and server.listening_at is not None
         # It may have replaced its command line with a title since the last look.
         earlier = self._vllm if self._vllm and self._vllm.pid in pids else None
         if vllm := flags.find_vllm(pids, self._target.policy.command_line) or earlier:
@@ -104,8 +104,8 @@ class Connection:
         # A program that has vLLM inside it, or processes that we cannot see.
         if not (likely := endpoint_of(self._given)):
             return None, None
-        if view and view.logged_port:
-            likely = replace(likely, port=view.logged_port)
+        if server and server.logged_port:
+            likely = replace(likely, port=server.logged_port)
             if not pids and has_said_so:
                 return None, likely
         return None, flags.listening_at(pids, likely)

@@ -199,7 +199,7 @@ def test_a_bad_image_is_rolled_back_if_that_is_allowed(tmp_path, engine, allowed
         engine.docker("tag", "app:new", "app:latest")
         engine.docker("rm", "--force", "vllm")
         engine.docker(*run)
-        incident = daemon.wait_for_incident(1, "recovered" if allowed else "gave-up")
+        incident = daemon.wait_for_incident(*((1, "recovered") if allowed else (3, "gave-up")))
         assert incident["cause"] == "cuda-launch-failure"
         now = engine.inspect("vllm")
         if allowed:

@@ -10,6 +10,7 @@ from vllm_supervisor.control import incidents, launches, probing, requests, runn
 from vllm_supervisor.control.launches import Reloaded
 from vllm_supervisor.control.phases import (
     Backoff,
+    Busy,
     Collecting,
     Done,
     Draining,
@@ -25,6 +26,7 @@ from vllm_supervisor.control.phases import (
     StoppedByOthers,
     Stopping,
     Verdict,
+    Watched,
     is_edge,
     time_limit,
 )
@@ -70,7 +72,7 @@ def step(target: Target, observation: seen.Observation[Event]) -> list[do.Action
     if recorder and not isinstance(event, _NOT_RECORDED) and not _is_idle_tick(target, event, now):
         recorder.add(now, event)
     actions = list(_react(target, event, now))
-    if target.history != history:
+    if target.history is not history and target.history != history:
         actions.insert(0, do.SaveHistory(target.history))
     return actions
 
@@ -151,8 +153,7 @@ def _react(target: Target, event: Event, now: float) -> Actions:
             yield from _discovered(target, event, now)
         case phase, seen.StoppedExternally(reason, answers_start):
             # In these phases it is our own doing, or old news. The runtime says it again later.
-            is_busy = isinstance(phase, Launching | Collecting | Stopping)
-            if not is_busy or (isinstance(phase, Launching) and answers_start):
+            if not isinstance(phase, Busy) or (isinstance(phase, Launching) and answers_start):
                 yield from incidents.note_takeover(target, now)
                 target.requests.restart = None
                 yield from _move(target, StoppedByOthers(reason), now)
@@ -181,7 +182,7 @@ def _tick(target: Target, now: float) -> Actions:
         yield from _overdue(target, limit, now)
     elif target.attached and target.requests.stop_signal:
         yield from _let_go(target, now)
-    elif isinstance(phase, Launching | Collecting | Stopping) or target.suspension:
+    elif isinstance(phase, Busy) or target.suspension:
         return
     elif isinstance(phase, Pending):
         yield from _begin(target, now)
@@ -189,7 +190,7 @@ def _tick(target: Target, now: float) -> Actions:
         yield from _reset(target, now)
     elif target.requests.restart is not None and not isinstance(phase, StoppedByOthers):
         yield from _restart(target, "restart by the operator", target.requests.restart, now)
-    elif isinstance(phase, Running | Draining):
+    elif isinstance(phase, Watched):
         yield from _watch(target, phase, gap, now)
     elif isinstance(phase, Exited) and not target.history.hold:
         if isinstance(phase.failure, Verdict):
@@ -286,13 +287,13 @@ def _launch_failed(target: Target, failure: Diagnosis, now: float, *, may_run: b
 # While it runs.
 
 
-def _watch(target: Target, phase: Running | Draining, gap: float, now: float) -> Actions:
+def _watch(target: Target, phase: Watched, gap: float, now: float) -> Actions:
     instance = phase.instance
     engines = yield from running.judge_server(target, instance, gap, now)
     hang = instance.judgement.hang
     if isinstance(phase, Draining):
         yield from _keep_draining(target, phase, now)
-        if isinstance(target.phase, Running | Draining):
+        if isinstance(target.phase, Watched):
             yield from probing.send_probes(target, instance, engines, now)
         return
     if phase.verdict and running.has_come_back(target, instance, phase.verdict):

@@ -183,6 +183,8 @@ Phase = (
     | StoppedByOthers
     | Done
 )
+Watched = Running | Draining  # the server is probed and judged
+Busy = Launching | Collecting | Stopping  # an action on the server is under way
 
 # What ends each phase, and where that leads.
 EDGES: dict[type[Phase], dict[type[Phase], str]] = {
@@ -260,6 +262,8 @@ def time_limit(phase: Phase, policy: Policy) -> float | None:
     The other phases wait for no action. They end at a time that they carry, with the hold, or by
     the policy's hang rules.
     """
+    if isinstance(phase, Watched):
+        return None
     stop = policy.stop
     to_kill = stop.kill_timeout + 2 * stop.release_timeout  # the port, and GPU memory
     match phase:

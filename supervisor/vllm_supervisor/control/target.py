@@ -18,6 +18,7 @@ from vllm_supervisor.control.phases import (
     RunningHooks,
     Stopping,
     Verdict,
+    Watched,
 )
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import Action, Announce
@@ -34,6 +35,7 @@ from vllm_supervisor.vllm.secrets import shell_words, without_secrets
 from vllm_supervisor.vllm.settings import shutdown_seconds
 
 Actions = Iterator[Action]
+_WithInstance = Launching | Running | Draining | Exited | Collecting | Stopping
 
 
 @dataclass
@@ -102,8 +104,7 @@ class Target:
     @property
     def instance(self) -> Instance | None:
         """None while no server can exist."""
-        with_one = Launching | Running | Draining | Exited | Collecting | Stopping
-        return self.phase.instance if isinstance(self.phase, with_one) else None
+        return self.phase.instance if isinstance(self.phase, _WithInstance) else None
 
     @property
     def server(self) -> ServerState | None:
@@ -130,8 +131,7 @@ class Target:
 
     @property
     def suspension(self) -> str | None:
-        is_watched = isinstance(self.phase, Running | Draining)
-        return self.instance.suspension if is_watched and self.instance else None
+        return self.phase.instance.suspension if isinstance(self.phase, Watched) else None
 
     # What keeps us from acting:
     #

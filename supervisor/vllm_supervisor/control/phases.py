@@ -63,6 +63,7 @@ class Instance:
     judgement: Judgement = field(default_factory=lambda: Judgement(None, None))
     coming_hang: Match | None = None  # the rule that the present doubt is heading for
     forecast: Next | None = None  # and what we would do then
+    forecast_made_at: float = 0
     has_served: bool = False
     is_in_history: bool = False  # as a launch that has served
     probes_sent_at: dict[type, float] = field(default_factory=dict)  # by the type of their action

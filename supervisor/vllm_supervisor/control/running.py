@@ -37,6 +37,7 @@ from vllm_supervisor.recover.history import (
 )
 
 _UNREACHABLE = "no HTTP endpoint is in reach (see --url); watching its processes only"
+_FORECAST_LASTS = 4  # seconds; making one costs ten times as much as the rest of a tick
 
 
 def judge_server(
@@ -127,7 +128,7 @@ def _patience(target: Target, server: ServerState, now: float) -> dict[Stage, fl
 def _look_ahead(target: Target, instance: Instance, engines: Sequence[Facts], now: float) -> None:
     """Forecast the verdict that a doubt is heading for, so that `status` can show it."""
     server, policy, doubt = instance.server, target.policy, instance.judgement.doubt
-    instance.forecast = None
+    last, last_hang, instance.forecast = instance.forecast, instance.coming_hang, None
     if not doubt and target.published.state is State.SUSPECT:
         return  # the evidence is lost, as when somebody kills it, and the last forecast names why
     instance.coming_hang = None
@@ -135,10 +136,17 @@ def _look_ahead(target: Target, instance: Instance, engines: Sequence[Facts], no
         return
     if nearest := nearest_hang(policy, engines, _patience(target, server, now)):
         instance.coming_hang, seconds = nearest
-        if not target.is_blocked:
+        if target.is_blocked:
+            return
+        is_same_rule = last_hang is not None and last_hang.name == instance.coming_hang.name
+        if last and is_same_rule and now - instance.forecast_made_at < _FORECAST_LASTS:
+            step = last.step
+        else:
             diagnosis = diagnose_hang(server, instance.coming_hang, now)
-            step = in_words(decide(diagnosis, target.history, target.command, policy, now), target)
-            instance.forecast = Next(f"would {step}" if target.observing else step, now + seconds)
+            decision = decide(diagnosis, target.history, target.command, policy, now)
+            step = "would " * target.observing + in_words(decision, target)
+            instance.forecast_made_at = now
+        instance.forecast = Next(step, now + seconds)
 
 
 def _note_first_service(target: Target, instance: Instance, now: float) -> None:

@@ -220,7 +220,7 @@ def test_strangers_are_refused_with_the_reason_and_disturb_nothing(tmp_path):
     assert not [content for content in written if SECRET.encode() in content]
 
 
-@pytest.mark.parametrize(("secret", "why"), [(None, "group"), ("fifteen letters", "16")])
+@pytest.mark.parametrize(("secret", "why"), [(None, "spans nodes"), ("fifteen letters", "16")])
 def test_a_node_is_not_run_without_a_good_secret(tmp_path, secret, why):
     group = Group(tmp_path)
     options = ["--state-dir", tmp_path / "state"]

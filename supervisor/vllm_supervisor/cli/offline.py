@@ -14,7 +14,6 @@ import typer
 from vllm_supervisor.cli.common import EXIT_FOUND_FAILURE, EXIT_USAGE, AsJson, PolicyName
 from vllm_supervisor.model.diagnosis import LogReport, StartReport, Verdict
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.report.diagnosis import diagnosis_text
 from vllm_supervisor.report.text import printable
 
 if TYPE_CHECKING:
@@ -31,6 +30,7 @@ def diagnose(
 ) -> None:
     """Name the cause in a saved log, and what to try. Exits with 1 on a hang or a failure."""
     from vllm_supervisor.policy.loading import load_policy
+    from vllm_supervisor.report.diagnosis import diagnosis_text
 
     rules = load_policy(policy)
     try:

@@ -68,9 +68,7 @@ def has_come_back(target: Target, instance: Instance, verdict: Verdict) -> bool:
     """A doubt also lifts while somebody kills the server, so it takes a token to show that."""
 
     def works(engine: EngineState) -> bool:
-        # Without a canary only real traffic can bring a token, and that needs readiness.
-        cannot_show = engine.canary_reply is Reply.UNAVAILABLE and not engine.requests
-        return (engine.last_token_at or 0) > verdict.at or (cannot_show and not target.observing)
+        return (engine.last_token_at or 0) > verdict.at or _needs_traffic(target, engine)
 
     has_tokens = all(map(works, instance.server.engines.values()))
     has_come_up = verdict.diagnosis.stage is Stage.STARTING and instance.has_served
@@ -149,6 +147,12 @@ def _look_ahead(target: Target, instance: Instance, engines: Sequence[Facts], no
         instance.forecast = Next(step, now + seconds)
 
 
+def _needs_traffic(target: Target, engine: EngineState) -> bool:
+    """Without a canary only real traffic can bring a token, and that needs our readiness."""
+    has_no_canary = engine.canary_reply is Reply.UNAVAILABLE
+    return has_no_canary and not engine.requests and not target.observing
+
+
 def _note_first_service(target: Target, instance: Instance, now: float) -> None:
     server = instance.server
 
@@ -157,8 +161,8 @@ def _note_first_service(target: Target, instance: Instance, now: float) -> None:
         if reply is None:  # tokens may be the first canary's, which can still fail
             is_queued = sent_at is not None and now - sent_at >= server.policy.probes.canary_after
             return is_queued and engine.last_token_at is not None
-        if reply is Reply.UNAVAILABLE and not engine.requests and not target.observing:
-            return True  # only real traffic can bring a token, and that needs readiness
+        if _needs_traffic(target, engine):
+            return True
         has_tokens = engine.last_token_at is not None and reply is not Reply.FAILED
         return reply is Reply.ANSWERED or has_tokens
 

@@ -68,7 +68,7 @@ async def test_past_the_limit_the_size_is_blamed_and_no_part_is_believed():
     async with scraper_of([TOKENS, *[MEBIBYTE] * 257]) as scraper:
         scraped = await scraper.scrape()
     assert (scraped.reach, scraped.engines) == (Reach.ANSWERED, {})
-    assert scraped.problem == "/metrics is larger than 256 MiB, which is the most that is read"
+    assert scraped.problem == "/metrics is larger than 256 MiB, the most that is read"
 
 
 async def test_a_server_that_sends_much_and_runs_out_of_time_is_not_silent():

@@ -36,11 +36,7 @@ class Breaker:
         by_name = {target.name: target for target in targets}
         troubled = [name for name, target in by_name.items() if _in_trouble(target)]
         # Giving up on one is no sign that the storm is over.
-        lost = [
-            name
-            for name, t in by_name.items()
-            if self.is_open and t.published.state is State.FAILED
-        ]
+        lost = [t.name for t in targets if self.is_open and t.published.state is State.FAILED]
         self._since = {n: at for n, at in self._since.items() if n in troubled or n in lost}
         self._since |= {name: now for name in troubled if name not in self._since}
         alive = sum(

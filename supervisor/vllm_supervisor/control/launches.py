@@ -68,8 +68,8 @@ def new_instance(
 def count_restart(target: Target, restart: Restart, now: float) -> Actions:
     """Count a relaunch, and spend budget on it if it is of that kind. A changed command applies."""
     if target.next_launch:
-        target.launch, target.next_launch = target.next_launch, None
-        yield from adopt_history(target, now)
+        yield from use_launch(target, target.next_launch, now)
+        target.next_launch = None
     target.history = replace(target.history, restarts=target.history.restarts + 1)
     reason = RestartReason.OPERATOR if restart.by_operator else RestartReason.FAILURE
     target.counters.restarts[reason] += 1
@@ -83,8 +83,9 @@ def hooks_before(target: Target) -> tuple[str, ...]:
     return target.policy.hooks_for(HookEvent.BEFORE_RELAUNCH, cause)
 
 
-def adopt_history(target: Target, now: float) -> Actions:
-    """Drop from the history what no longer holds for the present launch and policy."""
+def use_launch(target: Target, launch: Launch, now: float) -> Actions:
+    """Make this the user's launch, and drop the history that no longer fits it or the policy."""
+    target.launch = launch
     before = with_secrets_restored(target.history, target.command, target.policy)
     target.history = adopt(before, launch_id(target.command), target.policy, now)
     if dropped := [a.remedy for a in before.remedies if a not in target.history.remedies]:
@@ -108,7 +109,7 @@ def reload(target: Target, event: Reloaded, now: float) -> Actions:
     if target.next_launch:
         yield Announce("reload", "the changed command applies from the next restart")
     if target.generation:
-        yield from adopt_history(target, now)
+        yield from use_launch(target, target.launch, now)
 
 
 def config_changed(target: Target, config: Mapping[str, object], now: float) -> Actions:
@@ -116,15 +117,13 @@ def config_changed(target: Target, config: Mapping[str, object], now: float) -> 
     if target.next_launch:
         target.next_launch = replace(target.next_launch, config=config)
     else:
-        target.launch = replace(target.launch, config=config)
-        yield from adopt_history(target, now)
+        yield from use_launch(target, replace(target.launch, config=config), now)
 
 
 def note_changed_launch(target: Target, launch: Launch, now: float) -> Actions:
     """A container that the kubelet has restarted may have other variables, such as a new key."""
     if (launch.argv, launch.env) != (target.launch.argv, target.launch.env):
-        target.launch = launch
-        yield from adopt_history(target, now)
+        yield from use_launch(target, launch, now)
 
 
 def needs_a_group(target: Target, launch: Launch) -> bool:
@@ -136,8 +135,7 @@ def adopt_discovered(
     target: Target, event: Discovered, now: float
 ) -> Generator[Action, None, Command | None]:
     """Take the discovered launch as the user's. Returns the command that runs, if one does."""
-    target.launch = event.launch
-    yield from adopt_history(target, now)
+    yield from use_launch(target, event.launch, now)
     if event.is_new and not target.observing:
         yield from close_incident(target, Outcome.INTERRUPTED, now)
         if names := list(target.history.remedy_names):

@@ -235,7 +235,7 @@ def _begin(target: Target, now: float) -> Actions:
     if target.unreachable:
         yield from publish(target, now)
     elif not target.attached:
-        yield from launches.adopt_history(target, now)
+        yield from launches.use_launch(target, target.launch, now)
         yield from _launch(target, None, now)
 
 
@@ -268,9 +268,8 @@ def _launched(target: Target, instance: Instance, event: seen.Launched, now: flo
     instance.server.restart_clocks(now)  # clearing leftovers may have taken a while
     yield from _move(target, Running(instance), now)
     if target.requests.stop_signal and not target.attached:
-        yield from _stop(
-            target, do.StopServer(target.requests.stop_signal, target.grace), None, now
-        )
+        order = do.StopServer(target.requests.stop_signal, target.grace)
+        yield from _stop(target, order, None, now)
 
 
 def _launch_failed(target: Target, failure: Diagnosis, now: float, *, may_run: bool) -> Actions:
@@ -544,8 +543,7 @@ def _discovered(target: Target, event: seen.Discovered, now: float) -> Actions:
         yield from _move(target, Pending(NEEDS_A_GROUP), now)
     elif hands_off and not event.running:
         if isinstance(phase, Pending) and not target.observing:
-            target.launch = event.launch
-            yield from launches.adopt_history(target, now)
+            yield from launches.use_launch(target, event.launch, now)
             owed = Restart("an earlier supervisor has stopped it", Retry.BACKOFF)
             yield from _move(target, Backoff(owed, now), now)
     elif restart and not restart.gave_up and not event.is_new and not hands_off:

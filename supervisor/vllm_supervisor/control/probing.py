@@ -11,17 +11,8 @@ from vllm_supervisor.detect.first_error import fatal_error
 from vllm_supervisor.detect.rules import Facts
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.detect.update import observe
+from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
-from vllm_supervisor.model.actions import (
-    Announce,
-    CheckPaused,
-    ProbeAction,
-    SampleGpus,
-    SampleProcesses,
-    SampleStacks,
-    Scrape,
-    SendCanary,
-)
 from vllm_supervisor.model.incident import Checkpoint
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import Probe, State
@@ -31,11 +22,11 @@ _RETRY_STACKS = 60  # seconds
 _LOST_AFTER = 6  # times probes.timeout; every probe has a shorter limit of its own
 _OPTIONAL_PROBES = {Probe.GPUS}  # detection does without them, so their absence is no warning
 _ANSWERS: dict[type, type] = {
-    seen.ProcessesSampled: SampleProcesses,
-    seen.StacksSampled: SampleStacks,
-    seen.GpusSampled: SampleGpus,
-    seen.Scraped: Scrape,
-    seen.PauseChecked: CheckPaused,
+    seen.ProcessesSampled: do.SampleProcesses,
+    seen.StacksSampled: do.SampleStacks,
+    seen.GpusSampled: do.SampleGpus,
+    seen.Scraped: do.Scrape,
+    seen.PauseChecked: do.CheckPaused,
 }
 
 
@@ -61,23 +52,24 @@ def receive(target: Target, instance: Instance, finding: seen.Finding, now: floa
         target.history = replace(target.history, version=server.version)
     if server.shared_ray not in (None, target.history.shared_ray):
         target.history = replace(target.history, shared_ray=bool(server.shared_ray))
-    if server.startup_step and server.startup_step != phase:
-        yield Announce(
-            "phase", f"start-up is at {server.startup_step}", details={"phase": server.startup_step}
-        )
+    if (step := server.startup_step) and step != phase:
+        yield do.Announce("phase", f"start-up is at {step}", details={"phase": step})
     for probe, status in server.probes.items():
         worked = probes[probe].working if probe in probes else True
         if status.working != worked:
-            problem = f"unavailable: {status.problem}" if status.problem else "working again"
-            needed = status.problem and probe not in _OPTIONAL_PROBES
-            yield Announce("probe", problem, "warning" if needed else "info", {"probe": probe})
+            yield _probe_changed(probe, status.problem)
 
 
 def note_log(target: Target, problem: str | None) -> Actions:
     if problem or target.log_probe:
-        reason = f"unavailable: {problem}" if problem else "working again"
-        yield Announce("probe", reason, "warning" if problem else "info", {"probe": Probe.LOG})
+        yield _probe_changed(Probe.LOG, problem)
     target.log_probe = ProbeStatus(not problem, problem)
+
+
+def _probe_changed(probe: Probe, problem: str | None) -> do.Announce:
+    reason = f"unavailable: {problem}" if problem else "working again"
+    is_needed = problem and probe not in _OPTIONAL_PROBES
+    return do.Announce("probe", reason, "warning" if is_needed else "info", {"probe": probe})
 
 
 def _note_canary(
@@ -96,14 +88,12 @@ def _announce_companion(target: Target, instance: Instance, log: str) -> Actions
     """At once, and once a launch: the server may well serve on without its companion."""
     server = instance.server
     errors = [error for error in errors_of(server.engines.values()) if error.quote.log == log]
-    if (suspect := fatal_error(server, errors)) and (
-        log,
-        suspect.cause,
-    ) not in instance.companion_causes:
+    suspect = fatal_error(server, errors)
+    if suspect and (log, suspect.cause) not in instance.companion_causes:
         instance.companion_causes.add((log, suspect.cause))
         advice = target.policy.treatment(suspect.cause, suspect.signature).advice
         details = {"cause": suspect.cause, "log": log, "advice": [advice] if advice else []}
-        yield Announce("companion", suspect.description, "warning", details)
+        yield do.Announce("companion", suspect.description, "warning", details)
 
 
 def send_probes(
@@ -111,21 +101,18 @@ def send_probes(
 ) -> Actions:
     """Send each probe that is due, unless the last of its kind may still be answered."""
     timing, server = target.policy.probes, instance.server
-    wanted: list[tuple[ProbeAction, float]] = [
-        (
-            SampleProcesses(() if target.launch.container else server.outside_workers()),
-            timing.interval,
-        ),
-        (SampleGpus(), timing.gpu_interval),
-    ]
+    ray_workers = () if target.launch.container else server.outside_workers()
+    wanted: list[do.ProbeAction] = [do.SampleProcesses(ray_workers), do.SampleGpus()]
     if server.has_http:
-        wanted.append((Scrape(), timing.interval))
+        wanted.append(do.Scrape())
     if server.paused:
-        wanted.append((CheckPaused(), timing.interval))
-    if pids := _stacks_wanted(server, engines, instance.probes_sent_at.get(SampleStacks, 0), now):
-        wanted.append((SampleStacks(pids), timing.interval))
-    for action, interval in wanted:
+        wanted.append(do.CheckPaused())
+    stacks_tried_at = instance.probes_sent_at.get(do.SampleStacks, 0)
+    if pids := _stacks_wanted(server, engines, stacks_tried_at, now):
+        wanted.append(do.SampleStacks(pids))
+    for action in wanted:
         kind, sent_at = type(action), instance.probes_sent_at.get(type(action))
+        interval = timing.gpu_interval if kind is do.SampleGpus else timing.interval
         # A little early, or the jitter of ticks would add a tick to every other interval.
         is_due = sent_at is None or now - sent_at >= 0.95 * interval
         if is_due and now >= instance.probes_due_by.get(kind, now):
@@ -170,7 +157,8 @@ def _send_canaries(instance: Instance, answered: str | None, now: float) -> Acti
             blind = not engine.metrics_fresh or engine.stall.cache_fell is not None
             timeout = timing.canary_timeout_without_metrics if blind else timing.canary_timeout
             instance.probes_due_by[index] = now + timeout + timing.timeout
-            yield SendCanary(index, place if len(server.engines) > 1 else None, timeout, answered)
+            pin = place if len(server.engines) > 1 else None
+            yield do.SendCanary(index, pin, timeout, answered)
 
 
 def cut_recording(target: Target, instance: Instance, now: float) -> None:

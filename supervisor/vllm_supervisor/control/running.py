@@ -11,10 +11,9 @@ from vllm_supervisor.control.probing import cut_recording, send_probes
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.diagnosis import (
     describe_doubt,
-    diagnose_docker_restart,
     diagnose_exit,
     diagnose_hang,
-    diagnose_lost_node,
+    diagnose_outside_end,
     diagnose_vanishing,
 )
 from vllm_supervisor.detect.engine import EngineState
@@ -23,7 +22,7 @@ from vllm_supervisor.detect.rules import Facts, facts_of, judge, nearest_hang
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Action, Announce
-from vllm_supervisor.model.diagnosis import Diagnosis
+from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.launch import IMAGE
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import Stage, State, duration, waits_for
@@ -99,7 +98,8 @@ def diagnose_end(
     server = instance.server
     match event:
         case seen.Exited(with_docker=True):
-            return diagnose_docker_restart(server, now)
+            reason = "the container ended while the Docker Engine was away"
+            return diagnose_outside_end(server, CoreCause.DOCKER_RESTARTED, reason, now)
         case seen.Exited(code, oom_kills):
             server.unseen_nodes = event.unseen_nodes
             server.note_oom_kills(now, oom_kills)
@@ -110,7 +110,8 @@ def diagnose_end(
             server.note_oom_kills(now, oom_kills)
             return diagnose_exit(server, code, now, node)
         case seen.NodeEnded(node):
-            return diagnose_lost_node(server, node, now)
+            reason = f"node {node} no longer runs its part of the server"
+            return diagnose_outside_end(server, CoreCause.NODE_LOST, reason, now)
         case seen.Vanished(reason):
             return diagnose_vanishing(server, reason, instance.coming_hang, now)
 

@@ -127,15 +127,13 @@ def status_of(target: Target, now: float) -> TargetStatus:
 def _with_server(
     status: TargetStatus, target: Target, instance: phases.Instance, now: float
 ) -> TargetStatus:
-    server = instance.server
+    server, published = instance.server, target.published
     engines = server.engines.values()
-    is_explained = any(engine.stall.explanation == target.published.reason for engine in engines)
-    is_starting = (
-        target.published.state in (State.STARTING, State.WARMING) and not server.unreachable
-    )
+    is_explained = any(engine.stall.explanation == published.reason for engine in engines)
+    is_starting = published.state in (State.STARTING, State.WARMING) and not server.unreachable
     return replace(
         status,
-        busy_since=target.published.reason_since if is_explained else None,
+        busy_since=published.reason_since if is_explained else None,
         starting_since=server.launched_at if is_starting else None,
         phase=server.startup_step,
         phase_since=server.startup_step_since if server.startup_step else None,

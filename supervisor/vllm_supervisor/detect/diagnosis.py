@@ -32,9 +32,8 @@ def diagnose_hang(server: ServerState, hang: Match, now: float) -> Diagnosis:
     """Diagnose a hang from all the evidence: errors, processes and stacks."""
     errors = errors_of(server.engines.values())
     certain = any(error.raised or error.final for error in errors) or bool(server.gone)
-    return replace(
-        diagnose_stall(server, hang, now, _suspect_in_stall(server, hang)), certain=certain
-    )
+    diagnosis = diagnose_stall(server, hang, now, _suspect_in_stall(server, hang))
+    return replace(diagnosis, certain=certain)
 
 
 def diagnose_stall(
@@ -78,20 +77,10 @@ def diagnose_vanishing(
     return _diagnosis(server, suspect, symptom, now, server.stage)
 
 
-def diagnose_lost_node(server: ServerState, node: int, now: float) -> Diagnosis:
-    """Diagnose the loss of a node. The other nodes' errors are ignored, as they only follow it."""
-    suspect = SuspectedCause(
-        CoreCause.NODE_LOST, f"node {node} no longer runs its part of the server"
-    )
-    return replace(_diagnosis(server, suspect, "", now, server.stage), progress=0)
-
-
-def diagnose_docker_restart(server: ServerState, now: float) -> Diagnosis:
-    """Diagnose a restart of Docker. The server's last lines are ignored, as they only follow it."""
-    suspect = SuspectedCause(
-        CoreCause.DOCKER_RESTARTED, "the container ended while the Docker Engine was away"
-    )
-    return replace(_diagnosis(server, suspect, "", now, server.stage), progress=0)
+def diagnose_outside_end(server: ServerState, cause: str, reason: str, now: float) -> Diagnosis:
+    """Diagnose the loss of a node or of Docker. The server's last errors only follow from that."""
+    diagnosis = _diagnosis(server, SuspectedCause(cause, reason), "", now, server.stage)
+    return replace(diagnosis, progress=0)
 
 
 def diagnose_errors(server: ServerState, now: float, least: Trust, after: int = 0) -> Diagnosis:
@@ -228,9 +217,8 @@ def _blame_silent_node(server: ServerState, suspect: SuspectedCause) -> Suspecte
     silent = [node for node in server.unseen_nodes if node]
     if not silent or not only_follows:
         return suspect
-    return SuspectedCause(
-        CoreCause.NODE_LOST, f"node {silent[0]} is out of contact", quotes=suspect.quotes
-    )
+    reason = f"node {silent[0]} is out of contact"
+    return SuspectedCause(CoreCause.NODE_LOST, reason, quotes=suspect.quotes)
 
 
 def _describe_exit(code: int) -> str:
@@ -263,9 +251,8 @@ def _frozen_process(server: ServerState, engine: EngineState, cause: str) -> Sus
         if stopped := list(stopped_members(server, engine, role)):
             who = ", ".join(f"{member.label} ({server.pid_in_words(member)})" for member in stopped)
             named = CoreCause.SILENT_RANK if role is Role.WORKER else cause
-            return SuspectedCause(
-                named, f"{who} {'are' if stopped[1:] else 'is'} stopped", _ranks(stopped)
-            )
+            verb = "are" if stopped[1:] else "is"
+            return SuspectedCause(named, f"{who} {verb} stopped", _ranks(stopped))
     return None
 
 

@@ -39,7 +39,7 @@ class ClassifiedLine(NamedTuple):
     line: Line
     meanings: Sequence[Meaning]
     kinds: Mapping[str, str]  # an id that matched, for each kind
-    voice: Origin
+    origin: Origin
 
 
 def classify(server: ServerState, at: float, raw: str, node: int = 0) -> list[ClassifiedLine]:
@@ -158,19 +158,15 @@ def _classify(server: ServerState, at: float, line: Line) -> ClassifiedLine:
         server.client_text = ClientText(line, line.text, at, is_error="ignore" not in kinds)
     elif server.client_text and not server.client_text.takes(line, line.text, at):
         server.client_text = None
-    if (
-        "private" in kinds
-        and "ignore" not in kinds
-        and (server.up_at is not None or not line.level)
-    ):
+    may_hold_a_prompt = "private" in kinds and (server.up_at is not None or not line.level)
+    if may_hold_a_prompt and "ignore" not in kinds:
         line = line._replace(text=server.without_prompt(line.text))
         meanings = server.policy.line_meanings.search(line.text)
         kinds = {kind: name for (kind, name), _ in meanings}
     if server.client_text is None:
         return ClassifiedLine(line, meanings, kinds, Origin.SERVER)
-    return ClassifiedLine(
-        line, meanings, kinds, Origin.SIDE_ERROR if server.client_text.is_error else Origin.CLIENT
-    )
+    origin = Origin.SIDE_ERROR if server.client_text.is_error else Origin.CLIENT
+    return ClassifiedLine(line, meanings, kinds, origin)
 
 
 def _in_context(server: ServerState, line: Line, signature: Signature) -> bool:
@@ -186,20 +182,19 @@ def _order(server: ServerState) -> int:
 def _trust(
     server: ServerState, classified: ClassifiedLine, kind: str, signature: Signature | None
 ) -> Trust:
-    role = server.role_behind(classified.line)
+    line, kinds = classified.line, classified.kinds
+    role = server.role_behind(line)
     computes = role in (Role.ENGINE, Role.WORKER)
-    if classified.voice is Origin.SIDE_ERROR:
+    if classified.origin is Origin.SIDE_ERROR:
         return Trust.UNTRUSTED
     if server.up_at is None:  # no client yet, but a wrapper or a library may only be grumbling
-        uncaught = "exception" in classified.kinds and (
-            classified.line.level is None or bool(signature)
-        )
-        fatal = uncaught or kind == "raised" or "failed" in classified.kinds
+        uncaught = "exception" in kinds and (line.level is None or bool(signature))
+        fatal = uncaught or kind == "raised" or "failed" in kinds
         return Trust.TRUSTED if computes or fatal else Trust.PLAUSIBLE
-    if signature and may_quote(classified.line.text) and _is_quoted(signature, classified):
+    if signature and may_quote(line.text) and _is_quoted(signature, classified):
         return Trust.UNTRUSTED
     if role is Role.FRONTEND:  # it logs errors of requests; only uncaught ones are its own
-        its_own = kind == "failed" or (kind == "exception" and classified.line.level is None)
+        its_own = kind == "failed" or (kind == "exception" and line.level is None)
         return Trust.PLAUSIBLE if its_own else Trust.UNTRUSTED
     return Trust.TRUSTED if computes else Trust.PLAUSIBLE
 

@@ -48,19 +48,15 @@ def fatal_error(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCa
     lines = [k.error for k in alike]
     # Of several that died, the others followed the first.
     dead = _ranks_in(server, [first], printers=False) if _is_from_non_rank(server, first) else ()
-    last_words = [e for e in errors if _printing_rank(server, e) in dead and e.order < first.order][
-        -1:
-    ]
+    last_words = [e for e in errors if _printing_rank(server, e) in dead and e.order < first.order]
+    is_first_hand = not server.policy.is_second_hand(signature)
     return SuspectedCause(
         signature.cause,
         description=server.clean(first.quote.text).strip(),
-        ranks=dead
-        or _ranks_in(server, lines, printers=not server.policy.is_second_hand(signature)),
-        quotes=_quotes_of(server, [first, specific, *last_words, *lines]),
+        ranks=dead or _ranks_in(server, lines, printers=is_first_hand),
+        quotes=_quotes_of(server, [first, specific, *last_words[-1:], *lines]),
         signature=specific.signature,
-        numbers={
-            k: v for error in (*reversed(lines), first) for k, v in _numbers(error.about).items()
-        },
+        numbers={k: v for e in (*reversed(lines), first) for k, v in _numbers(e.about).items()},
     )
 
 
@@ -188,10 +184,8 @@ def _behind_an_exception(
     own = [k for k in known if k.error.source == source and k.error.order in exception_lines]
     if not own:
         return None
-    names_another = set(_ranks_in(server, [first], printers=False)) - {
-        _printing_rank(server, markers[0])
-    }
-    return root if names_another else _root(server, own)
+    named = set(_ranks_in(server, [first], printers=False))
+    return root if named - {_printing_rank(server, markers[0])} else _root(server, own)
 
 
 def _counts_as_much(one: _SignatureMatch, other: _SignatureMatch) -> bool:

@@ -94,12 +94,12 @@ def read_earlier_output(server: ServerState, at: float, past: EarlierOutput) -> 
 
 def apply_line(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
     """Apply one classified line. Return whether it is safe to keep, being free of clients' text."""
-    if classified.voice is Origin.CLIENT:
+    if classified.origin is Origin.CLIENT:
         return False
     line = classified.line
     note_name(server, line)
     errors.note_errors(server, at, classified)
-    if classified.voice is Origin.SIDE_ERROR and server.up_at is not None:
+    if classified.origin is Origin.SIDE_ERROR and server.up_at is not None:
         return False
     if _may_quote_a_client(server, classified):
         return False
@@ -154,7 +154,7 @@ class _KnownHeaders:
         server, line = self._server, classified.line
         if "ignore" in classified.kinds:
             self.clients[head] = line
-        elif classified.voice is not Origin.CLIENT and classified.kinds.keys() <= _MEANINGLESS:
+        elif classified.origin is not Origin.CLIENT and classified.kinds.keys() <= _MEANINGLESS:
             is_safe = not _may_quote_a_client(server, classified)
             self.meaningless[head] = line, server.last_lines[line.source] if is_safe else None
 

@@ -10,23 +10,9 @@ from vllm_supervisor.detect.output import read_earlier_output, read_lines
 from vllm_supervisor.detect.processes import Clues, signs_of_work
 from vllm_supervisor.detect.stacks import position_of
 from vllm_supervisor.detect.state import ServerState
+from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.launch import Launch, node_of
-from vllm_supervisor.model.observations import (
-    CanaryReturned,
-    CompanionPrinted,
-    EarlierOutput,
-    Finding,
-    FlagsFound,
-    GpusSampled,
-    PauseChecked,
-    Printed,
-    ProcessesSampled,
-    ProcessSample,
-    Reach,
-    Reply,
-    Scraped,
-    StacksSampled,
-)
+from vllm_supervisor.model.observations import ProcessSample, Reach, Reply
 from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.model.status import ProbeStatus
 from vllm_supervisor.vllm.command import Command
@@ -37,40 +23,38 @@ from vllm_supervisor.vllm.settings import endpoint_of, topology_of
 _STAND_IN_RESPONSE = '- "GET / HTTP/1.1" 200'
 
 
-def observe(server: ServerState, at: float, finding: Finding) -> Finding:
+def observe(server: ServerState, at: float, finding: seen.Finding) -> seen.Finding:
     """Apply a finding. Return a copy that is safe to record, without secrets or clients' text."""
     match finding:
-        case Printed(lines, node):
-            return Printed(
-                _note_responses(server, at, lines, read_lines(server, at, lines, node)), node
-            )
-        case FlagsFound(launch):
-            return FlagsFound(_note_flags(server, at, Command(launch, server.policy.command_line)))
-        case EarlierOutput():
+        case seen.Printed(lines, node):
+            safe = read_lines(server, at, lines, node)
+            return seen.Printed(_note_responses(server, at, lines, safe), node)
+        case seen.FlagsFound(launch):
+            command = Command(launch, server.policy.command_line)
+            return seen.FlagsFound(_note_flags(server, at, command))
+        case seen.EarlierOutput():
             return read_earlier_output(server, at, finding)
-        case CompanionPrinted(log, lines):
+        case seen.CompanionPrinted(log, lines):
             kept = (line if note_companion_line(server, at, log, line) else "" for line in lines)
-            return CompanionPrinted(log, tuple(kept))
-        case ProcessesSampled(processes, problem, oom_kills, listening, unseen_nodes):
+            return seen.CompanionPrinted(log, tuple(kept))
+        case seen.ProcessesSampled(processes, problem, oom_kills, listening, unseen_nodes):
             if listening and server.listening_at is None:
                 server.listening_at = at
             server.note_oom_kills(at, oom_kills)
             _note_probe(server, Probe.PROCESSES, problem)
             server.unseen_nodes = unseen_nodes
             if processes or not problem:
-                as_last_seen = (
-                    p for p in server.processes.values() if node_of(p.pid) in unseen_nodes
-                )
-                _note_processes(server, at, {p.pid: p for p in (*processes, *as_last_seen)})
-        case StacksSampled():
+                unseen = (p for p in server.processes.values() if node_of(p.pid) in unseen_nodes)
+                _note_processes(server, at, {p.pid: p for p in (*processes, *unseen)})
+        case seen.StacksSampled():
             _note_stacks(server, at, finding)
-        case Scraped():
+        case seen.Scraped():
             _note_scrape(server, at, finding)
-        case CanaryReturned():
+        case seen.CanaryReturned():
             _note_canary(server, at, finding)
-        case PauseChecked():
+        case seen.PauseChecked():
             _note_pause(server, at, finding)
-        case GpusSampled(_, problem):
+        case seen.GpusSampled(_, problem):
             _note_probe(server, Probe.GPUS, problem)
     return finding
 
@@ -114,11 +98,9 @@ def _note_probe(server: ServerState, probe: Probe, problem: str | None) -> None:
 
 def _note_processes(server: ServerState, at: float, after: dict[int, ProcessSample]) -> None:
     before, sampled_at = server.processes, server.processes_at
+    first_engine = min(server.engines)
     for member in server.live_members():
-        may_be_removed = server.topology.is_elastic and member.engine not in (
-            None,
-            min(server.engines),
-        )
+        may_be_removed = server.topology.is_elastic and member.engine not in (None, first_engine)
         if member.pid not in after and member.essential and not may_be_removed:
             server.gone[member] = at
     server.processes, server.processes_at = after, at
@@ -180,7 +162,7 @@ def _read_titles(server: ServerState, before: dict[int, ProcessSample]) -> None:
             server.learn(Source(pid), clues.with_name(title, server.policy.processes))
 
 
-def _note_stacks(server: ServerState, at: float, sample: StacksSampled) -> None:
+def _note_stacks(server: ServerState, at: float, sample: seen.StacksSampled) -> None:
     # The top process may be a shell, and an API server is not needed to tell ranks apart.
     problems = [
         problem
@@ -205,7 +187,7 @@ def _note_stacks(server: ServerState, at: float, sample: StacksSampled) -> None:
             engine.note_positions(at, own, uncounted=uncounted, data_parallel=several)
 
 
-def _note_scrape(server: ServerState, at: float, scrape: Scraped) -> None:
+def _note_scrape(server: ServerState, at: float, scrape: seen.Scraped) -> None:
     server.reach, server.scraped_at = scrape.reach, at
     if scrape.reach is Reach.ANSWERED:
         server.responded_at = at
@@ -228,7 +210,7 @@ def _note_scrape(server: ServerState, at: float, scrape: Scraped) -> None:
         server.set_paused(at, not was_asleep)
 
 
-def _note_pause(server: ServerState, at: float, check: PauseChecked) -> None:
+def _note_pause(server: ServerState, at: float, check: seen.PauseChecked) -> None:
     """Apply a check for sleep or pause. Silence ends the state, so that it cannot hide a hang."""
     if server.awaited:  # only the log shows such a wait, and vLLM's routes do not
         server.set_paused(at, at - server.awaited[1] < server.policy.probes.longest_wait)
@@ -255,7 +237,7 @@ def _come_up(server: ServerState, at: float) -> None:
         engine.restart_clocks(at)
 
 
-def _note_canary(server: ServerState, at: float, canary: CanaryReturned) -> None:
+def _note_canary(server: ServerState, at: float, canary: seen.CanaryReturned) -> None:
     if canary.status == HTTPStatus.BAD_REQUEST:  # vLLM's answer for an engine that it has removed
         server.rescale(min(canary.engine, server.engine_limit))
     if not (engine := server.engines.get(canary.engine)):
@@ -274,7 +256,7 @@ def _note_canary(server: ServerState, at: float, canary: CanaryReturned) -> None
 
 
 def _is_hidden_failure(
-    server: ServerState, engine: EngineState, at: float, canary: CanaryReturned
+    server: ServerState, engine: EngineState, at: float, canary: seen.CanaryReturned
 ) -> bool:
     """Detect a full queue on an idle engine, or a responsive server that hangs up at once."""
     if canary.status == HTTPStatus.SERVICE_UNAVAILABLE:

@@ -234,7 +234,7 @@ class Start:
             self.latest.successes = self.latest.successes[1], number
         if "refusal" in kinds:
             self.latest.refusal = number
-        if classified.voice is not Origin.CLIENT:
+        if classified.origin is not Origin.CLIENT:
             self._take_in(number, classified)
 
     def _is_own_failure(self, classified: ClassifiedLine) -> bool:
@@ -269,7 +269,7 @@ class Start:
 
     def _take_in(self, number: int, classified: ClassifiedLine) -> None:
         server, line, kinds = self.server, classified.line, classified.kinds
-        from_server = classified.voice is Origin.SERVER or server.up_at is None
+        from_server = classified.origin is Origin.SERVER or server.up_at is None
         for (kind, name), groups in classified.meanings if from_server else ():
             self._interpret(kind, name, groups, Quote(number, line.text))
         if from_server and "engine_start" in kinds and len(self.engines_started) <= MAX_ENGINES:

@@ -148,7 +148,7 @@ def _begins_new_start(start: Start, classified: ClassifiedLine) -> bool:
     server, kinds = start.server, classified.kinds
     if (start.timeline.since_stop or 0) > _LONGEST_STOP:
         return True
-    if classified.voice is Origin.CLIENT or kinds.keys().isdisjoint(_BEGINNINGS):
+    if classified.origin is Origin.CLIENT or kinds.keys().isdisjoint(_BEGINNINGS):
         return False
     ended = start.is_over or server.up_at is not None
     if "start" in kinds:

@@ -187,9 +187,7 @@ class Scraper:
         if status != HTTPStatus.OK:
             return Scraped(Reach.ANSWERED, {}, f"/metrics answers {status}", version)
         if series.size > _LARGEST:  # a part would give sums that are too low
-            large = (
-                f"/metrics is larger than {_LARGEST // _MIB} MiB, which is the most that is read"
-            )
+            large = f"/metrics is larger than {_LARGEST // _MIB} MiB, the most that is read"
             return Scraped(Reach.ANSWERED, {}, large, version)
         engines = parse_metrics(series.text(), self.policy.metrics)
         problem = None if engines else "/metrics has no engine series; drop --disable-log-stats"

@@ -5,6 +5,8 @@ import gzip
 import io
 import json
 import lzma
+import subprocess
+import sys
 import tracemalloc
 from contextlib import suppress
 from itertools import chain, pairwise, repeat
@@ -328,6 +330,17 @@ def test_memory_is_bounded(chunks):
         tracemalloc.stop()
     assert lengths == [LONGEST]
     assert peak < 4_000_000
+
+
+def test_detecting_the_encoding_loads_no_large_model():
+    program = (
+        "import tracemalloc, chardet, xopen\n"
+        "from vllm_supervisor.logfiles.decoding import decode\n"
+        "tracemalloc.start()\n"
+        "list(decode([b'plain text'] * 99))\n"
+        "print(tracemalloc.get_traced_memory()[1])"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", program])) < 4_000_000
 
 
 def test_long_unfinished_lines_of_many_pods_are_not_all_held():

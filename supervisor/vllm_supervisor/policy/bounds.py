@@ -73,7 +73,8 @@ class BoundedLoader(yaml.SafeLoader):
 
     def _finish(self, anchor: str | None, size: _Size) -> None:
         self._anchor_sizes[anchor] = size
-        for _, outer in self._open[-1:]:
+        if self._open:
+            _, outer = self._open[-1]
             outer.values += size.values
             outer.characters += size.characters
             outer.levels = max(outer.levels, size.levels + 1)

@@ -6,12 +6,12 @@ from itertools import islice
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
+from pydantic import AfterValidator, ValidationError, model_validator
 
 from vllm_supervisor.policy.document import Document, PolicyError
 from vllm_supervisor.policy.errors import MAX_MISTAKES, schema_mistakes, valid_keys
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.policy.values import Argument, Section, Variable, Words, one_or_more, shaped
+from vllm_supervisor.policy.values import Argument, OneOrMore, Section, Variable, Words, shaped
 
 MAX_TARGETS = 1000
 TARGET_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
@@ -63,13 +63,13 @@ class Entry(Section):
     command: Words = ()
     env: dict[Variable, Argument] = {}
     container: ContainerName | None = None
-    label: Annotated[tuple[Label, ...], BeforeValidator(one_or_more)] = ()
+    label: OneOrMore[Label] = ()
     sidecar: Argument | None = None
     policy: Argument | None = None
     url: Annotated[str, AfterValidator(base_url)] | None = None
     log: Argument | None = None
-    companion_logs: Annotated[tuple[Argument, ...], BeforeValidator(one_or_more)] = ()
-    companion_containers: Annotated[tuple[ContainerName, ...], BeforeValidator(one_or_more)] = ()
+    companion_logs: OneOrMore[Argument] = ()
+    companion_containers: OneOrMore[ContainerName] = ()
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
@@ -102,9 +102,8 @@ def is_config(document: Document) -> bool:
         return True
     if keys & set(valid_keys(())):
         return False
-    return any(
-        get_close_matches(key, Config.model_fields.keys() - {"version"}, cutoff=0.8) for key in keys
-    )
+    config_keys = Config.model_fields.keys() - {"version"}
+    return any(get_close_matches(key, config_keys, cutoff=0.8) for key in keys)
 
 
 def parse_config(document: Document) -> Config:
@@ -113,8 +112,7 @@ def parse_config(document: Document) -> Config:
         config = Config.model_validate(document.data)
     except ValidationError as error:
         found = schema_mistakes(error, document, Config, {"a policy": Policy})
-        mistakes = islice(found, MAX_MISTAKES)
-        raise PolicyError(*sorted(mistakes, key=lambda mistake: mistake.place)) from None
+        raise PolicyError(*islice(found, MAX_MISTAKES)) from None
     if not config.targets:
         raise PolicyError(document.mistake(("targets",), "give at least one target"))
     if len(config.targets) > MAX_TARGETS:

@@ -16,8 +16,6 @@ from vllm_supervisor.policy.values import Quoted
 
 LONGEST_VALUE = 32_000  # characters
 
-_Fault = tuple[int, str]  # the line and the message of a mistake in the syntax
-
 _TYPOGRAPHY = {
     r"^(?: *|[^#'\"\n]*[:-])\xa0": "a no-break space; use an ordinary one",
     r"^[^#'\"\n]*(?:: |- |\[)[\u2018\u201c]": "curly quotes; use straight ones",
@@ -49,14 +47,6 @@ _NO_VALUE = "has no value; write KEY: VALUE, and quote a value with a comma; `nu
 KeyPath = tuple[str | int, ...]
 
 
-def _typography_fault(text: str) -> _Fault | None:
-    """Find damage done by a web page or a word processor, which YAML would silently misread."""
-    for pattern, problem in _TYPOGRAPHY.items():
-        if found := re.search(pattern, text, re.MULTILINE):
-            return text.count("\n", 0, found.end()) + 1, problem
-    return None
-
-
 class StrictLoader(BoundedLoader):
     """Also refuses very long values, and tags, which our reader would silently drop."""
 
@@ -67,11 +57,6 @@ class StrictLoader(BoundedLoader):
         if isinstance(event, yaml.ScalarEvent) and len(event.value) > LONGEST_VALUE:
             raise Refused(event, f"a key or value may have {LONGEST_VALUE:,} characters at most")
         return event
-
-
-def _parser_fault(error: yaml.MarkedYAMLError) -> _Fault:
-    mark = error.context_mark if error.context in _NOTICED_LATE else error.problem_mark
-    return mark.line + 1 if mark else 1, f"not YAML: {_problem(error)}"
 
 
 def _problem(error: yaml.MarkedYAMLError) -> str:
@@ -130,9 +115,9 @@ class PolicyError(UsageError):
     """One or more mistakes. As text it is one line: the first, and a count of the rest."""
 
     def __init__(self, *mistakes: Mistake) -> None:
+        self.mistakes = tuple(sorted(mistakes, key=lambda mistake: mistake.place))
         rest = f" (and {len(mistakes) - 1} more; `check` lists them)" if mistakes[1:] else ""
-        super().__init__(f"{mistakes[0]}{rest}")
-        self.mistakes = mistakes
+        super().__init__(f"{self.mistakes[0]}{rest}")
 
 
 @dataclass
@@ -156,25 +141,36 @@ class Document:
 def read_document(path: Path, *, built_in: bool = False) -> Document:
     """Read a file. Only built-in ones use libyaml, which is faster but has poorer messages."""
     loader = yaml.CSafeLoader if built_in and yaml.__with_libyaml__ else StrictLoader
-    file = str(path)
     text = _read_text(path)
+    if not built_in:
+        _check_typography(path, text)
     try:
-        fault = None if built_in else _typography_fault(text)
-        root = None if fault else yaml.compose(text, loader)
+        root = yaml.compose(text, loader)
     except Refused as error:
-        fault = error.line, error.problem
+        raise _syntax_error(path, error.line, error.problem) from None
     except yaml.MarkedYAMLError as error:
-        fault = _parser_fault(error)
+        mark = error.context_mark if error.context in _NOTICED_LATE else error.problem_mark
+        line = mark.line + 1 if mark else 1
+        raise _syntax_error(path, line, f"not YAML: {_problem(error)}") from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        fault = line, "not YAML: it holds a control character; save it as plain UTF-8 text"
-    if fault:
-        raise PolicyError(Mistake(Place(file, fault[0]), (), fault[1]))
+        problem = "not YAML: it holds a control character; save it as plain UTF-8 text"
+        raise _syntax_error(path, text.count("\n", 0, error.position) + 1, problem) from None
     if not isinstance(root, yaml.MappingNode):
         problem = "the file is empty" if root is None else "expected keys and values"
-        raise PolicyError(Mistake(Place(file, 1), (), f"{problem}; start with `version: 1`"))
-    reader = _Reader(file)
+        raise _syntax_error(path, 1, f"{problem}; start with `version: 1`")
+    reader = _Reader(str(path))
     return Document(reader.mapping(root, ()), reader.places)
+
+
+def _syntax_error(path: Path, line: int, problem: str) -> PolicyError:
+    return PolicyError(Mistake(Place(str(path), line), (), problem))
+
+
+def _check_typography(path: Path, text: str) -> None:
+    """Refuse damage done by a web page or a word processor, which YAML would silently misread."""
+    for pattern, problem in _TYPOGRAPHY.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            raise _syntax_error(path, text.count("\n", 0, found.end()) + 1, problem)
 
 
 def _read_text(path: Path) -> str:
@@ -188,8 +184,8 @@ def _read_text(path: Path) -> str:
     try:
         return re.sub("\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError as error:
-        place = Place(str(path), raw.count(b"\n", 0, error.start) + 1)
-        raise PolicyError(Mistake(place, (), "not UTF-8 text; save it as UTF-8")) from None
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise _syntax_error(path, line, "not UTF-8 text; save it as UTF-8") from None
 
 
 def _is_blank(node: yaml.Node) -> bool:
@@ -217,8 +213,7 @@ class _Reader:
             if name in own:
                 first = self.places[(*key, name)].line
                 raise self._error(name_node, (*key, name), f"repeats the key on line {first}")
-            self.places[(*key, name)] = self._place(name_node)
-            own[name] = self._value(value_node, (*key, name))
+            own[name] = self._value(value_node, (*key, name), name_node)
         return inherited | own
 
     def _merged_maps(self, node: yaml.Node, key: KeyPath) -> list[yaml.MappingNode]:
@@ -228,17 +223,14 @@ class _Reader:
             raise self._error(node, key, "<< takes a map or a list of maps")
         return maps
 
-    def _value(self, node: yaml.Node, key: KeyPath) -> object:
+    def _value(self, node: yaml.Node, key: KeyPath, placed_at: yaml.Node) -> object:
+        self.places[key] = self._place(placed_at)
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, key)
         if isinstance(node, yaml.SequenceNode):
-            items = []
-            for index, item in enumerate(node.value):
-                self.places[(*key, index)] = self._place(item)
-                items.append(self._value(item, (*key, index)))
-            return items
+            return [self._value(item, (*key, index), item) for index, item in enumerate(node.value)]
         if _is_blank(node):  # a bad indent must not silently remove a whole section
-            raise PolicyError(Mistake(self.places[key], key, _NO_VALUE))
+            raise self._error(placed_at, key, _NO_VALUE)
         if node.tag.endswith(":null"):
             return None
         try:  # JSON escapes an emoji as two halves, which PyYAML leaves apart

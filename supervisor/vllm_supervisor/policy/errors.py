@@ -59,11 +59,10 @@ def _unknown_key(key: KeyPath, schema: type[BaseModel], other_files: Schemas) ->
     name, valid = str(key[-1]), valid_keys(key[:-1], schema)
     if "." in name and (section := name.partition(".")[0]) in valid:
         return f"unknown key; write `{section}:` and indent the rest on the next line"
-    for file, other in other_files.items():
-        if name in valid_keys((), other) and not get_close_matches(name, valid, cutoff=0.8):
-            return f"unknown key; it belongs at the top of {file}"
-    if name in valid_keys((), schema) and not get_close_matches(name, valid, cutoff=0.8):
-        return "unknown key; it belongs at the top of the file, without an indent"
+    if not get_close_matches(name, valid, cutoff=0.8):
+        for file, other in {**other_files, "the file, without an indent": schema}.items():
+            if name in valid_keys((), other):
+                return f"unknown key; it belongs at the top of {file}"
     return f"unknown key; {suggestion(name, valid)}"
 
 
@@ -116,11 +115,12 @@ def reference_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
             yield document.mistake(("causes", core.value), "every policy must define this cause")
     for kind, name, key in _references(policy):
         section = {"cause": "causes", "remedy": "remedies", "phase": "phases"}[kind]
-        known = getattr(policy, section)
-        if name not in known and (section, name) in document.places:
+        if name in (known := getattr(policy, section)):
+            continue
+        if (section, name) in document.places:
             user = ".".join(part for part in key if isinstance(part, str))
             yield document.mistake((section, name), f"is removed, but {user} still names it")
-        elif name not in known:
+        else:
             yield document.mistake(key, f"unknown {kind} {name!r}; {suggestion(name, known)}")
     groups = {g for entry in policy.signatures.values() for p in entry.match for g in p.groups}
     for name, remedy in policy.remedies.items():

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from vllm_supervisor.model.launch import Change
 from vllm_supervisor.model.states import Stage
@@ -11,17 +11,15 @@ from vllm_supervisor.policy.values import (
     Argument,
     Count,
     Flag,
-    Flags,
     FlagValue,
     Id,
-    Ids,
+    OneOrMore,
     Regex,
     Section,
     Setting,
     Size,
     Variable,
     VllmVersion,
-    one_or_more,
 )
 
 
@@ -37,17 +35,17 @@ class Restart(StrEnum):
 
 
 class Signature(Section):
-    match: Annotated[tuple[Regex, ...], BeforeValidator(one_or_more)]
+    match: OneOrMore[Regex]
     after: Regex | None = None
     cause: Id
-    yields_to: Ids = ()
+    yields_to: OneOrMore[Id] = ()
     echo: bool = False
     companion: bool = False
     second_hand: bool = False
     # These override the cause's keys of the same names.
     restart: Restart | None = None
     outside: bool | None = None
-    ladder: Ids | None = None
+    ladder: OneOrMore[Id] | None = None
     advice: str | None = None
 
     @field_validator("match")
@@ -66,8 +64,8 @@ class Cause(Section):
     summary: str
     restart: Restart = Restart.FIRST
     outside: bool = False
-    ladder: Ids = ()
-    ladder_while: dict[Stage, Ids] = {}
+    ladder: OneOrMore[Id] = ()
+    ladder_while: dict[Stage, OneOrMore[Id]] = {}
     last_resort: bool = True
     flags_at_fault: bool = False
     second_hand: bool = False
@@ -100,7 +98,7 @@ class Formula(Section):
     captured: str | None = None
     multiply: Annotated[float, Field(gt=0)] = 1
     add: float = 0
-    step_down: Annotated[tuple[float, ...], BeforeValidator(one_or_more)] = ()
+    step_down: OneOrMore[float] = ()
     replace: dict[Argument, Argument] = {}
     must_divide: bool = False
     default: float | None = None
@@ -141,15 +139,15 @@ class Addition(Section):
 
     flags: dict[Flag, FlagValue] = {}
     env: dict[Variable, Argument] = {}
-    remove_env: Annotated[tuple[Variable, ...], BeforeValidator(one_or_more)] = ()
+    remove_env: OneOrMore[Variable] = ()
 
 
 class Remedy(Section):
     summary: str
     flags: dict[Flag, FlagValue] = {}
-    remove_flags: Flags = ()
+    remove_flags: OneOrMore[Flag] = ()
     env: dict[Variable, Argument] = {}
-    remove_env: Annotated[tuple[Variable, ...], BeforeValidator(one_or_more)] = ()
+    remove_env: OneOrMore[Variable] = ()
     compute: dict[Setting, Formula] = {}
     container: ContainerChange = ContainerChange()
     also_since: dict[VllmVersion, Addition] = {}

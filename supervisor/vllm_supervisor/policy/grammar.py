@@ -4,25 +4,23 @@ import hashlib
 import json
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, Json
+from pydantic import Json
 
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.policy.values import (
     Flag,
-    Flags,
     Id,
+    OneOrMore,
     PatternSet,
     Regex,
     Section,
     UrlPath,
     VllmVersion,
-    one_or_more,
 )
 
 Patterns = dict[Id, Regex]
-Names = Annotated[tuple[str, ...], BeforeValidator(one_or_more)]
 
 
 class Logs(Section):
@@ -114,11 +112,11 @@ class Processes(Section):
 
 
 class Metrics(Section):
-    tokens: Names
-    cache_usage: Names
-    requests: Names
-    running: Names = ()
-    waiting_by_reason: Names = ()
+    tokens: OneOrMore[str]
+    cache_usage: OneOrMore[str]
+    requests: OneOrMore[str]
+    running: OneOrMore[str] = ()
+    waiting_by_reason: OneOrMore[str] = ()
     sleep_state: str
 
 
@@ -161,7 +159,7 @@ class Alias(Meaning):
 
 class CommandLineGrammar(Section):
     aliases: dict[str, Alias]
-    whole_names: Flags
+    whole_names: OneOrMore[Flag]
     negation_since: VllmVersion
     config_false_since: VllmVersion
     launch_variables: Regex

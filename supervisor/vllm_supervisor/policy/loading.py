@@ -53,7 +53,7 @@ def read_policy(path: Path, files: set[Path]) -> tuple[Policy, dict[str, object]
         note(reference_mistakes(policy, merged))
         note(size_mistakes(policy, merged))
     if mistakes:
-        raise PolicyError(*sorted(mistakes, key=lambda mistake: mistake.place))
+        raise PolicyError(*mistakes)
     return policy, merged.data
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from vllm_supervisor.model.states import HookEvent, Stage
 from vllm_supervisor.policy.failures import Cause, Remedy, Signature
@@ -28,15 +28,14 @@ from vllm_supervisor.policy.values import (
     Count,
     Duration,
     Id,
-    Ids,
     Interval,
+    OneOrMore,
     PatternSet,
     Rate,
     Section,
     Size,
     Variable,
     Words,
-    one_or_more,
 )
 
 # A hook first runs in an incident, which is too late to learn that it cannot start.
@@ -51,10 +50,10 @@ Factor = Annotated[float, Field(ge=1, le=100)]
 
 
 class Hook(Section):
-    events: Annotated[tuple[HookEvent, ...], BeforeValidator(one_or_more)]
+    events: OneOrMore[HookEvent]
     command: Words
     env: dict[Variable, Argument] = {}
-    causes: Ids = ()  # all, if there are none
+    causes: OneOrMore[Id] = ()  # all, if there are none
     timeout: Interval = 30
 
     @field_validator("command")
@@ -95,8 +94,8 @@ class Work(Section):
 class Conditions(Section):
     """Conditions that must all hold. Each `_for` is the least time for which a fact is true."""
 
-    state: Annotated[tuple[Stage, ...], BeforeValidator(one_or_more)] = tuple(Stage)
-    phase: Ids = ()
+    state: OneOrMore[Stage] = tuple(Stage)
+    phase: OneOrMore[Id] = ()
     shm_warnings: Count | None = None
     unanswered_for: Interval | None = None
     unexplained_for: Interval | None = None
@@ -115,8 +114,7 @@ class Conditions(Section):
 
     @cached_property
     def limits(self) -> dict[str, float]:
-        values = {name: getattr(self, name) for name in type(self).model_fields}
-        return {name: limit for name, limit in values.items() if name.endswith("_for") and limit}
+        return {name: limit for name, limit in self if name.endswith("_for") and limit}
 
 
 class When(Conditions):
@@ -189,7 +187,7 @@ class Recovery(Section):
     probation: Duration
     retry_after: Interval
     outside: Outside = Outside()
-    last_resort: Ids
+    last_resort: OneOrMore[Id]
 
 
 class Breaker(Section):
@@ -217,7 +215,7 @@ class Retention(Section):
 
 class Policy(Section):
     version: Literal["1"]
-    allow: Ids = ()
+    allow: OneOrMore[Id] = ()
     probes: Probes
     work: Work
     doubts: dict[Id, Doubt]
@@ -243,11 +241,9 @@ class Policy(Section):
     @cached_property
     def line_meanings(self) -> PatternSet[tuple[str, str]]:
         """Every pattern for log lines, labelled (meaning, id)."""
-        groups = {meaning: getattr(self.logs, meaning) for meaning in Logs.model_fields}
-        groups["phase"] = self.phases
         entries = [
             ((meaning, name), pattern)
-            for meaning, patterns in groups.items()
+            for meaning, patterns in (*self.logs, ("phase", self.phases))
             for name, pattern in patterns.items()
         ]
         entries += [

@@ -22,6 +22,9 @@ _MISREAD = {
     r"\n[^\s-]": "a new line would only add arguments; join lines with \\, or use `sh -c`",
 }
 
+_OPTIONS = re2.Options()
+_OPTIONS.log_errors = False
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -69,12 +72,6 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
-def _options() -> Any:
-    options = re2.Options()
-    options.log_errors = False
-    return options
-
-
 def _encode(text: str) -> bytes:
     return text.encode(errors="replace")  # command lines and JSON can hold lone surrogates
 
@@ -85,7 +82,7 @@ class Pattern:
     def __init__(self, source: str) -> None:
         self.source = source
         try:
-            compiled = re2.compile(_encode(source), _options())
+            compiled = re2.compile(_encode(source), _OPTIONS)
         except re2.error as error:
             reason = error.args[0].decode(errors="replace")
             raise ValueError(f"not a pattern in RE2 syntax: {reason}") from None
@@ -96,7 +93,7 @@ class Pattern:
     @cached_property
     def _compiled(self) -> Any:
         """Compiled on demand: most are only searched in a set, and all would take megabytes."""
-        return re2.compile(_encode(self.source), _options())
+        return re2.compile(_encode(self.source), _OPTIONS)
 
     def search(self, text: str) -> dict[str, str] | None:
         """Return the named groups of the first match, or None."""
@@ -121,7 +118,7 @@ class PatternSet(Generic[T]):
 
     def __init__(self, entries: Iterable[tuple[T, Pattern]]) -> None:
         self._entries = list(entries)
-        self._set = re2.Set.SearchSet(_options())
+        self._set = re2.Set.SearchSet(_OPTIONS)
         for _, pattern in self._entries:
             self._set.Add(_encode(pattern.source))
         try:
@@ -145,8 +142,7 @@ class PatternSet(Generic[T]):
 
     def search(self, text: str) -> list[tuple[T, dict[str, str]]]:
         """Return the label and named groups of each pattern that matches, in the order given."""
-        hits = self._set.Match(_encode(text))
-        if not hits:
+        if not (hits := self._set.Match(_encode(text))):
             return []
         entries = (self._entries[index] for index in sorted(hits))
         return [
@@ -168,17 +164,15 @@ def parse_duration(value: object) -> float:
     return sum((float(number) * _SECONDS[unit] for number, unit in re.findall(_SPAN, text)), 0.0)
 
 
-def _rate(value: object) -> float:
-    match = re.fullmatch(RATE, _text(value).strip())
-    if not match:
-        raise ValueError(f"{value!r} is not a rate; write it like 256KiB/s or 1MiB/s")
+def _size(value: object) -> float:
+    if not (match := re.fullmatch(SIZE, _text(value).strip())):
+        raise ValueError(f"{value!r} is not a size; write it like 256MiB or 1GB")
     return float(match[1]) * _BYTES[match[2]]
 
 
-def _size(value: object) -> float:
-    match = re.fullmatch(SIZE, _text(value).strip())
-    if not match:
-        raise ValueError(f"{value!r} is not a size; write it like 256MiB or 1GB")
+def _rate(value: object) -> float:
+    if not (match := re.fullmatch(RATE, _text(value).strip())):
+        raise ValueError(f"{value!r} is not a rate; write it like 256KiB/s or 1MiB/s")
     return float(match[1]) * _BYTES[match[2]]
 
 
@@ -234,6 +228,7 @@ def one_or_more(value: object) -> Sequence[object]:
     return value if isinstance(value, list) else [value]
 
 
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(one_or_more)]
 Duration = Annotated[float, PlainValidator(parse_duration)]
 Interval = Annotated[Duration, AfterValidator(_above_zero), AfterValidator(_at_least_1ms)]
 Rate = Annotated[float, PlainValidator(_rate), AfterValidator(_above_zero)]
@@ -242,9 +237,7 @@ Count = Annotated[int, Field(ge=1, le=MOST)]
 VllmVersion = Annotated[Version, PlainValidator(_version)]
 Regex = Annotated[Pattern, PlainValidator(_pattern)]
 Id = Annotated[str, shaped(r"[A-Za-z0-9][\w.-]{0,63}", "an id: use letters, digits, - and _")]
-Ids = Annotated[tuple[Id, ...], BeforeValidator(one_or_more)]
 Flag = Annotated[str, shaped(r"--[a-z][\w.-]*", "a long flag, such as --enforce-eager")]
-Flags = Annotated[tuple[Flag, ...], BeforeValidator(one_or_more)]
 Variable = Annotated[str, shaped(r"[A-Za-z_]\w*", "the name of a variable", secret=True)]
 Setting = Annotated[str, shaped(r"--[a-z][\w.-]*|[A-Za-z_]\w*", "a long flag or a variable")]
 Argument = Annotated[str, shaped(r"[^\x00]*", "free of NUL characters", secret=True)]

@@ -10,16 +10,15 @@ from vllm_supervisor.logfiles.envelopes import (
     MAY_BE_WRAPPED,
     RECORD_START,
     Envelopes,
-    json_record,
+    json_object,
     repaired,
     split_after_bars,
     split_json_record,
-    time_of,
     without_invisibles,
 )
 from vllm_supervisor.logfiles.times import Stamp, Timeline, undated
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.vllm.lines import LineSplitter
+from vllm_supervisor.vllm.lines import PROCESS, TIME, LineSplitter
 
 LONGEST = LineSplitter.LONGEST  # characters kept of a line
 _MAX_DEPTH = 6  # envelopes around one line
@@ -27,6 +26,8 @@ _MAX_UNFINISHED = 64  # streams with an unfinished line
 _MAX_UNFINISHED_SIZE = 1 << 21  # characters in all unfinished lines
 _QUOTATION = re.compile(r"(?: {0,3}(?:>|&gt;){1,2}(?: |$)){1,8}")
 _MAY_NEED_UNWRAPPING = re.compile(rf"{MAY_BE_WRAPPED.pattern}|[ \t]++(?:{RECORD_START.pattern})")
+_PROCESSES = re.compile(rf"(?:{PROCESS}){{0,8}}+")
+_ASCTIME = re.compile(TIME)
 _BREAK = re.compile(r"[\r\n]+")
 
 
@@ -52,14 +53,10 @@ class Unwrapper:
             text = without_invisibles(raw.rstrip("\r"))
             if not text:
                 continue
+            is_indented = self._margin or self._last_indent
             if number == self._last.number:
                 yield from self._contents(self._last._replace(text=text), _MAX_DEPTH)
-            elif (
-                self._margin
-                or self._last_indent
-                or "\r" in text
-                or _MAY_NEED_UNWRAPPING.match(text)
-            ):
+            elif is_indented or "\r" in text or _MAY_NEED_UNWRAPPING.match(text):
                 yield from self._contents(self._without_margin(number, text), _MAX_DEPTH)
             else:
                 yield _Line(number, text)
@@ -113,11 +110,8 @@ class Unwrapper:
             yield from self._flush_oldest()
 
     def _holds_too_much(self) -> bool:
-        lines = self._unfinished.values()
-        return (
-            len(lines) > _MAX_UNFINISHED
-            or sum(len(line.text) for line in lines) > _MAX_UNFINISHED_SIZE
-        )
+        size = sum(len(line.text) for line in self._unfinished.values())
+        return len(self._unfinished) > _MAX_UNFINISHED or size > _MAX_UNFINISHED_SIZE
 
     def _flush_oldest(self) -> Iterator[_Line]:
         line = self._unfinished.pop(next(iter(self._unfinished)))
@@ -164,9 +158,10 @@ def read_entries(chunks: Iterable[bytes]) -> Iterator[Entry]:
 
 def _timed_lines(text: str) -> Iterable[tuple[str, str | None]]:
     """Return the clean lines in `text`, each with the time that vLLM wrote in it."""
-    if "{" in text and (record := json_record(text)):
-        prefixes, fields = record
-        time = time_of(fields)
+    prefixes = match[0] if "{" in text and (match := _PROCESSES.match(text)) else ""
+    if "{" in text and (fields := json_object(text.removeprefix(prefixes))):
+        asctime = _ASCTIME.match(str(fields.get("asctime")))  # by the same clock as a header's time
+        time = asctime["time"] if asctime else None
         if len(text) <= LONGEST or "message" not in fields:
             return ((text, time),)
         parts = split_json_record(fields, LONGEST - len(prefixes))

@@ -35,8 +35,6 @@ _FENCE = re.compile(r"(?:```+|~~~(?=[a-z]))[\w-]*")  # a row of "~" may underlin
 # vLLM's own records and progress bars.
 RECORD_START = re.compile(rf"{PROCESS}|{LEVEL}(?: {TIME} |: )")
 HEADER = re.compile(rf"(?:{PROCESS}){{0,8}}+{LEVEL} {TIME}")
-_PROCESSES = re.compile(rf"(?:{PROCESS}){{0,8}}+")
-_ASCTIME = re.compile(TIME)
 _BAR = re.compile(  # a bar after a quotation mark is part of somebody's prompt
     rf"(?:{PROCESS}){{0,8}}+(?!{LEVEL}[ :])[^'\"|]{{0,200}}?\d(?:% ?\||% Completed|it \[)"
 )
@@ -116,26 +114,14 @@ def split_after_bars(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def json_object(text: str) -> dict[str, Any] | None:
+def json_object(text: str) -> dict[str, Any]:
+    """Return the fields of a JSON object, or none if the text is something else."""
     if not text.startswith("{"):
-        return None
+        return {}
     try:
         return dict(json.loads(text))
     except (ValueError, RecursionError):
-        return None
-
-
-def json_record(text: str) -> tuple[str, dict[str, Any]] | None:
-    """Return the process prefixes and the fields, if the line is a record in JSON."""
-    prefixes = match[0] if (match := _PROCESSES.match(text)) else ""
-    fields = json_object(text[len(prefixes) :])
-    return (prefixes, fields) if fields else None
-
-
-def time_of(fields: dict[str, Any]) -> str | None:
-    """Return a JSON record's time as a header would show it, since both use the same clock."""
-    match = _ASCTIME.match(str(fields.get("asctime")))
-    return match["time"] if match else None
+        return {}
 
 
 def split_json_record(fields: dict[str, Any], longest: int) -> Iterator[str]:
@@ -175,15 +161,16 @@ class Envelopes:
         if first in ("{", "\x1e"):
             return _json(text.removeprefix("\x1e"))
         if first in ("[", "<"):
-            return _kubectl(text) or _dmesg(text)
+            pod = _KUBECTL.match(text)
+            return Unwrapped(text[pod.end() :], origin=pod[1]) if pod else _dmesg(text)
         if first == " ":
             return self._srun(text)
         if first.isdigit():
-            opened = self._iso(text) or _unix(text) or self._desktop(text) or self._srun(text)
+            opened = self._iso(text) or _syslog(text) or self._desktop(text) or self._srun(text)
             return opened or self._compose(text)
         return self._compose(text) or _syslog(text) or self._stern(text)
 
-    def _is_confirmed(self, prefix: str, rest: str, *, anyway: bool = False) -> bool:
+    def _is_confirmed(self, prefix: str, rest: str, anyway: bool = False) -> bool:
         if prefix in self._confirmed:
             return True
         if not (anyway or RECORD_START.match(rest) or _ISO.match(rest)):
@@ -215,18 +202,9 @@ class Envelopes:
         name, node, rest = match[1], match[2], text[match.end() :]
         if node:  # Swarm's SERVICE.SLOT.TASK@NODE; each restart is a new task
             return Unwrapped(rest, origin=name.rsplit(".", 1)[0])
-        is_likely = (
-            name not in self._confirmed
-            and bool(
-                _REPLICA.search(name) or ((name.islower() or "-" in name) and _SENTENCE.match(rest))
-            )
-            and not _TABLE_CELL.match(rest)
-        )
-        return (
-            Unwrapped(rest, origin=name)
-            if self._is_confirmed(name, rest, anyway=is_likely)
-            else None
-        )
+        if name in self._confirmed or self._is_confirmed(name, rest, _is_service(name, rest)):
+            return Unwrapped(rest, origin=name)
+        return None
 
     def _stern(self, text: str) -> Unwrapped | None:
         if not (match := _STERN.match(text)):
@@ -247,9 +225,10 @@ class Envelopes:
         return None
 
 
-def _kubectl(text: str) -> Unwrapped | None:
-    match = _KUBECTL.match(text)
-    return Unwrapped(text[match.end() :], origin=match[1]) if match else None
+def _is_service(name: str, rest: str) -> bool:
+    """Tell whether `name | rest` looks like a line from Compose, and not like a row of a table."""
+    in_sentence = (name.islower() or "-" in name) and _SENTENCE.match(rest)
+    return bool(_REPLICA.search(name) or in_sentence) and not _TABLE_CELL.match(rest)
 
 
 def _tagged(text: str, time: re.Match[str], stamp: Stamp | None) -> Unwrapped | None:
@@ -264,15 +243,13 @@ def _tagged(text: str, time: re.Match[str], stamp: Stamp | None) -> Unwrapped | 
 
 
 def _syslog(text: str) -> Unwrapped | None:
+    """Parse a line of syslog, or of the journal's short, short-unix or short-full form."""
     if match := _SYSLOG.match(text):
         return _tagged(text, match, syslog(*match.groups()))
+    if match := _UNIX.match(text):
+        return _tagged(text, match, Stamp("UTC", float(match[1])))
     match = _FULL.match(text)
     return _tagged(text, match, dated(match[1], zone=match[2])) if match else None
-
-
-def _unix(text: str) -> Unwrapped | None:
-    match = _UNIX.match(text)
-    return _tagged(text, match, Stamp("UTC", float(match[1]))) if match else None
 
 
 def _dmesg(text: str) -> Unwrapped | None:
@@ -289,7 +266,7 @@ def _dmesg(text: str) -> Unwrapped | None:
 
 
 def _json(text: str) -> Unwrapped | None:
-    fields = json_object(text) or json_object(repaired(text)) or {}
+    fields = json_object(text) or json_object(repaired(text))
     if isinstance(fields.get("log"), str):
         return _container_record(fields)
     return _journal_record(fields) if "MESSAGE" in fields else None

@@ -44,10 +44,8 @@ def _verdict(start: Start) -> tuple[Verdict, Diagnosis | None]:
         # An echo only shows how somebody ended the hung server.
         name = diagnose_stall if signature else diagnose_hang
         return Verdict.HUNG, name(server, hang, now)
-    if not all(
-        _recovered_from(start, error)
-        for error in errors_of(server.engines.values(), Trust.UNTRUSTED)
-    ):
+    errors = errors_of(server.engines.values(), Trust.UNTRUSTED)
+    if not all(_recovered_from(start, error) for error in errors):
         return Verdict.FAILED, _failure(start)
     if guess := _guess(start):
         return Verdict.INCONCLUSIVE, guess

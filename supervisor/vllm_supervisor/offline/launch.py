@@ -133,20 +133,12 @@ class StallTracker:
                 engine.advance(now, now - STATISTICS_INTERVAL, token=True)
                 self.note_tokens(engine, now)
 
-    def note_work_owed(self, now: float) -> None:
-        for engine in self._server.engines.values():
-            if engine.busy_since is None:
-                engine.busy_since = now
-
-    def judge(
-        self, engines: Iterable[EngineState], now: float, *, has_metrics: bool = False
-    ) -> None:
+    def judge(self, engines: Iterable[EngineState], now: float, has_metrics: bool) -> None:
         """Apply the hang rules. Call it only on a sign of a stall, as idling is silent too."""
         server = self._server
         if server.up_at is None or self.hang:
             return
-        facts = [facts_of(server, engine, now) for engine in engines]
-        facts = [replace(each, has_metrics=has_metrics) for each in facts]
+        facts = [replace(facts_of(server, each, now), has_metrics=has_metrics) for each in engines]
         if match := first_match(server.policy.hangs, facts, {}):
             stall = match.facts.engine.stall
             self._matched = match, stall, stall.explained_at
@@ -176,11 +168,9 @@ class Start:
     def __init__(self, server: ServerState, origin: str | None, first_line: int) -> None:
         self.server, self.origin = server, origin
         self.first_line = self.last_line = first_line
-        self.timeline, self.stalls, self.latest = (
-            PhaseClock(),
-            StallTracker(self.server),
-            LatestLines(),
-        )
+        self.timeline = PhaseClock()
+        self.stalls = StallTracker(server)
+        self.latest = LatestLines()
         self.is_server = False  # it prints what only vLLM prints
         self.is_vllm = False  # it is a server, or may be an excerpt of a vLLM log
         self.engines_started: set[str | None] = set()  # by the name in the prefix
@@ -223,7 +213,7 @@ class Start:
         self.last_line = max(self.last_line, number)
         if not self.is_server:
             self._recognise(classified)
-        if self.asked_to_stop and not self._is_own_failure(classified):
+        if self.asked_to_stop and not self._is_own_failure(kinds):
             return
         server.line_count = number
         if server.up_at is None:
@@ -237,16 +227,14 @@ class Start:
         if classified.voice is not Origin.CLIENT:
             self._take_in(number, classified)
 
-    def _is_own_failure(self, classified: ClassifiedLine) -> bool:
+    def _is_own_failure(self, kinds: Mapping[str, str]) -> bool:
         """Tell whether a line after a request to stop still counts as a failure.
 
         Deaths and lost peers are part of a stop. Other errors may just have been saved late.
         """
         policy = self.server.policy
-        signature = policy.signatures.get(classified.kinds.get("signature", ""))
-        if signature is None or "failed" in classified.kinds:
-            return False
-        return not policy.is_second_hand(signature)
+        signature = policy.signatures.get(kinds.get("signature", ""))
+        return bool(signature and "failed" not in kinds and not policy.is_second_hand(signature))
 
     def _recognise(self, classified: ClassifiedLine) -> None:
         line, kinds = classified.line, classified.kinds.keys()
@@ -286,7 +274,8 @@ class Start:
         elif from_server and ("tokens" in kinds or "shm_warning" in kinds):
             self.timeline.enter(server.stage.value, number)
             if "shm_warning" in kinds:
-                self.stalls.judge(server.engines_of(server.author(line)), self.timeline.now)
+                engines = server.engines_of(server.author(line))
+                self.stalls.judge(engines, self.timeline.now, has_metrics=False)
 
     def _follow_start_up(self, number: int, classified: ClassifiedLine) -> None:
         line, kinds = classified.line, classified.kinds
@@ -314,7 +303,9 @@ class Start:
                 engine = self._engine(whole_number(groups.get("engine")))
                 self.stalls.note_no_tokens(engine, now, groups, quote)
             case "owed" if server.up_at is not None:
-                self.stalls.note_work_owed(now)
+                for engine in server.engines.values():
+                    if engine.busy_since is None:
+                        engine.busy_since = now
             case "shutdown" if not self.is_over:
                 self.timeline.stopped = True
 

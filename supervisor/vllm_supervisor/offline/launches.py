@@ -34,12 +34,10 @@ _SEVERITY = [Verdict.INCONCLUSIVE, Verdict.HEALTHY, Verdict.HUNG, Verdict.FAILED
 def _size_of(server: ServerState) -> int:
     """Estimate the bytes that a start holds. Each part has a limit, but the limits multiply."""
     engines = server.engines.values()
-    warnings = (each for engine in engines for each in engine.stall.shm_warnings.values())
     quotes = [error.quote for error in errors_of(engines, Trust.UNTRUSTED)]
-    quotes += (quote for _, quote in chain.from_iterable(warnings))
-    texts = chain(
-        *server.last_lines.values(), server.bars.values(), (quote.text for quote in quotes)
-    )
+    for engine in engines:
+        quotes += (quote for _, quote in chain(*engine.stall.shm_warnings.values()))
+    texts = chain(*server.last_lines.values(), server.bars.values(), (q.text for q in quotes))
     objects = len(server.last_lines) + len(engines) + len(quotes) + len(server.line_shapes) // 16
     return _OVERHEAD * objects + sum(map(str.__sizeof__, texts))
 
@@ -156,9 +154,8 @@ def _begins_new_start(start: Start, classified: ClassifiedLine) -> bool:
         past_launch = server.startup_step not in (None, next(iter(server.policy.phases), None))
         return ended or erred or past_launch or kinds["start"] in start.openings
     if "engine_start" in kinds:  # one for each engine of a start
-        again = classified.line.name in start.engines_started and (
-            ended or server.topology.data == 1
-        )
+        is_known = classified.line.name in start.engines_started
+        again = is_known and (ended or server.topology.data == 1)
         return again or server.up_at is not None or (ended and not start.engines_started)
     return start.is_over or start.stalls.hang is not None  # each API server says that it listens
 

@@ -24,7 +24,7 @@ def replay(recording: Recording, policy: Policy) -> Replayed:
         set_up.target, policy, set_up.launch, has_url=set_up.has_url, stays_alive=set_up.stays_alive
     )
     target.nodes = set_up.nodes
-    whole, suspect_at = True, None
+    whole, suspect_at, incident = True, None, None
     for at, entry in recording.entries:
         if isinstance(entry, Checkpoint):
             _resume(target, entry, at)
@@ -33,17 +33,11 @@ def replay(recording: Recording, policy: Policy) -> Replayed:
             if target.server:
                 target.server.line_count += entry.count
         else:
-            for action in step(target, Observation(at, target.generation, entry)):
-                if isinstance(action, SaveIncident):
-                    return Replayed(
-                        action.incident,
-                        suspect_at,
-                        target.published.state,
-                        target.published.reason,
-                        whole,
-                    )
+            actions = step(target, Observation(at, target.generation, entry))
+            if incident := next((a.incident for a in actions if isinstance(a, SaveIncident)), None):
+                break
             suspect_at = target.published.since if target.published.state is State.SUSPECT else None
-    return Replayed(None, suspect_at, target.published.state, target.published.reason, whole)
+    return Replayed(incident, suspect_at, target.published.state, target.published.reason, whole)
 
 
 def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:

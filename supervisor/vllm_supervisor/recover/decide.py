@@ -161,7 +161,6 @@ def _launch_is_at_fault(cause: Cause, history: History, window: float, now: floa
 
 
 def _label(applied: Applied, policy: Policy) -> str:
-    computed = policy.remedies[applied.remedy].compute or applied.change.container
-    return (
-        f"{applied.remedy} ({change_words(applied.change, policy)})" if computed else applied.remedy
-    )
+    if policy.remedies[applied.remedy].compute or applied.change.container:
+        return f"{applied.remedy} ({change_words(applied.change, policy)})"
+    return applied.remedy

@@ -10,7 +10,7 @@ from vllm_supervisor.model.history import Applied, Case, ClearedStall, Failure, 
 from vllm_supervisor.model.launch import IMAGE, Launch
 from vllm_supervisor.model.states import Stage, duration
 from vllm_supervisor.policy.schema import Patience, Policy
-from vllm_supervisor.recover.ladder import is_in_effect, permitted
+from vllm_supervisor.recover.ladder import has_effect, permitted
 from vllm_supervisor.vllm.command import Command
 
 
@@ -26,7 +26,14 @@ class Lesson:
 
 def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> Lesson:
     """Record a failure, and take back the remedies that caused it or did not help against it."""
-    history = _after_failure(history, diagnosis, policy, now)
+    goes_on = history.failed_starts and history.last_cause == diagnosis.cause
+    history = replace(
+        history,
+        remedies=tuple(_after_launch(a, diagnosis, history, policy) for a in history.remedies),
+        failing_since=(history.failing_since or now) if goes_on else now,
+        failed_starts=0 if diagnosis.stage is Stage.SERVING else history.failed_starts + 1,
+        last_cause=diagnosis.cause,
+    )
     blamed = _blame_remedies(diagnosis, history, policy)
     return blamed or _judge_remedies(diagnosis, history, policy, now)
 
@@ -61,12 +68,10 @@ def reset_history(history: History) -> History:
 def as_running(history: History, running: Command) -> History:
     """Drop the remedies that were chosen but never reached the server. They count as untried."""
     for applied in history.remedies:
-        if not is_in_effect(applied, running):
+        if has_effect(applied.change, running):
             history = _without(history, [applied])
             if case := _case_for(history, applied.against):
-                tried = tuple(name for name in case.tried if name != applied.remedy)
-                computed = {name: c for name, c in case.computed.items() if name in tried}
-                history = with_case(history, replace(case, tried=tried, computed=computed))
+                history = with_case(history, _keeping(case, set(case.tried) - {applied.remedy}))
     return history
 
 
@@ -101,10 +106,8 @@ def after_cleared_stall(
 
 def patience(history: History, rule: Patience, now: float) -> dict[Stage, float]:
     """Return the least length of a hang at each stage, given stalls that ended by themselves."""
-    remembered = _remembered(history, rule, now)
-    return {
-        stage: min(seconds * rule.factor, rule.longest) for stage, seconds in remembered.items()
-    }
+    remembered = _remembered(history, rule, now).items()
+    return {stage: min(seconds * rule.factor, rule.longest) for stage, seconds in remembered}
 
 
 def has_served(history: History) -> bool:
@@ -143,6 +146,12 @@ def _case_for(history: History, failure: Failure) -> Case | None:
     return next((case for case in history.cases if case.failure == failure), None)
 
 
+def _keeping(case: Case, names: set[str]) -> Case:
+    """Return the case with only these remedies counted as tried."""
+    computed = {name: change for name, change in case.computed.items() if name in names}
+    return replace(case, tried=tuple(n for n in case.tried if n in names), computed=computed)
+
+
 def _is_present(served: Served, history: History) -> bool:
     return served.launch_id == history.launch_id and history.version in (served.version, None)
 
@@ -150,20 +159,6 @@ def _is_present(served: Served, history: History) -> bool:
 def _remembered(history: History, rule: Patience, now: float) -> dict[Stage, float]:
     stalls = history.cleared_stalls.items()
     return {stage: s.seconds for stage, s in stalls if now - s.at < rule.forget_after}
-
-
-def _after_failure(history: History, diagnosis: Diagnosis, policy: Policy, now: float) -> History:
-    goes_on = history.failed_starts and history.last_cause == diagnosis.cause
-    return replace(
-        history,
-        remedies=tuple(
-            _after_launch(each, diagnosis, history) if _may_cause(each, diagnosis, policy) else each
-            for each in history.remedies
-        ),
-        failing_since=(history.failing_since or now) if goes_on else now,
-        failed_starts=0 if diagnosis.stage is Stage.SERVING else history.failed_starts + 1,
-        last_cause=diagnosis.cause,
-    )
 
 
 def _blame_remedies(diagnosis: Diagnosis, history: History, policy: Policy) -> Lesson | None:
@@ -191,9 +186,7 @@ def _judge_remedies(diagnosis: Diagnosis, history: History, policy: Policy, now:
     if case.last_at is not None and not recent and not on_trial:  # old remedies may work now
         case = Case(failure, diagnosis.progress, last_at=None)
     if on_trial and not useless:  # what did nothing for the first fault may cure the second
-        in_effect = {applied.remedy for applied in remedies}
-        case = replace(case, tried=tuple(name for name in case.tried if name in in_effect))
-        case = replace(case, computed={n: c for n, c in case.computed.items() if n in in_effect})
+        case = _keeping(case, {applied.remedy for applied in remedies})
     case = replace(
         case,
         progress=diagnosis.progress,
@@ -227,11 +220,14 @@ def _may_cause(applied: Applied, diagnosis: Diagnosis, policy: Policy) -> bool:
     return not cause.outside or not relevant.isdisjoint(applied.change.settings())
 
 
-def _after_launch(applied: Applied, diagnosis: Diagnosis, history: History) -> Applied:
+def _after_launch(
+    applied: Applied, diagnosis: Diagnosis, history: History, policy: Policy
+) -> Applied:
     """Record whether the launch with this remedy got as far as the one without it."""
-    case = _case_for(history, applied.against)
-    if applied.ran_as_far or not diagnosis.progress:  # 0: nothing was started
+    was_started = diagnosis.progress != 0
+    if applied.ran_as_far or not was_started or not _may_cause(applied, diagnosis, policy):
         return applied
+    case = _case_for(history, applied.against)
     if case and diagnosis.progress < case.progress:
         return replace(applied, setbacks=applied.setbacks + 1)
     return replace(applied, ran_as_far=True)

@@ -14,7 +14,7 @@ from vllm_supervisor.model.launch import IMAGE, LAST_SERVED, Change
 from vllm_supervisor.policy.failures import Formula, Remedy
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.vllm.command import Command, within
-from vllm_supervisor.vllm.editing import CannotEdit, apply_change, without_flags
+from vllm_supervisor.vllm.editing import CannotEdit, apply_change
 from vllm_supervisor.vllm.secrets import Redactor, change_words
 from vllm_supervisor.vllm.settings import topology_of
 
@@ -48,27 +48,30 @@ def next_remedies(
     advice: list[str] = []
 
     def rung(name: str, change: Change | None, in_effect: Sequence[Applied]) -> Applied | None:
-        change = change and _with_image(change, last_image)
+        if change and change.container.get(IMAGE) == LAST_SERVED:
+            if not last_image:
+                return None
+            change = replace(change, container={**change.container, IMAGE: last_image})
         change = change and _usable(name, change, in_effect, command, policy, advice)
-        if change and latest.has_outside_peers and not change.container:
-            advice.append(
-                f"{name}: {policy.remedies[name].summary} ({change_words(change, policy)}) It was "
-                "not applied: the data-parallel ranks must agree. Set it on every node."
-            )
+        if not change:
             return None
-        if change and shared_ray and (missed := list(_variables_ray_misses(change, command))):
-            remedy = policy.remedies[name]
+        remedy = policy.remedies[name]
+        offer = f"{name}: {remedy.summary} ({change_words(change, policy)})"
+        if latest.has_outside_peers and not change.container:
+            why = "the data-parallel ranks must agree. Set it on every node."
+            advice.append(f"{offer} It was not applied: {why}")
+            return None
+        if shared_ray and (missed := list(_variables_ray_misses(change, command))):
             # If only a later version's additions would be lost, the rest is still worth a try.
             own = [v for v in missed if v in (*remedy.env, *remedy.remove_env, *remedy.compute)]
             warning = f"It was not applied: {own[0]} would" if own else f"{', '.join(missed)} may"
             advice.append(
-                f"{name}: {remedy.summary} ({change_words(change, policy)}) {warning} not reach "
-                "the workers of a Ray cluster that was started separately. Set it where Ray is "
-                "started, on every node."
+                f"{offer} {warning} not reach the workers of a Ray cluster that was started "
+                "separately. Set it where Ray is started, on every node."
             )
             if own:
                 return None
-        return Applied(name, change, case.failure, probation) if change else None
+        return Applied(name, change, case.failure, probation)
 
     for name in ladder:
         remedy = policy.remedies[name]
@@ -104,7 +107,7 @@ def applicable_remedies(
         change = change_of(remedy, command, numbers)
         if change and _fits(remedy, command):
             change = _without_absent_flags(change, command)
-            if _has_effect(change, command) or (change.flags and not command.editable):
+            if has_effect(change, command) or (change.flags and not command.editable):
                 yield name, change
 
 
@@ -123,21 +126,15 @@ def permitted(name: str, policy: Policy) -> bool:
     return not remedy.needs_allow or name in policy.allow
 
 
-def is_in_effect(applied: Applied, command: Command) -> bool:
-    return not _has_effect(applied.change, command)
-
-
 def change_of(remedy: Remedy, command: Command, numbers: Numbers) -> Change | None:
     """Return the change that a remedy makes, or None if none of its formulas gives a new value."""
-    values = {
-        setting: value
-        for setting, formula in remedy.compute.items()
-        if (value := _evaluate(formula, setting, command, numbers)) is not None
-    }
-    if remedy.compute and not values:
+    flags: dict[str, str] = {}
+    env: dict[str, str] = {}
+    for setting, formula in remedy.compute.items():
+        if (value := _evaluate(formula, setting, command, numbers)) is not None:
+            (flags if setting.startswith("--") else env)[setting] = value
+    if remedy.compute and not flags and not env:
         return None
-    flags = {name: value for name, value in values.items() if name.startswith("--")}
-    env = {name: value for name, value in values.items() if name not in flags}
     fixed = _fixed_change_of(remedy, command)
     return replace(fixed, flags={**fixed.flags, **flags}, env={**fixed.env, **env})
 
@@ -246,8 +243,8 @@ def _usable(
             return None
     except CannotEdit as error:
         advice.append(f"{offer} Its flags were not applied: {error}.")
-        change = without_flags(change)
-        if not _has_effect(change, current):
+        change = replace(change, flags={}, remove_flags=())
+        if not has_effect(change, current):
             return None
     if permitted(name, policy):
         return change
@@ -270,21 +267,13 @@ def _variables_ray_misses(change: Change, command: Command) -> Iterator[str]:
             yield name
 
 
-def _with_image(change: Change, last_image: str | None) -> Change | None:
-    if change.container.get(IMAGE) != LAST_SERVED:
-        return change
-    return (
-        replace(change, container={**change.container, IMAGE: last_image}) if last_image else None
-    )
-
-
 def _changed(command: Command, change: Change) -> Command:
     with suppress(CannotEdit):
         return apply_change(command, change)
     return command
 
 
-def _has_effect(change: Change, command: Command) -> bool:
+def has_effect(change: Change, command: Command) -> bool:
     return _changed(command, change).launch != command.launch
 
 

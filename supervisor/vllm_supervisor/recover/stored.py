@@ -35,7 +35,8 @@ def with_secrets_restored(history: History, command: Command, policy: Policy) ->
     """
     present = launch_id(command)
     if history.launch_id != present:
-        same = _earlier_ids(command)
+        # An earlier release masked by its built-in names, or by those of the user's policy.
+        same = {_earlier_id(command, n) for n in (_SECRET_NAMES, command.grammar.secret_names)}
         served = (
             replace(s, launch_id=present) if s.launch_id in same else s for s in history.served
         )
@@ -44,9 +45,8 @@ def with_secrets_restored(history: History, command: Command, policy: Policy) ->
             history = replace(history, launch_id=present)
     remedies, start = [], command
     for applied in history.remedies:
-        remedies.append(
-            replace(applied, change=_unmasked(applied.remedy, applied.change, start, policy))
-        )
+        change = _unmasked(applied.remedy, applied.change, start, policy)
+        remedies.append(replace(applied, change=change))
         start = with_remedies(start, remedies[-1:])
     cases = []
     for case in history.cases:
@@ -68,12 +68,7 @@ def _unmasked(name: str, change: Change, command: Command, policy: Policy) -> Ch
     )
 
 
-def _earlier_ids(command: Command) -> set[str]:
-    """Return the ids that earlier releases gave a launch, by built-in and by the policy's names."""
-    return {_launch_id(command, names) for names in (_SECRET_NAMES, command.grammar.secret_names)}
-
-
-def _launch_id(command: Command, names: Pattern) -> str:
+def _earlier_id(command: Command, names: Pattern) -> str:
     found = (v for each in (command, command.passed_on) if each for v in _secrets_of(each, names))
     values = {value for value in found if value and value not in _NO_VALUE}
     known = re.compile("|".join([*patterns_of(values), _BY_SHAPE]))

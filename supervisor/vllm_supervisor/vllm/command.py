@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import PurePath
 from string import Template
 from typing import Any
@@ -65,15 +66,14 @@ class Command:
         return Command(Launch(("vllm", "serve", *rest)), self.grammar, self.version)
 
     @property
-    def assignments(self) -> dict[str, int]:
-        """The index in `words` of each variable that is set as in `env NAME=VALUE vllm serve`."""
-        found = (_ASSIGNMENT.fullmatch(word) for word in self.words[: self.start])
-        return {match[1]: index for index, match in enumerate(found) if match}
+    def assignments(self) -> dict[str, str]:
+        """The variables that are set as in `env NAME=VALUE vllm serve`."""
+        found = map(_ASSIGNMENT.fullmatch, self.words[: self.start])
+        return {match[1]: match[2] for match in found if match}
 
     @property
     def env(self) -> Mapping[str, str]:
-        inline = {name: self.words[i].partition("=")[2] for name, i in self.assignments.items()}
-        return {**self.launch.env, **inline}
+        return {**self.launch.env, **self.assignments}
 
     @property
     def config_file(self) -> str | None:
@@ -186,9 +186,8 @@ class Command:
         alias = self._aliases.get(word[:2])
         if not alias or not (bare := re.fullmatch(r"-[A-Za-z]=?(\d+)", word)):
             return word
-        return (
-            f"{word[:2]}.{alias.bare_key}={bare[1]}" if alias.bare_key else f"{word[:2]}={bare[1]}"
-        )
+        key = f".{alias.bare_key}" if alias.bare_key else ""
+        return f"{word[:2]}{key}={bare[1]}"
 
     def _config_words(self) -> list[str]:
         words: list[str] = []
@@ -236,14 +235,11 @@ def json_or_text(text: str) -> Any:
         return text
     level = [value]
     for _ in range(_DEEPEST):
-        inner = (each.values() if isinstance(each, dict) else each for each in _nested(level))
-        if not (level := [item for items in inner for item in items]):
+        lists = (each for each in level if isinstance(each, list))
+        maps = (each.values() for each in level if isinstance(each, dict))
+        if not (level := list(chain(*lists, *maps))):
             return value
     return text
-
-
-def _nested(values: list[Any]) -> Iterator[Any]:
-    return (value for value in values if isinstance(value, dict | list))
 
 
 def put(tree: dict[str, Any], key: Sequence[str], value: object) -> None:

@@ -40,10 +40,6 @@ def apply_change(command: Command, change: Change) -> Command:
     return command
 
 
-def without_flags(change: Change) -> Change:
-    return replace(change, flags={}, remove_flags=())
-
-
 def _leaves(flags: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Split JSON values into dotted keys, so that setting them keeps the user's other keys."""
     for setting, text in flags.items():
@@ -60,16 +56,15 @@ def _set_flag(command: Command, setting: str, value: str) -> Launch:
         return _set_json_key(command, flag, key, value)
     if (on := as_switch(value)) is None:
         return _replace(command, command.uses(flag), [flag, value], arity=1)
-    words = [flag] if on else [f"--no-{flag[2:]}"]
     if not on and not within(command.version, command.grammar.negation_since, None):
         return _remove_flag(command, flag)
+    words = [flag] if on else [f"--no-{flag[2:]}"]
     return _replace(command, [use for use, _ in command.switch_uses(flag)], words, arity=0)
 
 
 def _set_json_key(command: Command, flag: str, key: list[str], value: str) -> Launch:
     if spelling := command.dotted_spelling(flag):
-        same_key = [use for use in command.uses(flag) if list(use.key) == key]
-        same_key = [use for use in same_key if use.spelling == spelling]
+        same_key = [u for u in command.uses(flag) if u.spelling == spelling and list(u.key) == key]
         return _replace(command, same_key, [f"{'.'.join([spelling, *key])}={value}"], arity=1)
     merged = command.json(flag)
     put(merged, key, json_or_text(value))
@@ -80,9 +75,7 @@ def _remove_flag(command: Command, flag: str) -> Launch:
     uses = command.uses(flag)
     if any(use.index is None for use in uses):
         raise CannotEdit(f"{flag} is set in {command.config_file or 'the --config file'}")
-    if not uses and not command.editable and not command.in_shell_text:
-        raise CannotEdit("the flags are inside a script")
-    if not uses:
+    if not uses and (command.editable or command.in_shell_text):
         return command.launch
     # Unless the model is elsewhere, the word after a flag may be the model and not its value.
     model_is_elsewhere = command.model_comes_first or bool(command.model)

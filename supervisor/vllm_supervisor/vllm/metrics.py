@@ -20,16 +20,14 @@ _LONGEST_LINE = 8192  # bytes; no series that is read comes near it
 
 def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
     """Return the metrics of each engine that reports tokens. Malformed lines are skipped."""
-    wanted = _lines_of(names)
     values: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for line in islice(wanted.finditer(f"\n{text}"), _MOST_SERIES):
+    for line in islice(_lines_of(names).finditer(f"\n{text}"), _MOST_SERIES):
         if not (sample := _sample(line[1])):
             continue
         engine = sample.labels.get("engine", "0")  # V0 has one engine and no label
         if not engine.isdecimal() or len(engine) > 4 or int(engine) >= MAX_ENGINES:
             continue
-        labels = sample.labels
-        if (labels.get("sleep_state"), labels.get("reason")) in _WANTED_LABELS:
+        if (sample.labels.get("sleep_state"), sample.labels.get("reason")) in _WANTED_LABELS:
             values[int(engine)][sample.name] += sample.value
     return {
         engine: EngineMetrics(
@@ -68,14 +66,11 @@ class SeriesFilter:
         return "\n".join(self._lines)
 
 
+@lru_cache(16)
 def _lines_of(names: Metrics) -> re.Pattern[str]:
     requests = (*names.requests, *names.running, *names.waiting_by_reason)
-    return _lines_named(*names.tokens, *names.cache_usage, *requests, names.sleep_state)
-
-
-@lru_cache(16)
-def _lines_named(*names: str) -> re.Pattern[str]:
-    either = "|".join(map(re.escape, names))
+    wanted = (*names.tokens, *names.cache_usage, *requests, names.sleep_state)
+    either = "|".join(map(re.escape, wanted))
     return re.compile(rf"\n((?:{either})[{{ ][^\r\n]{{1,1000}}+)(?![^\r\n])")
 
 

@@ -17,6 +17,7 @@ from vllm_supervisor.vllm.command import Command, Option, as_switch, is_option, 
 from vllm_supervisor.vllm.settings import api_key_of
 
 _SHORTEST_GUESS = 6  # USE_TOKEN=1 does not make every "1" a secret
+_UNITS = {"g": 2**30, "m": 2**20, "b": 1}
 _NO_VALUE = {"None", "null", "True", "False", "true", "false"}
 
 # A password may hold "@" and "/", so it runs to the URL's last "@". But a path may hold one too.
@@ -235,9 +236,8 @@ def _end_of_brackets(text: str, start: int) -> int:
 
 def _vocabulary(policy: Policy) -> str:
     processes = policy.processes
-    return _words_in(
-        policy.line_meanings, policy.frames.meanings, processes.named, processes.compiling
-    )
+    sets = policy.line_meanings, policy.frames.meanings, processes.named, processes.compiling
+    return _words_in(*sets)
 
 
 @lru_cache(4)
@@ -307,12 +307,8 @@ def _container_words(settings: Mapping[str, str]) -> str:
         if name == IMAGE:
             words.append(f"image {value.removeprefix('sha256:')[:12]}")
         elif name == SHM_SIZE:
-            units = [
-                (int(value) >> bits, u)
-                for bits, u in ((30, "g"), (20, "m"), (0, "b"))
-                if int(value) % 2**bits == 0
-            ]
-            words.append("--shm-size={}{}".format(*units[0]))
+            unit, size = next(pair for pair in _UNITS.items() if int(value) % pair[1] == 0)
+            words.append(f"--shm-size={int(value) // size}{unit}")
         else:
             words.append(f"--{name}={value}")
     return " ".join(words)

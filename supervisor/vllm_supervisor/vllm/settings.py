@@ -70,31 +70,31 @@ def topology_of(command: Command) -> Topology:
     def size(flag: str) -> int:
         return min(max(command.number(flag) or 1, 1), MAX_ENGINES)
 
-    data = size("--data-parallel-size")
+    data, node_count = size("--data-parallel-size"), size("--nnodes")
     local = min(command.number("--data-parallel-size-local") or data, data)
+    external, hybrid, many_ports = (
+        bool(command.switch(f"--data-parallel-{balancer}-lb"))
+        for balancer in ("external", "hybrid", "multi-port-external")
+    )
     own_rank = command.number("--data-parallel-rank")
-    if own_rank is None and command.switch("--data-parallel-external-lb"):
-        own_rank = (command.number("--node-rank") or 0) * data // size("--nnodes")
+    if own_rank is None and external:
+        own_rank = (command.number("--node-rank") or 0) * data // node_count
     first = command.number("--data-parallel-start-rank")
     if own_rank is not None:  # an outside balancer: one engine behind each endpoint
         engines = range(own_rank, own_rank + 1)
-    elif command.switch("--data-parallel-multi-port-external-lb"):
+    elif many_ports:
         engines = range(first or 0, (first or 0) + 1)
-    elif first is not None or command.switch("--data-parallel-hybrid-lb"):
+    elif first is not None or hybrid:
         engines = range(first or 0, (first or 0) + max(local, 1))
     else:
         engines = range(data)
     backends = map(command.value, ("--distributed-executor-backend", "--data-parallel-backend"))
     on_ray = "ray" in backends or bool(command.switch("--worker-use-ray"))
-    balancers = ("external-lb", "hybrid-lb", "multi-port-external-lb")
-    has_own_endpoint = any(command.switch(f"--data-parallel-{name}") for name in balancers)
     headless = command.switch("--headless")
-    stands_alone = (
-        (has_own_endpoint or own_rank is not None) and not headless and size("--nnodes") <= data
-    )
-    has_many_ports = bool(command.switch("--data-parallel-multi-port-external-lb"))
+    has_own_endpoint = own_rank is not None or hybrid or many_ports
+    stands_alone = has_own_endpoint and not headless and node_count <= data
     has_engines_elsewhere = not on_ray and local < (data if headless else len(engines))
-    nodes = 1 if stands_alone else max(size("--nnodes"), 1 + has_engines_elsewhere)
+    nodes = 1 if stands_alone else max(node_count, 1 + has_engines_elsewhere)
     return Topology(
         tensor=size("--tensor-parallel-size"),
         pipeline=size("--pipeline-parallel-size"),
@@ -102,9 +102,9 @@ def topology_of(command: Command) -> Topology:
         data=data,
         engines=tuple(engines),
         nodes=nodes,
-        all_local=not on_ray and size("--nnodes") == 1 and local >= len(engines),
+        all_local=not on_ray and node_count == 1 and local >= len(engines),
         sizes_known=command.editable or command.in_shell_text,
-        has_outside_peers=nodes == 1 and max(len(engines), local * has_many_ports) < data,
+        has_outside_peers=nodes == 1 and max(len(engines), local * many_ports) < data,
         is_elastic=bool(command.switch("--enable-elastic-ep")),
         transfers_cache=bool(command.uses("--kv-transfer-config")),
     )

@@ -12,6 +12,12 @@ from vllm_supervisor.model.states import UsageError
 BLOCK = 16384  # bytes; fixed, so that the detected encoding does not depend on how input arrives
 _LONGEST_LINE = 1 << 18  # characters; JSON can make one of Docker's 16 KiB records 6 times as long
 _LOOK_AHEAD = 1 << 16  # after this many characters without a newline, "\r" is the line ending
+# Without this list, a few invalid bytes would make a UTF-8 log pass for a legacy encoding.
+_ENCODINGS = frozenset(
+    ("ascii", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+)
+# chardet reports a log with many colour codes or NULs as the last of these, with no encoding.
+_LOG_TYPES = (None, "text/plain", "application/octet-stream")
 # Two binary log formats hold enough plain text to get a wrong verdict if they are read as text.
 _JOURNAL_SIGNATURE = b"LPKSHHRH"
 _DOCKER_FRAME = re.compile(rb"[\x01\x02]\0\0\0\0(...)", re.DOTALL)  # the stream, the length
@@ -19,10 +25,9 @@ _DOCKER_FRAME = re.compile(rb"[\x01\x02]\0\0\0\0(...)", re.DOTALL)  # the stream
 
 def decode(chunks: Iterable[bytes]) -> Iterator[str]:
     """Decompress and decode a file, and yield its text in pieces of bounded size."""
-    # These are the first steps of `chardet.detect`, which goes on to load 25 MiB of models.
-    from chardet.pipeline.bom import detect_bom
-    from chardet.pipeline.magic import detect_magic
-    from chardet.pipeline.utf1632 import detect_utf1632_patterns
+    # This is `chardet.detect` without its guess at the language, whose models take 25 MiB.
+    from chardet import EncodingEra
+    from chardet.pipeline.orchestrator import _run_pipeline_core as detect
 
     blocks = _decompress(chunks)
     head = next(blocks, b"")
@@ -30,10 +35,12 @@ def decode(chunks: Iterable[bytes]) -> Iterator[str]:
         raise UsageError("it is a binary journal; export it with `journalctl --all --file`")
     if _DOCKER_FRAME.match(head):
         head, blocks = b"", _without_docker_frames(chain([head], blocks))
-    found = detect_bom(head) or detect_magic(head) or detect_utf1632_patterns(head)
-    if found and (kind := found.mime_type):
+    found, *_ = detect(
+        head, EncodingEra.ALL, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    )
+    if (kind := found.mime_type) not in _LOG_TYPES:
         raise UsageError(f"it is binary data ({kind}), not a text log; unpack an archive first")
-    encoding = (found and found.encoding) or "utf-8"
+    encoding = (found.encoding or "ascii").replace("ascii", "utf-8")  # only its head was seen
     for text in codecs.iterdecode(chain([head], blocks), encoding, "replace"):
         # Rotation by copytruncate leaves NULs, and joined files have byte-order marks inside.
         yield text.replace("\0", "").replace("\ufeff", "")

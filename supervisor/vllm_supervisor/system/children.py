@@ -10,7 +10,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Self
 
@@ -94,15 +94,13 @@ class Children:
 
         async def read(pipe: IO[bytes]) -> bytes:
             reader, transport = await open_reader(pipe)
-            try:
+            with closing(transport):
                 try:
                     output = await reader.readexactly(_MOST_OUTPUT)
                 except asyncio.IncompleteReadError as end:
                     return end.partial
                 self.kill(child)
                 return output
-            finally:
-                transport.close()
 
         try:
             out, err = await asyncio.gather(read(child.stdout), read(child.stderr))

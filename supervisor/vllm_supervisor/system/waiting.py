@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,25 +10,19 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from tenacity import AsyncRetrying, retry_if_not_result, stop_after_delay, wait_fixed
-
 T = TypeVar("T")
 
 
 async def wait_until(condition: Callable[[], object], seconds: float) -> bool:
     """Whether the condition, a plain or an async function, came true in time."""
-
-    async def check() -> bool:
+    deadline = time.monotonic() + seconds
+    while True:
         result = condition()
-        return bool(await result if asyncio.iscoroutine(result) else result)
-
-    retrying = AsyncRetrying(
-        retry=retry_if_not_result(bool),
-        wait=wait_fixed(0.05),
-        stop=stop_after_delay(seconds),
-        retry_error_callback=lambda _: False,
-    )
-    return await retrying(check)
+        if await result if asyncio.iscoroutine(result) else result:
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        await asyncio.sleep(0.05)
 
 
 async def wait_for_event(wakeup: asyncio.Event, seconds: float) -> None:
@@ -46,7 +41,7 @@ class BlockingCalls:
     """
 
     def __init__(self) -> None:
-        self._calls: SimpleQueue[Callable[[], None] | None] | None = None
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._last: Future[Any] | None = None
 
     async def run(self, call: Callable[[], T], seconds: float) -> T:
@@ -62,11 +57,9 @@ class BlockingCalls:
         async with asyncio.timeout(seconds):
             while self._last and not self._last.done():  # noqa: ASYNC110 - it may never be
                 await asyncio.sleep(0.05)
-            if self._calls is None:
-                calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-                threading.Thread(target=_serve, args=[calls], daemon=True).start()
-                weakref.finalize(self, calls.put, None)  # the thread ends with us
-                self._calls = calls
+            if self._last is None:
+                threading.Thread(target=_serve, args=[self._calls], daemon=True).start()
+                weakref.finalize(self, self._calls.put, None)  # the thread ends with us
             future.set_running_or_notify_cancel()
             self._last = future
             self._calls.put(work)

@@ -14,7 +14,7 @@ from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import Pattern
 from vllm_supervisor.probes.gpus import GpuReader, wait_for_gpu_memory
 from vllm_supervisor.probes.host import oom_kills
-from vllm_supervisor.runtimes.tree import PROC_STUCK, ProcessTree
+from vllm_supervisor.runtimes.tree import ProcessTree, sample_in_time
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls, wait_until
 
@@ -138,7 +138,7 @@ class Resources:
             self.tree.known |= await self._blocking.run(
                 self.tree.marked, self._policy.probes.timeout
             )
-        return sorted(stat.pid for stat in self.tree.scan(thorough=True))
+        return sorted(self.tree.pids(thorough=True))
 
     async def sample(self) -> ProcessesSampled:
         moment = time.monotonic() // (self._policy.probes.interval / 4)
@@ -148,13 +148,11 @@ class Resources:
             self._shm.claim(stat.pid for stat in stats)
             return ProcessesSampled(tuple(map(procfs.sample, stats)), oom_kills=oom_kills())
 
-        try:
-            sampled = await self._blocking.run(read, self._policy.probes.timeout)
-        except TimeoutError:
-            return ProcessesSampled((), PROC_STUCK)
-        tracker = self._policy.processes.resource_tracker
-        self._trackers = {p.pid for p in sampled.processes if tracker.matches(p.command)}
-        self._save()
+        sampled = await sample_in_time(self._blocking, read, self._policy.probes.timeout)
+        if not sampled.problem:
+            tracker = self._policy.processes.resource_tracker
+            self._trackers = {p.pid for p in sampled.processes if tracker.matches(p.command)}
+            self._save()
         return sampled
 
     def signal_top(self, signal: int) -> None:
@@ -163,7 +161,7 @@ class Resources:
     async def release(self, signal: int, grace: float) -> tuple[int, ...]:
         """End all processes and free what they held. Returns the pids that survive SIGKILL."""
         deadline = time.monotonic() + grace
-        pids = {stat.pid for stat in self.tree.scan(thorough=True)}
+        pids = set(self.tree.pids(thorough=True))
         await self.sample()
         if signal != SIGKILL:
             await self._ask_to_end(signal, deadline)
@@ -177,7 +175,7 @@ class Resources:
         return survivors
 
     def _all_but_trackers(self) -> list[int]:
-        return [stat.pid for stat in self.tree.scan() if stat.pid not in self._trackers]
+        return [pid for pid in self.tree.pids() if pid not in self._trackers]
 
     async def _ask_to_end(self, signal: int, deadline: float) -> None:
         """Let the top process shut the others down in order, then send SIGTERM to the rest."""
@@ -198,12 +196,9 @@ class Resources:
             self.tree.send(SIGKILL, pids)
             return not pids
 
-        def everyone() -> list[int]:
-            return [stat.pid for stat in self.tree.scan(thorough=True)]
-
         if await wait_until(lambda: kill(self._all_but_trackers()), self._policy.stop.kill_timeout):
             await wait_until(lambda: not self.tree.scan(), _TRACKER_GRACE)
-            await wait_until(lambda: kill(everyone()), _TRACKER_GRACE)
+            await wait_until(lambda: kill(self.tree.pids(thorough=True)), _TRACKER_GRACE)
         return tuple(sorted(self._all_but_trackers() or self.tree.known))
 
     def _save(self, *, is_expected: bool = False) -> None:

@@ -4,29 +4,22 @@ import asyncio
 import errno
 import secrets
 import socket
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from signal import SIGKILL
 from typing import IO
 
 import psutil
+from psutil import CONN_LISTEN
 
+from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import Endpoint, Launch
-from vllm_supervisor.model.observations import (
-    Exited,
-    Host,
-    Launched,
-    LaunchFailed,
-    Printed,
-    ProcessesSampled,
-    ServerStopped,
-)
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.probes.host import HostReader, oom_kills
-from vllm_supervisor.runtimes.base import Listener
+from vllm_supervisor.runtimes.base import Listener, Runtime, Started
 from vllm_supervisor.runtimes.cleanup import Resources
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Child, Children, open_reader
@@ -67,15 +60,19 @@ def _bind_fails(endpoint: Endpoint, *, reuse: bool) -> bool:
     return False
 
 
+def listeners_on(port: int) -> Iterator[tuple[str, int]]:
+    """Yield the address and pid of each listener that we may see. Raises psutil.Error."""
+    for each in psutil.net_connections("tcp"):
+        if each.status == CONN_LISTEN and each.pid and each.laddr and each.laddr.port == port:
+            yield each.laddr.ip, each.pid
+
+
 def describe_conflict(endpoint: Endpoint) -> str:
     if endpoint.unix_socket:
         return f"{endpoint.unix_socket} is in use"
     with suppress(psutil.Error):
-        for connection in psutil.net_connections("tcp"):
-            here = connection.laddr and connection.laddr.port == endpoint.port
-            if here and connection.pid and connection.status == psutil.CONN_LISTEN:
-                name = psutil.Process(connection.pid).name()
-                return f"port {endpoint.port} is held by {name} (pid {connection.pid})"
+        for _, pid in listeners_on(endpoint.port):
+            return f"port {endpoint.port} is held by {psutil.Process(pid).name()} (pid {pid})"
     return f"port {endpoint.port} is in use"
 
 
@@ -91,7 +88,7 @@ def _unix_socket_in_use(path: Path) -> bool:
     return False
 
 
-class ProcessRuntime:
+class ProcessRuntime(Runtime):
     def __init__(
         self,
         timing: Callable[[], Stop],
@@ -111,14 +108,12 @@ class ProcessRuntime:
         self._pumps: list[asyncio.Task[None]] = []
         self._waiter: asyncio.Task[None] | None = None
 
-    async def start(
-        self, launch: Launch, binds: Endpoint | None, listener: Listener
-    ) -> Launched | LaunchFailed:
+    async def start(self, launch: Launch, binds: Endpoint | None, listener: Listener) -> Started:
         for earlier in (*self._leftovers, self._resources):
             if earlier.tree.known and (survivors := await earlier.release(SIGKILL, 0)):
-                return LaunchFailed.beside(survivors)
+                return seen.LaunchFailed.beside(survivors)
         if binds and address_in_use(binds):
-            return LaunchFailed(CoreCause.PORT_IN_USE.value, describe_conflict(binds))
+            return seen.LaunchFailed(CoreCause.PORT_IN_USE.value, describe_conflict(binds))
 
         self._endpoint, self._resources = binds, self._new_resources()
         token = secrets.token_hex(8)
@@ -128,61 +123,52 @@ class ProcessRuntime:
         try:
             child = self._children.spawn(launch.argv, {**DEFAULT_ENV, **launch.env, MARKER: token})
         except OSError as error:
-            return LaunchFailed(
-                CoreCause.LAUNCH_FAILED.value, f"{launch.argv[0]}: {error.strerror}"
-            )
+            reason = f"{launch.argv[0]}: {error.strerror}"
+            return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, reason)
         self._resources.own(child.pid)
         streams = zip((child.stdout, child.stderr), self._writers, strict=True)
         self._pumps = [asyncio.create_task(_pump(*stream, listener)) for stream in streams]
         self._waiter = asyncio.create_task(_report_exit(child, self._pumps, listener))
-        return Launched(child.pid)
+        return seen.Launched(child.pid)
 
-    async def processes(self) -> ProcessesSampled:
+    async def processes(self) -> seen.ProcessesSampled:
         return await self._resources.sample()
 
-    async def host(self, seconds: float) -> Host:
+    async def host(self, seconds: float) -> seen.Host:
         return await self._host.read(seconds)
 
     async def read_config(self, command: Command) -> Mapping[str, object]:
         return read_config(command)
 
-    def reach(self, endpoint: Endpoint) -> Endpoint:
-        return endpoint
-
-    def guess(self, likely: Endpoint) -> None:
-        """Make no guess, as any port of this machine may belong to another program."""
-
     def forward(self, signal: int) -> None:
         self._resources.signal_top(signal)
 
-    async def stop(self, order: StopServer) -> ServerStopped:
+    async def stop(self, order: StopServer) -> seen.ServerStopped:
         endpoint = self._endpoint
         survivors = await self._resources.release(order.signal, order.grace)
         if not survivors and self._pumps:
             await asyncio.wait(self._pumps, timeout=_LAST_OUTPUT)
         if not survivors and endpoint:
             await wait_until(lambda: not address_in_use(endpoint), self._timing().release_timeout)
-        return ServerStopped(survivors)
+        return seen.ServerStopped(survivors)
 
 
 async def _pump(pipe: IO[bytes], writer: Sink, listener: Listener) -> None:
     """Pass the bytes on as they come, and tell the listener of each whole line."""
     reader, transport = await open_reader(pipe)
     splitter = LineSplitter()
-    try:
+    with closing(transport):
         while True:
             chunk = await reader.read(2**16)
             writer.write(chunk)
             if lines := splitter.feed(chunk):
-                listener(Printed(lines))
+                listener(seen.Printed(lines))
             if not chunk:
                 return
             await writer.drain()
-    finally:
-        transport.close()
 
 
 async def _report_exit(child: Child, pumps: list[asyncio.Task[None]], listener: Listener) -> None:
     code = await child.exit_code
     await asyncio.wait(pumps, timeout=_OUTPUT_AFTER_EXIT)
-    listener(Exited(code, oom_kills()))
+    listener(seen.Exited(code, oom_kills()))

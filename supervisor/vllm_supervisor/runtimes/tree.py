@@ -1,17 +1,27 @@
 """Find the processes that provably belong to one server. No others are ever signalled."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample
+from vllm_supervisor.model.observations import ProcessesSampled
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.procfs import Stat
 from vllm_supervisor.system.waiting import BlockingCalls
 
 PROC_STUCK = "a read of /proc hangs; a process is stuck in the kernel"
+
+
+async def sample_in_time(
+    blocking: BlockingCalls, read: Callable[[], ProcessesSampled], seconds: float
+) -> ProcessesSampled:
+    """Return what `read` finds in /proc, or a sample that says that it hangs."""
+    try:
+        return await blocking.run(read, seconds)
+    except TimeoutError:
+        return ProcessesSampled((), PROC_STUCK)
 
 
 class ProcessTree:
@@ -54,6 +64,9 @@ class ProcessTree:
         self.known = {pid: stat.started for pid, stat in members.items()}
         return list(members.values())
 
+    def pids(self, *, thorough: bool = False) -> list[int]:
+        return [stat.pid for stat in self.scan(thorough=thorough)]
+
     def marked(self) -> dict[int, int]:
         """Return the pid and start time of each process that inherited the launch's marker."""
         pids = procfs.all_pids() - {os.getpid()} if self.marker else ()
@@ -62,8 +75,7 @@ class ProcessTree:
 
     def send(self, signal: int, pids: Iterable[int]) -> None:
         for pid in pids:
-            stat = procfs.stat(pid)
-            if stat and stat.started == self.known.get(pid):
+            if pid in self.known and procfs.is_alive(pid, self.known[pid]):
                 with suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal)
 
@@ -86,20 +98,20 @@ class RayWorkers:
     ) -> ProcessesSampled:
         if not own.processes or not (pids or self.pids):
             return own
-        try:
-            found = await self._blocking.run(
-                lambda: self._read(pids, policy), policy.probes.timeout
-            )
-        except TimeoutError:  # to leave them out would say that they have ended
-            return ProcessesSampled((), PROC_STUCK)
-        self.pids = {process.pid for process in found} - {process.pid for process in own.processes}
-        return replace(own, processes=(*own.processes, *(p for p in found if p.pid in self.pids)))
+        sample = await sample_in_time(
+            self._blocking, lambda: self._read(pids, policy), policy.probes.timeout
+        )
+        if sample.problem:  # to leave them out would say that they have ended
+            return sample
+        self.pids = {p.pid for p in sample.processes} - {p.pid for p in own.processes}
+        workers = (process for process in sample.processes if process.pid in self.pids)
+        return replace(own, processes=(*own.processes, *workers))
 
-    def _read(self, pids: Sequence[int], policy: Policy) -> list[ProcessSample]:
+    def _read(self, pids: Sequence[int], policy: Policy) -> ProcessesSampled:
         """Sample the workers. Titles are checked, as a logged pid may be another container's."""
         stats = filter(None, map(procfs.stat, set(pids) - self._tree.known.keys()))
         title = policy.processes.ray_worker
         new = {stat.pid: stat.started for stat in stats if title.matches(procfs.command(stat.pid))}
         self._tree.known |= new
         # An earlier scan may have rejected a process that is now known to belong.
-        return [procfs.sample(stat) for stat in self._tree.scan(thorough=bool(new))]
+        return ProcessesSampled(tuple(map(procfs.sample, self._tree.scan(thorough=bool(new)))))

@@ -18,14 +18,14 @@ import psutil
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.launch import Endpoint, Launch
-from vllm_supervisor.model.observations import ProcessesSampled
 from vllm_supervisor.offline.launch import Start
 from vllm_supervisor.offline.launches import LiveLog
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.host import HostReader
 from vllm_supervisor.probes.log_file import LogFile
-from vllm_supervisor.runtimes.base import Listener
-from vllm_supervisor.runtimes.tree import PROC_STUCK, ProcessTree
+from vllm_supervisor.runtimes.base import Listener, SharedRuntime, Started
+from vllm_supervisor.runtimes.process import listeners_on
+from vllm_supervisor.runtimes.tree import PROC_STUCK, ProcessTree, sample_in_time
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.command import Command
@@ -50,10 +50,11 @@ class ListeningServer:
     def has_ended(self) -> bool:
         return not procfs.is_alive(self.top.pid, self.top.started)
 
-    def sample(self) -> ProcessesSampled:
+    def sample(self) -> seen.ProcessesSampled:
         """Sample the processes, the top one first. May block."""
         stats = sorted(self.tree.scan(), key=lambda stat: (stat.started, stat.pid))
-        return ProcessesSampled(tuple(replace(procfs.sample(s), host_pid=s.pid) for s in stats))
+        samples = tuple(replace(procfs.sample(stat), host_pid=stat.pid) for stat in stats)
+        return seen.ProcessesSampled(samples, listening=True)
 
 
 def address_in(url: str) -> tuple[str, int]:
@@ -67,11 +68,9 @@ def find_server(url: str, policy: Policy) -> ListeningServer:
     if host not in _LOOPBACK:
         raise ProcessesHidden("they are looked for only behind localhost, 127.0.0.1 or ::1")
     with suppress(psutil.Error, OSError):
-        for socket in psutil.net_connections("tcp"):
-            bound = socket.laddr and socket.laddr.ip in (*_LOOPBACK[host], *_EVERY_ADDRESS)
-            here = bound and socket.laddr and socket.laddr.port == port
-            if here and socket.status == psutil.CONN_LISTEN and socket.pid:
-                return _server_at(socket.pid, policy)
+        for address, pid in listeners_on(port):
+            if address in (*_LOOPBACK[host], *_EVERY_ADDRESS):
+                return _server_at(pid, policy)
     raise ProcessesHidden(
         f"no process that we may see listens on port {port}; run as the server's user"
     )
@@ -103,7 +102,7 @@ class _Backlog:
     lines: list[str] = field(default_factory=list)
 
 
-class UrlRuntime:
+class UrlRuntime(SharedRuntime):
     def __init__(self, url: str, log: Path | None, policy: Callable[[], Policy]) -> None:
         self._url, self._policy = url, policy
         self._file = LogFile(log, with_past=True) if log else None
@@ -131,16 +130,13 @@ class UrlRuntime:
         return seen.Launched(0)
 
     async def processes(self) -> seen.ProcessesSampled:
-        run = self._run
-        if not run or not run.server:
+        if not (run := self._run):
+            return seen.ProcessesSampled((), _NOT_YET)
+        if not run.server:
             # If the port is open and HTTP fails, the URL is wrong. It is not a hung start-up.
-            is_open = run is not None and run.has_listened
-            return seen.ProcessesSampled((), run.why_hidden if run else _NOT_YET, listening=is_open)
-        try:
-            sample = await self._blocking.run(run.server.sample, self._policy().probes.timeout)
-        except TimeoutError:
-            return seen.ProcessesSampled((), PROC_STUCK)
-        return replace(sample, listening=True)
+            return seen.ProcessesSampled((), run.why_hidden, listening=run.has_listened)
+        seconds = self._policy().probes.timeout
+        return await sample_in_time(self._blocking, run.server.sample, seconds)
 
     async def host(self, seconds: float) -> seen.Host:
         is_local = self._run and self._run.server
@@ -152,15 +148,7 @@ class UrlRuntime:
     def reach(self, endpoint: Endpoint) -> None:
         """Return no address, as the URL is used instead."""
 
-    def guess(self, likely: Endpoint) -> None:
-        """Return no address, as the URL is used instead."""
-
-    def forward(self, signal: int) -> None:
-        """Do nothing, as we never signal an observed server."""
-
-    async def start(
-        self, launch: Launch, binds: Endpoint | None, listener: Listener
-    ) -> seen.LaunchFailed:
+    async def start(self, launch: Launch, binds: Endpoint | None, listener: Listener) -> Started:
         raise PermissionError("an observed server is not ours to start")
 
     async def stop(self, order: StopServer) -> seen.ServerStopped:
@@ -177,9 +165,9 @@ class UrlRuntime:
             return
         now = time.monotonic()
         if self._run is None and (listens or self._is_starting()):
-            start = self._log.start
-            self._run = _ObservedRun(None if start is self._previous_start else start)
-            if start is self._previous_start:  # these lines are the previous run's
+            self._run = _ObservedRun(self._log.start)
+            if self._log.start is self._previous_start:  # it and its lines are the previous run's
+                self._run.start = None
                 self._backlog.lines.clear()
         if (run := self._run) is None:
             if not self._has_checked:

@@ -163,11 +163,8 @@ async def find_by_labels(
         # Legacy links add names such as /other/alias.
         name = min(container["Names"] or [""], key=lambda each: each.count("/")).removeprefix("/")
         is_a_server = container["Id"] != own_id and container["Labels"].get(_ONE_OFF) != "True"
-        if (
-            is_a_server
-            and not is_set_aside(name)
-            and (container["State"] in _ALIVE or name in known)
-        ):
+        is_wanted = container["State"] in _ALIVE or name in known
+        if is_a_server and is_wanted and not is_set_aside(name):
             names.add(name)
     return names
 
@@ -234,29 +231,13 @@ async def read_exit_info(
     `grace` seconds does not count.
     """
     now = time.time_ns()
-    window = {
-        "since": format_timestamp(min(container.started_at, now - SECOND)),
-        "until": format_timestamp(now),
-    }
-    lines = await engine.read(
-        "events", "GET", None, seconds=READ_TIMEOUT, filters=_filters(container.id), **window
-    )
-    events = [
-        e for e in map(json.loads, lines.splitlines()) if e["timeNano"] >= container.started_at
-    ]
-    ending = _parse_events(events, container, now, known, grace)
-    # After a crash, the engine itself ends the containers that it finds running.
-    if ending.signalled_at and not known and ending.signalled_at < await _engine_ready_at(engine):
-        return ExitInfo()
-    return ending
-
-
-def _parse_events(
-    events: Sequence[Document], container: Container, now: int, known: int | None, grace: float
-) -> ExitInfo:
+    since, until = format_timestamp(min(container.started_at, now - SECOND)), format_timestamp(now)
+    lines = await engine.read("events", filters=_filters(container.id), since=since, until=until)
     signalled_at, code, ended_at = known, None, now
     actions = []
-    for event in events:
+    for event in map(json.loads, lines.splitlines()):
+        if event["timeNano"] < container.started_at:
+            continue  # an earlier run
         action, about = event["Action"], event["Actor"]["Attributes"]
         if action == "start" and code is not None:
             break  # the next run
@@ -267,6 +248,9 @@ def _parse_events(
             code, ended_at = int(about["exitCode"]), event["timeNano"]
     if signalled_at and ended_at - signalled_at > grace * SECOND:
         signalled_at = None
+    # After a crash, the engine itself ends the containers that it finds running.
+    if signalled_at and not known and signalled_at < await _engine_ready_at(engine):
+        return ExitInfo()
     if code is not None and 128 < code <= 128 + 64:
         code = 128 - code
     return ExitInfo(

@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from signal import SIGINT, SIGKILL, SIGQUIT, SIGTERM, Signals
 
@@ -35,59 +35,29 @@ def is_set_aside(name: str) -> bool:
     return _SET_ASIDE.fullmatch(name) is not None
 
 
-@dataclass(frozen=True)
 class Container:
-    document: Document = field(repr=False)
+    """A container as it was when it was inspected."""
 
-    @property
-    def id(self) -> str:
-        return str(self.document["Id"])
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.id: str = document["Id"]
+        self.name: str = document.get("Name", "").removeprefix("/")
+        self.config: Document = document.get("Config") or {}
+        self.host_config: Document = document.get("HostConfig") or {}
+        self.state: Document = document.get("State") or {}
+        self.labels: dict[str, str] = self.config.get("Labels") or {}
 
-    @property
-    def name(self) -> str:
-        return str(self.document["Name"]).removeprefix("/")
+        network = document.get("NetworkSettings") or {}
+        self.networks: dict[str, Document] = network.get("Networks") or {}
+        self.ports: dict[str, list[Document] | None] = network.get("Ports") or {}
+        self.has_host_network = self.host_config.get("NetworkMode") == "host"
 
-    @property
-    def config(self) -> Document:
-        return dict(self.document["Config"])
-
-    @property
-    def host_config(self) -> Document:
-        return dict(self.document["HostConfig"])
-
-    @property
-    def state(self) -> Document:
-        return dict(self.document["State"])
-
-    @property
-    def labels(self) -> dict[str, str]:
-        return self.config.get("Labels") or {}
-
-    @property
-    def networks(self) -> dict[str, Document]:
-        return self.document["NetworkSettings"].get("Networks") or {}
-
-    @property
-    def started_at(self) -> int:
-        return parse_timestamp(self.state["StartedAt"])
-
-    @property
-    def run(self) -> str:
-        """An id for one run of the container, from one start to the next."""
-        return f"{self.id} {self.started_at}"
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self.state["Running"]) and not self.is_restarting
-
-    @property
-    def is_restarting(self) -> bool:
-        """It has ended, and its restart policy is about to start it again."""
-        return bool(self.state["Restarting"])
-
-    @property
-    def removes_itself(self) -> bool:
-        return bool(self.host_config.get("AutoRemove"))
+        self.started_at = parse_timestamp(self.state.get("StartedAt", ""))
+        self.run = f"{self.id} {self.started_at}"  # names one run, from one start to the next
+        # Restarting means that it has ended, and its restart policy is about to start it again.
+        self.is_restarting = bool(self.state.get("Restarting"))
+        self.is_running = bool(self.state.get("Running")) and not self.is_restarting
+        self.removes_itself = bool(self.host_config.get("AutoRemove"))
 
     @property
     def is_removed_on_exit(self) -> bool:
@@ -159,19 +129,19 @@ def reach(endpoint: Endpoint, network: Container, own: Container | None) -> Endp
     `network` is the container whose network the server uses, and `own` the one whose network we
     use.
     """
-    on_host = own is None or has_host_network(own)
-    if (own and own.id == network.id) or (on_host and has_host_network(network)):
+    on_host = own is None or own.has_host_network
+    if (own and own.id == network.id) or (on_host and network.has_host_network):
         return endpoint
     if _is_loopback(endpoint.host):
         return None
     ours = {} if own is None or on_host else own.networks
     gateway = next((n["Gateway"] for n in ours.values() if n.get("Gateway")), None)
     routes: list[tuple[str | None, int]] = []
-    if has_host_network(network):
+    if network.has_host_network:
         routes.append((gateway if endpoint.host in _ANY else endpoint.host, endpoint.port))
     theirs = network.networks
     routes += [(theirs[name].get("IPAddress"), endpoint.port) for name in theirs if name in ours]
-    for binding in _published(network).get(f"{endpoint.port}/tcp") or ():
+    for binding in network.ports.get(f"{endpoint.port}/tcp") or ():
         host, port = binding["HostIp"], int(binding["HostPort"])
         if on_host:
             routes.append((host or "0.0.0.0", port))
@@ -184,19 +154,11 @@ def reach(endpoint: Endpoint, network: Container, own: Container | None) -> Endp
 
 def with_only_port(endpoint: Endpoint, network: Container) -> Endpoint:
     """Guess a port that a script hides: the only published one, else the only exposed one."""
-    ports = {name: bindings for name, bindings in _published(network).items() if "/tcp" in name}
+    ports = {name: bindings for name, bindings in network.ports.items() if "/tcp" in name}
     for names in ([name for name in ports if ports[name]], list(ports)):
         if len(names) == 1:
             return replace(endpoint, port=int(names[0].partition("/")[0]))
     return endpoint
-
-
-def _published(container: Container) -> dict[str, list[dict[str, str]] | None]:
-    return container.document["NetworkSettings"].get("Ports") or {}
-
-
-def has_host_network(container: Container) -> bool:
-    return container.host_config.get("NetworkMode") == "host"
 
 
 def _is_loopback(host: str) -> bool:

@@ -37,7 +37,7 @@ class LogParser:
         # These are kept per stream, because timestamps are in order only within a stream.
         self._last: dict[int, tuple[bytes, int]] = {}  # the stamp, and how many messages had it
         self._to_skip: dict[int, tuple[bytes, int]] = {}
-        self._mid_line: set[int] = set()
+        self._is_mid_line: dict[int, bool] = {}
         self._splitters: dict[int, LineSplitter] = {}
 
     def reconnect(self, *, tty: bool) -> int:
@@ -48,7 +48,8 @@ class LogParser:
         }
         # The other stream may have stamped a message sooner, and written it later.
         latest = max(times.values(), default=0) - SECOND
-        return max(self._begins_at, min([latest, *(times[stream] for stream in self._mid_line)]))
+        unfinished = [times[stream] for stream in times if self._is_mid_line[stream]]
+        return max(self._begins_at, min([latest, *unfinished]))
 
     def feed(self, chunk: bytes) -> list[str]:
         self._buffer += chunk
@@ -88,7 +89,7 @@ class LogParser:
             del self._to_skip[stream]
         last, count = self._last.get(stream, (b"", 0))
         self._last[stream] = stamp, count + 1 if stamp == last else 1
-        (self._mid_line.discard if text.endswith(b"\n") else self._mid_line.add)(stream)
+        self._is_mid_line[stream] = not text.endswith(b"\n")
         return self._splitters.setdefault(stream, LineSplitter()).feed(text) if text else ()
 
 

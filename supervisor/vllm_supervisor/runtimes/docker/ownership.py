@@ -4,9 +4,10 @@ The ownership record is written to disk before we act, so that a later superviso
 """
 
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, Protocol
 
@@ -37,6 +38,13 @@ class SurvivedKill(Exception):
         super().__init__(f"pid {self.pid} of the container is still there after SIGKILL")
 
 
+class ContainerStatus(Enum):
+    UNWATCHED = auto()  # it has a live or crashed run that the core has not been told of
+    TO_START = auto()  # we have to start or restart it
+    STOPPED = auto()  # by the operator, as far as we know
+    REMOVED = auto()
+
+
 class ContainerOwner:
     """Keeps the ownership record of one container name, and stops the container."""
 
@@ -52,6 +60,7 @@ class ContainerOwner:
         """`tell` logs an event, given its name and its reason. Raises UsageError."""
         self.engine, self.name, self.timing, self.tell = engine, name, timing, tell
         self._files, self._blocking = files, BlockingCalls()
+        self._began_at = time.time_ns()
         self._empty_record = Ownership(name, target, engine.url)
         self.ownership = replace(
             files.load(name) or self._empty_record, target=target, engine=engine.url
@@ -123,49 +132,37 @@ class ContainerOwner:
         elif after and after.is_running:
             raise SurvivedKill(after)
 
+    async def status(
+        self, holder: Container | None, watched_run: str
+    ) -> tuple[ContainerStatus, ExitInfo]:
+        """Decide whether to attach, to start or to leave it alone, and say how its last run ended.
 
-class ContainerStatus(Enum):
-    UNWATCHED = auto()  # it has a live or crashed run that the core has not been told of
-    TO_START = auto()  # we have to start or restart it
-    STOPPED = auto()  # by the operator, as far as we know
-    REMOVED = auto()
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    container: Container | None  # the one that has the name, or last had it
-    exists: bool
-    ending: ExitInfo  # of its last run
-    watched_run: str  # the last run that this supervisor watched
-    began_at: int  # when this supervisor started
-
-
-def status_of(snapshot: Snapshot, ownership: Ownership) -> ContainerStatus:
-    """Decide whether a container is ours to attach to, ours to start, or to be left alone."""
-    container, ending = snapshot.container, snapshot.ending
-    if container is None:
-        return ContainerStatus.REMOVED
-    ended_by_us = ownership.stopping == container.run
-    if not snapshot.exists:
+        `holder` has the name now, and `watched_run` is the last run that this supervisor watched.
+        """
+        if not (container := holder or self.latest):
+            return ContainerStatus.REMOVED, ExitInfo()
+        ending = await self.read_exit_info(container)
+        if holder:
+            return self._status_of(holder, ending, holder.run == watched_run), ending
+        ended_by_us = self.ownership.stopping == container.run
         by_operator = ending.was_asked or (ending.removed and not container.started_at)
         went_by_itself = container.removes_itself and (ended_by_us or not by_operator)
-        return (
-            ContainerStatus.TO_START
-            if ownership.owes_start and went_by_itself
-            else ContainerStatus.REMOVED
-        )
+        owed = self.ownership.owes_start and went_by_itself
+        return ContainerStatus.TO_START if owed else ContainerStatus.REMOVED, ending
 
-    owed = ownership.owes_start and container.id == ownership.current
-    watched = container.run == snapshot.watched_run
-    if container.is_running:
-        must_restart = (ended_by_us and ending.was_asked) or (watched and not ending.was_asked)
-        return ContainerStatus.TO_START if owed and must_restart else ContainerStatus.UNWATCHED
-    if ending.was_asked and not ended_by_us:
-        return ContainerStatus.STOPPED
-    # A container that crashed long ago, while unsupervised, may be meant to stay down.
-    in_our_time = container.run == ownership.run or container.started_at > snapshot.began_at
-    crashed = container.is_restarting or (ending.exit_code is not None and in_our_time)
-    dealt_with = watched or ended_by_us or (owed and container.run == ownership.run)
-    if crashed and not dealt_with:
-        return ContainerStatus.UNWATCHED
-    return ContainerStatus.TO_START if owed else ContainerStatus.STOPPED
+    def _status_of(self, holder: Container, ending: ExitInfo, watched: bool) -> ContainerStatus:
+        ownership = self.ownership
+        ended_by_us = ownership.stopping == holder.run
+        owed = ownership.owes_start and holder.id == ownership.current
+        if holder.is_running:
+            must_restart = ended_by_us if ending.was_asked else watched
+            return ContainerStatus.TO_START if owed and must_restart else ContainerStatus.UNWATCHED
+        if ending.was_asked and not ended_by_us:
+            return ContainerStatus.STOPPED
+        # A container that crashed long ago, while unsupervised, may be meant to stay down.
+        in_our_time = holder.run == ownership.run or holder.started_at > self._began_at
+        crashed = holder.is_restarting or (ending.exit_code is not None and in_our_time)
+        dealt_with = watched or ended_by_us or (owed and holder.run == ownership.run)
+        if crashed and not dealt_with:
+            return ContainerStatus.UNWATCHED
+        return ContainerStatus.TO_START if owed else ContainerStatus.STOPPED

@@ -49,7 +49,7 @@ def creation_request(
     `latest` has what the operator has changed since: limits, restart policy and networks. `images`
     describes the original's image, by name and by id, and the launch's image, by id.
     """
-    config, image_id = original.config, launch.container[IMAGE]
+    config, image_id = dict(original.config), launch.container[IMAGE]
     by_name = images[config["Image"]]
     if not by_name or by_name["Id"] != image_id:  # the tag may have moved on
         config["Image"] = image_id
@@ -107,30 +107,20 @@ def _without_image_defaults(config: Document, leaving: Document, coming: Documen
 def _volumes(container: Container) -> Document:
     """Return the mounts, naming anonymous volumes so that they are not replaced by empty ones."""
     host = container.host_config
-    in_use = {
-        mount["Destination"]: mount["Name"]
-        for mount in container.document["Mounts"]
-        if mount["Type"] == "volume"
-    }
+    volumes = {m["Destination"]: m for m in container.document["Mounts"] if m["Type"] == "volume"}
     binds = [bind for bind in host.get("Binds") or () if ":" in bind]
-    mounts = [
-        mount | {"Source": in_use[_path(mount["Target"])]}
-        if not mount.get("Source") and _path(mount["Target"]) in in_use
-        else mount
-        for mount in host.get("Mounts") or ()
-    ]
-    given = {_path(bind.split(":")[1]) for bind in binds} | {_path(m["Target"]) for m in mounts}
-    mounts += [
-        {"Type": "volume", "Source": mount["Name"], "Target": mount["Destination"]}
-        | ({} if mount["RW"] else {"ReadOnly": True})
-        for mount in container.document["Mounts"]
-        if mount["Type"] == "volume" and mount["Destination"] not in given
-    ]
+    given = {bind.split(":")[1].rstrip("/") for bind in binds}
+    mounts = []
+    for mount in host.get("Mounts") or ():
+        path = mount["Target"].rstrip("/")
+        given.add(path)
+        is_anonymous = not mount.get("Source") and path in volumes
+        mounts.append(mount | {"Source": volumes[path]["Name"]} if is_anonymous else mount)
+    for path, volume in volumes.items():
+        if path not in given:
+            access = {} if volume["RW"] else {"ReadOnly": True}
+            mounts.append({"Type": "volume", "Source": volume["Name"], "Target": path, **access})
     return {"Binds": binds or None, "Mounts": mounts or None}
-
-
-def _path(text: str) -> str:
-    return text.rstrip("/")
 
 
 def _networks(container: Container) -> dict[str, Document]:
@@ -143,9 +133,8 @@ def _networks(container: Container) -> dict[str, Document]:
 
     def asked(endpoint: Document) -> Document:
         aliases = [alias for alias in endpoint.get("Aliases") or () if alias != container.id[:12]]
-        return {key: endpoint.get(key) for key in _ASKED_OF_A_NETWORK} | {
-            "Aliases": aliases or None
-        }
+        settings = {key: endpoint.get(key) for key in _ASKED_OF_A_NETWORK}
+        return settings | {"Aliases": aliases or None}
 
     names = sorted(container.networks, key=is_first, reverse=True)
     return {name: asked(container.networks[name]) for name in names}
@@ -303,11 +292,8 @@ class Replacer:
             return
         if container.is_being_removed and await self.wait_until_gone(container):
             return
-        if (
-            not self._is_users_original(container)
-            or _COMPOSE in container.labels
-            or container.removes_itself
-        ):
+        can_be_parked = _COMPOSE not in container.labels and not container.removes_itself
+        if not (can_be_parked and self._is_users_original(container)):
             await self._engine.remove(container.id)
         elif container.name != (name := self._parking_name(container)):
             # Without this, Docker could start it again beside its replacement.

@@ -3,25 +3,17 @@
 import io
 import tarfile
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from vllm_supervisor.model.launch import SHM_SIZE, Endpoint, Launch
+from vllm_supervisor.model.launch import SHM_SIZE, Endpoint
 from vllm_supervisor.model.observations import EarlierOutput, Host, Printed, ProcessesSampled
-from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.policy.grammar import CommandLineGrammar
 from vllm_supervisor.probes.host import disk_space
 from vllm_supervisor.runtimes.base import Listener
 from vllm_supervisor.runtimes.docker.client import ApiError, DockerClient
-from vllm_supervisor.runtimes.docker.container import (
-    Container,
-    has_host_network,
-    reach,
-    with_only_port,
-)
+from vllm_supervisor.runtimes.docker.container import Container, reach, with_only_port
 from vllm_supervisor.runtimes.docker.logs import RunLog
-from vllm_supervisor.runtimes.tree import PROC_STUCK, ProcessTree
+from vllm_supervisor.runtimes.tree import ProcessTree, sample_in_time
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.command import Command
@@ -33,11 +25,22 @@ _HIDDEN = (
 )
 
 
-class ContainerProcesses:
-    """Reads a container's processes on the host, and reports them by the pids in its log."""
+class ContainerRun:
+    """A container from one start to its end.
 
-    def __init__(self, container: Container) -> None:
-        self._container, self.host_pid = container, int(container.state["Pid"])
+    Its processes are read on the host, and reported by the pids that its log uses.
+    """
+
+    def __init__(self, container: Container, network: Container, ours: Container | None) -> None:
+        """The server uses the network of `network`, and the supervisor that of `ours`."""
+        self.container, self._network, self._ours = container, network, ours
+        self.log: RunLog | None = None  # while the core is watching it
+        self.oom_kills = 0
+        self.pause_reason: str | None = None
+        self._port: int | None = None  # where the server should listen
+        self._shows_listening = False  # by its sockets, so its log is not needed for that
+
+        self.host_pid = int(container.state["Pid"])
         # In another pid namespace, the same pid would be an unrelated process.
         visible = procfs.is_in_container(self.host_pid, container.id)
         root = procfs.stat(self.host_pid) if visible else None
@@ -45,68 +48,8 @@ class ContainerProcesses:
         self.tree = ProcessTree(None, {root.pid: root.started} if root else {})
         unshared = 1 if container.host_config.get("PidMode") != "host" else self.host_pid
         self.top = (root and procfs.inner_pid(root.pid)) or unshared
-        self.port: int | None = None  # where the server should listen
         self._inner: dict[tuple[int, int], int | None] = {}
         self._last, self._blocking = ProcessesSampled(()), BlockingCalls()
-
-    @property
-    def are_visible(self) -> bool:
-        return self.host_pid in self.tree.known
-
-    async def sample(self, seconds: float) -> ProcessesSampled:
-        if self._hidden:
-            return ProcessesSampled((), _HIDDEN)
-        try:
-            return await self._blocking.run(self._read, seconds)
-        except TimeoutError:
-            return ProcessesSampled((), PROC_STUCK)
-
-    def within(self, host: Host) -> Host:
-        """Return `host` with the container's /dev/shm and memory limit in place of our own."""
-        total, used = None, None
-        if self.are_visible:
-            total, used = disk_space(Path(f"/proc/{self.host_pid}/root/dev/shm"))
-        if total is None and (size := self._container.launch.container.get(SHM_SIZE)):
-            total = int(size)
-        limit = self._container.host_config.get("Memory") or None
-        if limit or procfs.own_container_id():  # or else both have the machine's
-            host = replace(host, memory_limit_bytes=limit, memory_used_bytes=None)
-        return replace(host, shm_total_bytes=total, shm_used_bytes=used)
-
-    def _read(self) -> ProcessesSampled:
-        stats = self.tree.scan()
-        keys = [(stat.pid, stat.started) for stat in stats]
-        self._inner = {key: self._inner.get(key) or procfs.inner_pid(key[0]) for key in keys}
-        inner = {pid: number for (pid, _), number in self._inner.items() if number}
-        samples = [
-            replace(
-                procfs.sample(stat),
-                pid=inner[stat.pid],
-                parent=inner.get(stat.parent, 0),
-                host_pid=stat.pid,
-            )
-            for stat in stats
-            if stat.pid in inner
-        ]
-        # The kernel kills them all with the top process, so none must appear to have died first.
-        if procfs.command(self.host_pid):
-            listening = self._last.listening or (  # once is enough, and a busy table is long
-                self.port is not None and bool(procfs.listening_hosts(self.port, self.host_pid))
-            )
-            self._last = ProcessesSampled(tuple(samples), listening=listening)
-        return self._last
-
-
-class ContainerRun:
-    """A container from one start to its end."""
-
-    def __init__(self, container: Container, network: Container, ours: Container | None) -> None:
-        self.container, self._network, self._ours = container, network, ours
-        self.processes = ContainerProcesses(container)
-        self.log: RunLog | None = None  # while the core is watching it
-        self.oom_kills = 0
-        self.pause_reason: str | None = None
-        self._shows_listening = False  # by its sockets, so its log is not needed for that
 
     @classmethod
     async def of(cls, engine: DockerClient, container: Container) -> "ContainerRun":
@@ -122,48 +65,71 @@ class ContainerRun:
         self.log = RunLog(engine, self.container, on_output, warn)
 
     def close(self) -> None:
-        log, self.log = self.log, None
-        if log:
-            log.close()
+        if self.log:
+            self.log.close()
+        self.log = None
 
     def reach(self, endpoint: Endpoint) -> Endpoint | None:
         if endpoint.unix_socket:
-            if not self.processes.are_visible:
+            if not self._is_visible:
                 return None
             path = _path_in(self.container, endpoint.unix_socket)
-            return replace(endpoint, unix_socket=f"/proc/{self.processes.host_pid}/root{path}")
-        self.processes.port = endpoint.port
-        self._shows_listening = self.processes.are_visible
+            return replace(endpoint, unix_socket=f"/proc/{self.host_pid}/root{path}")
+        self._port = endpoint.port
+        self._shows_listening = self._is_visible
         return reach(endpoint, self._network, self._ours)
 
     def guess(self, likely: Endpoint) -> Endpoint | None:
-        if self._network.id != self.container.id or has_host_network(self._network):
+        if self._network.id != self.container.id or self._network.has_host_network:
             return None
         only = with_only_port(likely, self._network)
-        self.processes.port = only.port
+        self._port = only.port
         return reach(only, self._network, self._ours)
+
+    @property
+    def _is_visible(self) -> bool:
+        return self.host_pid in self.tree.known
+
+    async def sample(self, seconds: float) -> ProcessesSampled:
+        if self._hidden:
+            return ProcessesSampled((), _HIDDEN)
+        return await sample_in_time(self._blocking, self._read, seconds)
+
+    def within(self, host: Host) -> Host:
+        """Return `host` with the container's /dev/shm, memory limit and OOM kills, not ours."""
+        total, used = None, None
+        if self._is_visible:
+            total, used = disk_space(Path(f"/proc/{self.host_pid}/root/dev/shm"))
+        if total is None and (size := self.container.launch.container.get(SHM_SIZE)):
+            total = int(size)
+        limit = self.container.host_config.get("Memory") or None
+        if limit or procfs.own_container_id():  # or else both have the machine's
+            host = replace(host, memory_limit_bytes=limit, memory_used_bytes=None)
+        return replace(host, shm_total_bytes=total, shm_used_bytes=used, oom_kills=self.oom_kills)
+
+    def _read(self) -> ProcessesSampled:
+        stats = self.tree.scan()
+        keys = [(stat.pid, stat.started) for stat in stats]
+        self._inner = {key: self._inner.get(key) or procfs.inner_pid(key[0]) for key in keys}
+        inner = {pid: number for (pid, _), number in self._inner.items() if number}
+        samples = []
+        for stat in stats:
+            if pid := inner.get(stat.pid):
+                sample, parent = procfs.sample(stat), inner.get(stat.parent, 0)
+                samples.append(replace(sample, pid=pid, parent=parent, host_pid=stat.pid))
+        # The kernel kills them all with the top process, so none must appear to have died first.
+        if procfs.command(self.host_pid):
+            listening = self._last.listening or (  # once is enough, and a busy table is long
+                self._port is not None and bool(procfs.listening_hosts(self._port, self.host_pid))
+            )
+            self._last = ProcessesSampled(tuple(samples), listening=listening)
+        return self._last
 
 
 async def own_container(engine: DockerClient) -> Container | None:
     """Return the container that the supervisor runs in, if it belongs to this engine."""
     own_id = procfs.own_container_id()
     return await engine.inspect(own_id) if own_id else None
-
-
-async def launch_of(
-    engine: DockerClient,
-    container: Container,
-    holder: Container | None,
-    grammar: CommandLineGrammar,
-) -> Launch:
-    """Return the container's launch, with vLLM's --config file as read from `holder`."""
-    launch = container.launch
-    with suppress(UsageError):  # vLLM will report it
-        if holder:
-            return replace(
-                launch, config=await read_config(engine, holder, Command(launch, grammar))
-            )
-    return launch
 
 
 async def read_config(

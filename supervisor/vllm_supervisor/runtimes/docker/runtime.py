@@ -6,7 +6,6 @@ event loses nothing.
 
 import asyncio
 import math
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +21,7 @@ from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.gpus import GpuReader, wait_for_gpu_memory
 from vllm_supervisor.probes.host import HostReader
-from vllm_supervisor.runtimes.base import Listener, Started
+from vllm_supervisor.runtimes.base import Listener, SharedRuntime, Started
 from vllm_supervisor.runtimes.docker.client import (
     CHANGE_TIMEOUT,
     ApiError,
@@ -32,15 +31,9 @@ from vllm_supervisor.runtimes.docker.client import (
     has_labels,
 )
 from vllm_supervisor.runtimes.docker.container import Container
-from vllm_supervisor.runtimes.docker.ownership import (
-    ContainerOwner,
-    ContainerStatus,
-    Snapshot,
-    SurvivedKill,
-    status_of,
-)
+from vllm_supervisor.runtimes.docker.ownership import ContainerOwner, ContainerStatus, SurvivedKill
 from vllm_supervisor.runtimes.docker.replace import Replacer, SwapFailed
-from vllm_supervisor.runtimes.docker.run import ContainerRun, launch_of, own_container, read_config
+from vllm_supervisor.runtimes.docker.run import ContainerRun, own_container, read_config
 from vllm_supervisor.system.waiting import wait_for_event
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import shutdown_seconds
@@ -49,13 +42,14 @@ T = TypeVar("T")
 
 _POLL_INTERVAL = 10  # seconds between checks when no event comes
 _RETRY = 0.5  # seconds
+_NO_LABEL = "the container of this name does not have the label"
 _REASONS = {
     ContainerStatus.STOPPED: "the container is stopped, and stays so until somebody starts it",
     ContainerStatus.REMOVED: "there is no container of this name",
 }
 
 
-class DockerRuntime:
+class DockerRuntime(SharedRuntime):
     def __init__(
         self,
         event_stream: EventStream,
@@ -69,7 +63,7 @@ class DockerRuntime:
         self._labels, self._policy, self._gpus = labels, policy, gpus
         self._lock, self._wakeup = asyncio.Lock(), asyncio.Event()  # one check or change at a time
         self._report: Listener = lambda _: None
-        self._host, self._began_at = HostReader(), time.time_ns()
+        self._host = HostReader()
         self._found: Container | None = None
         self._run: ContainerRun | None = None  # the present one, or the last
         self._grace = policy().stop.failed_grace  # as the core last requested it
@@ -102,7 +96,7 @@ class DockerRuntime:
             return seen.LaunchFailed(CoreCause.RECREATE_FAILED.value, str(error))
 
     async def stop(self, order: StopServer) -> seen.ServerStopped:
-        pids = set(self._run.processes.tree.known) if self._run else set()
+        pids = set(self._run.tree.known) if self._run else set()
         self._grace = order.grace
         try:
             await self._run_locked(lambda: self._stop(order.leave_as))
@@ -111,7 +105,7 @@ class DockerRuntime:
         finally:
             if self._run:
                 self._run.close()
-        if pids and self._run and not self._run.processes.tree.scan():
+        if pids and self._run and not self._run.tree.scan():
             await wait_for_gpu_memory(self._gpus, pids, self._policy().stop.release_timeout)
         self._wakeup.set()
         return seen.ServerStopped()
@@ -126,14 +120,12 @@ class DockerRuntime:
     async def processes(self) -> seen.ProcessesSampled:
         if not self._run:
             return seen.ProcessesSampled(())
-        sample = await self._run.processes.sample(self._policy().probes.timeout)
+        sample = await self._run.sample(self._policy().probes.timeout)
         return replace(sample, oom_kills=self._run.oom_kills)
 
     async def host(self, seconds: float) -> seen.Host:
         host = await self._host.read(seconds)
-        if not self._run:
-            return host
-        return replace(self._run.processes.within(host), oom_kills=self._run.oom_kills)
+        return self._run.within(host) if self._run else host
 
     async def read_config(self, command: Command) -> Mapping[str, object]:
         latest = self._owner.latest
@@ -147,9 +139,6 @@ class DockerRuntime:
 
     def guess(self, likely: Endpoint) -> Endpoint | None:
         return self._run.guess(likely) if self._run else None
-
-    def forward(self, signal: int) -> None:
-        """Do nothing, as `docker kill` is the way to signal a container."""
 
     async def _run_locked(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` under the lock, and repeat it until the engine has carried it out."""
@@ -187,9 +176,7 @@ class DockerRuntime:
             await self._owner.record_external_stop(holder)
             self._report(seen.StoppedExternally(_REASONS[status]))
         elif holder and self._owner.is_new(holder) and not has_labels(holder.labels, self._labels):
-            self._report(
-                seen.StoppedExternally("the container of this name does not have the label")
-            )
+            self._report(seen.StoppedExternally(_NO_LABEL))
         elif holder and (why := holder.why_not_ours(await own_container(self._engine))):
             self._report(seen.StoppedExternally(why))
         else:
@@ -221,17 +208,17 @@ class DockerRuntime:
         return False
 
     async def _status(self, holder: Container | None) -> tuple[ContainerStatus, ExitInfo]:
-        container = holder or self._owner.latest
-        ending = await self._owner.read_exit_info(container) if container else ExitInfo()
-        watched = self._run.container.run if self._run else ""
-        probes = Snapshot(container, holder is not None, ending, watched, self._began_at)
-        return status_of(probes, self._owner.ownership), ending
+        return await self._owner.status(holder, self._run.container.run if self._run else "")
 
     async def _describe(self, holder: Container | None, status: ContainerStatus) -> seen.Discovered:
         is_new, grammar = self._owner.is_new(holder), self._policy().command_line
         users = holder if is_new else self._owner.original or holder
         assert users
-        launch = await launch_of(self._engine, users, holder, grammar)
+        launch = users.launch
+        if holder:
+            with suppress(UsageError):  # vLLM will report it
+                config = await read_config(self._engine, holder, Command(launch, grammar))
+                launch = replace(launch, config=config)
         if holder is None or status is ContainerStatus.TO_START:
             return seen.Discovered(launch, None)
         self._found = holder
@@ -243,7 +230,7 @@ class DockerRuntime:
         self._run = run
         run.follow(self._engine, listener, partial(self._tell, "docker"))
         self._wakeup.set()
-        return seen.Launched(run.processes.top, run.processes.host_pid or None)
+        return seen.Launched(run.top, run.host_pid or None)
 
     async def _stop(self, leave_as: Launch | None) -> None:
         owner, run = self._owner, self._run
@@ -277,9 +264,8 @@ class DockerRuntime:
         being_stopped = status is ContainerStatus.UNWATCHED and ending.was_asked
         if status in _REASONS or being_stopped or owner.is_new(holder):
             self._wakeup.set()
-            return seen.StoppedExternally(
-                _REASONS.get(status, "the operator has stepped in"), answers_start=True
-            )
+            reason = _REASONS.get(status, "the operator has stepped in")
+            return seen.StoppedExternally(reason, answers_start=True)
 
         if holder is None or not self._replacer.has_launch(launch, holder):
             await owner.record(owes_start=True)

@@ -5,7 +5,6 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from signal import SIGKILL
 
@@ -16,7 +15,7 @@ from vllm_supervisor.model.launch import Endpoint, Launch
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.host import HostReader, machine_oom_kills, oom_kills
-from vllm_supervisor.runtimes.base import Listener, Started
+from vllm_supervisor.runtimes.base import Listener, SharedRuntime, Started
 from vllm_supervisor.runtimes.cleanup import Resources
 from vllm_supervisor.runtimes.process import DEFAULT_ENV, MARKER, address_in_use, describe_conflict
 from vllm_supervisor.runtimes.sidecar.volume import (
@@ -53,7 +52,7 @@ class _Followed:
     machine_oom_kills: int | None = None
 
 
-class SidecarRuntime:
+class SidecarRuntime(SharedRuntime):
     def __init__(
         self,
         volume: Volume,
@@ -68,7 +67,8 @@ class SidecarRuntime:
         self._held: LauncherRun | None = None  # the run that `_resources` belongs to
         self._status: LauncherStatus | None = None  # as last read
         self._launcher: LauncherStatus | None = None  # the same, while the launcher is alive
-        self._given: tuple[str, Launch] | None = None  # a launcher's id, and its command as given
+        self._given: Launch | None = None  # the command, as it was given to a launcher
+        self._given_to: str | None = None  # that launcher's id
         self._offered: tuple[LauncherStatus, LauncherRun] | None = None
         self._ordered: StartOrder | None = None  # while we wait for its server
         self._followed: _Followed | None = None
@@ -118,10 +118,6 @@ class SidecarRuntime:
             await wait_until(lambda: not address_in_use(binds), self._policy().stop.release_timeout)
         return seen.ServerStopped(survivors)
 
-    async def restore(self) -> seen.ServerStopped:
-        """Do nothing, as remedies are part of each order and leave nothing to undo."""
-        return seen.ServerStopped()
-
     async def processes(self) -> seen.ProcessesSampled:
         followed, sample = self._followed, await self._resources.sample()
         if not followed:
@@ -162,16 +158,10 @@ class SidecarRuntime:
             certificate_key=ours(endpoint.certificate_key),
         )
 
-    def guess(self, likely: Endpoint) -> None:
-        """Make no guess, as any port of the pod may belong to another container."""
-
-    def forward(self, signal: int) -> None:
-        """Do nothing, as the launcher forwards the signals that its own container gets."""
-
     async def _watch(self, report: Listener) -> None:
         told, running_at = None, time.monotonic()
         while True:
-            while (launcher := self._read_status()) and not self._knows(launcher):
+            while (launcher := self._read_status()) and launcher.id != self._given_to:
                 await self._read_command(launcher)
             if self._followed:
                 self._report_progress(self._followed, report)
@@ -204,32 +194,29 @@ class SidecarRuntime:
             return "the launcher is about to exit" if self._launcher.stopping else None
         if not self._status:
             return "the launcher in vLLM's container has not started"
-        return (
-            _ENDED if self._given else f"{_ENDED}, or the pod lacks `shareProcessNamespace: true`"
-        )
-
-    def _knows(self, launcher: LauncherStatus) -> bool:
-        return self._given is not None and self._given[0] == launcher.id
+        if self._given:
+            return _ENDED
+        return f"{_ENDED}, or the pod lacks `shareProcessNamespace: true`"
 
     async def _read_command(self, launcher: LauncherStatus) -> None:
-        given = Launch(launcher.argv, launcher.env)
-        with suppress(UsageError):  # vLLM will report it
-            config = await self.read_config(Command(given, self._policy().command_line))
-            given = replace(given, config=config)
+        grammar = self._policy().command_line
+        given = await self.with_config(Launch(launcher.argv, launcher.env), grammar)
         if launcher.run and launcher.is_idle and not self._given:
             self._warn(f"the last server ended before our time, with code {launcher.run.code}")
-        self._given = launcher.id, given
+        self._given, self._given_to = given, launcher.id
 
     def _offer(self, launcher: LauncherStatus, report: Listener) -> None:
         """Report a running server that we do not know yet, or that one can be started."""
         assert self._given
-        given, run = self._given[1], launcher.run
+        given, run = self._given, launcher.run
         if launcher.is_idle:
             report(seen.Discovered(given, None))
         elif run and run.order != self._ordered and not self._holds(run):
             self._offered = launcher, run
             changes = {name: value for name, value in run.order.env.items() if name != MARKER}
-            report(seen.Discovered(given, replace(run.order, env=changes).applied_to(given)))
+            env = {name: v for name, v in {**given.env, **changes}.items() if v is not None}
+            running = replace(given, argv=run.order.argv or given.argv, env=env)
+            report(seen.Discovered(given, running))
 
     def _holds(self, run: LauncherRun) -> bool:
         return self._held is not None and self._held.output == run.output
@@ -240,9 +227,8 @@ class SidecarRuntime:
             raise UsageError(self._problem)
         names = sorted({*first.env, *launch.env})
         env = {n: launch.env.get(n) for n in names if launch.env.get(n) != first.env.get(n)}
-        order = StartOrder(
-            first.id, launch.argv, {**env, MARKER: secrets.token_hex(8)}, DEFAULT_ENV
-        )
+        env[MARKER] = secrets.token_hex(8)
+        order = StartOrder(first.id, launch.argv, env, DEFAULT_ENV)
 
         def has_answered() -> bool:
             now = self._read_status()
@@ -280,13 +266,13 @@ class SidecarRuntime:
         earlier = self._resources
         if (launcher := self._read_status()) and launcher.run:  # once, to spare a later run
             self._hold(launcher, launcher.run)
-        both = dict.fromkeys((earlier, self._resources))
-        return tuple([pid for resources in both for pid in await resources.release(signal, grace)])
+        latest = self._resources
+        survivors = await earlier.release(signal, grace) if earlier is not latest else ()
+        return survivors + await latest.release(signal, grace)
 
     def _report_progress(self, followed: _Followed, report: Listener) -> None:
-        launcher = (
-            self._status if self._status and self._status.id == followed.launcher.id else None
-        )
+        status = self._status
+        launcher = status if status and status.id == followed.launcher.id else None
         code = launcher.run.code if launcher and launcher.run else None
         if code is None and not (launcher and self._launcher):
             code = -SIGKILL

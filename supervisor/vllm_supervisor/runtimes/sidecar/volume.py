@@ -5,13 +5,12 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO
 
 from pydantic import TypeAdapter
 
-from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.runtimes.sidecar import launcher
 from vllm_supervisor.runtimes.sidecar.launcher import FORMAT, ORDER, STATUS, write_atomically
@@ -28,10 +27,6 @@ class StartOrder:
     env: Mapping[str, str | None] = field(default_factory=dict)  # None removes one
     defaults: Mapping[str, str] = field(default_factory=dict)
     format: int = FORMAT
-
-    def applied_to(self, given: Launch) -> Launch:
-        env = {k: v for k, v in {**given.env, **self.env}.items() if v is not None}
-        return replace(given, argv=self.argv or given.argv, env=env)
 
 
 @dataclass(frozen=True)

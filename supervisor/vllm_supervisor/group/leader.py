@@ -2,9 +2,7 @@
 
 import asyncio
 import socket
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import TypeVar
@@ -32,6 +30,7 @@ from vllm_supervisor.runtimes.base import Runtime
 T = TypeVar("T")
 _MAX_COMPLAINTS = 64  # distinct ones are logged; a refused member keeps trying
 _NETWORK_DELAY = 1  # seconds allowed for the network, on top of a member's own timeout
+_NO_ANSWER = "its supervisor does not answer"
 
 
 class Member:
@@ -51,9 +50,9 @@ class Member:
         self._answers[number] = future = asyncio.get_running_loop().create_future()
         self.link.send(call, number)
         try:
-            with suppress(TimeoutError):
-                answer = await asyncio.wait_for(future, seconds)
-                return answer if isinstance(answer, kind) else None
+            answer = await asyncio.wait_for(future, seconds)
+            return answer if isinstance(answer, kind) else None
+        except TimeoutError:
             return None
         finally:
             del self._answers[number]
@@ -186,7 +185,7 @@ class GroupProbes:
         samples = dict.fromkeys(absent) | dict(zip(members, answers, strict=True))
         processes, unseen, problems = list[seen.ProcessSample](), [], []
         for node, answer in sorted((samples | {0: own}).items()):
-            sample = answer or seen.ProcessesSampled((), "its supervisor does not answer")
+            sample = answer or seen.ProcessesSampled((), _NO_ANSWER)
             self.oom_kills(node, sample.oom_kills)
             processes += (
                 replace(p, pid=on_node(node, p.pid), parent=on_node(node, p.parent))
@@ -201,27 +200,21 @@ class GroupProbes:
         )
 
     async def stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
-        by_node = defaultdict(list)
-        for pid in pids:
-            by_node[node_of(pid)].append(local_pid(pid))
-        samples = await asyncio.gather(
-            *(self._stacks_on(*each, seconds) for each in by_node.items())
-        )
-        pairs = list(zip(by_node, samples, strict=True))
-        return seen.StacksSampled(
-            {on_node(n, pid): threads for n, s in pairs for pid, threads in s.stacks.items()},
-            {
-                on_node(n, pid): f"on node {n}, {problem}"
-                for n, s in pairs
-                for pid, problem in s.problems.items()
-            },
-        )
+        nodes = dict.fromkeys(map(node_of, pids))
+        samples = await asyncio.gather(*(self._stacks_on(node, pids, seconds) for node in nodes))
+        stacks, problems = {}, {}
+        for node, sample in zip(nodes, samples, strict=True):
+            for pid, threads in sample.stacks.items():
+                stacks[on_node(node, pid)] = threads
+            for pid, problem in sample.problems.items():
+                problems[on_node(node, pid)] = f"on node {node}, {problem}"
+        return seen.StacksSampled(stacks, problems)
 
     async def machines(self, seconds: float) -> tuple[seen.Machine, ...]:
         members = [member for _, member in sorted(self._members.present.items())]
-        calls = (m.call(Inspect(seconds), seen.Machine, seconds + _NETWORK_DELAY) for m in members)
-        found = filter(None, await asyncio.gather(*calls))
-        return tuple(replace(m, host=replace(m.host, oom_kills=None)) for m in found)
+        call, limit = Inspect(seconds), seconds + _NETWORK_DELAY
+        found = await asyncio.gather(*(m.call(call, seen.Machine, limit) for m in members))
+        return tuple(replace(m, host=replace(m.host, oom_kills=None)) for m in found if m)
 
     def oom_kills(self, node: int, count: int | None) -> int:
         """Record a node's count, and return the group's. A node's first count adds nothing."""
@@ -230,15 +223,14 @@ class GroupProbes:
             self._counts[node] = count
         return self._oom_kills
 
-    async def _stacks_on(self, node: int, pids: list[int], seconds: float) -> seen.StacksSampled:
+    async def _stacks_on(
+        self, node: int, pids: Sequence[int], seconds: float
+    ) -> seen.StacksSampled:
+        local = [local_pid(pid) for pid in pids if node_of(pid) == node]
         if node == 0:
-            return await self._stacks.sample(pids, seconds)
-        member, call = self._members.present.get(node), ReadStacks(tuple(pids), seconds)
-        sample = (
-            await member.call(call, seen.StacksSampled, seconds + _NETWORK_DELAY)
-            if member
-            else None
-        )
-        return sample or seen.StacksSampled(
-            {}, dict.fromkeys(pids, "its supervisor does not answer")
-        )
+            return await self._stacks.sample(local, seconds)
+        if member := self._members.present.get(node):
+            call = ReadStacks(tuple(local), seconds)
+            if sample := await member.call(call, seen.StacksSampled, seconds + _NETWORK_DELAY):
+                return sample
+        return seen.StacksSampled({}, dict.fromkeys(local, _NO_ANSWER))

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from signal import SIGKILL
+from typing import Any
 
 from vllm_supervisor.group.protocol import (
     HEARTBEAT,
@@ -33,12 +34,11 @@ from vllm_supervisor.model.actions import SampleProcesses, StopServer
 from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import NEEDS_HEADLESS, Launch, Membership
 from vllm_supervisor.model.observations import LaunchFailed, Printed
-from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
-from vllm_supervisor.runtimes.base import Runtime, SharedRuntime
+from vllm_supervisor.runtimes.base import Listener, Runtime, SharedRuntime
 from vllm_supervisor.system.waiting import wait_for_event
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.editing import CannotEdit, apply_change
@@ -126,38 +126,29 @@ class Part:
         self._detach()
         self._update_status(obstacle="the supervisor is stopping")
 
-    async def _start(self, order: Start) -> seen.Launched | seen.LaunchFailed:
+    async def _start(self, order: Start) -> seen.Launched | LaunchFailed:
         if self._status.obstacle or self.launch is None:
             reason = self._status.obstacle or "its command is not known yet"
-            return seen.LaunchFailed(CoreCause.NODE_LOST.value, reason)
-        command = await self._command(self.launch, order)
+            return LaunchFailed(CoreCause.NODE_LOST.value, reason)
+        grammar = self._policy().command_line
+        launch = await self.runtime.with_config(self.launch, grammar)
+        command = Command(launch, grammar, order.version)
         if has_an_api_server(command):
-            return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, NEEDS_HEADLESS)
+            return LaunchFailed(CoreCause.LAUNCH_FAILED.value, NEEDS_HEADLESS)
         for name, change in order.remedies:
             try:
                 command = apply_change(command, change)
             except CannotEdit as obstacle:
                 reason = f"{name} cannot be applied: {obstacle}"
-                return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, reason, name)
-        self._generation += 1
+                return LaunchFailed(CoreCause.LAUNCH_FAILED.value, reason, name)
         names = ", ".join(dict.fromkeys(name for name, _ in order.remedies))
         self._tell("launch", f"with {names}" if names else "as given")
-        started = await self.runtime.start(
-            command.launch, None, partial(self._on_event, self._generation)
-        )
+        started = await self.runtime.start(command.launch, None, self._new_listener())
         if isinstance(started, seen.StoppedExternally):
-            return seen.LaunchFailed(CoreCause.NODE_LOST.value, started.reason)
+            return LaunchFailed(CoreCause.NODE_LOST.value, started.reason)
         if isinstance(started, seen.Launched):
             self._begin(started)
         return started
-
-    async def _command(self, launch: Launch, order: Start) -> Command:
-        grammar = self._policy().command_line
-        with suppress(UsageError):  # vLLM will report it
-            launch = replace(
-                launch, config=await self.runtime.read_config(Command(launch, grammar))
-            )
-        return Command(launch, grammar, order.version)
 
     def _detach(self) -> None:
         """Ignore the part's output and exit from now on."""
@@ -171,6 +162,11 @@ class Part:
         self._mask = Redactor(Command(self.launch, policy.command_line), policy).known
         self.pid = launched.pid
         self._update_status(runs=True, holds=True, code=None)
+
+    def _new_listener(self) -> Listener:
+        """Return a listener for a new run, and ignore earlier runs from now on."""
+        self._generation += 1
+        return partial(self._on_event, self._generation)
 
     def _on_event(self, generation: int, event: seen.Event) -> None:
         if generation != self._generation:
@@ -198,13 +194,12 @@ class Part:
                     self.is_known.set()
 
     async def _attach(self, runtime: SharedRuntime) -> None:
-        self._generation += 1
-        self._begin(await runtime.attach(partial(self._on_event, self._generation)))
+        self._begin(await runtime.attach(self._new_listener()))
         self._tell("attach", "this node's part was found running")
         self.is_known.set()
 
-    def _update_status(self, **changes: object) -> None:
-        self._status = replace(self._status, **changes)  # type: ignore[arg-type]
+    def _update_status(self, **changes: Any) -> None:
+        self._status = replace(self._status, **changes)
         self.changed.set()
 
 

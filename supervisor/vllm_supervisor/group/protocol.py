@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from pydantic import TypeAdapter
 
@@ -109,26 +109,9 @@ Answer = (
 )
 Message = Hello | Refusal | News | PartStatus | seen.Printed | Call | Answer
 
-# A message is sent under its tag, so a class can be renamed but its tag cannot.
-_KINDS: dict[str, type] = {
-    "Hello": Hello,
-    "Refusal": Refusal,
-    "News": News,
-    "Standing": PartStatus,
-    "Printed": seen.Printed,
-    "Start": Start,
-    "StopServer": do.StopServer,
-    "SampleProcesses": do.SampleProcesses,
-    "ReadStacks": ReadStacks,
-    "Inspect": Inspect,
-    "Launched": seen.Launched,
-    "LaunchFailed": seen.LaunchFailed,
-    "ServerStopped": seen.ServerStopped,
-    "ProcessesSampled": seen.ProcessesSampled,
-    "StacksSampled": seen.StacksSampled,
-    "Machine": seen.Machine,
-}
-_TAGS = {kind: tag for tag, kind in _KINDS.items()}
+# A message is sent under a tag that must never change, so a renamed class keeps its old name here.
+_TAGS = {kind: kind.__name__ for kind in get_args(Message)} | {PartStatus: "Standing"}
+_KINDS = {tag: kind for kind, tag in _TAGS.items()}
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 

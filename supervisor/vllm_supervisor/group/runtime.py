@@ -24,7 +24,7 @@ from vllm_supervisor.system.waiting import wait_for_event
 from vllm_supervisor.vllm.command import Command
 
 
-class GroupRuntime:
+class GroupRuntime(SharedRuntime):
     def __init__(
         self,
         own: Runtime,
@@ -82,18 +82,13 @@ class GroupRuntime:
         self._listener = None
         try:
             if order.grace > self._quick_stop.grace:  # requests need every rank to finish
-                own, theirs = (
-                    await self._own.stop(order),
-                    await self._stop_members(self._quick_stop),
-                )
+                own = await self._own.stop(order)
+                theirs = await self._stop_members(self._quick_stop)
             else:
                 own, theirs = await asyncio.gather(self._own.stop(order), self._stop_members(order))
         finally:
             self._is_over = True
         return seen.ServerStopped(own.survivors + theirs)
-
-    async def restore(self) -> seen.ServerStopped:
-        return seen.ServerStopped()
 
     async def processes(self) -> seen.ProcessesSampled:
         return await self.probes.processes(self._policy().probes.timeout)
@@ -169,9 +164,8 @@ class GroupRuntime:
             if isinstance(answer, seen.LaunchFailed):
                 known = answer.cause in self._policy().causes
                 cause = answer.cause if known else CoreCause.LAUNCH_FAILED.value
-                return seen.LaunchFailed(
-                    cause, f"on node {member.node}, {answer.reason}", answer.remedy
-                )
+                reason = f"on node {member.node}, {answer.reason}"
+                return seen.LaunchFailed(cause, reason, answer.remedy)
             if answer is None:
                 reason = f"contact with node {member.node} was lost during the launch"
                 return seen.LaunchFailed(CoreCause.NODE_LOST.value, reason)

@@ -25,16 +25,12 @@ def _starts(report: LogReport) -> Iterator[str]:
     total = report.unlisted + len(report.starts)
     which = f", of which the last {len(report.starts)}" if report.unlisted else ""
     yield f"{total} starts{which}; the marked one follows in full"
-    rows = [
-        (
-            "*" if start is report.last else " ",
-            number,
-            f"lines {start.first_line}-{start.last_line}",
-            *([start.origin or "-"] if any(each.origin for each in report.starts) else []),
-            _headline(start),
-        )
-        for number, start in enumerate(report.starts, report.unlisted + 1)
-    ]
+    no_origin = "-" if any(start.origin for start in report.starts) else ""
+    rows = []
+    for number, start in enumerate(report.starts, report.unlisted + 1):
+        mark = "*" if start is report.last else " "
+        lines = f"lines {start.first_line}-{start.last_line}"
+        rows.append((mark, number, lines, start.origin or no_origin, _headline(start)))
     yield from columns(rows)
 
 
@@ -55,32 +51,21 @@ def _verdict(start: StartReport) -> Iterator[str]:
 
 
 def _evidence(start: StartReport) -> Iterator[str]:
-    if not start.evidence:
-        return
-    yield "Evidence"
-    rows = [
-        (
-            f"line {quote.line}",
-            quote.log or (name_ranks([quote.rank]) if quote.rank is not None else ""),
-        )
-        for quote in start.evidence
-    ]
-    labels = columns(rows, indent="  ")
-    width = max(map(len, labels))
-    for label, quote in zip(labels, start.evidence, strict=True):
-        yield f"{label.ljust(width)}  {quote.text}"
+    if start.evidence:
+        yield "Evidence"
+    rows = []
+    for quote in start.evidence:
+        rank = "" if quote.rank is None else name_ranks([quote.rank])
+        rows.append((f"line {quote.line}", quote.log or rank, quote.text))
+    yield from columns(rows, indent="  ")
 
 
 def _timeline(start: StartReport) -> Iterator[str]:
     if start.timeline:
         yield f"Timeline (vLLM {start.vllm_version})" if start.vllm_version else "Timeline"
     rows = [
-        (
-            phase.phase,
-            f"line {phase.line}",
-            "" if phase.seconds is None else duration(phase.seconds),
-        )
-        for phase in start.timeline
+        (each.phase, f"line {each.line}", "" if each.seconds is None else duration(each.seconds))
+        for each in start.timeline
     ]
     yield from columns(rows, indent="  ")
 
@@ -89,13 +74,11 @@ def _what_to_try(start: StartReport) -> Iterator[str]:
     if start.cause is None or not (start.remedies or start.advice or start.restart_helps):
         return
     yield "What to try"
-    if start.restart_helps is not None:
+    if start.restart_helps:
         again = " If the failure returns:" if start.remedies else ""
-        yield (
-            f"  A plain restart may cure it.{again}"
-            if start.restart_helps
-            else "  A plain restart is unlikely to help."
-        )
+        yield f"  A plain restart may cure it.{again}"
+    elif start.restart_helps is not None:
+        yield "  A plain restart is unlikely to help."
     for number, remedy in enumerate(start.remedies, 1):
         noticed = " Clients will notice." if remedy.needs_allow else ""
         yield f"  {number}. {remedy.summary}{noticed} ({remedy.id})"
@@ -149,8 +132,8 @@ def _replay_lines(result: Record) -> Iterator[str]:
     yield from columns([("", "WAS", "WOULD BE"), *rows], indent="  ")
     yield ""
     reasons = [("was", was)] if result["same"] else [("was", was), ("would be", would)]
-    rows = [(label, d["reason"], d["action_reason"]) for label, d in reasons if d["at"]]
-    yield from columns([(label, f"{seen}; {why}") for label, seen, why in rows], indent="  ")
+    why = [(label, f"{d['reason']}; {d['action_reason']}") for label, d in reasons if d["at"]]
+    yield from columns(why, indent="  ")
     if result["undecided"]:
         yield f"  When the recording ends, the target would be {result['undecided']}"
     elif would["launch_after"] not in (None, was["launch_after"]):

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import structlog
@@ -12,23 +13,9 @@ from vllm_supervisor.report.text import Colour, coloured, printable
 
 Log = FilteringBoundLogger
 LOGGER_NAME = "vllm-supervisor"  # tells our lines from the server's
-_NOT_DETAILS = {
-    "logger",
-    "target",
-    "level",
-    "timestamp",
-    "event",
-    "state",
-    "reason",
-    "advice",
-    "exception",
-}
+_NEVER_SHOWN = ("logger", "target", "timestamp")
+_SHOWN_APART = ("level", "event", "state", "reason", "advice", "exception")
 _COLOURS = {"info": Colour.CYAN, "warning": Colour.YELLOW, "error": Colour.RED}
-
-
-class _Sink:
-    def __init__(self, write_line: Callable[[str], None]) -> None:
-        self.info = self.warning = self.error = write_line
 
 
 def event_log(write_line: Callable[[str], None], *, readable: bool, colour: bool) -> Log:
@@ -40,7 +27,7 @@ def event_log(write_line: Callable[[str], None], *, readable: bool, colour: bool
         structlog.processors.JSONRenderer(),
     ]
     log: Log = structlog.wrap_logger(
-        _Sink(write_line),
+        SimpleNamespace(info=write_line, warning=write_line, error=write_line),
         wrapper_class=structlog.make_filtering_bound_logger("info"),
         processors=[
             structlog.processors.add_log_level,
@@ -56,10 +43,9 @@ def capture_library_logs(log: Log) -> None:
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            kind = record.exc_info[0] if record.exc_info else None
-            log.warning(
-                "library", reason=f"{record.name}: {kind.__name__ if kind else record.funcName}"
-            )
+            error = record.exc_info[0] if record.exc_info else None
+            kind = error.__name__ if error else record.funcName
+            log.warning("library", reason=f"{record.name}: {kind}")
 
     logging.basicConfig(handlers=[Handler()], force=True)
 
@@ -68,7 +54,7 @@ def readable_event(event: Mapping[str, Any], *, colour: bool) -> str:
     details = [
         f"{key}={','.join(map(str, value)) if isinstance(value, list) else value}"
         for key, value in event.items()
-        if key not in _NOT_DETAILS and value not in (None, [])
+        if key not in _NEVER_SHOWN + _SHOWN_APART and value not in (None, [])
     ]
     head = f"{time.strftime('%H:%M:%S')} supervisor {event.get('state', event['event']):<10}"
     if colour:

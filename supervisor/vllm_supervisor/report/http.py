@@ -6,7 +6,7 @@ and the policy's own words. A field that is not named here keeps its default.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 from aiohttp import web
@@ -15,11 +15,13 @@ from prometheus_client import CollectorRegistry, generate_latest
 from vllm_supervisor.control.phases import Draining, Exited, Running
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.model.diagnosis import Diagnosis
-from vllm_supervisor.model.states import Probe, RankState, State, name_ranks, waits_for
+from vllm_supervisor.model.states import Probe, State, name_ranks, waits_for
 from vllm_supervisor.model.status import Outage, ProbeStatus, RankStatus, Status, TargetStatus
 from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.report.status import AT_FAULT
 
 _RELEASE = re.compile(r"[0-9]{1,3}(\.[0-9]{1,3}){1,3}((a|b|rc)[0-9]{1,2})?")
+_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 _PROBE_PROBLEM = "it does not work; `vllm-supervisor status` says why"
 _IN_GENERAL = {
     State.STARTING: "waiting for the server to listen",
@@ -87,7 +89,7 @@ def _reasons(status: TargetStatus, target: Target) -> list[str | None]:
         or _by_its_cause(state, status, target)
         or _by_state(state, status, target)
     )
-    return [first, *_ranks_of_note(status), *target.blockers.values()]
+    return [first, *_ranks_at_fault(status), *target.blockers.values()]
 
 
 def _by_its_cause(state: State, status: TargetStatus, target: Target) -> str | None:
@@ -123,23 +125,17 @@ def _by_state(state: State, status: TargetStatus, target: Target) -> str:
     return _IN_GENERAL.get(state, state.value)
 
 
-def _ranks_of_note(status: TargetStatus) -> list[str]:
-    states = (RankState.GONE, RankState.STOPPED, RankState.RAISED, RankState.APART)
-    groups = {state: [r.rank for r in status.ranks if r.state is state] for state in states}
-    is_doubted = status.state is State.SUSPECT
-    return [
-        f"{name_ranks(ranks)}: {state}" for state, ranks in groups.items() if ranks and is_doubted
-    ]
+def _ranks_at_fault(status: TargetStatus) -> Iterator[str]:
+    if status.state is State.SUSPECT:
+        for state in AT_FAULT:
+            if ranks := [each.rank for each in status.ranks if each.state is state]:
+                yield f"{name_ranks(ranks)}: {state}"
 
 
 def _named(cause: str, policy: Policy) -> str:
     """Look it up in the policy. A reload may have removed it, or it may be the leader's."""
-    return (
-        f"{cause}: {policy.causes[cause].summary.rstrip('.')}" if cause in policy.causes else cause
-    )
-
-
-_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+    known = policy.causes.get(cause)
+    return f"{cause}: {known.summary.rstrip('.')}" if known else cause
 
 
 def application(look: Callable[[], Status], registry: CollectorRegistry) -> web.Application:

@@ -7,18 +7,8 @@ for @mentions and #references after it has removed the backslashes.
 import re
 from collections.abc import Sequence
 
-from vllm_supervisor.report.incident_content import (
-    Block,
-    Fields,
-    Heading,
-    Listing,
-    Title,
-    action_of,
-    completed,
-    incident_content,
-    outage_length,
-    rank_runs,
-)
+from vllm_supervisor.report import incident_content as content
+from vllm_supervisor.report.incident_content import Block, Fields, Heading, Listing, Title
 from vllm_supervisor.report.text import Record, columns, printable, timestamp
 
 _TOO_MANY_BACKTICKS = re.compile("`{64,}")  # parsers limit how long a delimiter can be
@@ -32,12 +22,12 @@ def incident_table(incidents: Sequence[Record]) -> str:
             timestamp(incident["at"]),
             incident["target"],
             incident["cause"],
-            ",".join(rank_runs(incident["ranks"])) or "-",
-            action_of(incident),
+            ",".join(content.rank_runs(incident["ranks"])) or "-",
+            content.action_of(incident),
             incident["outcome"],
-            outage_length(incident) or "-",
+            content.outage_length(incident) or "-",
         )
-        for incident in map(completed, incidents)
+        for incident in map(content.completed, incidents)
     ]
     return "\n".join(columns([header, *rows])) if rows else "No incidents."
 
@@ -52,7 +42,7 @@ def control_table(controls: Sequence[Record]) -> str:
 
 
 def incident_text(incident: Record) -> str:
-    lines = (line for block in incident_content(incident) for line in _lines(block))
+    lines = (line for block in content.blocks_of(incident) for line in _lines(block))
     return "\n".join(map(printable, lines))
 
 
@@ -71,7 +61,7 @@ def _lines(block: Block) -> list[str]:
 
 
 def incident_markdown(incident: Record) -> str:
-    return "\n\n".join(map(_markdown, incident_content(incident)))
+    return "\n\n".join(map(_markdown, content.blocks_of(incident)))
 
 
 def _markdown(block: Block) -> str:

@@ -18,15 +18,10 @@ from vllm_supervisor.model.states import Role, duration
 from vllm_supervisor.report.text import Record, columns, timestamp
 
 UNREADABLE = "not readable"
-
 MAX_IN_FULL = 8  # groups of one kind; any others get a line each
 MAX_PIDS = 8
-
-Group = Sequence[Record]
-_NOUNS = {Role.WORKER: "worker", Role.ENGINE: "engine", Role.FRONTEND: "API server"}
-
 SHORT_DIFFERENCE = 200  # characters
-
+_NOUNS = {Role.WORKER: "worker", Role.ENGINE: "engine", Role.FRONTEND: "API server"}
 _SHELL_WORD = r"(?:'[^']*'|\"[^\"]*\"|\S)+"
 _SETTING = re.compile(rf"(?:-[^\s=]+ (?!-))?{_SHELL_WORD}")  # a flag stays with its value
 
@@ -54,6 +49,7 @@ class Listing:
 
 
 Block = Title | Heading | Fields | Listing
+Group = Sequence[Record]  # of processes
 
 
 def _fields(*rows: tuple[str, str | None]) -> Fields:
@@ -86,22 +82,18 @@ def _machine_sections(incident: Record) -> Iterator[Block]:
     others = incident["other_nodes"]
     for machine in ({"node": 0, "gpus": incident["gpus"], "host": incident["host"]}, *others):
         own = {p["pid"] for p in incident["processes"] if p["node"] == machine["node"]}
-        yield from _machine(machine, own, f" of node {machine['node']}" if others else "")
+        of_node = f" of node {machine['node']}" if others else ""
+        yield from _section(f"GPUs{of_node}", *_gpus(machine["gpus"], own))
+        if host := machine["host"]:
+            yield from _section(f"Host{of_node}", _host(host, counts_oom_kills=not machine["node"]))
 
 
-def _machine(machine: Record, own: Set[int], of_node: str) -> Iterator[Block]:
-    gpus = machine["gpus"]
+def _gpus(gpus: Sequence[Record], own: Set[int]) -> Iterator[Listing | Fields]:
+    yield Listing(columns([_gpu(gpu, own) for gpu in gpus]))
     holders = {pid for gpu in gpus for pid in gpu["pids"]}
-    caveat = "in a container, NVML may show the server's own processes under the host's pids"
-    yield from _section(
-        f"GPUs{of_node}",
-        Listing(columns([_gpu(gpu, own) for gpu in gpus])),
-        _fields(("note", caveat if holders and not holders & own else None)),
-    )
-    if machine["host"]:
-        yield from _section(
-            f"Host{of_node}", _host(machine["host"], counts_oom_kills=machine["node"] == 0)
-        )
+    if holders and not holders & own:
+        note = "in a container, NVML may show the server's own processes under the host's pids"
+        yield Fields([("note", note)])
 
 
 def _gpu(gpu: Record, own: Set[int]) -> tuple[str, ...]:
@@ -241,16 +233,14 @@ def _noun(process: Record) -> str:
 
 def _pids(group: Group) -> str:
     more = f" and {len(group) - MAX_PIDS} more" if len(group) > MAX_PIDS else ""
-    by_node = _grouped(group[:MAX_PIDS], lambda process: process["node"])
-    return "; ".join(map(_pids_on_one_node, by_node)) + more
+    parts = []
+    for on_one_node in _grouped(group[:MAX_PIDS], lambda process: process["node"]):
+        pids, node = ", ".join(str(p["pid"]) for p in on_one_node), on_one_node[0]["node"]
+        parts.append(f"{pids} on node {node}" if node else pids)
+    return "; ".join(parts) + more
 
 
-def _pids_on_one_node(group: Group) -> str:
-    node = f" on node {group[0]['node']}" if group[0]["node"] else ""
-    return ", ".join(str(process["pid"]) for process in group) + node
-
-
-def incident_content(stored: Record) -> Iterator[Block]:
+def blocks_of(stored: Record) -> Iterator[Block]:
     """Yield the blocks of an incident's report, the most urgent first."""
     incident = completed(stored)
     ranks = f", {_rank_ranges(incident['ranks'])}" if incident["ranks"] else ""

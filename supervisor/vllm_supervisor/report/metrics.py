@@ -4,18 +4,11 @@ Labels hold only a target's name, ids from its policy, fixed words and the numbe
 engines. Times are ages, so that a rule does not depend on two clocks agreeing.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, product
-from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -34,7 +27,48 @@ from vllm_supervisor.policy.schema import Policy
 
 NAMESPACE = "vllm_supervisor"
 
-Series = tuple[Any, ...]  # the values of the labels, then the value
+_GAUGES = {
+    "build_info": "Always 1.",
+    "heartbeat_age_seconds": "Time since the slowest of the supervisor's loops completed a round.",
+    "last_reload_successful": "0 from a reload that failed until one succeeds.",
+    "state_saved": "0 while the state directory refuses writes.",
+    "node_in_contact": "1 while this supervisor hears from that of another node in its group.",
+    "state": "1 for the state that the target is in.",
+    "state_duration_seconds": "Time in this state.",
+    "ready": "1 while /ready/TARGET answers 200.",
+    "observing": "1 if the supervisor never acts on it.",
+    "hold_remaining_seconds": "What is left of an operator's hold.",
+    "phase": "1 for the phase that start-up is in.",
+    "phase_duration_seconds": "Time in this phase.",
+    "startup_duration_seconds": "Time since the launch, until it serves.",
+    "last_advance_age_seconds": "Time since the engine last did useful work, or since its launch.",
+    "rank_state": "1 for the state that the rank is in.",
+    "rank_silence_seconds": (
+        "Time since the rank printed, was seen at work, or its engine advanced."
+    ),
+    "outage_duration_seconds": (
+        "The length of the outage so far, by its first incident; absent while there is none."
+    ),
+    "restart_budget_remaining": "Relaunches left before the supervisor gives up.",
+    "remedy_active": "1 while a remedy is in effect.",
+    "probe_available": "1 if the probe worked when last tried; absent until it has been tried.",
+}
+_COUNTERS = {
+    "reloads": "Reloads.",
+    "incidents": "Failures.",
+    "restarts": "Relaunches of the server.",
+    "shm_warnings": "Shared-memory warnings in the server's log.",
+    "canaries": "Canary requests.",
+    "controls": "Requests of operators.",
+    "hook_runs": "Runs of the policy's hooks.",
+}
+_HISTOGRAMS = {
+    "canary_duration_seconds": "Latency of answered canaries.",
+    "time_to_detect_seconds": "From the first sign of a failure to its verdict.",
+    "time_to_recover_seconds": "From an outage's first verdict until the target serves again.",
+}
+
+Sample = tuple[str, dict[str, object], float | Durations]  # a metric's name, labels and value
 
 
 @dataclass(frozen=True)
@@ -60,154 +94,6 @@ class Vitals:
     state_saved: bool
 
 
-@dataclass(frozen=True)
-class Family:
-    name: str
-    text: str
-    labels: tuple[str, ...]  # besides `target`
-    series: Callable[[Reading], Iterable[Series]]
-
-
-def _single(name: str, text: str, value: Callable[[Reading], float | Durations]) -> Family:
-    return Family(name, text, (), lambda reading: [(value(reading),)])
-
-
-def _outage(r: Reading) -> Iterator[Series]:
-    if outage := r.status.outage:
-        yield outage.cause, outage.verdict, r.age(outage.since)
-
-
-GAUGES = (
-    Family(
-        "state",
-        "1 for the state that the target is in.",
-        ("state",),
-        lambda r: ((state, state is r.status.state) for state in State),
-    ),
-    _single("state_duration_seconds", "Time in this state.", lambda r: r.age(r.status.since)),
-    _single("ready", "1 while /ready/TARGET answers 200.", lambda r: r.status.ready),
-    _single("observing", "1 if the supervisor never acts on it.", lambda r: r.status.observing),
-    _single(
-        "hold_remaining_seconds",
-        "What is left of an operator's hold.",
-        lambda r: max(r.status.hold.until - r.now, 0) if r.status.hold else 0,
-    ),
-    Family(
-        "phase",
-        "1 for the phase that start-up is in.",
-        ("phase",),
-        lambda r: ((phase, phase == r.status.phase) for phase in r.policy.phases),
-    ),
-    _single("phase_duration_seconds", "Time in this phase.", lambda r: r.age(r.status.phase_since)),
-    _single(
-        "startup_duration_seconds",
-        "Time since the launch, until it serves.",
-        lambda r: r.age(r.status.starting_since),
-    ),
-    Family(
-        "last_advance_age_seconds",
-        "Time since the engine last did useful work, or since its launch.",
-        ("engine",),
-        lambda r: ((each.engine, r.age(each.advanced_at)) for each in r.status.engines),
-    ),
-    Family(
-        "rank_state",
-        "1 for the state that the rank is in.",
-        ("rank", "state"),
-        lambda r: ((k.rank, s, s is k.state) for k, s in product(r.status.ranks, RankState)),
-    ),
-    Family(
-        "rank_silence_seconds",
-        "Time since the rank printed, was seen at work, or its engine advanced.",
-        ("rank",),
-        lambda r: ((each.rank, r.age(each.silent_since)) for each in r.status.ranks),
-    ),
-    Family(
-        "outage_duration_seconds",
-        "The length of the outage so far, by its first incident; absent while there is none.",
-        ("cause", "verdict"),
-        _outage,
-    ),
-    _single(
-        "restart_budget_remaining",
-        "Relaunches left before the supervisor gives up.",
-        lambda r: r.status.restarts_left or 0,
-    ),
-    Family(
-        "remedy_active",
-        "1 while a remedy is in effect.",
-        ("remedy",),
-        lambda r: ((name, name in r.status.remedies) for name in r.policy.remedies),
-    ),
-    Family(
-        "probe_available",
-        "1 if the probe worked when last tried; absent until it has been tried.",
-        ("probe",),
-        lambda r: ((n, p.working) for n, p in r.status.probes.items() if p.working is not None),
-    ),
-)
-NODES = Family(
-    "node_in_contact",
-    "1 while this supervisor hears from that of another node in its group.",
-    ("node",),
-    lambda r: ((each.node, each.in_contact) for each in r.status.nodes),
-)
-COUNTERS = (
-    Family(
-        "incidents_total",
-        "Failures.",
-        ("cause",),
-        lambda r: ((cause, r.counters.incidents[cause]) for cause in r.policy.causes),
-    ),
-    Family(
-        "restarts_total",
-        "Relaunches of the server.",
-        ("reason",),
-        lambda r: ((reason, r.counters.restarts[reason]) for reason in RestartReason),
-    ),
-    _single(
-        "shm_warnings_total",
-        "Shared-memory warnings in the server's log.",
-        lambda r: r.counters.shm_warnings,
-    ),
-    Family(
-        "canaries_total",
-        "Canary requests.",
-        ("reply",),
-        lambda r: ((reply, r.counters.canaries[reply]) for reply in Reply),
-    ),
-    Family(
-        "controls_total",
-        "Requests of operators.",
-        ("control",),
-        lambda r: ((control, r.counters.controls[control]) for control in Control),
-    ),
-    Family(
-        "hook_runs_total",
-        "Runs of the policy's hooks.",
-        ("hook", "result"),
-        lambda r: (
-            (*key, r.counters.hook_runs[key]) for key in product(r.policy.hooks, HookResult)
-        ),
-    ),
-)
-HISTOGRAMS = (
-    _single(
-        "canary_duration_seconds", "Latency of answered canaries.", lambda r: r.counters.canary
-    ),
-    _single(
-        "time_to_detect_seconds",
-        "From the first sign of a failure to its verdict.",
-        lambda r: r.counters.to_detect,
-    ),
-    _single(
-        "time_to_recover_seconds",
-        "From an outage's first verdict until the target serves again.",
-        lambda r: r.counters.to_recover,
-    ),
-)
-
-
 class Metrics(Collector):
     def __init__(
         self, readings: Callable[[], Sequence[Reading]], vitals: Callable[[], Vitals]
@@ -217,64 +103,99 @@ class Metrics(Collector):
         self.registry.register(self)
         ProcessCollector(namespace=NAMESPACE, registry=self.registry)
 
-    def collect(self) -> Iterator[Metric]:
-        yield from _own_metrics(self._vitals())
-        readings = self._readings()
-        yield _metric(GaugeMetricFamily, NODES, readings)
-        # The leader speaks for its group, so that an outage is counted, and pages, once.
-        readings = [reading for reading in readings if reading.status.node == 0]
-        yield from (_metric(GaugeMetricFamily, family, readings) for family in GAUGES)
-        yield from (_metric(CounterMetricFamily, family, readings) for family in COUNTERS)
-        for family in HISTOGRAMS:
-            spread = HistogramMetricFamily(
-                f"{NAMESPACE}_{family.name}", family.text, labels=["target"]
-            )
-            for values, durations in _samples(family, readings):
-                spread.add_metric(values, _buckets(durations), durations.seconds)
-            yield spread
+    def collect(self) -> list[Metric]:
+        kinds = {"gauge": _GAUGES, "counter": _COUNTERS, "histogram": _HISTOGRAMS}
+        metrics = {
+            name: Metric(f"{NAMESPACE}_{name}", text, kind)
+            for kind, texts in kinds.items()
+            for name, text in texts.items()
+        }
+        for name, labels, value in _own_samples(self._vitals()):
+            _add(metrics[name], labels, value)
+        for reading in self._readings():
+            for name, labels, value in _target_samples(reading):
+                _add(metrics[name], {"target": reading.status.name, **labels}, value)
+        return list(metrics.values())
 
 
-def _metric(
-    kind: type[GaugeMetricFamily | CounterMetricFamily], family: Family, readings: Sequence[Reading]
-) -> Metric:
-    metric = kind(f"{NAMESPACE}_{family.name}", family.text, labels=("target", *family.labels))
-    for values, value in _samples(family, readings):
-        metric.add_metric(values, value)
-    return metric
+def _add(metric: Metric, labels: Mapping[str, object], value: float | Durations) -> None:
+    texts = {label: str(each) for label, each in labels.items()}
+    if isinstance(value, Durations):
+        bounds = [*map(floatToGoString, value.bounds), "+Inf"]
+        counts = accumulate(value.counts[place] for place in range(len(bounds)))
+        for bound, count in zip(bounds, counts, strict=True):
+            metric.add_sample(f"{metric.name}_bucket", {**texts, "le": bound}, count)
+        metric.add_sample(f"{metric.name}_count", texts, value.counts.total())
+        metric.add_sample(f"{metric.name}_sum", texts, value.seconds)
+    else:
+        metric.add_sample(
+            metric.name + ("_total" if metric.type == "counter" else ""), texts, value
+        )
 
 
-def _samples(family: Family, readings: Sequence[Reading]) -> Iterator[tuple[list[str], Any]]:
-    for reading in readings:
-        for *values, value in family.series(reading):
-            yield [reading.status.name, *map(str, values)], value
-
-
-def _buckets(durations: Durations) -> list[tuple[str, float]]:
-    bounds = [*map(floatToGoString, durations.bounds), "+Inf"]
-    counts = accumulate(durations.counts[place] for place in range(len(bounds)))
-    return list(zip(bounds, counts, strict=True))
-
-
-def _own_metrics(vitals: Vitals) -> Iterator[Metric]:
-    build = GaugeMetricFamily(f"{NAMESPACE}_build_info", "Always 1.", labels=["version"])
-    build.add_metric([__version__], 1)
-    yield build
-    yield GaugeMetricFamily(
-        f"{NAMESPACE}_heartbeat_age_seconds",
-        "Time since the slowest of the supervisor's loops completed a round.",
-        vitals.heartbeat_age,
-    )
-    yield GaugeMetricFamily(
-        f"{NAMESPACE}_last_reload_successful",
-        "0 from a reload that failed until one succeeds.",
-        vitals.last_reload_successful,
-    )
-    yield GaugeMetricFamily(
-        f"{NAMESPACE}_state_saved",
-        "0 while the state directory refuses writes.",
-        vitals.state_saved,
-    )
-    reloads = CounterMetricFamily(f"{NAMESPACE}_reloads_total", "Reloads.", labels=["result"])
+def _own_samples(vitals: Vitals) -> Iterator[Sample]:
+    yield "build_info", {"version": __version__}, 1
+    yield "heartbeat_age_seconds", {}, vitals.heartbeat_age
+    yield "last_reload_successful", {}, vitals.last_reload_successful
+    yield "state_saved", {}, vitals.state_saved
     for result in ("success", "failure"):
-        reloads.add_metric([result], vitals.reloads.get(result, 0))
-    yield reloads
+        yield "reloads", {"result": result}, vitals.reloads.get(result, 0)
+
+
+def _target_samples(reading: Reading) -> Iterator[Sample]:
+    for node in reading.status.nodes:
+        yield "node_in_contact", {"node": node.node}, node.in_contact
+    # The leader speaks for its group, so that an outage is counted, and pages, once.
+    if reading.status.node == 0:
+        yield from _status_samples(reading)
+        yield from _counted_samples(reading.counters, reading.policy)
+
+
+def _status_samples(reading: Reading) -> Iterator[Sample]:
+    status, age = reading.status, reading.age
+    for state in State:
+        yield "state", {"state": state}, state is status.state
+    yield "state_duration_seconds", {}, age(status.since)
+    yield "ready", {}, status.ready
+    yield "observing", {}, status.observing
+    yield (
+        "hold_remaining_seconds",
+        {},
+        max(status.hold.until - reading.now, 0) if status.hold else 0,
+    )
+    for phase in reading.policy.phases:
+        yield "phase", {"phase": phase}, phase == status.phase
+    yield "phase_duration_seconds", {}, age(status.phase_since)
+    yield "startup_duration_seconds", {}, age(status.starting_since)
+    for engine in status.engines:
+        yield "last_advance_age_seconds", {"engine": engine.engine}, age(engine.advanced_at)
+    for rank in status.ranks:
+        for rank_state in RankState:
+            yield "rank_state", {"rank": rank.rank, "state": rank_state}, rank_state is rank.state
+        yield "rank_silence_seconds", {"rank": rank.rank}, age(rank.silent_since)
+    if outage := status.outage:
+        labels: dict[str, object] = {"cause": outage.cause, "verdict": outage.verdict}
+        yield "outage_duration_seconds", labels, age(outage.since)
+    yield "restart_budget_remaining", {}, status.restarts_left or 0
+    for remedy in reading.policy.remedies:
+        yield "remedy_active", {"remedy": remedy}, remedy in status.remedies
+    for name, probe in status.probes.items():
+        if probe.working is not None:
+            yield "probe_available", {"probe": name}, probe.working
+
+
+def _counted_samples(counters: Counters, policy: Policy) -> Iterator[Sample]:
+    for cause in policy.causes:
+        yield "incidents", {"cause": cause}, counters.incidents[cause]
+    for reason in RestartReason:
+        yield "restarts", {"reason": reason}, counters.restarts[reason]
+    yield "shm_warnings", {}, counters.shm_warnings
+    for reply in Reply:
+        yield "canaries", {"reply": reply}, counters.canaries[reply]
+    for control in Control:
+        yield "controls", {"control": control}, counters.controls[control]
+    for hook, result in product(policy.hooks, HookResult):
+        yield "hook_runs", {"hook": hook, "result": result}, counters.hook_runs[hook, result]
+    yield "canary_duration_seconds", {}, counters.canary
+    yield "time_to_detect_seconds", {}, counters.to_detect
+    yield "time_to_recover_seconds", {}, counters.to_recover

@@ -16,7 +16,7 @@ _COLOURS = {
     State.WARMING: Colour.CYAN,
     State.SERVING: Colour.GREEN,
 }
-_AT_FAULT = (RankState.GONE, RankState.STOPPED, RankState.RAISED, RankState.APART)
+AT_FAULT = (RankState.GONE, RankState.STOPPED, RankState.RAISED, RankState.APART)
 
 
 def status_text(report: Record, *, colour: bool) -> str:
@@ -63,6 +63,7 @@ def _facts(target: Record, now: float) -> list[tuple[str, str | None]]:
         for name in target["remedies"]
     ]
     probes = target["probes"].items()
+    problems = [f"{name}: {probe['problem']}" for name, probe in probes if probe["problem"]]
     return [
         ("mode", "observing: it is judged, but never acted on" if target["observing"] else None),
         ("group", _group(target)),
@@ -76,11 +77,7 @@ def _facts(target: Record, now: float) -> list[tuple[str, str | None]]:
         ("remedies", ", ".join(remedies) or "none"),
         ("vLLM", target["vllm_version"]),
         ("probes", ", ".join(name for name, probe in probes if probe["working"])),
-        *(
-            ("unavailable", f"{name}: {probe['problem']}")
-            for name, probe in probes
-            if probe["problem"]
-        ),
+        *(("unavailable", problem) for problem in problems),
     ]
 
 
@@ -108,20 +105,15 @@ def _rank_table(ranks: Sequence[Record], now: float, colour: bool) -> list[str]:
     if len(ranks) > _MAX_RANK_ROWS:
         worst_first = sorted(ranks, key=lambda rank: list(RankState).index(rank["state"]))
         shown = sorted(worst_first[:_MAX_RANK_ROWS], key=lambda rank: rank["rank"])
-    rows = [
-        (
-            r["rank"],
-            f"{r['pid']} on node {r['node']}" if r["node"] else r["pid"],
-            r["state"],
-            duration(max(now - r["silent_since"], 0)),
-            r["detail"] or "",
-        )
-        for r in shown
-    ]
+    rows = []
+    for rank in shown:
+        pid = f"{rank['pid']} on node {rank['node']}" if rank["node"] else rank["pid"]
+        silent = duration(max(now - rank["silent_since"], 0))
+        rows.append((rank["rank"], pid, rank["state"], silent, rank["detail"] or ""))
     detail = "DETAIL" if any(rank["detail"] for rank in shown) else ""
     header, *lines = columns([("RANK", "PID", "STATE", "SILENT", detail), *rows], indent="  ")
     lines = [
-        coloured(line, Colour.RED if colour and rank["state"] in _AT_FAULT else None)
+        coloured(line, Colour.RED if colour and rank["state"] in AT_FAULT else None)
         for line, rank in zip(lines, shown, strict=True)
     ]
     if rest := len(ranks) - len(shown):

@@ -37,6 +37,8 @@ def timestamp(at: float) -> str:
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
+    """Align the cells of the rows. A column that is empty in every row takes no room."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    padded = (filter(None, map(str.ljust, row, widths)) for row in cells)
+    return [indent + "  ".join(row).rstrip() for row in padded]

@@ -35,20 +35,16 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR) 
 Document = dict[str, Any]
 
 
-def open_for_loading(path: Path) -> sqlite3.Connection:
-    """Open the file, even on a full or read-only disk. Raises OSError and sqlite3.Error."""
+@contextmanager
+def open_for_loading(path: Path) -> Iterator[sqlite3.Connection | None]:
+    """Open the file, even on a full or read-only disk. Yields None if the file is new."""
     try:
         _create(path)  # SQLite's own error would not give the reason
     except OSError as error:
         if error.errno not in DISK_TROUBLE or not path.exists():
             raise
-    connection = sqlite3.connect(path)
-    try:
-        _version(connection, path)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+    with closing(sqlite3.connect(path)) as connection:
+        yield connection if _version(connection, path) else None
 
 
 def check(connection: sqlite3.Connection) -> None:

@@ -69,20 +69,20 @@ class StateDirectory:
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._refuse_foreign_files()
                 # The directory's lock needs no write, but only a file's lock works over NFS.
-                self._lock(stack, self.path, os.O_RDONLY)
-                self._lock(stack, self.path / "lock", os.O_WRONLY | os.O_CREAT)
+                for name, flags in ((".", os.O_RDONLY), ("lock", os.O_WRONLY | os.O_CREAT)):
+                    descriptor = os.open(self.path / name, flags, 0o600)
+                    stack.callback(os.close, descriptor)
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UsageError(
                     f"cannot lock the state directory {self.path}: "
                     "another supervisor is using it; see --state-dir"
                 ) from None
             except OSError as error:
-                problem = (
-                    "not a directory" if isinstance(error, FileExistsError) else error.strerror
-                )
                 if error.errno not in DISK_TROUBLE:
+                    why = "not a directory" if error.errno == errno.EEXIST else error.strerror
                     raise UsageError(
-                        f"cannot write to the state directory {self.path}: {problem}"
+                        f"cannot write to the state directory {self.path}: {why}"
                     ) from None
             with suppress(OSError):
                 self._keep_others_out()
@@ -110,9 +110,3 @@ class StateDirectory:
         is_shared = folder.st_mode & (stat.S_ISVTX | stat.S_ISGID) or folder.st_uid != os.geteuid()
         if is_only_ours and not is_shared and self.path.resolve() != Path(home).resolve():
             self.path.chmod(folder.st_mode & stat.S_IRWXU)
-
-    @staticmethod
-    def _lock(stack: ExitStack, path: Path, flags: int) -> None:
-        descriptor = os.open(path, flags, 0o600)
-        stack.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

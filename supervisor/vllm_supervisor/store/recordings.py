@@ -79,9 +79,8 @@ def _scrubbed(entry: object, scrub: Scrub) -> object:
         case seen.Printed(lines) | seen.EarlierOutput(lines) | seen.CompanionPrinted(_, lines):
             return replace(entry, lines=tuple(map(scrub, lines)))
         case seen.ProcessesSampled(processes):
-            return replace(
-                entry, processes=tuple(replace(p, command=scrub(p.command)) for p in processes)
-            )
+            scrubbed = tuple(replace(each, command=scrub(each.command)) for each in processes)
+            return replace(entry, processes=scrubbed)
         case seen.StacksSampled(_, problems):
             return replace(entry, problems={pid: scrub(text) for pid, text in problems.items()})
         case seen.Scraped(problem=str(problem)):
@@ -93,17 +92,16 @@ def _scrubbed(entry: object, scrub: Scrub) -> object:
     return entry
 
 
-def is_masked(connection: sqlite3.Connection) -> bool:
-    return bool(connection.execute("PRAGMA application_id").fetchone()[0] >= _MASKED)
-
-
 def masked_history(history: History, scrub: Scrub) -> History:
     served = tuple(replace(each, command=scrub(each.command)) for each in history.served)
     gave_up = history.gave_up and scrub(history.gave_up)
     return replace(history.without_secrets(scrub), served=served, gave_up=gave_up)
 
 
-def rows_to_mask(connection: sqlite3.Connection) -> list[int]:
+def incidents_to_mask(connection: sqlite3.Connection) -> list[int] | None:
+    """Return the ids of all incidents, or None if the file has been masked already."""
+    if connection.execute("PRAGMA application_id").fetchone()[0] >= _MASKED:
+        return None
     return [number for (number,) in connection.execute("SELECT id FROM incidents ORDER BY id")]
 
 
@@ -135,15 +133,11 @@ def _masked_recording(recording: Recording, scrub: Scrub) -> Recording:
         env=_masked_texts(launch.env, scrub),
         config=_masked_texts(launch.config, scrub),
     )
-    entries = (
-        (
-            at,
-            replace(e, history=masked_history(e.history, scrub))
-            if isinstance(e, Checkpoint)
-            else e,
-        )
-        for at, e in recording.entries
-    )
+    entries = []
+    for at, entry in recording.entries:
+        if isinstance(entry, Checkpoint):
+            entry = replace(entry, history=masked_history(entry.history, scrub))
+        entries.append((at, entry))
     return Recording(replace(recording.set_up, launch=launch), tuple(entries))
 
 

@@ -6,7 +6,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -19,22 +19,8 @@ from vllm_supervisor.model.incident import Incident, Outcome, Recording
 from vllm_supervisor.model.ownership import ResourceRecord
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Retention
-from vllm_supervisor.store.database import (
-    check,
-    is_damage,
-    open_for_loading,
-    open_for_writing,
-    set_aside,
-)
-from vllm_supervisor.store.recordings import (
-    Scrub,
-    encode,
-    finish_masking,
-    is_masked,
-    mask_incident,
-    masked_history,
-    rows_to_mask,
-)
+from vllm_supervisor.store import database, recordings
+from vllm_supervisor.store.recordings import Scrub
 from vllm_supervisor.store.writer import Writer
 
 _DISK_TIMEOUT = 5  # seconds that a caller waits for the disk
@@ -73,13 +59,16 @@ class Store:
 
     def __init__(self, path: Path, retention: Retention, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
-        self._kept, self._size = retention.incidents, retention.bytes
+        self._kept = retention.incidents
+        self._pruning: list[Statement] = [
+            (_PRUNE_INCIDENTS, (retention.incidents, retention.bytes)),
+            (_PRUNE_RECORDINGS, (retention.bytes,)),
+        ]
         self.histories: dict[str, History] = {}
         self.resources: dict[str, ResourceRecord] = {}
         self._damage: str | None = None  # what is wrong with a file that is still to be set aside
         self._is_new = False
-        self._is_masked = False
-        self._unmasked: list[int] = []  # ids of incidents
+        self._unmasked: list[int] | None = []  # ids of incidents; None if the file is masked
         self._read()
         self._encoder = ThreadPoolExecutor(1)  # encoding is slow, and must delay no relaunch
         self._encodings: dict[tuple[str, int], Future[None]] = {}
@@ -95,19 +84,19 @@ class Store:
 
     def mask_earlier_records(self, scrub: Scrub) -> None:
         """Mask secrets that an earlier release may have stored. This is done once per file."""
-        if self._is_masked:
+        if self._unmasked is None:
             return
         for target, history in list(self.histories.items()):
-            self.save_history(target, masked_history(history, scrub))
+            self.save_history(target, recordings.masked_history(history, scrub))
 
         def mask_next(connection: sqlite3.Connection) -> None:
             """Mask one incident at a time, so that no other write waits long."""
             with suppress(sqlite3.Error):  # it needs room, and the next start tries again
                 if not self._unmasked:
-                    finish_masking(connection)
+                    recordings.finish_masking(connection)
                     return
                 with connection:
-                    mask_incident(connection, self._unmasked.pop(), scrub)
+                    recordings.mask_incident(connection, self._unmasked.pop(), scrub)
                 self._writer.put("earlier records", None, mask_next, is_retried=False)
 
         self._writer.put("earlier records", None, mask_next, is_retried=False)
@@ -127,7 +116,7 @@ class Store:
         if is_open := incident.outage_seconds is None:  # a closed one may have been pruned already
             insert = "INSERT INTO incidents (document, target, at, cause) SELECT ?, ?, ?, ?"
             statements.append((f"{insert} WHERE changes() = 0", row))
-        self._put("incidents", (_key(incident), is_open), *statements, *self._pruning())
+        self._put("incidents", (_key(incident), is_open), *statements, *self._pruning)
 
     def save_recording(self, incident: Incident, recording: Recording, scrub: Scrub) -> None:
         """Queue a recording. As they are large, few wait per target, and none is retried."""
@@ -137,11 +126,11 @@ class Store:
         def save() -> None:
             replace = f"REPLACE INTO recordings SELECT id, ? FROM incidents WHERE {_THIS_INCIDENT}"
             try:
-                statements = [(replace, (encode(recording, scrub), *_key(incident)))]
+                row = recordings.encode(recording, scrub), *_key(incident)
             except Exception as error:
                 self._warn(f"a recording is lost: {error}")
                 return
-            write = partial(_execute, [*statements, *self._pruning()])
+            write = partial(_execute, [(replace, row), *self._pruning])
             self._writer.put("recordings", slot, write, is_retried=False)
 
         if earlier := self._encodings.get(slot):
@@ -188,26 +177,21 @@ class Store:
     def _tables(self) -> dict[str, Mapping[str, History | ResourceRecord]]:
         return {"histories": self.histories, "footprints": self.resources}
 
-    def _pruning(self) -> list[Statement]:
-        count, size = self._kept, self._size
-        return [(_PRUNE_INCIDENTS, (count, size)), (_PRUNE_RECORDINGS, (size,))]
-
     def _read(self) -> None:
         """Load as much as can be read, even from a damaged file."""
         try:
-            with closing(open_for_loading(self._path)) as connection:
-                if connection.execute("PRAGMA user_version").fetchone()[0]:  # else it is new
+            with database.open_for_loading(self._path) as connection:
+                if connection:
                     self.resources = self._load(connection, "footprints", ResourceRecord)
                     self.histories = self._load(connection, "histories", History)
-                    check(connection)
-                    self._is_masked = is_masked(connection)
-                    self._unmasked = [] if self._is_masked else rows_to_mask(connection)
+                    database.check(connection)
+                    self._unmasked = recordings.incidents_to_mask(connection)
         except (sqlite3.Error, OSError, ValueError) as error:
             if isinstance(error, PermissionError | IsADirectoryError):
                 raise UsageError(f"cannot write to {self._path}: {error.strerror}") from None
             if getattr(error, "sqlite_errorcode", 0) & 255 == sqlite3.SQLITE_BUSY:
                 raise UsageError(f"another program keeps {self._path} locked") from None
-            if is_damage(error):
+            if database.is_damage(error):
                 self._damage = str(error)
             elif self._path.exists():
                 self._warn(f"cannot read {self._path}: {error}; starting afresh")
@@ -222,14 +206,14 @@ class Store:
         return loaded
 
     def _connect(self, last_problem: Exception | None) -> sqlite3.Connection:
-        if last_problem and is_damage(last_problem):
+        if last_problem and database.is_damage(last_problem):
             self._damage = str(last_problem)
         if self._damage is not None:
-            aside = set_aside(self._path)
+            aside = database.set_aside(self._path)
             problem, self._damage = self._damage.partition("\n")[0], None
             self._warn(f"{self._path} is corrupt ({problem}); kept as {aside.name}")
         self._is_new |= not self._path.exists()
-        connection = open_for_writing(self._path)
+        connection = database.open_for_writing(self._path)
         if self._is_new:  # fill it with what we have in memory
             self._is_new = False
             for table, documents in self._tables.items():

@@ -6,17 +6,15 @@ Commands import the heavy packages only when they run, so that `status` starts q
 import errno
 import gc
 import io
-import os
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from vllm_supervisor import __version__
 from vllm_supervisor.cli import controls, demo, incidents, offline, run, status
-from vllm_supervisor.cli.common import EXIT_USAGE
+from vllm_supervisor.cli.common import EXIT_USAGE, complain, give_up_output
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.directory import DISK_TROUBLE
 
 app = typer.Typer(
@@ -63,23 +61,22 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # logs hold more than ASCII
     try:
+        _run_command()
+    except UsageError as error:
+        complain(error)
+        sys.exit(EXIT_USAGE)
+
+
+def _run_command() -> None:
+    try:
         try:
             app(prog_name="vllm-supervisor")
         finally:
             gc.freeze()  # a last collection would slow down the exit
             if sys.stdout:
                 sys.stdout.flush()
-    except UsageError as error:
-        _fail(str(error))
     except OSError as error:
         if error.filename or error.errno not in (*DISK_TROUBLE, errno.EPIPE):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
-        if error.errno == errno.EPIPE:  # the reader has seen enough
-            sys.exit(1)
-        _fail(f"cannot write the output: {error.strerror}")
-
-
-def _fail(reason: str) -> NoReturn:
-    print(f"vllm-supervisor: {printable(reason)}", file=sys.stderr)
-    sys.exit(EXIT_USAGE)
+        give_up_output(error)
+        sys.exit(1)

@@ -1,6 +1,5 @@
 """Options and exit codes that commands share, and requests to the running supervisor."""
 
-import getpass
 import json
 import os
 import socket
@@ -12,13 +11,13 @@ from typing import Annotated, Any
 
 import typer
 
-from vllm_supervisor.model.history import LONGEST_HOLD, LONGEST_NOTE, Control
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.directory import StateDirectory
 
 EXIT_FOUND_FAILURE = 1
 EXIT_USAGE = 2
+_TIMEOUT = 5  # seconds
 
 StateDir = Annotated[
     Path | None,
@@ -33,13 +32,6 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BUILT_IN_POLICIES = ("default", "patient", "no-fallback")
 POLICY_HELP = "A file, or default, patient or no-fallback."
 PolicyName = Annotated[str, typer.Option("--policy", metavar="FILE|NAME", help=POLICY_HELP)]
-
-
-_TIMEOUT = 5
-AllTargets = Annotated[bool, typer.Option("--all", help="Every target.")]
-Note = Annotated[
-    str | None, typer.Option("--note", metavar="TEXT", help="Why, for the record and for others.")
-]
 
 
 def ask_supervisor(directory: StateDirectory, request: object = None) -> Any:
@@ -70,40 +62,6 @@ def complete_target(context: typer.Context, incomplete: str) -> list[str]:
     return []
 
 
-TargetName = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[TARGET]", help="Needed if there are several.", autocompletion=complete_target
-    ),
-]
-
-
-def send_control(
-    directory: StateDirectory,
-    control: Control,
-    target: str | None,
-    note: str | None,
-    *,
-    seconds: float | None = None,
-    every: bool = False,
-) -> None:
-    if every and target is not None:
-        raise UsageError("give a target or --all, not both")
-    request = {"control": control, "seconds": seconds, "by": operator(), "note": checked_note(note)}
-    if (report := ask_supervisor(directory)) is None:
-        raise UsageError(f"no supervisor is running in {directory.path}; see --state-dir")
-    names, refused = [each["name"] for each in report["targets"]], False
-    for name in names if every and names else [choose(target, names)]:
-        reply = ask_supervisor(directory, request | {"target": name})
-        if reply and "plan" in reply:
-            print(printable(f"{name}: {reply['plan']}"))
-        else:
-            why, refused = reply["refusal"] if reply else "the supervisor has gone", True
-            print(printable(f"vllm-supervisor: cannot {control} {name}: {why}"), file=sys.stderr)
-    if refused:
-        raise typer.Exit(EXIT_USAGE)
-
-
 def choose(target: str | None, names: Collection[str]) -> str:
     if target in names or (target is None and len(names) == 1):
         return target or next(iter(names))
@@ -113,25 +71,12 @@ def choose(target: str | None, names: Collection[str]) -> str:
     )
 
 
-def operator() -> str:
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        return printable(os.environ.get("SUDO_USER") or getpass.getuser())[:LONGEST_NOTE]
-    return f"uid {os.getuid()}"
+def complain(problem: object) -> None:
+    print(printable(f"vllm-supervisor: {problem}"), file=sys.stderr)
 
 
-def checked_note(note: str | None) -> str | None:
-    if note and len(note := printable(note)) > LONGEST_NOTE:
-        raise UsageError(f"--note takes up to {LONGEST_NOTE} characters")
-    return note or None
-
-
-def parse_seconds(option: str, text: str) -> float:
-    from vllm_supervisor.policy.values import parse_duration
-
-    try:
-        seconds = 0 if text == "0" else parse_duration(text)
-    except ValueError as error:
-        raise UsageError(f"{option}: {error}") from None
-    if seconds > LONGEST_HOLD:
-        raise UsageError(f"{option} takes up to {LONGEST_HOLD // 86400}d")
-    return seconds
+def give_up_output(error: OSError) -> None:
+    """Stop writing to standard output. Raises UsageError, unless its reader has seen enough."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+    if not isinstance(error, BrokenPipeError):
+        raise UsageError(f"cannot write the output: {error.strerror}") from None

@@ -1,32 +1,47 @@
 """The commands that control a target: `hold`, `resume`, `restart` and `reset`."""
 
+import getpass
+import os
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from vllm_supervisor.cli.common import (
-    AllTargets,
-    Note,
+    EXIT_USAGE,
     StateDir,
-    TargetName,
     ask_supervisor,
-    checked_note,
     choose,
-    operator,
-    parse_seconds,
-    send_control,
+    complain,
+    complete_target,
 )
-from vllm_supervisor.model.history import Control, ControlRecord
+from vllm_supervisor.model.history import (
+    LONGEST_HOLD,
+    LONGEST_NOTE,
+    Control,
+    ControlRecord,
+    History,
+)
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.database import read_histories
 from vllm_supervisor.store.directory import StateDirectory
 
 _DRAIN_HELP = "The longest wait for its requests; 0s for none.  [default: the policy's, 2m]"
-
 _RESET_DONE = "back to the launch as given, with a full budget"
+
+AllTargets = Annotated[bool, typer.Option("--all", help="Every target.")]
+Note = Annotated[
+    str | None, typer.Option("--note", metavar="TEXT", help="Why, for the record and for others.")
+]
+TargetName = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[TARGET]", help="Needed if there are several.", autocompletion=complete_target
+    ),
+]
 
 
 def hold(
@@ -39,10 +54,9 @@ def hold(
     state_dir: StateDir = None,
 ) -> None:
     """Go on watching a target, but neither stop nor relaunch it."""
-    if not (seconds := parse_seconds("--for", length)):
+    if not (seconds := _parse_seconds("--for", length)):
         raise UsageError("--for must be more than zero; `resume` ends a hold")
-    directory = StateDirectory.at(state_dir)
-    send_control(directory, Control.HOLD, target, note, seconds=seconds, every=every)
+    _send_control(state_dir, Control.HOLD, target, note, seconds=seconds, every=every)
 
 
 def resume(
@@ -52,7 +66,7 @@ def resume(
     state_dir: StateDir = None,
 ) -> None:
     """End a hold."""
-    send_control(StateDirectory.at(state_dir), Control.RESUME, target, note, every=every)
+    _send_control(state_dir, Control.RESUME, target, note, every=every)
 
 
 def restart(
@@ -62,24 +76,23 @@ def restart(
     state_dir: StateDir = None,
 ) -> None:
     """Turn a target unready, let its requests finish, and restart it. Its remedies stay."""
-    seconds = None if drain is None else parse_seconds("--drain", drain)
-    send_control(StateDirectory.at(state_dir), Control.RESTART, target, note, seconds=seconds)
+    seconds = None if drain is None else _parse_seconds("--drain", drain)
+    _send_control(state_dir, Control.RESTART, target, note, seconds=seconds)
 
 
 def reset(target: TargetName = None, note: Note = None, state_dir: StateDir = None) -> None:
     """Drop a target's remedies and refill its budget. A server with remedies is restarted."""
     directory = StateDirectory.at(state_dir)
     if ask_supervisor(directory) is None:
-        _reset_unsupervised(target, checked_note(note), directory)
+        _reset_unsupervised(target, _checked_note(note), directory)
     else:
-        send_control(directory, Control.RESET, target, note)
+        _send_control(state_dir, Control.RESET, target, note)
 
 
 def _reset_unsupervised(target: str | None, note: str | None, directory: StateDirectory) -> None:
     import asyncio
 
     from vllm_supervisor.daemon.containers import restore
-    from vllm_supervisor.model.history import History
     from vllm_supervisor.policy.loading import load_policy
     from vllm_supervisor.recover.history import reset_history
     from vllm_supervisor.store.ownership import OwnershipFiles
@@ -98,9 +111,61 @@ def _reset_unsupervised(target: str | None, note: str | None, directory: StateDi
                 asyncio.run(restore(ownership, files, policy.stop, say))
         with closing(Store(directory.database, policy.retention, say)) as store:
             store.save_history(name, reset_history(store.histories.get(name, History())))
-            store.save_control(
-                ControlRecord(name, time.time(), Control.RESET, _RESET_DONE, operator(), note)
-            )
+            record = ControlRecord(name, time.time(), Control.RESET, _RESET_DONE, _operator(), note)
+            store.save_control(record)
         if store.is_behind:
             raise UsageError(f"{name} is not reset, as {directory.database} cannot be written")
     say(f"{_RESET_DONE}; no supervisor is running, so start one")
+
+
+def _send_control(
+    state_dir: Path | None,
+    control: Control,
+    target: str | None,
+    note: str | None,
+    *,
+    seconds: float | None = None,
+    every: bool = False,
+) -> None:
+    if every and target is not None:
+        raise UsageError("give a target or --all, not both")
+    directory = StateDirectory.at(state_dir)
+    note = _checked_note(note)
+    request = {"control": control, "seconds": seconds, "by": _operator(), "note": note}
+    if (report := ask_supervisor(directory)) is None:
+        raise UsageError(f"no supervisor is running in {directory.path}; see --state-dir")
+    names, refused = [each["name"] for each in report["targets"]], False
+    for name in names if every and names else [choose(target, names)]:
+        reply = ask_supervisor(directory, request | {"target": name})
+        if reply and "plan" in reply:
+            print(printable(f"{name}: {reply['plan']}"))
+        else:
+            why = reply["refusal"] if reply else "the supervisor has gone"
+            complain(f"cannot {control} {name}: {why}")
+            refused = True
+    if refused:
+        raise typer.Exit(EXIT_USAGE)
+
+
+def _operator() -> str:
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return printable(os.environ.get("SUDO_USER") or getpass.getuser())[:LONGEST_NOTE]
+    return f"uid {os.getuid()}"
+
+
+def _checked_note(note: str | None) -> str | None:
+    if note and len(note := printable(note)) > LONGEST_NOTE:
+        raise UsageError(f"--note takes up to {LONGEST_NOTE} characters")
+    return note or None
+
+
+def _parse_seconds(option: str, text: str) -> float:
+    from vllm_supervisor.policy.values import parse_duration
+
+    try:
+        seconds = 0 if text == "0" else parse_duration(text)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None
+    if seconds > LONGEST_HOLD:
+        raise UsageError(f"{option} takes up to {LONGEST_HOLD // 86400}d")
+    return seconds

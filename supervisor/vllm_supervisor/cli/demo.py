@@ -38,7 +38,8 @@ def demo() -> None:
 
     colour = wants_colour(sys.stdout)
     print(INTRODUCTION, flush=True)
-    port = _free_port()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder, _daemon(Path(folder), port) as events:
         for event in events:
             if event.get("state", event["event"]) not in _ROUTINE:
@@ -98,11 +99,6 @@ def _can_read_stacks() -> bool:
 
     allow_stack_reading()
     return asyncio.run(read_own_stack())
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def _complete(port: int) -> str:

@@ -7,12 +7,7 @@ import typer
 
 from vllm_supervisor.cli.common import AsJson, PolicyName, StateDir
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.store.database import (
-    read_controls,
-    read_incident,
-    read_incidents,
-    read_recording,
-)
+from vllm_supervisor.store import database
 from vllm_supervisor.store.directory import StateDirectory
 
 
@@ -30,35 +25,26 @@ def incidents(
     ] = False,
 ) -> None:
     """List past failures, oldest first, with what was done about each."""
-    from vllm_supervisor.report.incident import (
-        control_table,
-        incident_markdown,
-        incident_table,
-        incident_text,
-    )
+    from vllm_supervisor.report import incident as report
     from vllm_supervisor.report.incident_content import completed
 
     if markdown and as_json:
         raise UsageError("give either --markdown or --json, not both")
     if markdown and number is None:
         raise UsageError("--markdown prints one incident: give its ID, which `incidents` lists")
-    database = StateDirectory.at(state_dir).database
+    if controls and number is not None:
+        raise UsageError("--controls takes no ID")
+    path = StateDirectory.at(state_dir).database
     if controls:
-        if number is not None:
-            raise UsageError("--controls takes no ID")
-        asked = read_controls(database)
-        print(json.dumps(asked, indent=2) if as_json else control_table(asked))
+        asked = database.read_controls(path)
+        print(json.dumps(asked, indent=2) if as_json else report.control_table(asked))
     elif number is None:
-        records = read_incidents(database)
-        print(
-            json.dumps(list(map(completed, records)), indent=2)
-            if as_json
-            else incident_table(records)
-        )
+        records = [completed(record) for record in database.read_incidents(path)]
+        print(json.dumps(records, indent=2) if as_json else report.incident_table(records))
     else:
-        record = read_incident(database, number)
-        for_people = incident_markdown if markdown else incident_text
-        print(json.dumps(completed(record), indent=2) if as_json else for_people(record))
+        record = completed(database.read_incident(path, number))
+        for_people = report.incident_markdown if markdown else report.incident_text
+        print(json.dumps(record, indent=2) if as_json else for_people(record))
 
 
 def replay(
@@ -74,9 +60,9 @@ def replay(
     from vllm_supervisor.report.incident_content import completed
     from vllm_supervisor.store.recordings import decode
 
-    rules, database = load_policy(policy), StateDirectory.at(state_dir).database
-    incident = completed(read_incident(database, number))
-    if (data := read_recording(database, number)) is None:
+    rules, path = load_policy(policy), StateDirectory.at(state_dir).database
+    incident = completed(database.read_incident(path, number))
+    if (data := database.read_recording(path, number)) is None:
         raise UsageError(
             f"incident {number} has no recording; old ones make way (see `retention`), and "
             "there is none of a failure to stop"

@@ -7,20 +7,24 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from vllm_supervisor.cli.common import EXIT_FOUND_FAILURE, EXIT_USAGE, AsJson, PolicyName
+from vllm_supervisor.cli.common import (
+    EXIT_FOUND_FAILURE,
+    EXIT_USAGE,
+    AsJson,
+    PolicyName,
+    give_up_output,
+)
 from vllm_supervisor.model.diagnosis import LogReport, StartReport, Verdict
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
 
-if TYPE_CHECKING:
-    from vllm_supervisor.policy.schema import Policy
-
 _CHUNK = 2**16
 _PROGRESS_AFTER = 4 * 2**20  # bytes, which take about a second to read
+_NOT_A_LOG = "this is not a vLLM log: no line of it comes from vLLM or names a failure"
 
 
 def diagnose(
@@ -29,16 +33,20 @@ def diagnose(
     as_json: AsJson = False,
 ) -> None:
     """Name the cause in a saved log, and what to try. Exits with 1 on a hang or a failure."""
+    from vllm_supervisor.logfiles.entries import read_entries
+    from vllm_supervisor.offline.launches import LogReader
     from vllm_supervisor.policy.loading import load_policy
     from vllm_supervisor.report.diagnosis import diagnosis_text
 
-    rules = load_policy(policy)
+    reader = LogReader(load_policy(policy))
     try:
-        report = _read(file, rules)
+        for entry in read_entries(_chunks(file)):
+            reader.read(entry)
+        if (report := reader.report()) is None:
+            raise UsageError(_NOT_A_LOG)
     except (UsageError, OSError) as error:
-        problem = (
-            f"{'standard input' if file == '-' else file}: {getattr(error, 'strerror', error)}"
-        )
+        source = "standard input" if file == "-" else file
+        problem = f"{source}: {getattr(error, 'strerror', error)}"
         if as_json:  # a script still gets its keys
             _write(_as_json(LogReport(StartReport(Verdict.INCONCLUSIVE, problem))))
         raise UsageError(problem) from None
@@ -47,29 +55,15 @@ def diagnose(
         raise typer.Exit(EXIT_FOUND_FAILURE)
 
 
-def _read(file: str, policy: "Policy") -> LogReport:
-    from vllm_supervisor.logfiles.entries import read_entries
-    from vllm_supervisor.offline.launches import LogReader
-
-    reader = LogReader(policy)
-    for entry in read_entries(_chunks(file)):
-        reader.read(entry)
-    if (report := reader.report()) is None:
-        raise UsageError("this is not a vLLM log: no line of it comes from vLLM or names a failure")
-    return report
-
-
 def _chunks(file: str) -> Iterator[bytes]:
     """Read a file or standard input. On a terminal, show a progress bar once it proves large."""
     with open(0 if file == "-" else file, "rb", buffering=0) as stream:  # noqa: PTH123
         done = 0
-        while (done < _PROGRESS_AFTER or not sys.stderr.isatty()) and (
-            chunk := stream.read(_CHUNK)
-        ):
+        while done < _PROGRESS_AFTER or not sys.stderr.isatty():
+            if not (chunk := stream.read(_CHUNK)):
+                return
             done += len(chunk)
             yield chunk
-        if not chunk:
-            return
         from rich.console import Console
         from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
@@ -93,19 +87,24 @@ def _write(text: str) -> None:
     try:
         print(text, flush=True)
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
-        if not isinstance(error, BrokenPipeError):
-            raise UsageError(f"cannot write the result: {error.strerror}") from None
+        give_up_output(error)
 
 
 def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")]) -> None:
     """Validate policy and config files, naming the file, line and key of each mistake."""
-    from vllm_supervisor.policy.document import PolicyError
+    from vllm_supervisor.policy.config import is_config
+    from vllm_supervisor.policy.document import PolicyError, read_document
+    from vllm_supervisor.policy.loading import load_policy
 
     failed = False
     for file in files:
         try:
-            _load(file)
+            if os.path.isfile(file) and is_config(read_document(Path(file))):  # noqa: PTH113 - never raises
+                from vllm_supervisor.daemon.settings import from_file
+
+                from_file(Path(file))
+            else:
+                load_policy(file)
         except UsageError as error:
             failed = True
             for mistake in error.mistakes if isinstance(error, PolicyError) else [error]:
@@ -114,16 +113,3 @@ def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")]) -> Non
             print(f"{printable(file)}: ok")
     if failed:
         raise typer.Exit(EXIT_USAGE)
-
-
-def _load(file: str) -> None:
-    from vllm_supervisor.policy.config import is_config
-    from vllm_supervisor.policy.document import read_document
-    from vllm_supervisor.policy.loading import load_policy
-
-    if os.path.isfile(file) and is_config(read_document(Path(file))):  # noqa: PTH113 - never raises
-        from vllm_supervisor.daemon.settings import from_file
-
-        from_file(Path(file))
-    else:
-        load_policy(file)

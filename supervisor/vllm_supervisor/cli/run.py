@@ -1,14 +1,11 @@
 """The `run` command, and `place-launcher`, which a pod's init container runs."""
 
 import os
-import re
 import sys
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,15 +14,10 @@ from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.directory import StateDirectory
 
-if TYPE_CHECKING:
-    from vllm_supervisor.daemon.settings import Settings
-    from vllm_supervisor.daemon.watched_policy import WatchedPolicy
-    from vllm_supervisor.policy.config import Entry
 
-
-def _option(metavar: str, text: str, *names: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(*names, metavar=metavar, help=text)
-    return option
+def _option(metavar: str, text: str, *names: str) -> Any:
+    """Give a name if the metavar is the same word, or Typer would write the name in capitals."""
+    return typer.Option(None, *names, metavar=metavar, help=text)
 
 
 def run(
@@ -33,49 +25,35 @@ def run(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[-- vllm serve MODEL ...]", show_default=False)
     ] = None,
-    container: Annotated[str | None, _option("NAME", "Attach to this Docker container.")] = None,
-    sidecar: Annotated[
-        str | None, _option("DIR", "Supervise the server of the launcher in this directory.")
-    ] = None,
-    config: Annotated[str | None, _option("FILE", "Supervise the targets in this file.")] = None,
-    policy: Annotated[
-        str | None, _option("FILE|NAME", f"{POLICY_HELP}  [default: default]")
-    ] = None,
-    watch_policy: Annotated[
-        bool, typer.Option("--watch-policy", help="Reload the policy when its file changes.")
-    ] = False,
-    listen: Annotated[
-        str | None, _option("HOST:PORT", "For metrics and status.  [default: 127.0.0.1:9847]")
-    ] = None,
+    container: str | None = _option("NAME", "Attach to this Docker container."),
+    sidecar: str | None = _option("DIR", "Supervise the server of the launcher in this directory."),
+    config: str | None = _option("FILE", "Supervise the targets in this file."),
+    policy: str | None = _option("FILE|NAME", f"{POLICY_HELP}  [default: default]"),
+    watch_policy: bool = typer.Option(
+        False, "--watch-policy", help="Reload the policy when its file changes."
+    ),
+    listen: str | None = _option("HOST:PORT", "For metrics and status.  [default: 127.0.0.1:9847]"),
     state_dir: StateDir = None,
-    url: Annotated[
-        str | None, _option("URL", "The server's address, if its flags do not say.", "--url")
-    ] = None,
-    observe: Annotated[
-        bool, typer.Option("--observe", help="Decide, record and export, but never act.")
-    ] = False,
-    log: Annotated[
-        str | None, _option("FILE", "The server's log, if --observe has only a --url.", "--log")
-    ] = None,
-    name: Annotated[
-        str | None,
-        _option("NAME", "The target's name.  [default: vllm, or the container's]", "--name"),
-    ] = None,
-    companion_log: Annotated[
-        list[str] | None,
-        _option("FILE", "The log of a program that works with vLLM, such as LMCache."),
-    ] = None,
-    companion_container: Annotated[
-        list[str] | None, _option("NAME", "The same, for one in a container.")
-    ] = None,
-    group_secret: Annotated[
-        str | None, _option("FILE", "Be one node of a group, whose supervisors share this secret.")
-    ] = None,
-    leader: Annotated[
-        str | None, _option("HOST[:PORT]", "Node 0 of the group.  [default: --master-addr, 9848]")
-    ] = None,
-    nnodes: Annotated[int | None, _option("N", "The group's size.  [default: vLLM's]")] = None,
-    node_rank: Annotated[int | None, _option("N", "This node's rank.  [default: vLLM's]")] = None,
+    url: str | None = _option("URL", "The server's address, if its flags do not say.", "--url"),
+    observe: bool = typer.Option(
+        False, "--observe", help="Decide, record and export, but never act."
+    ),
+    log: str | None = _option("FILE", "The server's log, if --observe has only a --url."),
+    name: str | None = _option(
+        "NAME", "The target's name.  [default: vllm, or the container's]", "--name"
+    ),
+    companion_log: list[str] | None = _option(  # noqa: B008 - Typer makes a new list
+        "FILE", "The log of a program that works with vLLM, such as LMCache."
+    ),
+    companion_container: list[str] | None = _option("NAME", "The same, for one in a container."),  # noqa: B008
+    group_secret: str | None = _option(
+        "FILE", "Be one node of a group, whose supervisors share this secret."
+    ),
+    leader: str | None = _option(
+        "HOST[:PORT]", "Node 0 of the group.  [default: --master-addr, 9848]"
+    ),
+    nnodes: int | None = _option("N", "The group's size.  [default: vLLM's]"),
+    node_rank: int | None = _option("N", "This node's rank.  [default: vLLM's]"),
 ) -> None:
     """Keep vLLM answering. Exits with 3 if the command that it was given cannot work."""
     if sys.platform != "linux":
@@ -105,61 +83,56 @@ def run(
 
     import asyncio
 
+    from vllm_supervisor.daemon import settings
     from vllm_supervisor.daemon.main import supervise
-    from vllm_supervisor.daemon.settings import (
-        GroupOptions,
-        docker_of,
-        from_command_line,
-        from_file,
-    )
     from vllm_supervisor.daemon.watched_policy import WatchedPolicy
+    from vllm_supervisor.policy.config import Entry
     from vllm_supervisor.system.output import fill_standard_descriptors
 
     fill_standard_descriptors()
+    state = StateDirectory.at(state_dir)
     if config is not None:
-        read: Callable[[str | None], Settings] = partial(from_file, Path(config), observe=observe)
+        read = partial(settings.from_file, Path(config))
     else:
-        if container is not None:
-            container = _container_name(container, StateDirectory.at(state_dir))
-        companions = companion_log or [], companion_container or []
-        entry = _entry(command or [], container, sidecar, url, log, *companions)
-        name = _checked_name(name) or container or "vllm"
+        entry = Entry.model_construct(
+            command=tuple(command or ()),
+            container=None if container is None else _container_name(container, state),
+            sidecar=sidecar,
+            url=url,
+            log=log,
+            companion_logs=tuple(companion_log or ()),
+            companion_containers=tuple(companion_container or ()),
+        )
         group = None
         if group_secret is not None:
-            group = GroupOptions(Path(group_secret), nnodes, node_rank, leader)
-        read = partial(from_command_line, name, entry, group, observe=observe)
+            group = settings.GroupOptions(Path(group_secret), nnodes, node_rank, leader)
+        read = partial(settings.from_command_line, name, entry, group)
     watched = None
     if watch_policy and policy:
-        watched = WatchedPolicy(
-            Path(policy).absolute(), StateDirectory.at(state_dir).last_good_policy
-        )
+        watched = WatchedPolicy(Path(policy).absolute(), state.last_good_policy)
     source = context.get_parameter_source("state_dir")
     is_on_command_line = source is not None and source.name == "COMMANDLINE"
 
-    def settings(rules: str | None = policy) -> "Settings":
+    def read_settings(rules: str | None = policy) -> settings.Settings:
         """The command line overrules the file, and the file the environment."""
-        given = replace(read(rules), watched_policy=watched)
+        given = replace(read(rules, observe=observe), watched_policy=watched)
         if given.uses_docker:
-            docker_of(given.docker_host)
+            settings.docker_of(given.docker_host)
         folder = state_dir if is_on_command_line else given.state_dir or state_dir
         return replace(given, listen=given.listen if listen is None else listen, state_dir=folder)
 
-    exit_code = asyncio.run(supervise(_initial_settings(settings, watched), settings))
+    try:
+        initial = read_settings()
+    except UsageError as error:
+        if not watched:
+            raise
+        try:
+            initial = replace(read_settings(str(watched.last_good)), problem=str(error))
+        except UsageError:  # there is no good copy either
+            raise error from None
+    exit_code = asyncio.run(supervise(initial, read_settings))
     # Output is already flushed. A normal exit would abort if a thread were in RE2, as in a reload.
     os._exit(exit_code)
-
-
-def _initial_settings(
-    settings: Callable[..., "Settings"], watched: "WatchedPolicy | None"
-) -> "Settings":
-    """Read the settings. If a watched policy has become invalid, use its last good copy."""
-    try:
-        return settings()
-    except UsageError as error:
-        with suppress(UsageError):
-            if watched:
-                return replace(settings(str(watched.last_good)), problem=str(error))
-        raise
 
 
 def _container_name(reference: str, state: StateDirectory) -> str:
@@ -170,43 +143,6 @@ def _container_name(reference: str, state: StateDirectory) -> str:
     from vllm_supervisor.store.ownership import OwnershipFiles
 
     return asyncio.run(name_of(reference, docker_of(None), OwnershipFiles(state.containers)))
-
-
-def _checked_name(name: str | None) -> str | None:
-    from vllm_supervisor.policy.config import TARGET_NAME
-
-    if name is not None and not re.fullmatch(TARGET_NAME, name):
-        raise UsageError(f"--name takes up to 63 letters, digits and ._- but got {name!r}")
-    return name
-
-
-def _entry(
-    command: list[str],
-    container: str | None,
-    sidecar: str | None,
-    url: str | None,
-    log: str | None,
-    companion_logs: list[str],
-    companion_containers: list[str],
-) -> "Entry":
-    from vllm_supervisor.policy.config import CONTAINER_NAME, Entry, base_url
-
-    for companion in companion_containers:
-        if not re.fullmatch(CONTAINER_NAME, companion):
-            raise UsageError(f"--companion-container takes a container's name, not {companion!r}")
-    try:
-        url = None if url is None else base_url(url)
-    except ValueError as error:
-        raise UsageError(f"--url {error}") from None
-    return Entry.model_construct(
-        command=tuple(command),
-        container=container,
-        sidecar=sidecar,
-        url=url,
-        log=log,
-        companion_logs=tuple(companion_logs),
-        companion_containers=tuple(companion_containers),
-    )
 
 
 def place_launcher(folder: Annotated[str, typer.Argument(metavar="DIR")]) -> None:

@@ -11,7 +11,14 @@ from typing import Annotated
 
 import typer
 
-from vllm_supervisor.cli.common import AsJson, StateDir, ask_supervisor, choose, complete_target
+from vllm_supervisor.cli.common import (
+    AsJson,
+    StateDir,
+    ask_supervisor,
+    choose,
+    complain,
+    complete_target,
+)
 from vllm_supervisor.model.history import Hold
 from vllm_supervisor.model.states import State, UsageError
 from vllm_supervisor.model.status import Status, TargetStatus
@@ -80,7 +87,7 @@ def _stream(fetch: _Fetch) -> None:
         try:
             print(json.dumps(fetch()), flush=True)
         except UsageError as error:
-            print(f"vllm-supervisor: {printable(str(error))}", file=sys.stderr)
+            complain(error)
         time.sleep(_INTERVAL)
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from vllm_supervisor.control.target import Target
+from vllm_supervisor.daemon.settings import stated_endpoint
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import SendCanary
 from vllm_supervisor.model.launch import Endpoint, node_of
@@ -19,7 +20,7 @@ from vllm_supervisor.probes.http import Client, Scraper
 from vllm_supervisor.runtimes.base import Listener, Runtime
 from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.settings import api_key_of, endpoint_of, states_its_address
+from vllm_supervisor.vllm.settings import api_key_of, endpoint_of
 
 _NO_ADDRESS = "no port is shown to be this server's; see --url"
 _NOT_VLLM = "what answers at the usual port is not vLLM; see --url"
@@ -43,7 +44,7 @@ class Connection:
         self._blocking, self._turn = BlockingCalls(), asyncio.Lock()
         self._clients: list[Client] = []
         self._endpoint: Endpoint | None = None
-        stated = endpoint_of(command) if states_its_address(command) else None
+        stated = stated_endpoint(command)
         self._stated = stated and runtime.reach(stated)
         self._connect(self._stated, command)
 
@@ -79,10 +80,8 @@ class Connection:
         """Look for the server's flags and address, until one look after its first answer."""
         if not self._is_searching:
             return
-        here = sorted(
-            (p for p in processes if not node_of(p.pid)), key=lambda p: (p.started, p.pid)
-        )
-        pids = [process.host_pid or process.pid for process in here]
+        oldest_first = sorted(processes, key=lambda p: (p.started, p.pid))
+        pids = [p.host_pid or p.pid for p in oldest_first if not node_of(p.pid)]
         async with self._turn:
             with suppress(TimeoutError):  # the probe of processes reports that /proc hangs
                 seconds = self._target.policy.probes.timeout

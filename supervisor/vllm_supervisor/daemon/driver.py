@@ -13,14 +13,14 @@ from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.connection import Connection
 from vllm_supervisor.daemon.hooks import Hooks
+from vllm_supervisor.daemon.settings import TargetSpec, stated_endpoint
 from vllm_supervisor.group.runtime import GroupRuntime
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
-from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import CompanionPrinted
 from vllm_supervisor.model.states import Ending, State, UsageError
 from vllm_supervisor.model.status import TargetStatus
-from vllm_supervisor.policy.schema import Policy, Probes
+from vllm_supervisor.policy.schema import Probes
 from vllm_supervisor.probes.gpus import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
@@ -29,7 +29,6 @@ from vllm_supervisor.runtimes.tree import RayWorkers
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor
-from vllm_supervisor.vllm.settings import endpoint_of, states_its_address
 
 Work = Coroutine[None, None, seen.Event]
 _TICK = seen.Tick()
@@ -80,17 +79,35 @@ class Tools:
     clock: Callable[[], float]
 
 
-async def persist(job: Callable[[], Awaitable[None]], doing: str, target: Target, log: Log) -> None:
-    """Run the job again until it returns: a fault of ours must not end supervision."""
-    while True:
-        try:
-            return await job()
-        except Exception:
-            log.exception("internal-error", reason=f"while {doing}")
-            await asyncio.sleep(target.policy.probes.timeout)
+class BaseDriver:
+    """What the driver of a target shares with the follower on a member of a group."""
+
+    def __init__(self, target: Target, runtime: Runtime, tools: Tools) -> None:
+        self.target, self.runtime, self._tools = target, runtime, tools
+        self._log = tools.log.bind(target=target.name)
+        self.ticked_at = tools.clock()
+
+    @property
+    def state(self) -> State:
+        return self.target.published.state
+
+    @property
+    def has_come_up(self) -> bool:
+        """Whether it serves, or listens where we will never be able to tell."""
+        server = self.target.server
+        return self.state is State.SERVING or bool(server and server.unreachable)
+
+    async def _persist(self, job: Callable[[], Awaitable[None]], doing: str) -> None:
+        """Run the job again until it returns: a fault of ours must not end supervision."""
+        while True:
+            try:
+                return await job()
+            except Exception:
+                self._log.exception("internal-error", reason=f"while {doing}")
+                await asyncio.sleep(self.target.policy.probes.timeout)
 
 
-class Driver:
+class Driver(BaseDriver):
     def __init__(
         self,
         target: Target,
@@ -101,12 +118,10 @@ class Driver:
         api_key: str | None = None,
     ) -> None:
         """`api_key` overrules the launch's."""
-        self.target, self._runtime, self._url, self._api_key = target, runtime, url, api_key
+        super().__init__(target, runtime, tools)
+        self._url, self._api_key = url, api_key
         self._shared = runtime if isinstance(runtime, SharedRuntime) else None
         self._group = runtime if isinstance(runtime, GroupRuntime) else None
-        self._stacks, self._gpus, self._store = tools.stacks, tools.gpus, tools.store
-        self._log, self._clock = tools.log.bind(target=target.name), tools.clock
-        self._hooks, self.ticked_at = tools.hooks, tools.clock()
         self._on_change: Callable[[], None] = lambda: None
         self._tasks: set[asyncio.Task[None]] = set()
         self._launching: set[asyncio.Task[None]] = set()
@@ -116,14 +131,13 @@ class Driver:
         self._http: Connection | None = None
         self._ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._companions.follow(companions, target.policy.probes)
-        self._hooks.warn_of_missing(target)
+        self._tools.hooks.warn_of_missing(target)
 
     async def run(self, on_change: Callable[[], None]) -> Ending:
         """Until the core is finished with the target."""
         self._on_change = on_change
         if self._shared:
-            watch = partial(self._shared.watch, self.feed)
-            watching = persist(watch, "watching the server", self.target, self._log)
+            watching = self._persist(partial(self._shared.watch, self.feed), "watching the server")
             self._tasks.add(asyncio.create_task(watching))
         try:
             self._tick()
@@ -141,33 +155,14 @@ class Driver:
         self._next_tick = loop.call_at((loop.time() // period + 1) * period + _SLACK, self._tick)
         self.feed(_TICK)
 
-    def reconfigure(
-        self,
-        policy: Policy,
-        launch: Launch | None,
-        url: str | None,
-        companions: Sequence[Companion],
-    ) -> None:
-        self._url = url
-        self.feed(Reloaded(policy, launch, has_url=url is not None))
-        self._companions.follow(companions, policy.probes)
-        self._hooks.warn_of_missing(self.target)
-
-    def forward(self, signal: int) -> None:
-        self._runtime.forward(signal)
-
-    @property
-    def has_come_up(self) -> bool:
-        """Whether it serves, or listens where we will never be able to tell."""
-        server = self.target.server
-        return self.state is State.SERVING or bool(server and server.unreachable)
-
-    @property
-    def state(self) -> State:
-        return self.target.published.state
+    def reconfigure(self, spec: TargetSpec, companions: Sequence[Companion]) -> None:
+        self._url = spec.url
+        self.feed(Reloaded(spec.policy, spec.launch, has_url=spec.url is not None))
+        self._companions.follow(companions, spec.policy.probes)
+        self._tools.hooks.warn_of_missing(self.target)
 
     def status(self) -> TargetStatus:
-        status = status_of(self.target, self._clock())
+        status = status_of(self.target, self._tools.clock())
         return replace(status, nodes=self._group.members.statuses()) if self._group else status
 
     def feed(self, event: Event, generation: int | None = None) -> None:
@@ -175,9 +170,9 @@ class Driver:
         generation = self.target.generation if generation is None else generation
         state, actions = self.state, []
         try:
-            actions = step(self.target, seen.Observation(self._clock(), generation, event))
+            actions = step(self.target, seen.Observation(self._tools.clock(), generation, event))
             if isinstance(event, seen.Tick):
-                self.ticked_at = self._clock()
+                self.ticked_at = self._tools.clock()
         except Exception:
             self._log.exception("internal-error", reason=f"while handling {type(event).__name__}")
         for action in actions:
@@ -195,17 +190,18 @@ class Driver:
             asyncio.get_running_loop().call_soon(self.feed, answer, generation)
 
     def _carry_out(self, action: do.Action) -> None:
+        store, hooks = self._tools.store, self._tools.hooks
         match action:
             case do.Announce(event, reason, level, details):
                 getattr(self._log, level)(event, reason=reason, **details)
             case do.SaveHistory(history):
                 if not self.target.observing:  # a trial must not change a real run's history
                     redact = Redactor(self.target.remedied, self.target.policy)
-                    self._store.save_history(self.target.name, history.without_secrets(redact))
+                    store.save_history(self.target.name, history.without_secrets(redact))
             case do.SaveIncident(incident):
-                self._store.save_incident(incident)
+                store.save_incident(incident)
             case do.SaveRecording(incident, recording, scrub):
-                self._store.save_recording(incident, recording, scrub)
+                store.save_recording(incident, recording, scrub)
             case do.StartServer() | do.AttachServer():
                 self._begin(action, self._start(action), self._launching)
             case do.StopServer():
@@ -218,9 +214,9 @@ class Driver:
             case do.GatherEvidence(pids):
                 self._begin(action, self._gather(pids), self._tasks)
             case do.Notify():
-                self._hooks.notify(self.target, action)
+                hooks.notify(self.target, action)
             case do.PrepareRelaunch():
-                self._begin(action, self._hooks.prepare(self.target, action), self._tasks)
+                self._begin(action, hooks.prepare(self.target, action), self._tasks)
             case do.Finish(ending):
                 if not self._ending.done():
                     self._ending.set_result(ending)
@@ -236,7 +232,7 @@ class Driver:
             case do.SampleStacks(pids):
                 return self._sample_stacks(pids, timeout)
             case do.SampleGpus():
-                return self._gpus.sample(timeout)
+                return self._tools.gpus.sample(timeout)
             case do.Scrape():
                 return self._http.scrape()
             case do.CheckPaused():
@@ -265,24 +261,24 @@ class Driver:
         task.add_done_callback(forget)
 
     async def _start(self, order: do.StartServer | do.AttachServer) -> seen.Event:
-        target, runtime = self.target, self._runtime
+        target, runtime = self.target, self.runtime
         command = Command(order.launch, target.policy.command_line)
         await self._disconnect()
-        await self._store.settle()  # or our death could take back a remedy, or the budget's count
+        # Wait for the disk, or our death could take back a remedy or the budget's count.
+        await self._tools.store.settle()
         self._ray_workers = RayWorkers()
         listener = partial(self.feed, generation=target.generation)
         started: seen.Event
         if self._shared and isinstance(order, do.AttachServer):
             started = await self._shared.attach(listener)
         else:
-            binds = endpoint_of(command) if states_its_address(command) else None
-            started = await runtime.start(order.launch, binds, listener)
+            started = await runtime.start(order.launch, stated_endpoint(command), listener)
         if isinstance(started, seen.Launched):
             self._http = Connection(target, command, runtime, listener, self._url, self._api_key)
         return started
 
     async def _sample_processes(self, ray_workers: Sequence[int]) -> seen.ProcessesSampled:
-        own = await self._runtime.processes()
+        own = await self.runtime.processes()
         if self._http:
             await self._http.search(own.processes)
         return await self._ray_workers.added_to(own, ray_workers, self.target.policy)
@@ -293,7 +289,8 @@ class Driver:
             return await self._group.probes.stacks(pids, seconds)
         on_host = self.target.server.host_pids if self.target.server else {}
         inner = {on_host.get(pid, pid): pid for pid in pids}
-        sample = await self._stacks.sample(list(inner), seconds, unpaused=self._ray_workers.pids)
+        unpaused = self._ray_workers.pids
+        sample = await self._tools.stacks.sample(list(inner), seconds, unpaused=unpaused)
         return seen.StacksSampled(
             {inner[pid]: threads for pid, threads in sample.stacks.items()},
             {inner[pid]: problem for pid, problem in sample.problems.items()},
@@ -303,9 +300,9 @@ class Driver:
         seconds = self.target.policy.stop.evidence_timeout
         stacks, gpus, tree, host, others = await asyncio.gather(
             self._sample_stacks(pids, seconds),
-            self._gpus.sample(seconds),
+            self._tools.gpus.sample(seconds),
             self._sample_processes(()),
-            self._runtime.host(seconds),
+            self.runtime.host(seconds),
             self._other_machines(seconds),
         )
         processes = None if tree.problem else tree.processes
@@ -316,12 +313,11 @@ class Driver:
 
     async def _stop(self, order: do.StopServer) -> seen.Event:
         await self._disconnect()  # vLLM waits for open connections before it exits
-        stopped = await self._runtime.stop(order)
+        stopped = await self.runtime.stop(order)
         with suppress(UsageError):  # vLLM will report it
             coming = self.target.next_launch or self.target.launch
-            config = await self._runtime.read_config(
-                Command(coming, self.target.policy.command_line)
-            )
+            command = Command(coming, self.target.policy.command_line)
+            config = await self.runtime.read_config(command)
             if config != coming.config:
                 self.feed(seen.ConfigChanged(config))
         return stopped

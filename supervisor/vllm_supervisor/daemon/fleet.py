@@ -128,8 +128,8 @@ class Fleet:
             return
         if spec and spec.identity == before.identity:
             if spec != before:
-                member.spec, companions = spec, self._services.companions_of(spec)
-                driver.reconfigure(spec.policy, spec.launch, spec.url, companions)
+                member.spec = spec
+                driver.reconfigure(spec, self._services.companions_of(spec))
             return
         # A container may be missing because we are recreating it.
         at_work = driver.state is not State.STOPPED
@@ -139,8 +139,9 @@ class Fleet:
             driver.feed(StopRequested(signal.SIGTERM))
 
     def _admit(self, spec: TargetSpec, others: set[str]) -> None:
+        name = spec.name
         if wait := self._in_the_way(spec):
-            self._kept_out[spec.name] = TargetStatus(spec.name, State.STOPPED, wait, 0, (), None)
+            self._kept_out[name] = TargetStatus(name, State.STOPPED, wait, 0, (), None)
             return
         try:
             if claim := self._claim(spec):
@@ -149,15 +150,13 @@ class Fleet:
         except UsageError as error:
             if not self.settings.from_file:
                 raise
-            self._kept_out[spec.name] = TargetStatus(
-                spec.name, State.FAILED, str(error), 0, (), None
-            )
-            self._warn_once(spec.name, f"cannot supervise {spec.name}: {error}")
+            self._kept_out[name] = TargetStatus(name, State.FAILED, str(error), 0, (), None)
+            self._warn_once(name, f"cannot supervise {name}: {error}")
             return
-        self._warn_once(spec.name, None)
+        self._warn_once(name, None)
         task = asyncio.create_task(driver.run(self.changed.set))
         task.add_done_callback(lambda _: self.changed.set())
-        self._members[spec.name] = _Member(spec, driver, task)
+        self._members[name] = _Member(spec, driver, task)
 
     def _claim(self, spec: TargetSpec) -> str | None:
         """Lock the target's server against other supervisors. A launcher has its own lock."""

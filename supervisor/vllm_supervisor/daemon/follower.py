@@ -2,28 +2,27 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from signal import SIGKILL
 
-from vllm_supervisor.control.target import Published, Target
-from vllm_supervisor.daemon.driver import Companion, Tools, persist
+from vllm_supervisor.control.target import Target
+from vllm_supervisor.daemon.driver import BaseDriver, Companion, Tools
+from vllm_supervisor.daemon.settings import TargetSpec
 from vllm_supervisor.group.member import LeaderConnection, Part
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
-from vllm_supervisor.model.launch import Launch, Membership
+from vllm_supervisor.model.launch import Membership
 from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.model.status import NodeStatus, TargetStatus
-from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.runtimes.base import Runtime
 from vllm_supervisor.system.waiting import wait_for_event
 
 
-class Follower:
+class Follower(BaseDriver):
     def __init__(
         self, target: Target, runtime: Runtime, tools: Tools, membership: Membership
     ) -> None:
-        self.target, self._membership, self._clock = target, membership, tools.clock
-        self.ticked_at, self._log = tools.clock(), tools.log.bind(target=target.name)
+        super().__init__(target, runtime, tools)
+        self._membership, self._stop_signal = membership, 0
         self._part = Part(
             membership.node,
             runtime,
@@ -34,17 +33,14 @@ class Follower:
         )
         self._wakeup = asyncio.Event()
         self._line = LeaderConnection(membership, self._part, self._log, self._wakeup.set)
-        self._published, self._stop_signal = Published(), 0
         self._killing: asyncio.Task[object] | None = None
 
     async def run(self, on_change: Callable[[], None]) -> Ending:
         """Run until we are asked to stop. Only the leader gives up."""
         target, part = self.target, self._part
         async with asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(persist(job, "following the leader", target, self._log))
-                for job in (part.watch, self._line.keep)
-            ]
+            jobs = part.watch, self._line.keep
+            tasks = [group.create_task(self._persist(job, "following the leader")) for job in jobs]
             while not self._stop_signal:
                 self._mirror(on_change)
                 if self._line.news is None and part.standing.holds:
@@ -55,7 +51,7 @@ class Follower:
                 part.retire()
                 stopping = group.create_task(part.stop(StopServer(self._stop_signal, target.grace)))
                 while not (await asyncio.wait([stopping], timeout=1))[0]:
-                    self.ticked_at = self._clock()
+                    self.ticked_at = self._tools.clock()
             for task in tasks:
                 task.cancel()
         return Ending.REQUESTED
@@ -67,47 +63,23 @@ class Follower:
             self._stop_signal = event.signal
             self._wakeup.set()
 
-    def reconfigure(
-        self,
-        policy: Policy,
-        launch: Launch | None,
-        url: str | None,
-        companions: Sequence[Companion],
-    ) -> None:
-        self.target.policy = policy
-
-    def forward(self, signal: int) -> None:
-        self._part.runtime.forward(signal)
-
-    @property
-    def has_come_up(self) -> bool:
-        return self.state is State.SERVING
-
-    @property
-    def state(self) -> State:
-        return self._published.state
+    def reconfigure(self, spec: TargetSpec, companions: Sequence[Companion]) -> None:
+        self.target.policy = spec.policy
 
     def status(self) -> TargetStatus:
-        target, news, ours = self.target, self._line.news, self._membership
-        status = TargetStatus(
-            target.name,
+        news, ours = self._line.news, self._membership
+        shown = None if self._stop_signal else news
+        return TargetStatus(
+            self.target.name,
             *self._state(),
-            restarts=0,
-            remedies=(),
-            last_cause=None,
-            since=self._published.since,
+            restarts=shown.restarts if shown else 0,
+            remedies=shown.remedies if shown else (),
+            last_cause=shown.last_cause if shown else None,
+            ready=shown.ready if shown else False,
+            since=self.target.published.since,
             pid=self._part.pid,
             node=ours.node,
             nodes=(NodeStatus(0, news is not None, ours.leader),),
-        )
-        if news is None or self._stop_signal:
-            return status
-        return replace(
-            status,
-            ready=news.ready,
-            restarts=news.restarts,
-            remedies=news.remedies,
-            last_cause=news.last_cause,
         )
 
     def _state(self) -> tuple[State, str]:
@@ -121,7 +93,7 @@ class Follower:
         return State.STARTING, f"waiting for the leader{why}"
 
     def _mirror(self, on_change: Callable[[], None]) -> None:
-        self.ticked_at = self._clock()
-        for change in self._published.update(*self._state(), self.ticked_at):
+        self.ticked_at = self._tools.clock()
+        for change in self.target.published.update(*self._state(), self.ticked_at):
             getattr(self._log, change.level)(change.event, reason=change.reason, **change.details)
             on_change()

@@ -91,16 +91,12 @@ class Hooks:
     async def _run(
         self, target: Target, name: str, hook: Hook, event: HookEvent, incident: Incident | None
     ) -> None:
-        document: dict[str, object] = {
-            "event": event,
-            "id": None,
-            "target": target.name,
-            "cause": None,
-        }
+        about: dict[str, object] = {"id": None, "target": target.name, "cause": None}
         if incident:
-            document |= {"id": await self._store.number_of(incident), **asdict(incident)}
+            about |= {"id": await self._store.number_of(incident), **asdict(incident)}
+        document = json.dumps({"event": event, **about})
         try:
-            result, reason = await self._execute(hook, f"{json.dumps(document)}\n".encode())
+            result, reason = await self._execute(hook, f"{document}\n".encode())
         except OSError as error:
             result, reason = HookResult.FAILED, f"cannot run its command: {error.strerror}"
         self._note(target, name, event, result, reason)

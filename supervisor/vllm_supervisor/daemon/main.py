@@ -21,13 +21,7 @@ from vllm_supervisor.daemon.fleet import Fleet
 from vllm_supervisor.daemon.reload import Reloader
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, clash
-from vllm_supervisor.daemon.sockets import (
-    DEFAULT_LISTEN,
-    address_of,
-    listen_in,
-    listen_on_tcp,
-    serving,
-)
+from vllm_supervisor.daemon.sockets import DEFAULT_LISTEN, listen_in, listen_on_tcp
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.states import Ending, UsageError
 from vllm_supervisor.model.status import Status, TargetStatus
@@ -85,14 +79,11 @@ class SystemdNotifier:
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
+        self.is_enabled = bool(address)
         watchdog = os.environ.get("WATCHDOG_USEC", "")
         self._every = min(int(watchdog) / 4e6, 5) if watchdog.isdecimal() else 5
         self._last: list[str] = []
         self._sent_at = 0.0
-
-    @property
-    def is_enabled(self) -> bool:
-        return bool(self._address)
 
     def send(self, status: str, *, ready: bool, stopping: bool) -> None:
         """Send the status and feed the watchdog. Call it from the loop that the watchdog guards."""
@@ -134,7 +125,9 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Endin
 
     async with AsyncExitStack() as stack:
         public = stack.enter_context(listen_on_tcp(settings.listen))
-        _refuse_server_port(settings, public)
+        host, port = public.getsockname()[:2]
+        if any(clash(spec.binds, Endpoint(host, port)) for spec in settings.specs):
+            raise UsageError(f"--listen is for the supervisor's own port; {port} is the server's")
         stack.enter_context(state.claimed())
         store = stack.enter_context(closing(Store(state.database, settings.policy.retention, warn)))
         store.mask_earlier_records(general_redactor(settings.policy))
@@ -145,8 +138,13 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Endin
         services = Services(settings, store, ownership, children, writers, log)
         stack.push_async_callback(services.tools.hooks.close)
         daemon = _Daemon(Fleet(settings, services), reread, services.tools)
-        _announce_start(settings, state, public, log)
-        await stack.enter_async_context(serving(daemon.applications(public, private)))
+        listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        _announce_start(settings, state, listen, log)
+        for listener, app in daemon.applications(public, private).items():
+            runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, listener).start()
         stack.callback(asyncio.create_task(report_lost_output(writers, log)).cancel)
         await daemon.run(asyncio.create_task(services.clear_leftovers()))
     await flush_output(writers, log)
@@ -223,26 +221,14 @@ class _Daemon:
 
     def _forward(self, number: int) -> None:
         for driver in self.fleet.drivers.values():
-            driver.forward(number)
+            driver.runtime.forward(number)
 
 
-def _refuse_server_port(settings: Settings, listener: socket.socket) -> None:
-    ours = Endpoint(*listener.getsockname()[:2])
-    if any(clash(spec.binds, ours) for spec in settings.specs):
-        raise UsageError(f"--listen is for the supervisor's own port; {ours.port} is the server's")
-
-
-def _announce_start(
-    settings: Settings, state: StateDirectory, listener: socket.socket, log: Log
-) -> None:
-    listen = address_of(listener)
+def _announce_start(settings: Settings, state: StateDirectory, listen: str, log: Log) -> None:
     details = {"version": __version__, "listen": listen, "state_dir": str(state.path)}
     if settings.listen is None and listen != DEFAULT_LISTEN:
         log.warning("start", reason=f"{DEFAULT_LISTEN} is taken; see --listen", **details)
     else:
+        doing = "observing" if settings.observe else "supervising"
         names = ", ".join(spec.name for spec in settings.specs)
-        log.info(
-            "start",
-            reason=f"{'observing' if settings.observe else 'supervising'} {names}",
-            **details,
-        )
+        log.info("start", reason=f"{doing} {names}", **details)

@@ -1,13 +1,10 @@
-"""What all targets share, and how a target's driver is put together from it.
-
-The daemon's one clock.
-"""
+"""What all targets share, and how a target's driver is put together from it."""
 
 import asyncio
 import os
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -45,14 +42,10 @@ from vllm_supervisor.system.children import Children
 from vllm_supervisor.system.output import LabelledWriter, OutputWriter
 
 
-class Clock:
+def _steady_clock() -> Callable[[], float]:
     """The daemon's one clock: Unix time at the start, plus monotonic time, so it never jumps."""
-
-    def __init__(self) -> None:
-        self._offset = time.time() - time.monotonic()
-
-    def __call__(self) -> float:
-        return self._offset + time.monotonic()
+    offset = time.time() - time.monotonic()
+    return lambda: offset + time.monotonic()
 
 
 class Services:
@@ -66,15 +59,14 @@ class Services:
         log: Log,
     ) -> None:
         stacks = StackReader(children, may_pause=not settings.observe)
-        self.tools = Tools(stacks, GpuReader(), store, Hooks(children, store, log), log, Clock())
+        gpus, hooks = GpuReader(), Hooks(children, store, log)
+        self.tools = Tools(stacks, gpus, store, hooks, log, _steady_clock())
         self.ownership, self._children, self._writers = ownership, children, writers
         self._settings = settings  # as at the start
         self._leftovers = {
-            name: Resources(
-                settings.policy, self.tools.gpus, partial(store.save_resources, name), it
-            )
-            for name, it in list(store.resources.items())
-            if it != ResourceRecord() and not settings.observe
+            name: Resources(settings.policy, gpus, partial(store.save_resources, name), record)
+            for name, record in list(store.resources.items())
+            if record != ResourceRecord() and not settings.observe
         }
 
     @cached_property
@@ -85,9 +77,8 @@ class Services:
 
     @cached_property
     def docker(self) -> tuple[DockerClient, EventStream]:
-        engine = DockerClient(
-            docker_of(self._settings.docker_host), read_only=self._settings.observe
-        )
+        url = docker_of(self._settings.docker_host)
+        engine = DockerClient(url, read_only=self._settings.observe)
         return engine, EventStream(engine)
 
     async def clear_leftovers(self) -> None:
@@ -109,7 +100,7 @@ class Services:
         target = Target(
             spec.name,
             spec.policy,
-            spec.launch or Launch(()),  # another's is Found
+            spec.launch or Launch(()),  # that of an attached server is discovered later
             history=replace(stored, failing_since=None),  # nobody has tried it in the meantime
             stays_alive=self._settings.from_file or not spec.launch or is_init,
             has_url=spec.url is not None,
@@ -117,11 +108,13 @@ class Services:
             observing=observes,
             nodes=spec.group.size if spec.group else 1,
         )
+        runtime: Runtime
         key = None
-        if spec.is_only_url:  # a key that is read from a log may have been masked
-            runtime, key = self._address(target, spec), os.environ.get("VLLM_API_KEY")
+        if spec.url and spec.is_only_url:
+            runtime = UrlRuntime(spec.url, spec.log, lambda: target.policy)
+            key = os.environ.get("VLLM_API_KEY")  # one that is read from a log may have been masked
         elif spec.container:
-            runtime = self._container(target, spec)
+            runtime = self._container(target, spec.container, spec.labels)
         elif spec.sidecar:
             runtime = self._sidecar(target, Volume(spec.sidecar))
         else:
@@ -139,18 +132,13 @@ class Services:
         ]
 
     def _child(self, target: Target, others: Collection[str]) -> Runtime:
-        def new_resources() -> Resources:
-            remember = partial(self.tools.store.save_resources, target.name)
-            return Resources(target.policy, self.tools.gpus, remember)
-
+        remember = partial(self.tools.store.save_resources, target.name)
+        is_labelled = self._settings.from_file
         return ProcessRuntime(
             lambda: target.policy.stop,
             self._children,
-            [
-                LabelledWriter(o, target.name) if self._settings.from_file else o
-                for o in self._writers
-            ],
-            new_resources,
+            [LabelledWriter(each, target.name) if is_labelled else each for each in self._writers],
+            lambda: Resources(target.policy, self.tools.gpus, remember),
             [resources for name, resources in self._leftovers.items() if name not in others],
             self.tools.store.settle,
         )
@@ -186,19 +174,12 @@ class Services:
         probes = GroupProbes(own, self.tools.stacks, members)
         return GroupRuntime(own, members, probes, lambda: target.policy, plan, news)
 
-    def _address(self, target: Target, spec: TargetSpec) -> Runtime:
-        assert spec.url
-        return UrlRuntime(spec.url, spec.log, lambda: target.policy)
-
-    def _container(self, target: Target, spec: TargetSpec) -> Runtime:
+    def _container(self, target: Target, name: str, labels: tuple[str, ...]) -> Runtime:
         def tell(event: str, reason: str) -> None:
             self.tools.log.warning(event, reason=reason, target=target.name)
 
-        assert spec.container
         engine, event_stream = self.docker
         owner = ContainerOwner(
-            engine, spec.container, target.name, self.ownership, lambda: target.policy.stop, tell
+            engine, name, target.name, self.ownership, lambda: target.policy.stop, tell
         )
-        return DockerRuntime(
-            event_stream, owner, spec.labels, lambda: target.policy, self.tools.gpus
-        )
+        return DockerRuntime(event_stream, owner, labels, lambda: target.policy, self.tools.gpus)

@@ -19,7 +19,15 @@ from vllm_supervisor.model.launch import (
     Membership,
 )
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.policy.config import Entry, docker_url, host_and_port, parse_config
+from vllm_supervisor.policy.config import (
+    CONTAINER_NAME,
+    TARGET_NAME,
+    Entry,
+    base_url,
+    docker_url,
+    host_and_port,
+    parse_config,
+)
 from vllm_supervisor.policy.document import Document, PolicyError, read_document
 from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.policy.schema import Policy
@@ -32,7 +40,7 @@ from vllm_supervisor.vllm.settings import (
     topology_of,
 )
 
-_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")  # systemd's
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
 DEFAULT_GROUP_PORT = 9848
 SHORTEST_SECRET = 16
 _LEADER = re.compile(r"(?:\[(?P<six>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
@@ -159,8 +167,7 @@ class TargetSpec:
     @cached_property
     def binds(self) -> Endpoint | None:
         """The address that the server binds on our network, if its command states it."""
-        command = self.command
-        return endpoint_of(command) if command and states_its_address(command) else None
+        return stated_endpoint(self.command) if self.command else None
 
     @cached_property
     def address(self) -> str | None:
@@ -208,11 +215,20 @@ def docker_of(configured: str | None) -> str:
 
 
 def from_command_line(
-    name: str, entry: Entry, group: GroupOptions | None, policy: str | None, *, observe: bool
+    name: str | None, entry: Entry, group: GroupOptions | None, policy: str | None, *, observe: bool
 ) -> Settings:
-    """Build the settings for one target that was given on the command line."""
+    """Check the options for one target that was given on the command line, and build settings."""
+    for companion in entry.companion_containers:
+        if not re.fullmatch(CONTAINER_NAME, companion):
+            raise UsageError(f"--companion-container takes a container's name, not {companion!r}")
+    try:
+        url = None if entry.url is None else base_url(entry.url)
+    except ValueError as error:
+        raise UsageError(f"--url {error}") from None
+    if name is not None and not re.fullmatch(TARGET_NAME, name):
+        raise UsageError(f"--name takes up to 63 letters, digits and ._- but got {name!r}")
     rules = load_policy(policy or "default")
-    spec = _spec(name, entry, rules, Path())
+    spec = replace(_spec(name or entry.container or "vllm", entry, rules, Path()), url=url)
     if group:
         spec = replace(spec, group=group.membership(spec.command))
     elif not observe:
@@ -248,6 +264,10 @@ def from_file(path: Path, policy: str | None = None, *, observe: bool = False) -
     return Settings(
         tuple(specs), general, True, config.listen, state_dir, config.docker_host, observe
     )
+
+
+def stated_endpoint(command: Command) -> Endpoint | None:
+    return endpoint_of(command) if states_its_address(command) else None
 
 
 def clash(one: Endpoint | None, other: Endpoint | None) -> bool:

@@ -5,10 +5,8 @@ import hashlib
 import ipaddress
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-
-from aiohttp import web
+from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from vllm_supervisor.model.launch import Membership
 from vllm_supervisor.model.states import UsageError
@@ -24,13 +22,12 @@ def listen_on_tcp(address: str | None) -> socket.socket:
         host, port = host_and_port(address or DEFAULT_LISTEN)
     except ValueError as error:
         raise UsageError(f"--listen {error}") from None
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        return _listen(host, port)
     except (OSError, TypeError) as error:
         number = getattr(error, "errno", None) or 0
         if address is None and number == errno.EADDRINUSE:
-            return socket.create_server((host, 0))
+            return _listen(host, 0)
         problem = os.strerror(number) if number > 0 else "unknown host"
         raise UsageError(f"cannot listen on {address or DEFAULT_LISTEN}: {problem}") from None
 
@@ -42,22 +39,21 @@ def listen_for_members(group: Membership) -> socket.socket:
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
             return socket.create_server(("", group.port), family=family, dualstack_ipv6=both)
-        family = socket.AF_INET6 if ":" in group.host else socket.AF_INET
-        return socket.create_server((group.host, group.port), family=family)
+        return _listen(group.host, group.port)
     except OSError as error:
         problem = os.strerror(error.errno or 0)
         raise UsageError(f"cannot listen for members on {group.leader}: {problem}") from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family)
 
 
 def _is_address(host: str) -> bool:
     with suppress(ValueError):
         return bool(ipaddress.ip_address(host))
     return False
-
-
-def address_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def listen_in(directory: StateDirectory, warn: Callable[[str], None]) -> socket.socket | None:
@@ -78,17 +74,6 @@ def listen_in(directory: StateDirectory, warn: Callable[[str], None]) -> socket.
         return None
     listener.listen()
     return listener
-
-
-@asynccontextmanager
-async def serving(apps: Mapping[socket.socket, web.Application]) -> AsyncIterator[None]:
-    async with AsyncExitStack() as stack:
-        for listener, app in apps.items():
-            runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            await web.SockSite(runner, listener).start()
-        yield
 
 
 class Claims:
@@ -121,6 +106,5 @@ class Claims:
         for server in self._held.keys() - servers:
             self._held.pop(server).close()
         for server in servers:
-            if server not in self._held:
-                with suppress(UsageError):
-                    self.take(server)
+            with suppress(UsageError):
+                self.take(server)

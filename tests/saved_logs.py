@@ -2,7 +2,7 @@
 
 from tests.timeline import policy
 from vllm_supervisor.logfiles.entries import read_entries
-from vllm_supervisor.offline.launches import LogReader
+from vllm_supervisor.offline.diagnose import LogReader
 
 UP = "INFO:     Application startup complete."
 

@@ -14,7 +14,7 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 from pydantic import BeforeValidator, Json, PlainValidator
 from pydantic.fields import FieldInfo
 
-from vllm_supervisor.policy import config, values
+from vllm_supervisor.policy import loading, values
 from vllm_supervisor.policy.loading import BUILT_IN
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import split_command
@@ -78,8 +78,8 @@ PARSERS = {
     values._rate: measure(values.RATE, "a rate, such as 256KiB/s or 1MiB/s"),
     values._version: shaped(values.VERSION, "a version, such as 0.14 or 0.10.2"),
     values._pattern: TEXT,
-    config._listen: text(r":\d+$", "HOST:PORT, such as 127.0.0.1:9847"),
-    config.base_url: text("://", "an address, such as http://127.0.0.1:8000"),
+    loading._listen: text(r":\d+$", "HOST:PORT, such as 127.0.0.1:9847"),
+    loading.base_url: text("://", "an address, such as http://127.0.0.1:8000"),
 }
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
@@ -217,7 +217,7 @@ def policy_schema():
 
 
 def config_schema():
-    schema = Describer("config.md", overlay=False).section(config.Config)
+    schema = Describer("config.md", overlay=False).section(loading.Config)
     return {"title": "vllm-supervisor config", **schema}
 
 

@@ -9,8 +9,8 @@ from tests.harness import cli
 from tests.hostile_yaml import HOSTILE
 from vllm_supervisor.daemon.settings import from_file
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.policy.config import Config, Entry, parse_config
 from vllm_supervisor.policy.document import read_document
+from vllm_supervisor.policy.loading import Config, Entry, parse_config
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from vllm_supervisor.cli.incidents import incidents
+from vllm_supervisor.cli.offline import incidents
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.incident import Incident, ProcessEvidence
 from vllm_supervisor.model.observations import Gpu, Host, KernelMessage

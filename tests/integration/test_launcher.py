@@ -18,11 +18,11 @@ from tests.timeline import policy
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.probes.gpus import GpuReader
-from vllm_supervisor.runtimes.cleanup import Resources
+from vllm_supervisor.probes.host import GpuReader
 from vllm_supervisor.runtimes.sidecar import launcher
 from vllm_supervisor.runtimes.sidecar.runtime import SidecarRuntime
 from vllm_supervisor.runtimes.sidecar.volume import Volume
+from vllm_supervisor.runtimes.tree import Resources
 from vllm_supervisor.system.waiting import wait_until
 
 

@@ -18,7 +18,7 @@ from vllm_supervisor.model.actions import SendCanary
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import Gpu, Reach, Reply
 from vllm_supervisor.probes.canary import CanarySender
-from vllm_supervisor.probes.gpus import GpuReader, wait_for_gpu_memory
+from vllm_supervisor.probes.host import GpuReader, wait_for_gpu_memory
 from vllm_supervisor.probes.http import Client, Scraper
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.system.children import Children
@@ -240,7 +240,7 @@ async def test_an_old_server_redirects_its_metrics(server):
 
 SLEEPER = """
 import threading, time
-from vllm_supervisor.simulator.process import allow_stack_reading
+from vllm_supervisor.simulator.worker import allow_stack_reading
 def doze():
     allow_stack_reading()
     print(flush=True)

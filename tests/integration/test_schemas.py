@@ -10,9 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from ruamel.yaml import YAML
 
 from tools.schema_files import ROOT, files
-from vllm_supervisor.policy.config import Config, parse_config
 from vllm_supervisor.policy.document import read_document
-from vllm_supervisor.policy.loading import load_policy
+from vllm_supervisor.policy.loading import Config, load_policy, parse_config
 from vllm_supervisor.policy.schema import Policy
 
 SCHEMAS = {

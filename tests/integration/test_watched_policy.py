@@ -1,4 +1,4 @@
-from vllm_supervisor.daemon.watched_policy import WatchedPolicy
+from vllm_supervisor.daemon.settings import WatchedPolicy
 from vllm_supervisor.policy.loading import load_policy
 
 

@@ -12,8 +12,7 @@ from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Change, Topology
 from vllm_supervisor.model.states import Stage
 from vllm_supervisor.recover.decide import decide
-from vllm_supervisor.vllm.command import parse_version
-from vllm_supervisor.vllm.editing import CannotEdit, apply_change
+from vllm_supervisor.vllm.command import CannotEdit, apply_change, parse_version
 from vllm_supervisor.vllm.secrets import Redactor, shell_words, without_secrets
 from vllm_supervisor.vllm.settings import (
     api_key_of,

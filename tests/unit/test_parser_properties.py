@@ -19,10 +19,9 @@ from vllm_supervisor.logfiles.entries import read_entries
 from vllm_supervisor.model.launch import Change, Launch, Topology
 from vllm_supervisor.model.observations import Printed, Reach, Scraped
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.offline.launches import LogReader
+from vllm_supervisor.offline.diagnose import LogReader
 from vllm_supervisor.report.diagnosis import diagnosis_text
-from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.editing import CannotEdit, apply_change
+from vllm_supervisor.vllm.command import CannotEdit, Command, apply_change
 from vllm_supervisor.vllm.lines import LineSplitter
 from vllm_supervisor.vllm.metrics import MAX_ENGINES, parse_metrics
 from vllm_supervisor.vllm.secrets import Redactor, launch_id, shell_words, without_secrets

@@ -4,7 +4,7 @@ import pytest
 
 from tests.timeline import World, command, policy
 from vllm_supervisor.recover.ladder import applicable_remedies
-from vllm_supervisor.vllm.editing import apply_change
+from vllm_supervisor.vllm.command import apply_change
 
 SYMMETRIC, FLASHINFER = "VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER"
 PCIE = "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC"

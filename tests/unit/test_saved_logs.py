@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tests.saved_logs import UP, answered, api_says, diagnose, rank_says, read_log, says, statistics
 from tests.timeline import SHM_WARNING, policy
 from vllm_supervisor.logfiles.entries import Entry
+from vllm_supervisor.offline import diagnose as log_module
 from vllm_supervisor.offline import launch as start_module
-from vllm_supervisor.offline import launches as log_module
 from vllm_supervisor.report.diagnosis import diagnosis_text
 
 BANNER = api_says("vLLM API server version 0.14.0")

@@ -12,10 +12,10 @@ from typing import Annotated
 import typer
 
 from vllm_supervisor import __version__
-from vllm_supervisor.cli import controls, demo, incidents, offline, run, status
+from vllm_supervisor.cli import controls, demo, offline, run
 from vllm_supervisor.cli.common import EXIT_USAGE, complain, give_up_output
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.store.directory import DISK_TROUBLE
+from vllm_supervisor.store.database import DISK_TROUBLE
 
 app = typer.Typer(
     help="Keeps vLLM servers answering: finds hangs, names the rank, restarts or falls back.",
@@ -26,9 +26,9 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for command in (
     offline.diagnose,
-    status.status,
-    incidents.incidents,
-    incidents.replay,
+    controls.status,
+    offline.incidents,
+    offline.replay,
     controls.hold,
     controls.resume,
     controls.restart,

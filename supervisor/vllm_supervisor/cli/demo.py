@@ -90,7 +90,7 @@ def _can_read_stacks() -> bool:
     import asyncio
 
     from vllm_supervisor.probes.stacks import StackReader
-    from vllm_supervisor.simulator.process import allow_stack_reading
+    from vllm_supervisor.simulator.worker import allow_stack_reading
     from vllm_supervisor.system.children import Children
 
     async def read_own_stack() -> bool:

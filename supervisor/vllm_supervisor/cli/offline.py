@@ -1,4 +1,4 @@
-"""The commands that only read files: `diagnose` and `check`."""
+"""The commands that only read files: `diagnose`, `check`, `incidents` and `replay`."""
 
 import json
 import os
@@ -16,11 +16,14 @@ from vllm_supervisor.cli.common import (
     EXIT_USAGE,
     AsJson,
     PolicyName,
+    StateDir,
     give_up_output,
 )
 from vllm_supervisor.model.diagnosis import LogReport, StartReport, Verdict
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
+from vllm_supervisor.store import database
+from vllm_supervisor.store.database import StateDirectory
 
 _CHUNK = 2**16
 _PROGRESS_AFTER = 4 * 2**20  # bytes, which take about a second to read
@@ -34,7 +37,7 @@ def diagnose(
 ) -> None:
     """Name the cause in a saved log, and what to try. Exits with 1 on a hang or a failure."""
     from vllm_supervisor.logfiles.entries import read_entries
-    from vllm_supervisor.offline.launches import LogReader
+    from vllm_supervisor.offline.diagnose import LogReader
     from vllm_supervisor.policy.loading import load_policy
     from vllm_supervisor.report.diagnosis import diagnosis_text
 
@@ -92,9 +95,8 @@ def _write(text: str) -> None:
 
 def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")]) -> None:
     """Validate policy and config files, naming the file, line and key of each mistake."""
-    from vllm_supervisor.policy.config import is_config
     from vllm_supervisor.policy.document import PolicyError, read_document
-    from vllm_supervisor.policy.loading import load_policy
+    from vllm_supervisor.policy.loading import is_config, load_policy
 
     failed = False
     for file in files:
@@ -113,3 +115,64 @@ def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")]) -> Non
             print(f"{printable(file)}: ok")
     if failed:
         raise typer.Exit(EXIT_USAGE)
+
+
+def incidents(
+    number: Annotated[
+        int | None, typer.Argument(metavar="[ID]", help="Show this one in full.")
+    ] = None,
+    state_dir: StateDir = None,
+    as_json: AsJson = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print one incident as Markdown, for a bug report.")
+    ] = False,
+    controls: Annotated[
+        bool, typer.Option("--controls", help="List what operators have asked for instead.")
+    ] = False,
+) -> None:
+    """List past failures, oldest first, with what was done about each."""
+    from vllm_supervisor.report import incident as report
+    from vllm_supervisor.report.incident import completed
+
+    if markdown and as_json:
+        raise UsageError("give either --markdown or --json, not both")
+    if markdown and number is None:
+        raise UsageError("--markdown prints one incident: give its ID, which `incidents` lists")
+    if controls and number is not None:
+        raise UsageError("--controls takes no ID")
+    path = StateDirectory.at(state_dir).database
+    if controls:
+        asked = database.read_controls(path)
+        print(json.dumps(asked, indent=2) if as_json else report.control_table(asked))
+    elif number is None:
+        records = [completed(record) for record in database.read_incidents(path)]
+        print(json.dumps(records, indent=2) if as_json else report.incident_table(records))
+    else:
+        record = completed(database.read_incident(path, number))
+        for_people = report.incident_markdown if markdown else report.incident_text
+        print(json.dumps(record, indent=2) if as_json else for_people(record))
+
+
+def replay(
+    number: Annotated[int, typer.Argument(metavar="INCIDENT", help="Its ID in `incidents`.")],
+    policy: PolicyName = "default",
+    state_dir: StateDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run an incident's recording through a policy, and compare the decisions. Changes nothing."""
+    from vllm_supervisor.offline.replay import replay as judge_again
+    from vllm_supervisor.policy.loading import load_policy
+    from vllm_supervisor.report.diagnosis import comparison, replay_text
+    from vllm_supervisor.report.incident import completed
+    from vllm_supervisor.store.recordings import decode
+
+    rules, path = load_policy(policy), StateDirectory.at(state_dir).database
+    incident = completed(database.read_incident(path, number))
+    if (data := database.read_recording(path, number)) is None:
+        raise UsageError(
+            f"incident {number} has no recording; old ones make way (see `retention`), and "
+            "there is none of a failure to stop"
+        )
+    recording = decode(data)
+    result = comparison(incident, recording, judge_again(recording, rules), policy)
+    print(json.dumps(result, indent=2) if as_json else replay_text(result))

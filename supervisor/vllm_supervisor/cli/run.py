@@ -12,7 +12,7 @@ import typer
 from vllm_supervisor.cli.common import BUILT_IN_POLICIES, POLICY_HELP, StateDir
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
-from vllm_supervisor.store.directory import StateDirectory
+from vllm_supervisor.store.database import StateDirectory
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
@@ -85,8 +85,8 @@ def run(
 
     from vllm_supervisor.daemon import settings
     from vllm_supervisor.daemon.main import supervise
-    from vllm_supervisor.daemon.watched_policy import WatchedPolicy
-    from vllm_supervisor.policy.config import Entry
+    from vllm_supervisor.daemon.settings import WatchedPolicy
+    from vllm_supervisor.policy.loading import Entry
     from vllm_supervisor.system.output import fill_standard_descriptors
 
     fill_standard_descriptors()

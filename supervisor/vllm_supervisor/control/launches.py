@@ -17,8 +17,7 @@ from vllm_supervisor.model.states import HookEvent, State
 from vllm_supervisor.model.status import RestartReason
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.decide import spend_restart, spends_budget
-from vllm_supervisor.recover.history import adopt, as_running, reset_history
-from vllm_supervisor.recover.stored import with_secrets_restored
+from vllm_supervisor.recover.history import adopt, as_running, reset_history, with_secrets_restored
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
 from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topology_of

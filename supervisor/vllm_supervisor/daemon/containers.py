@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import TargetSpec
-from vllm_supervisor.model.ownership import Ownership
+from vllm_supervisor.model.history import Ownership
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.policy.config import CONTAINER_NAME
 from vllm_supervisor.policy.errors import suggestion
+from vllm_supervisor.policy.loading import CONTAINER_NAME
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.runtimes.docker.client import (
     ApiError,

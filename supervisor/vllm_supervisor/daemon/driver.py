@@ -21,7 +21,7 @@ from vllm_supervisor.model.observations import CompanionPrinted
 from vllm_supervisor.model.states import Ending, State, UsageError
 from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.policy.schema import Probes
-from vllm_supervisor.probes.gpus import GpuReader
+from vllm_supervisor.probes.host import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.runtimes.base import Runtime, SharedRuntime

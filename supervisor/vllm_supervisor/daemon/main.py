@@ -1,4 +1,7 @@
-"""Put the daemon together, run it until its targets are finished, and keep systemd informed."""
+"""Put the daemon together, run it until its targets are finished, and keep systemd informed.
+
+Requests that change things, such as `restart`, are taken on the private socket only.
+"""
 
 import asyncio
 import math
@@ -11,17 +14,20 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
+from typing import Annotated
 
 from aiohttp import web
+from pydantic import BaseModel, Field, ValidationError
 
 from vllm_supervisor import __version__
-from vllm_supervisor.daemon.api import add_controls
-from vllm_supervisor.daemon.driver import Tools
-from vllm_supervisor.daemon.fleet import Fleet
-from vllm_supervisor.daemon.reload import Reloader
+from vllm_supervisor.control import requests
+from vllm_supervisor.daemon.driver import Driver, Tools
+from vllm_supervisor.daemon.fleet import Fleet, Reloader
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, clash
 from vllm_supervisor.daemon.sockets import DEFAULT_LISTEN, listen_in, listen_on_tcp
+from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.history import LONGEST_HOLD, LONGEST_NOTE, Control, ControlRecord
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.states import Ending, UsageError
 from vllm_supervisor.model.status import Status, TargetStatus
@@ -29,13 +35,70 @@ from vllm_supervisor.report.events import Log, capture_library_logs, event_log
 from vllm_supervisor.report.http import application
 from vllm_supervisor.report.metrics import Metrics, Vitals
 from vllm_supervisor.report.text import printable, wants_colour
-from vllm_supervisor.store.directory import StateDirectory
+from vllm_supervisor.store.database import StateDirectory
 from vllm_supervisor.store.ownership import NoOwnership, OwnershipFiles
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children
 from vllm_supervisor.system.output import OutputWriter, standard_writers
 from vllm_supervisor.system.waiting import wait_for_event
 from vllm_supervisor.vllm.secrets import general_redactor
+
+Words = Annotated[str, Field(max_length=LONGEST_NOTE)]
+
+
+class Order(BaseModel):
+    control: Control
+    target: str
+    seconds: Annotated[float, Field(ge=0, le=LONGEST_HOLD)] | None = None  # of a hold or a drain
+    by: Words | None = None
+    note: Words | None = None
+
+    @property
+    def request(self) -> seen.Request:
+        match self.control:
+            case Control.HOLD:
+                return seen.HoldRequested(self.seconds or 0, self.by, self.note)
+            case Control.RESUME:
+                return seen.ResumeRequested()
+            case Control.RESTART:
+                return seen.RestartRequested(self.seconds)
+            case Control.RESET:
+                return seen.ResetRequested()
+
+
+def add_controls(app: web.Application, fleet: Fleet, tools: Tools) -> None:
+    async def control(request: web.Request) -> web.Response:
+        try:
+            order = Order.model_validate_json(await request.read())
+        except ValidationError:
+            return _refused("the request is not understood", 400)
+        if not (driver := fleet.drivers.get(order.target)):
+            return _refused("it is not being supervised at the moment; see `status`", 404)
+        if not isinstance(driver, Driver):
+            return _refused("this node only follows; ask the supervisor of node 0", 409)
+        if refusal := requests.refusal(driver.target, order.request):
+            return _refused(refusal, 409)
+        return web.json_response({"plan": _carry_out(order, driver, tools)})
+
+    app.router.add_post("/api/v1/control", control)
+
+
+def _refused(why: str, status: int) -> web.Response:
+    return web.json_response({"refusal": why}, status=status)
+
+
+def _carry_out(order: Order, driver: Driver, tools: Tools) -> str:
+    target, request = driver.target, order.request
+    plan = requests.plan(target, request)
+    record = ControlRecord(target.name, tools.clock(), order.control, plan, order.by, order.note)
+    tools.store.save_control(record)
+    details = {"control": order.control, "by": order.by, "note": order.note}
+    tools.log.info("control", reason=plan, target=target.name, **details)
+    target.counters.controls[order.control] += 1
+    driver.feed(request)
+    driver.feed(seen.Tick())  # so that it has taken effect when the operator has the answer
+    return plan
+
 
 _OUTPUT_WAIT = 5  # seconds between reports of lost output, and to wait for its reader at exit
 _EXTENSION = 30  # seconds more that systemd grants a start or a stop, renewed while we are alive

@@ -18,16 +18,14 @@ from vllm_supervisor.daemon.sockets import listen_for_members
 from vllm_supervisor.group.leader import GroupProbes, Members
 from vllm_supervisor.group.protocol import News, Start
 from vllm_supervisor.group.runtime import GroupRuntime
-from vllm_supervisor.model.history import History
+from vllm_supervisor.model.history import History, ResourceRecord
 from vllm_supervisor.model.launch import Launch, Membership
 from vllm_supervisor.model.observations import Blocker
-from vllm_supervisor.model.ownership import ResourceRecord
-from vllm_supervisor.probes.gpus import GpuReader
+from vllm_supervisor.probes.host import GpuReader
 from vllm_supervisor.probes.log_file import CompanionLog
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.runtimes.base import Runtime
-from vllm_supervisor.runtimes.cleanup import Resources
 from vllm_supervisor.runtimes.docker.client import DockerClient, EventStream
 from vllm_supervisor.runtimes.docker.logs import CompanionContainer
 from vllm_supervisor.runtimes.docker.ownership import ContainerOwner
@@ -35,6 +33,7 @@ from vllm_supervisor.runtimes.docker.runtime import DockerRuntime
 from vllm_supervisor.runtimes.process import ProcessRuntime
 from vllm_supervisor.runtimes.sidecar.runtime import SidecarRuntime
 from vllm_supervisor.runtimes.sidecar.volume import Volume
+from vllm_supervisor.runtimes.tree import Resources
 from vllm_supervisor.runtimes.url import UrlRuntime
 from vllm_supervisor.store.ownership import OwnershipFiles
 from vllm_supervisor.store.store import Store

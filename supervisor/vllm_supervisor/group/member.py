@@ -35,13 +35,12 @@ from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import NEEDS_HEADLESS, Launch, Membership
 from vllm_supervisor.model.observations import LaunchFailed, Printed
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.probes.gpus import GpuReader
+from vllm_supervisor.probes.host import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.runtimes.base import Listener, Runtime, SharedRuntime
 from vllm_supervisor.system.waiting import wait_for_event
-from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.editing import CannotEdit, apply_change
+from vllm_supervisor.vllm.command import CannotEdit, Command, apply_change
 from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import has_an_api_server
 

@@ -9,8 +9,7 @@ from vllm_supervisor.model.incident import Checkpoint, Recording, Replayed, Unke
 from vllm_supervisor.model.observations import Observation, Tick
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.history import adopt
-from vllm_supervisor.recover.stored import with_secrets_restored
+from vllm_supervisor.recover.history import adopt, with_secrets_restored
 from vllm_supervisor.vllm.secrets import launch_id
 
 

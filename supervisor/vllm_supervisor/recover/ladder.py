@@ -13,8 +13,7 @@ from vllm_supervisor.model.history import Applied, Case
 from vllm_supervisor.model.launch import IMAGE, LAST_SERVED, Change
 from vllm_supervisor.policy.failures import Formula, Remedy
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.vllm.command import Command, within
-from vllm_supervisor.vllm.editing import CannotEdit, apply_change
+from vllm_supervisor.vllm.command import CannotEdit, Command, apply_change, within
 from vllm_supervisor.vllm.secrets import Redactor, change_words
 from vllm_supervisor.vllm.settings import topology_of
 

@@ -1,15 +1,316 @@
-"""Format incidents for a terminal, or as Markdown for a bug report.
+"""Show an incident in a terminal, or as Markdown for a bug report.
 
-In Markdown, all text from the record is set as code. Escaping would not do, because GitHub looks
-for @mentions and #references after it has removed the backslashes.
+Its content is first built as blocks. Headings, labels and captions hold only our own words and
+numbers. Everything else may hold any text at all, so the code that prints it must make it harmless.
+In Markdown such text is set as code. Escaping would not do, because GitHub looks for @mentions and
+#references after it has removed the backslashes.
 """
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
+from dataclasses import MISSING, dataclass, fields
+from itertools import groupby
+from typing import Any
 
-from vllm_supervisor.report import incident_content as content
-from vllm_supervisor.report.incident_content import Block, Fields, Heading, Listing, Title
+from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.incident import Incident, Outcome, ProcessEvidence
+from vllm_supervisor.model.observations import Gpu, Host
+from vllm_supervisor.model.states import Role, duration
 from vllm_supervisor.report.text import Record, columns, printable, timestamp
+
+UNREADABLE = "not readable"
+MAX_IN_FULL = 8  # groups of one kind; any others get a line each
+MAX_PIDS = 8
+SHORT_DIFFERENCE = 200  # characters
+_NOUNS = {Role.WORKER: "worker", Role.ENGINE: "engine", Role.FRONTEND: "API server"}
+_SHELL_WORD = r"(?:'[^']*'|\"[^\"]*\"|\S)+"
+_SETTING = re.compile(rf"(?:-[^\s=]+ (?!-))?{_SHELL_WORD}")  # a flag stays with its value
+
+
+@dataclass(frozen=True)
+class Title:
+    text: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class Heading:
+    words: str
+
+
+@dataclass(frozen=True)
+class Fields:
+    rows: Sequence[tuple[str, str]]  # label, text
+
+
+@dataclass(frozen=True)
+class Listing:
+    lines: Sequence[str]
+    caption: str = ""
+
+
+Block = Title | Heading | Fields | Listing
+Group = Sequence[Record]  # of processes
+
+
+def _fields(*rows: tuple[str, str | None]) -> Fields:
+    """Return the rows that have a text."""
+    return Fields([(label, text) for label, text in rows if text])
+
+
+def _section(heading: str, *blocks: Fields | Listing) -> list[Block]:
+    """Return a heading with its blocks, or nothing if all the blocks are empty."""
+    filled = [b for b in blocks if (b.rows if isinstance(b, Fields) else b.lines)]
+    return [Heading(heading), *filled] if filled else []
+
+
+def completed(stored: Record) -> Record:
+    """Return a stored incident with defaults for the keys that an older version did not write."""
+    incident = _with_defaults(Incident, stored)
+    for key, kind in (("evidence", Quote), ("processes", ProcessEvidence), ("gpus", Gpu)):
+        incident[key] = [_with_defaults(kind, part) for part in incident[key]]
+    if incident["host"] is not None:
+        incident["host"] = _with_defaults(Host, incident["host"])
+    return incident
+
+
+def _with_defaults(kind: type, stored: Record) -> dict[str, Any]:
+    absent = (f for f in fields(kind) if f.name not in stored and f.default is not MISSING)
+    return {**stored, **{field.name: field.default for field in absent}}
+
+
+def _machine_sections(incident: Record) -> Iterator[Block]:
+    others = incident["other_nodes"]
+    for machine in ({"node": 0, "gpus": incident["gpus"], "host": incident["host"]}, *others):
+        own = {p["pid"] for p in incident["processes"] if p["node"] == machine["node"]}
+        of_node = f" of node {machine['node']}" if others else ""
+        yield from _section(f"GPUs{of_node}", *_gpus(machine["gpus"], own))
+        if host := machine["host"]:
+            yield from _section(f"Host{of_node}", _host(host, counts_oom_kills=not machine["node"]))
+
+
+def _gpus(gpus: Sequence[Record], own: Set[int]) -> Iterator[Listing | Fields]:
+    yield Listing(columns([_gpu(gpu, own) for gpu in gpus]))
+    holders = {pid for gpu in gpus for pid in gpu["pids"]}
+    if holders and not holders & own:
+        note = "in a container, NVML may show the server's own processes under the host's pids"
+        yield Fields([("note", note)])
+
+
+def _gpu(gpu: Record, own: Set[int]) -> tuple[str, ...]:
+    foreign = ", ".join(f"pid {pid}" for pid in gpu["pids"] if pid not in own)
+    return (
+        f"GPU {gpu['index']}",
+        gpu["name"],
+        _usage(gpu["used_bytes"], gpu["total_bytes"]) or f"memory {UNREADABLE}",
+        "" if gpu["utilization"] is None else f"{gpu['utilization']}% busy",
+        foreign and f"held by {foreign}: NOT among this incident's processes",
+    )
+
+
+def _host(host: Record, *, counts_oom_kills: bool) -> Fields:
+    """Describe a host. Only the leader counts OOM kills, and it does so for its whole group."""
+    kills = UNREADABLE if host["oom_kills"] is None else f"{host['oom_kills']} since the launch"
+    no_xid = UNREADABLE if host["xid_errors"] is None else "none in the last 24 h"
+    return _fields(
+        *(("Xid errors", text) for text in _dated(host["xid_errors"]) or [no_xid]),
+        ("/dev/shm", _usage(host["shm_used_bytes"], host["shm_total_bytes"]) or UNREADABLE),
+        ("memory", _usage(host["memory_used_bytes"], host["memory_limit_bytes"]) or UNREADABLE),
+        ("OOM kills", kills if counts_oom_kills else None),
+        *(("OOM killer", text) for text in _dated(host["oom_messages"])),
+    )
+
+
+def _dated(messages: Sequence[Record] | None) -> list[str]:
+    return [f"{duration(m['seconds_ago'])} before: {m['text']}" for m in messages or ()]
+
+
+def _usage(used: int | None, total: int | None) -> str | None:
+    if total is None:
+        return None
+    unit, size, digits = ("GiB", 2**30, 1) if total >= 2**30 else ("MiB", 2**20, 0)
+    whole = f"{total / size:.{digits}f} {unit}"
+    return whole if used is None else f"{used / size:.{digits}f} of {whole} used"
+
+
+def _process_sections(incident: Record) -> Iterator[Block]:
+    """Describe the processes, with similar ones grouped so that the odd one stands out."""
+    blamed = incident["ranks"]
+    ranks = [process for process in incident["processes"] if process["rank"] is not None]
+    ranks.sort(key=lambda process: (process["rank"] not in blamed, process["rank"]))
+    others = [process for process in incident["processes"] if process["rank"] is None]
+    others.sort(key=lambda process: process["role"] == Role.FRONTEND)
+    kinds = [ranks, *_grouped(others, _noun)]
+    yield from _section("Processes", _states([*ranks, *others], blamed))
+    stacks = (listing for kind in kinds for listing in _stacks(kind))
+    yield from _section("Stacks, innermost frame first", *stacks)
+    yield from _section("Last lines", *(listing for kind in kinds for listing in _last_lines(kind)))
+
+
+def _rank_ranges(ranks: Sequence[int]) -> str:
+    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(rank_runs(ranks))
+
+
+def rank_runs(ranks: Sequence[int]) -> Iterator[str]:
+    """Yield ranks with long runs shortened, such as 0, 1 and 3-63."""
+    for _, pairs in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        yield from [f"{run[0]}-{run[-1]}"] if len(run) > 3 else run
+
+
+def _states(processes: Group, blamed: Sequence[int]) -> Listing:
+    alike = _grouped(
+        processes,
+        lambda p: (p["node"], p["role"], p["status"], p["rank"] is None, p["rank"] in blamed),
+    )
+    rows = [(_ranks(g) or "-", _noun(g[0]), g[0]["status"], _pids(g)) for g in alike]
+    return Listing(columns([("RANKS", "ROLE", "STATE", "PIDS"), *rows]) if rows else [])
+
+
+def _stacks(peers: Group) -> Iterator[Listing]:
+    readable = [process for process in peers if process["stack"]]
+    groups = sorted(_grouped(readable, _position), key=len)
+    majority = len(groups) > 1 and 2 * len(groups[-1]) > len(peers)
+    shared = _shared_outer_frames([p["stack"] for p in readable]) if len(groups) > 1 else 0
+
+    def in_full(group: Group) -> Listing:
+        frames = list(group[0]["stack"])
+        if shared > 1:
+            frames[-shared:] = [f"... {shared} frames that all share, from {frames[-shared]} out"]
+        odd = majority and len(group) == len(groups[0])
+        return Listing(frames, _name(group) + (": THE ODD ONE OUT" if odd else ""))
+
+    # The largest group is always shown in full, because the odd ones are compared with it.
+    smaller = groups[:-1]
+    yield from map(in_full, smaller[: MAX_IN_FULL - 1])
+    yield _in_brief(smaller[MAX_IN_FULL - 1 :], "innermost frame", lambda p: p["stack"][0])
+    yield from map(in_full, groups[-1:])
+    for group in _grouped((p for p in peers if not p["stack"]), lambda p: p["status"]):
+        yield Listing([f"no readable stack ({group[0]['status']})"], _name(group))
+
+
+def _position(process: Record) -> Hashable:
+    innermost, *outer = process["stack"]
+    return process.get("position") or (re.sub(r":\d+\)$", "", innermost), *outer)
+
+
+def _shared_outer_frames(stacks: Sequence[Sequence[str]]) -> int:
+    """Count the outer frames that all stacks share, never including a stack's innermost."""
+    levels = list(zip(*(reversed(stack[1:]) for stack in stacks), strict=False))
+    return next((n for n, frames in enumerate(levels) if len(set(frames)) > 1), len(levels))
+
+
+def _last_lines(peers: Group) -> Iterator[Listing]:
+    groups = _grouped((p for p in peers if p["last_lines"]), lambda p: tuple(p["last_lines"]))
+    yield from (Listing(group[0]["last_lines"], _name(group)) for group in groups[:MAX_IN_FULL])
+    yield _in_brief(groups[MAX_IN_FULL:], "last line", lambda p: p["last_lines"][-1])
+
+
+def _in_brief(groups: Sequence[Group], what: str, line: Callable[[Record], str]) -> Listing:
+    alike = _grouped((process for group in groups for process in group), line)
+    rows = [(_name(group), line(group[0])) for group in alike]
+    return Listing(columns(rows), f"only the {what} of these (the rest is in --json)")
+
+
+def _grouped(processes: Iterable[Record], key: Callable[[Record], Hashable]) -> list[Group]:
+    groups: defaultdict[Hashable, list[Record]] = defaultdict(list)
+    for process in processes:
+        groups[key(process)].append(process)
+    return list(groups.values())
+
+
+def _name(group: Group) -> str:
+    plural = "s" if len(group) > 1 else ""
+    return _ranks(group) or f"{_noun(group[0])}{plural}, pid{plural} {_pids(group)}"
+
+
+def _ranks(group: Group) -> str | None:
+    return None if group[0]["rank"] is None else _rank_ranges([p["rank"] for p in group])
+
+
+def _noun(process: Record) -> str:
+    return _NOUNS.get(process["role"], "helper")
+
+
+def _pids(group: Group) -> str:
+    more = f" and {len(group) - MAX_PIDS} more" if len(group) > MAX_PIDS else ""
+    parts = []
+    for on_one_node in _grouped(group[:MAX_PIDS], lambda process: process["node"]):
+        pids, node = ", ".join(str(p["pid"]) for p in on_one_node), on_one_node[0]["node"]
+        parts.append(f"{pids} on node {node}" if node else pids)
+    return "; ".join(parts) + more
+
+
+def blocks_of(stored: Record) -> Iterator[Block]:
+    """Yield the blocks of an incident's report, the most urgent first."""
+    incident = completed(stored)
+    ranks = f", {_rank_ranges(incident['ranks'])}" if incident["ranks"] else ""
+    title = f"Incident {incident['id']} of {incident['target']}: {incident['cause']}{ranks}"
+    yield Title(title, incident["summary"])
+    yield _overview(incident)
+    yield from _section("Evidence", Listing(columns([_quote(q) for q in incident["evidence"]])))
+    yield from _section("Launch", _launch(incident))
+    yield from _process_sections(incident)
+    yield from _machine_sections(incident)
+
+
+def action_of(incident: Record) -> str:
+    return f"{incident['action']} (not taken)" if incident["observed"] else str(incident["action"])
+
+
+def outage_length(incident: Record) -> str | None:
+    """Describe the length of the outage. None if it ended under a version that did not measure."""
+    if incident["outage_seconds"] is not None:
+        return duration(incident["outage_seconds"])
+    if incident["outcome"] == Outcome.FAILED_AGAIN:
+        return "continued"
+    return None if incident["outcome"] in (Outcome.RECOVERED, Outcome.CLEARED) else "not ended"
+
+
+def _overview(incident: Record) -> Fields:
+    ended_at = incident["ended_at"]
+    took = f" after {duration(ended_at - incident['at'])}" if ended_at else ""
+    outage = outage_length(incident) or "not recorded"
+    if outage == "continued":
+        outage += " into the next incident"
+    if incident["outage_began_at"] is not None:
+        outage += f"; it began {timestamp(incident['outage_began_at'])}"
+    return _fields(
+        ("when", f"{timestamp(incident['at'])}, while {incident['stage']}"),
+        ("seen", incident["reason"]),
+        ("rule", incident["rule"]),
+        ("action", f"{action_of(incident)}: {incident['action_reason']}"),
+        ("remedies", ", ".join(incident["remedies"])),
+        *(("advice", advice) for advice in incident["advice"]),
+        ("outcome", incident["outcome"] + took),
+        ("outage", outage),
+    )
+
+
+def _quote(quote: Record) -> tuple[str, str]:
+    rank = "" if quote["rank"] is None else f", rank {quote['rank']}"
+    log = f" of {quote['log']}" if quote["log"] else ""
+    return f"line {quote['line']}{log}{rank}", quote["text"]
+
+
+def _launch(incident: Record) -> Fields:
+    version = ("vLLM", incident["vllm_version"])
+    before, after = incident["launch_before"], incident["launch_after"]
+    if before is None:
+        return _fields(version, ("after", after))
+    if after in (None, before):
+        relaunch = "no relaunch" if after is None else "unchanged"
+        return _fields(version, ("before", before), ("after", relaunch))
+    changes = [("removed", _only_in(before, after)), ("added", _only_in(after, before))]
+    short = sum(len(text) for _, text in changes) <= SHORT_DIFFERENCE
+    return _fields(version, ("before", before), ("after", after), *(changes if short else ()))
+
+
+def _only_in(command: str, other: str) -> str:
+    shared = set(_SETTING.findall(other))
+    return " ".join(setting for setting in _SETTING.findall(command) if setting not in shared)
+
 
 _TOO_MANY_BACKTICKS = re.compile("`{64,}")  # parsers limit how long a delimiter can be
 
@@ -22,12 +323,12 @@ def incident_table(incidents: Sequence[Record]) -> str:
             timestamp(incident["at"]),
             incident["target"],
             incident["cause"],
-            ",".join(content.rank_runs(incident["ranks"])) or "-",
-            content.action_of(incident),
+            ",".join(rank_runs(incident["ranks"])) or "-",
+            action_of(incident),
             incident["outcome"],
-            content.outage_length(incident) or "-",
+            outage_length(incident) or "-",
         )
-        for incident in map(content.completed, incidents)
+        for incident in map(completed, incidents)
     ]
     return "\n".join(columns([header, *rows])) if rows else "No incidents."
 
@@ -42,7 +343,7 @@ def control_table(controls: Sequence[Record]) -> str:
 
 
 def incident_text(incident: Record) -> str:
-    lines = (line for block in content.blocks_of(incident) for line in _lines(block))
+    lines = (line for block in blocks_of(incident) for line in _lines(block))
     return "\n".join(map(printable, lines))
 
 
@@ -61,7 +362,7 @@ def _lines(block: Block) -> list[str]:
 
 
 def incident_markdown(incident: Record) -> str:
-    return "\n\n".join(map(_markdown, content.blocks_of(incident)))
+    return "\n\n".join(map(_markdown, blocks_of(incident)))
 
 
 def _markdown(block: Block) -> str:

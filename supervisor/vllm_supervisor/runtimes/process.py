@@ -20,7 +20,7 @@ from vllm_supervisor.model.launch import Endpoint, Launch
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.probes.host import HostReader, oom_kills
 from vllm_supervisor.runtimes.base import Listener, Runtime, Started
-from vllm_supervisor.runtimes.cleanup import Resources
+from vllm_supervisor.runtimes.tree import Resources
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Child, Children, open_reader
 from vllm_supervisor.system.output import Sink

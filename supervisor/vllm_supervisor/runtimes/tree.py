@@ -1,15 +1,25 @@
-"""Find the processes that provably belong to one server. No others are ever signalled."""
+"""Track the processes and shared-memory files of one launch, and free them when it ends.
+
+Only processes that provably belong to the server are ever signalled.
+"""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from signal import SIGCONT, SIGKILL, SIGTERM
 
+from vllm_supervisor.model.history import ResourceRecord
 from vllm_supervisor.model.observations import ProcessesSampled
 from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.policy.values import Pattern
+from vllm_supervisor.probes.host import GpuReader, oom_kills, wait_for_gpu_memory
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.procfs import Stat
-from vllm_supervisor.system.waiting import BlockingCalls
+from vllm_supervisor.system.waiting import BlockingCalls, wait_until
 
 PROC_STUCK = "a read of /proc hangs; a process is stuck in the kernel"
 
@@ -115,3 +125,210 @@ class RayWorkers:
         self._tree.known |= new
         # An earlier scan may have rejected a process that is now known to belong.
         return ProcessesSampled(tuple(map(procfs.sample, self._tree.scan(thorough=bool(new)))))
+
+
+SHM = Path("/dev/shm")
+_TRACKER_GRACE = 5  # seconds
+
+Stamp = tuple[int, int] | None
+
+
+class ShmFiles:
+    """The /dev/shm files that a server would leave behind if its resource tracker were killed.
+
+    A file is ours if it is new since the launch, has a known name, and our server mapped it.
+    """
+
+    def __init__(
+        self, names: Pattern, owned: Mapping[str, int], older: tuple[int, ...] | None = None
+    ) -> None:
+        """`older` are the inodes that predate the launch; by default, all."""
+        self._names = names
+        self.owned = dict(owned)
+        self.older = tuple(self._listing().values()) if older is None else older
+        self._tries: dict[str, int] = {}  # name -> how often it was not found mapped
+        self._settled_at: Stamp = None
+
+    def count_older_files(self) -> None:
+        """Consider existing files too, for a server that was running before we started."""
+        self.older, self._settled_at = (), None
+
+    def claim(self, pids: Iterable[int]) -> None:
+        """Find the files that these processes map. That is slow, so each gets only a few tries."""
+        if (stamp := _stamp()) and stamp == self._settled_at:
+            return
+        listing, older = self._listing(), set(self.older)
+        owned = {name: inode for name, inode in self.owned.items() if listing.get(name) == inode}
+        new = [name for name, inode in listing.items() if name not in owned and inode not in older]
+        self._tries = {name: self._tries.get(name, 0) + 1 for name in new}
+        if any(tries <= 3 for tries in self._tries.values()):
+            mapped = _mapped_by(pids)
+            owned |= {name: listing[name] for name in new if listing[name] in mapped}
+        else:
+            self._settled_at = stamp
+        self.owned = owned
+
+    def remove(self) -> None:
+        """Delete our files once the server has ended, except those that another process uses."""
+        left = self.owned.items() & self._listing().items()
+        in_use = _mapped_by(procfs.all_pids()) if left else set()
+        for name, inode in left:
+            if inode not in in_use:
+                with suppress(OSError):
+                    (SHM / name).unlink()
+        self.owned = {}
+
+    def _listing(self) -> dict[str, int]:
+        with suppress(OSError), os.scandir(SHM) as entries:
+            inodes = {entry.name: entry.inode() for entry in entries}
+            return {name: inodes[name] for name in _known(self._names, tuple(inodes))}
+        return {}
+
+
+# All targets list the same files. A cache by name would keep files that are long gone.
+@lru_cache(8)
+def _known(names: Pattern, files: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(names.matches, files))
+
+
+def _stamp() -> Stamp:
+    """Return a value that changes with the listing, as tmpfs's size does even if mtime lags."""
+    with suppress(OSError):
+        folder = SHM.stat()
+        return folder.st_mtime_ns, folder.st_size
+    return None
+
+
+def _mapped_by(pids: Iterable[int]) -> set[int]:
+    folder = SHM.resolve()
+    return {inode for pid in pids for inode in procfs.mapped_inodes(pid, folder)}
+
+
+class Resources:
+    def __init__(
+        self,
+        policy: Policy,
+        gpus: GpuReader,
+        remember: Callable[[ResourceRecord], None],
+        leftovers: ResourceRecord | None = None,
+    ) -> None:
+        """Create it before the launch, or from the record that an earlier supervisor left."""
+        self._policy, self._gpus = policy, gpus
+        self._remember, self._remembered = remember, leftovers
+        self._boot_id, own = procfs.boot_id(), procfs.stat(os.getpid())
+        self._owner = (own.pid, own.started) if own else None
+        if leftovers is None or leftovers.boot_id != self._boot_id or _has_owner(leftovers):
+            leftovers = ResourceRecord()
+        self.tree = ProcessTree(leftovers.session, leftovers.processes, leftovers.marker)
+        self._shm = ShmFiles(
+            policy.processes.shm_files, leftovers.shm_files, leftovers.older_shm_files
+        )
+        self._trackers: set[int] = set()
+        self._blocking = BlockingCalls()
+
+    def expect(self, marker: str) -> None:
+        """Save the marker before the launch, so that the server is found even if we die."""
+        self.tree = ProcessTree(None, {}, marker)
+        self._save(is_expected=True)
+
+    def own(self, pid: int) -> None:
+        root = procfs.stat(pid)
+        self.tree = ProcessTree(pid, {root.pid: root.started} if root else {}, self.tree.marker)
+        self._save()
+
+    def adopt(self, top: tuple[int, int], marker: str, reaper: int) -> None:
+        """Track a server that the process `reaper` started for us, perhaps long ago."""
+        self.tree = ProcessTree(top[0], dict([top]), marker, reaper)
+        self._shm.count_older_files()
+
+    async def find_leftovers(self) -> list[int]:
+        """Return the pids of an earlier supervisor's server, even those that it never saw."""
+        with suppress(TimeoutError):
+            self.tree.known |= await self._blocking.run(
+                self.tree.marked, self._policy.probes.timeout
+            )
+        return sorted(self.tree.pids(thorough=True))
+
+    async def sample(self) -> ProcessesSampled:
+        moment = time.monotonic() // (self._policy.probes.interval / 4)
+        stats = self.tree.scan(among=_recent_pids(moment))
+
+        def read() -> ProcessesSampled:
+            self._shm.claim(stat.pid for stat in stats)
+            return ProcessesSampled(tuple(map(procfs.sample, stats)), oom_kills=oom_kills())
+
+        sampled = await sample_in_time(self._blocking, read, self._policy.probes.timeout)
+        if not sampled.problem:
+            tracker = self._policy.processes.resource_tracker
+            self._trackers = {p.pid for p in sampled.processes if tracker.matches(p.command)}
+            self._save()
+        return sampled
+
+    def signal_top(self, signal: int) -> None:
+        self.tree.send(signal, [self.tree.session] if self.tree.session else [])
+
+    async def release(self, signal: int, grace: float) -> tuple[int, ...]:
+        """End all processes and free what they held. Returns the pids that survive SIGKILL."""
+        deadline = time.monotonic() + grace
+        pids = set(self.tree.pids(thorough=True))
+        await self.sample()
+        if signal != SIGKILL:
+            await self._ask_to_end(signal, deadline)
+        survivors = await self._kill()
+        if not survivors:
+            with suppress(TimeoutError):
+                await self._blocking.run(self._shm.remove, self._policy.probes.timeout)
+            if pids:
+                await wait_for_gpu_memory(self._gpus, pids, self._policy.stop.release_timeout)
+        self._save()
+        return survivors
+
+    def _all_but_trackers(self) -> list[int]:
+        return [pid for pid in self.tree.pids() if pid not in self._trackers]
+
+    async def _ask_to_end(self, signal: int, deadline: float) -> None:
+        """Let the top process shut the others down in order, then send SIGTERM to the rest."""
+        tree, remaining = self.tree, self._all_but_trackers
+        if signal == SIGTERM:
+            self.signal_top(signal)
+        else:  # to all processes, as a terminal does, since a shell would not pass it on
+            tree.send(signal, remaining())
+        tree.send(SIGCONT, tree.known)
+        await wait_until(lambda: tree.session not in remaining(), deadline - time.monotonic())
+        tree.send(SIGTERM, remaining())
+        await wait_until(lambda: not remaining(), deadline - time.monotonic())
+
+    async def _kill(self) -> tuple[int, ...]:
+        """Kill all processes. The resource tracker goes last, so that it can clean /dev/shm."""
+
+        def kill(pids: list[int]) -> bool:
+            self.tree.send(SIGKILL, pids)
+            return not pids
+
+        if await wait_until(lambda: kill(self._all_but_trackers()), self._policy.stop.kill_timeout):
+            await wait_until(lambda: not self.tree.scan(), _TRACKER_GRACE)
+            await wait_until(lambda: kill(self.tree.pids(thorough=True)), _TRACKER_GRACE)
+        return tuple(sorted(self._all_but_trackers() or self.tree.known))
+
+    def _save(self, *, is_expected: bool = False) -> None:
+        tree, files = self.tree, self._shm.owned
+        record = ResourceRecord()
+        if tree.known or files or is_expected:
+            known = dict(tree.known)
+            record = ResourceRecord(
+                self._boot_id, self._owner, tree.session, tree.marker, known, files, self._shm.older
+            )
+        if record != self._remembered:
+            self._remembered = record
+            self._remember(record)
+
+
+@lru_cache(1)
+def _recent_pids(_moment: float) -> set[int]:
+    """List pids once per moment for all targets. It may be stale, as it only finds new ones."""
+    return procfs.all_pids()
+
+
+def _has_owner(record: ResourceRecord) -> bool:
+    """Whether the record's supervisor is alive. If so, our state directory is a copy of its own."""
+    return record.owner is not None and procfs.is_alive(*record.owner)

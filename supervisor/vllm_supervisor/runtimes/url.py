@@ -18,8 +18,8 @@ import psutil
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.launch import Endpoint, Launch
+from vllm_supervisor.offline.diagnose import LiveLog
 from vllm_supervisor.offline.launch import Start
-from vllm_supervisor.offline.launches import LiveLog
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.host import HostReader
 from vllm_supervisor.probes.log_file import LogFile

@@ -8,8 +8,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 from vllm_supervisor.simulator.engine import VERSION, run_headless
 from vllm_supervisor.simulator.frontend import EngineClient, serve
-from vllm_supervisor.simulator.network import Nodes
-from vllm_supervisor.simulator.process import become, log
+from vllm_supervisor.simulator.worker import Nodes, become, log
 
 
 def parse_arguments() -> Namespace:

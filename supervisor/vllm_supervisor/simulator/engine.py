@@ -12,9 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 
-from vllm_supervisor.simulator.network import Network, Nodes
-from vllm_supervisor.simulator.process import become, log
-from vllm_supervisor.simulator.worker import Worker, worker_main
+from vllm_supervisor.simulator.worker import Network, Nodes, Worker, become, log, worker_main
 
 VERSION = os.environ.get("SIMULATED_VERSION", "0.32.0")
 SPAWN = multiprocessing.get_context("spawn")

@@ -15,8 +15,7 @@ from socketserver import TCPServer
 from typing import Any
 
 from vllm_supervisor.simulator.engine import SPAWN, VERSION, StepReport, engine_main
-from vllm_supervisor.simulator.network import Nodes
-from vllm_supervisor.simulator.process import log
+from vllm_supervisor.simulator.worker import Nodes, log
 
 
 class EngineDead(Exception):

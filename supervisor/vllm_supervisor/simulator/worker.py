@@ -1,16 +1,102 @@
-"""A simulated rank. Its functions have vLLM's names, so that its stacks read like the real ones."""
+"""A simulated rank, its links to other nodes, and the title and log format of every process.
 
+Its functions have vLLM's names, so that its stacks read like the real ones.
+"""
+
+import ctypes
 import os
+import socket
+import sys
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 from multiprocessing.synchronize import Barrier
 
+from setproctitle import setproctitle
+
 from vllm_supervisor.simulator import faults
-from vllm_supervisor.simulator.network import PEER_LOST, Network
-from vllm_supervisor.simulator.process import become, log
+
+_PR_SET_PTRACER, _ANYONE = 0x59616D61, ctypes.c_ulong(-1)
+_name = "MainProcess"
+
+
+def become(name: str, *, titled: bool = True) -> None:
+    global _name
+    _name = name
+    if titled:
+        setproctitle(f"VLLM::{name}")
+    allow_stack_reading()
+
+
+def allow_stack_reading() -> None:
+    """Where Yama lets only ancestors read a process, py-spy would otherwise need root."""
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, _ANYONE, 0, 0, 0)
+
+
+def log(text: str, level: str = "INFO") -> None:
+    header = f"({_name} pid={os.getpid()}) {level} {time.strftime('%m-%d %H:%M:%S')} [sim.py:1]"
+    sys.stdout.write("".join(f"{header} {line}\n" for line in text.splitlines()))
+    sys.stdout.flush()
+
+
+PEER_LOST = "[gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:9637."
+
+
+@dataclass(frozen=True)
+class Nodes:
+    count: int
+    rank: int
+    master: tuple[str, int]
+
+
+class Network:
+    """Stands in for the barrier of one node, and carries the engine's orders to the others."""
+
+    def __init__(self, rank: int, parties: int, nodes: Nodes) -> None:
+        self.rank, self.parties, self.nodes = rank, parties, nodes
+        self.links: dict[int, socket.socket] = {}
+
+    def wait(self) -> None:
+        try:
+            if not self.links:
+                self._rendezvous()
+            if self.rank:
+                self.links[0].sendall(b".")
+            for link in self.links.values():
+                if not link.recv(1):
+                    raise ConnectionResetError
+            if not self.rank:
+                for link in self.links.values():
+                    link.sendall(b".")
+        except ConnectionError:
+            raise RuntimeError(PEER_LOST) from None
+
+    def pass_on_step(self) -> None:
+        for rank, link in self.links.items():
+            if rank >= self.parties // self.nodes.count:
+                with suppress(ConnectionError):  # the step's collective reports it
+                    link.sendall(b".")
+
+    def _rendezvous(self) -> None:
+        if not self.rank:
+            self._store = socket.create_server(self.nodes.master)  # vLLM, too, keeps the port
+            while len(self.links) < self.parties - 1:
+                link = self._store.accept()[0]
+                if rank := link.recv(1):
+                    self.links[rank[0]] = link
+        while not self.links:
+            try:
+                self.links[0] = socket.create_connection(self.nodes.master)
+            except OSError:
+                time.sleep(0.05)
+            else:
+                self.links[0].sendall(bytes([self.rank]))
+        for link in self.links.values():
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
 
 STEP_SECONDS = float(os.environ.get("SIMULATED_STEP_SECONDS", "0.01"))
 

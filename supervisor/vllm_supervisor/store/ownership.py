@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from vllm_supervisor.model.ownership import Ownership
+from vllm_supervisor.model.history import Ownership
 from vllm_supervisor.model.states import UsageError
 
 FORMAT = 1

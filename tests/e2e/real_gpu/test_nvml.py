@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.e2e.real_gpu.workers import PATIENCE, POLICY, worker
-from vllm_supervisor.probes.gpus import GpuReader, wait_for_gpu_memory
+from vllm_supervisor.probes.host import GpuReader, wait_for_gpu_memory
 
 MIB = 2**20
 

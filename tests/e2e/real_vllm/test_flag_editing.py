@@ -13,8 +13,7 @@ from vllm_supervisor.daemon.settings import read_launch
 from vllm_supervisor.model.launch import Change, Launch
 from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.recover.ladder import change_of
-from vllm_supervisor.vllm.command import Command, within
-from vllm_supervisor.vllm.editing import apply_change
+from vllm_supervisor.vllm.command import Command, apply_change, within
 
 pytestmark = pytest.mark.xdist_group("flags")
 

@@ -17,7 +17,7 @@ from typing import Any
 import aiohttp
 from aiodocker import Docker, DockerError
 
-from vllm_supervisor.model.ownership import Document
+from vllm_supervisor.model.history import Document
 from vllm_supervisor.runtimes.docker.container import (
     SECOND,
     Container,

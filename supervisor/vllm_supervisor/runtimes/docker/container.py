@@ -7,8 +7,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from signal import SIGINT, SIGKILL, SIGQUIT, SIGTERM, Signals
 
+from vllm_supervisor.model.history import Document
 from vllm_supervisor.model.launch import IMAGE, IPC, SHM_SIZE, Endpoint, Launch
-from vllm_supervisor.model.ownership import Document
 
 SECOND = 10**9  # Docker's times are in nanoseconds
 _STAMP = re.compile(r"([\d-]+T[\d:]+)(?:\.(\d+))?(Z|[+-][\d:]+)")

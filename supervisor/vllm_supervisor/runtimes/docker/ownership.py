@@ -11,7 +11,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, Protocol
 
-from vllm_supervisor.model.ownership import Ownership
+from vllm_supervisor.model.history import Ownership
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.runtimes.docker.client import (
     ApiError,

@@ -19,8 +19,8 @@ from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
 
+from vllm_supervisor.model.history import Document, Swap
 from vllm_supervisor.model.launch import IMAGE, IPC, SHM_SIZE, Launch
-from vllm_supervisor.model.ownership import Document, Swap
 from vllm_supervisor.runtimes.docker.client import CHANGE_TIMEOUT, ApiError
 from vllm_supervisor.runtimes.docker.container import Container
 from vllm_supervisor.runtimes.docker.ownership import ContainerOwner, SurvivedKill

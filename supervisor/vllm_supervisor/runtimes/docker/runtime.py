@@ -19,8 +19,7 @@ from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import Endpoint, Launch
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.probes.gpus import GpuReader, wait_for_gpu_memory
-from vllm_supervisor.probes.host import HostReader
+from vllm_supervisor.probes.host import GpuReader, HostReader, wait_for_gpu_memory
 from vllm_supervisor.runtimes.base import Listener, SharedRuntime, Started
 from vllm_supervisor.runtimes.docker.client import (
     CHANGE_TIMEOUT,

@@ -16,7 +16,6 @@ from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.host import HostReader, machine_oom_kills, oom_kills
 from vllm_supervisor.runtimes.base import Listener, SharedRuntime, Started
-from vllm_supervisor.runtimes.cleanup import Resources
 from vllm_supervisor.runtimes.process import DEFAULT_ENV, MARKER, address_in_use, describe_conflict
 from vllm_supervisor.runtimes.sidecar.volume import (
     LauncherRun,
@@ -25,6 +24,7 @@ from vllm_supervisor.runtimes.sidecar.volume import (
     StartOrder,
     Volume,
 )
+from vllm_supervisor.runtimes.tree import Resources
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls, wait_until
 from vllm_supervisor.vllm.command import Command

@@ -5,7 +5,10 @@ extends: [parts/vllm.yaml, parts/signatures.yaml, parts/causes.yaml, parts/remed
 probes:
   interval: 2s
   timeout: 5s
-  canary_after: 5s
+  canary_after: 5s # without progress, while a client may be waiting
+  check_every: 20s # under traffic
+  idle_canary_every: 30s
+  keep_alive: 5.5s # vLLM closes an idle connection after 5 s, so one that lasts has a request
   canary_timeout: 1m
   # Without metrics the canary is the only witness, so it keeps its place in a long queue.
   canary_timeout_without_metrics: 1h
@@ -21,6 +24,37 @@ work:
   read_rate: 256KiB/s
   write_rate: 32KiB/s
   memory_growth: 1MiB/s
+
+# A prompt's answer is known if each token leads the next likeliest by `least_margin`. It is wrong
+# once such a token has lost `tolerance`. Both are in nats.
+answers:
+  confirm_with: 3
+  least_margin: 2
+  tolerance: 5
+  least_distance: 0.1
+  drift: 0.5
+  failing_share: 0.9
+
+speed:
+  period: 15s
+  slower_by: 5
+  least_delay: 50ms
+  least_drafts: 200
+  crawl_step: 15s # a step that takes this long would make the target suspect
+  crawl_share: 0.05
+
+# These show in `status`, the events and the metrics. They never cost readiness or a restart.
+warnings:
+  slow:
+    summary: It is far slower than it has been
+    when: {slow_for: 75s}
+  stuck-request:
+    summary: A request gets no tokens, though the supervisor's own do
+    when: {request_stuck_for: 2m}
+    without: {peers: 590s}
+  no-canary:
+    summary: The supervisor's own request is not accepted, so a hang may go unnoticed
+    when: {no_canary_for: 1m}
 
 # A serving target that matches one of these, or any hang rule, is suspect and not ready.
 doubts:
@@ -40,6 +74,8 @@ doubts:
     without: {metrics: 30s}
   canary-failing: {when: {canary_failing_for: 1s}} # twice in a row
   cache-refilling: {when: {cache_refilling_for: 2m}}
+  wrong-output: {when: {wrong_output_for: 3s}} # by then a weight update would have shown
+  crawling: {when: {crawling_for: 15s}}
 
 # The first rule that matches gives the verdict. Each limit is shorter than the deadline that
 # docs/concepts.md promises, by the time that the canary and the probes may take.
@@ -81,6 +117,8 @@ hangs:
 
   requests-failing:
     when: {canary_failing_for: 45s}
+  wrong-output:
+    when: {wrong_output_for: 8s}
 
   # Not during start-up, where one rank may well do slow work alone.
   silent-rank:
@@ -107,6 +145,10 @@ hangs:
     when: {state: serving, unexplained_for: 108s}
     # A prefill server keeps a request's cache for 480 s, for a decode server that may be down.
     without: {metrics: 590s, peers: 590s}
+  crawl:
+    cause: engine-stall
+    when: {crawling_for: 4m}
+    without: {peers: 590s}
   preemption-livelock:
     when: {state: [warming, serving], cache_refilling_for: 4m}
     without: {peers: 590s}

@@ -10,6 +10,11 @@ work:
   write_rate: 8KiB/s
   memory_growth: 128KiB/s
 
+speed: {crawl_step: 1m}
+
+warnings:
+  stuck-request: {when: {request_stuck_for: 10m}}
+
 doubts:
   stalled: {when: {unexplained_for: 1m}, without: {metrics: 25m}}
   frontend-silent: {when: {frontend_silent_for: 1m}}
@@ -29,6 +34,8 @@ hangs:
   stuck-first-request: {when: {unexplained_for: 10m}, without: {stacks: 30m}}
   engine-stall: {when: {unexplained_for: 10m}, without: {metrics: 30m}}
   requests-failing: {when: {canary_failing_for: 5m}}
+  wrong-output: {when: {wrong_output_for: 1m}}
+  crawl: {when: {crawling_for: 30m}}
   preemption-livelock: {when: {cache_refilling_for: 20m}}
   first-request-shm-timeout: {when: {shm_warnings: 10}}
   shm-timeout: {when: {shm_warnings: 10}}

@@ -195,6 +195,8 @@ class Server:
 class World:
     """Plays the daemon. `on_launch` plants whatever each new server is to suffer from."""
 
+    server_type = Server
+
     def __init__(self, flags="-tp 2", rules="default", on_launch=None, history=None, **target):
         launch = command(f"vllm serve model {flags}", target.pop("env", None)).launch
         self.target = Target("test", policy(rules), launch, history or History(), **target)
@@ -303,7 +305,7 @@ class World:
                 if self.survivors and self.server:
                     return seen.LaunchFailed("unkillable-process", "it is still there")
                 assert self.server is None or self.server.survived, "two servers at once"
-                self.server = Server(self, launch)
+                self.server = self.server_type(self, launch)
                 self.server.survived = False
                 self.launches.append(launch)
                 self.launched_at.append(self.now)

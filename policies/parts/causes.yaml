@@ -78,9 +78,18 @@ causes:
     ladder: [fewer-sequences]
     advice: Lower --max-num-seqs or --max-model-len, or give the KV cache more memory.
 
+  # Bad answers
+
   requests-failing:
-    summary: A request that this launch used to answer now gets an error, or an empty answer.
-    advice: Look in vLLM's log for the error of that request.
+    summary: Requests get an error or an empty answer, the supervisor's own among them.
+    advice: Look in vLLM's log for the error of those requests.
+
+  wrong-output:
+    summary: The server answers, but with NaN or with nonsense.
+    ladder: [no-speculation, piecewise-graphs, enforce-eager, no-prefix-cache, plain-kv-cache]
+    advice: >-
+      Answers given shortly before may be wrong too. If the model was changed on purpose,
+      `vllm-supervisor reset` forgets the known answers.
 
   # Communication
 

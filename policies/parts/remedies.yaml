@@ -98,6 +98,15 @@ remedies:
     since: 0.6
     before: 0.8 # V1, which has none, is the default engine from here
 
+  no-prefix-cache:
+    summary: Turn off the prefix cache.
+    flags: {--enable-prefix-caching: false}
+    since: 0.10
+
+  plain-kv-cache:
+    summary: Keep the KV cache in the model's own precision, in which it holds fewer tokens.
+    remove_flags: [--kv-cache-dtype, --calculate-kv-scales]
+
   # Kernels
 
   fewer-build-jobs:

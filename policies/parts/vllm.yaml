@@ -232,6 +232,21 @@ metrics:
   running: ['vllm:num_requests_running']
   waiting_by_reason: ['vllm:num_requests_waiting_by_reason']
   sleep_state: 'vllm:engine_sleep_state'
+  cache_config: ['vllm:cache_config_info']
+  finished: ['vllm:request_success_total']
+  steps: ['vllm:iteration_tokens_total']
+  # The first that has counted anything. Embedding models have only the last.
+  latency:
+    - 'vllm:inter_token_latency_seconds'
+    - 'vllm:time_per_output_token_seconds'
+    - 'vllm:request_inference_time_seconds'
+  preemptions: ['vllm:num_preemptions_total']
+  drafted: ['vllm:spec_decode_num_draft_tokens_total']
+  accepted: ['vllm:spec_decode_num_accepted_tokens_total']
+  replies: [http_requests_total]
+  # After one of these the answers may differ for good reasons.
+  weight_routes:
+    [/collective_rpc, /start_weight_update, /update_weights, /finish_weight_update, /wake_up]
 
 http:
   # Tried in order until the model accepts one.
@@ -269,6 +284,67 @@ http:
   # An ordinary request crashes these servers.
   no_canary:
     p2p-nccl: {flag: --kv-transfer-config, match: P2pNcclConnector}
+  # Sent in place of the canary with the same path. Without a `cache_salt`, a prompt's first block
+  # comes from the prefix cache and the rest is computed, so both are checked.
+  checks:
+    generate:
+      path: /v1/completions
+      body: '{"max_tokens": 4, "ignore_eos": true, "temperature": 0, "repetition_penalty": 1, "logprobs": 5}'
+      prompts:
+        letters:
+          body: '{"prompt": "A B C D E F G A B C D E F G A B C"}'
+          continues: D E F G A B C D
+        numbers:
+          body: '{"prompt": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"}'
+          continues: 13, 14, 15, 16,
+        days:
+          body: '{"prompt": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday Monday Tuesday Wednesday Thursday Friday Saturday Sunday Monday Tuesday"}'
+          continues: Wednesday Thursday Friday Saturday Sunday
+        months:
+          body: '{"prompt": "May, June, July, August, September, October, May, June, July, August, September, October, May, June,"}'
+          continues: July, August, September, October,
+        fox:
+          body: '{"prompt": "the quick brown fox jumps over the lazy dog, the quick brown fox jumps over the lazy dog, the quick brown"}'
+          continues: fox jumps over the lazy dog,
+        words:
+          body: '{"prompt": "one two three four five six seven one two three four five six seven one two three"}'
+          continues: four five six seven one two
+    embed:
+      path: /v1/embeddings
+      prompts:
+        cat: {group: cats, body: '{"input": "The cat sleeps on the sofa."}'}
+        tax: {group: taxes, body: '{"input": "Income tax is due in April."}'}
+        rain: {group: weather, body: '{"input": "Heavy rain is expected tomorrow."}'}
+        cat-again: {group: cats, body: '{"input": "A cat is sleeping on the sofa."}'}
+        tax-again: {group: taxes, body: '{"input": "In April the income tax is due."}'}
+        rain-again: {group: weather, body: '{"input": "Tomorrow we expect heavy rain."}'}
+    score:
+      path: /v1/score
+      prompts:
+        paris:
+          group: relevant
+          body: '{"text_1": "What is the capital of France?", "text_2": "Paris is the capital of France."}'
+        bread:
+          group: irrelevant
+          body: '{"text_1": "What is the capital of France?", "text_2": "Knead the dough for ten minutes."}'
+        week:
+          group: relevant
+          body: '{"text_1": "How many days are in a week?", "text_2": "There are seven days in a week."}'
+        tyres:
+          group: irrelevant
+          body: '{"text_1": "How many days are in a week?", "text_2": "The car needs new tyres."}'
+        water:
+          group: relevant
+          body: '{"text_1": "When does water boil?", "text_2": "Water boils at 100 degrees Celsius."}'
+        violin:
+          group: irrelevant
+          body: '{"text_1": "When does water boil?", "text_2": "She plays the violin in an orchestra."}'
+  # These servers' answers mean nothing.
+  no_check:
+    random-weights: {flag: --load-format, match: dummy}
+  # vLLM cannot put NaN into JSON, and answers with this error.
+  nan_errors:
+    json: 'Out of range float values are not JSON compliant'
   hold_checks:
     /is_sleeping: is_sleeping
     /is_paused: is_paused

@@ -8,7 +8,7 @@ from vllm_supervisor.simulator.faults import encode
 
 QUICK = """
 version: 1
-probes: {interval: 0.2s, canary_after: 0.3s, stacks_after: 0.2s}
+probes: {interval: 0.2s, canary_after: 0.3s, idle_canary_every: 0.3s, stacks_after: 0.2s}
 hangs:
   rank-stopped: {when: {rank_stopped_for: 0.5s}}
   engine-stopped: {when: {engine_stopped_for: 0.5s}}

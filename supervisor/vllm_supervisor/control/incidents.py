@@ -44,6 +44,7 @@ def give_verdict(
     if diagnosis.cause not in target.policy.causes:  # a reload has removed it during a hold
         diagnosis = replace(diagnosis, cause=CoreCause.UNKNOWN.value, signature=None)
     diagnosis = _since_the_doubt(target, diagnosis, now)
+    _note_failed_check(target, diagnosis)
     decision = decide(diagnosis, target.history, target.command, target.policy, now)
     record = _record_observed if target.observing else _record
     return (yield from record(target, diagnosis, decision, now))
@@ -150,6 +151,21 @@ def _record_observed(
     yield Announce("observed", f"{would}: {decision.reason}", "warning", details)
     restart = Restart(f"{diagnosis.cause}: {diagnosis.reason}; {would}", decision.retry)
     return Verdict(now, diagnosis, restart, before, (HookEvent.VERDICT,))
+
+
+def _note_failed_check(target: Target, diagnosis: Diagnosis) -> None:
+    """Count the starts that fail at their first check, as asking for logprobs can crash a server.
+
+    A start that fails within a minute without a check shows that the check was not to blame.
+    """
+    instance, count = target.instance, target.history.failed_checks
+    if instance and instance.server.first_token_at is not None:
+        answers = [engine.answers for engine in instance.server.engines.values()]
+        if any(each.is_undecided and not each.has_worked for each in answers):
+            count += 1
+        elif not (instance.server.known.is_harmful and diagnosis.served_for > 60):
+            count = 0
+        target.history = replace(target.history, failed_checks=count)
 
 
 def _since_the_doubt(target: Target, diagnosis: Diagnosis, now: float) -> Diagnosis:
@@ -283,6 +299,7 @@ def _set_up(target: Target) -> SetUp:
         has_url=target.has_url,
         stays_alive=target.stays_alive,
         nodes=target.nodes,
+        has_canaries=True,
         suspect_at=target.published.since if target.published.state is State.SUSPECT else None,
     )
 

@@ -8,6 +8,7 @@ from vllm_supervisor.control.incidents import close_incident
 from vllm_supervisor.control.phases import Instance, Restart
 from vllm_supervisor.control.recorder import Recorder
 from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.detect.answers import KnownAnswers
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import Action, Announce
 from vllm_supervisor.model.incident import Checkpoint, Outcome
@@ -21,6 +22,8 @@ from vllm_supervisor.recover.history import adopt, as_running, reset_history, wi
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
 from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topology_of
+
+_HARMFUL_CHECKS = 2  # one failure during a check may be chance
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ def new_instance(
         nodes_in_sight=target.nodes,
     )
     server.use_flags(command)
+    server.known = known_answers(target)
     target.history = replace(target.history, gave_up=None)
 
     launch, remedies = command.launch, list(target.history.remedy_names)
@@ -62,6 +66,16 @@ def new_instance(
     began = "the server was found running" if found else "the server has been launched"
     recorder = Recorder(now, Checkpoint(target.history))
     return Instance(launch, server, recorder, follows, (State.STARTING, began))
+
+
+def known_answers(target: Target) -> KnownAnswers:
+    """Return what earlier starts of this launch have shown of its answers."""
+    rules = (target.policy.hangs.get(incident.rule or "") for incident in target.outage)
+    return KnownAnswers(
+        target.history.baseline,
+        follows_wrong_output=any(rule and rule.when.wrong_output_for for rule in rules),
+        is_harmful=target.history.failed_checks >= _HARMFUL_CHECKS,
+    )
 
 
 def count_restart(target: Target, restart: Restart, now: float) -> Actions:

@@ -15,7 +15,7 @@ from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.states import Ending, HookEvent, State
-from vllm_supervisor.model.status import Next
+from vllm_supervisor.model.status import Next, TargetWarning
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.decide import Retry
 from vllm_supervisor.vllm.settings import shutdown_seconds
@@ -64,6 +64,7 @@ class Instance:
     coming_hang: Match | None = None  # the rule that the present doubt is heading for
     forecast: Next | None = None  # and what we would do then
     forecast_made_at: float = 0
+    warnings: dict[str, TargetWarning] = field(default_factory=dict)  # by id
     has_served: bool = False
     is_in_history: bool = False  # as a launch that has served
     probes_sent_at: dict[type, float] = field(default_factory=dict)  # by the type of their action

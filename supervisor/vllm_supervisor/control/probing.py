@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vllm_supervisor.control.canaries import send_canaries
 from vllm_supervisor.control.phases import Draining, Instance
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.engine import EngineState
@@ -20,7 +21,7 @@ from vllm_supervisor.model.status import ProbeStatus
 
 _RETRY_STACKS = 60  # seconds
 _LOST_AFTER = 6  # times probes.timeout; every probe has a shorter limit of its own
-_OPTIONAL_PROBES = {Probe.GPUS}  # detection does without them, so their absence is no warning
+_OPTIONAL_PROBES = {Probe.GPUS, Probe.ANSWERS}  # many servers lack them, so that is no warning
 _ANSWERS: dict[type, type] = {
     seen.ProcessesSampled: do.SampleProcesses,
     seen.StacksSampled: do.SampleStacks,
@@ -39,7 +40,16 @@ def receive(target: Target, instance: Instance, finding: seen.Finding, now: floa
         instance.probes_due_by.pop(finding.engine, None)
         _note_canary(target, server, finding, now)
     probes, phase, warnings = dict(server.probes), server.startup_step, server.shm_warning_count
+    requests, tokens = server.traffic.requests.total, server.traffic.tokens.total
     kept = observe(server, now, finding)
+    if isinstance(finding, seen.Scraped) and finding.engines:
+        counters, traffic = target.counters, server.traffic
+        counters.client_requests = (
+            (counters.client_requests or 0) + traffic.requests.total - requests
+        )
+        counters.client_tokens += traffic.tokens.total - tokens
+    if server.known.baseline is not target.history.baseline:
+        target.history = replace(target.history, baseline=server.known.baseline)
     if isinstance(finding, seen.Printed):
         target.counters.shm_warnings += server.shm_warning_count - warnings
     if instance.recorder:
@@ -119,8 +129,9 @@ def send_probes(
             instance.probes_due_by[kind] = now + _LOST_AFTER * timing.timeout
             instance.probes_sent_at[kind] = now
             yield action
-    if server.up_at is not None and not server.paused and not isinstance(target.phase, Draining):
-        yield from _send_canaries(instance, target.history.canary, now)
+    takes_requests = server.up_at is not None and not server.paused
+    if takes_requests and target.sends_canaries and not isinstance(target.phase, Draining):
+        yield from send_canaries(instance, target.history.canary, now)
 
 
 def _stacks_wanted(
@@ -142,25 +153,6 @@ def _stacks_wanted(
     return tuple({member.pid: None for engine in stalled for member in server.processes_of(engine)})
 
 
-def _send_canaries(instance: Instance, answered: str | None, now: float) -> Actions:
-    server, timing = instance.server, instance.server.policy.probes
-    for place, (index, engine) in enumerate(sorted(server.engines.items())):
-        returned_at = engine.canary_returned_at
-        # Where something looks wrong, let the server show at once that it works all the same.
-        alarmed = server.stopped_since or any(error.alarming for error in engine.errors)
-        wait = min(timing.canary_after, timing.interval / 2) if alarmed else timing.canary_after
-        advanced_at = 0 if engine.failing else engine.advanced_at
-        is_due = returned_at is None or now - max(advanced_at, returned_at) >= wait
-        if is_due and now >= instance.probes_due_by.get(index, now):
-            engine.canary_sent(now)
-            # Where only the canary can show that the server works, it keeps its place in the queue.
-            blind = not engine.metrics_fresh or engine.stall.cache_fell is not None
-            timeout = timing.canary_timeout_without_metrics if blind else timing.canary_timeout
-            instance.probes_due_by[index] = now + timeout + timing.timeout
-            pin = place if len(server.engines) > 1 else None
-            yield do.SendCanary(index, pin, timeout, answered)
-
-
 def cut_recording(target: Target, instance: Instance, now: float) -> None:
     """Begin a new segment, if possible at a calm moment: older ones can then be dropped."""
     recorder, server = instance.recorder, instance.server
@@ -176,5 +168,6 @@ def _is_calm(server: ServerState, engine: EngineState, now: float) -> bool:
     quiet = now - engine.advanced_at <= server.policy.probes.canary_after
     unasked = engine.asked_at is None and engine.canary_reply is Reply.UNAVAILABLE
     settled = (quiet or server.paused or unasked) and engine.canary_sent_at is None
-    settled &= engine.failing is None and engine.stall.cache_fell is None
+    settled &= not (engine.failing or engine.answers.is_undecided or engine.pace.crawl)
+    settled &= engine.stall.cache_fell is None
     return settled and not any(error.alarming for error in engine.errors)

@@ -7,7 +7,7 @@ verdict if each segment begins at a calm moment, as a token clears all suspicion
 from dataclasses import dataclass, field
 
 from vllm_supervisor.model import observations as seen
-from vllm_supervisor.model.incident import Checkpoint, Entry, Unkept
+from vllm_supervisor.model.incident import CanarySent, Checkpoint, Entry, Unkept
 
 WINDOW = 600  # seconds that are kept before the trouble began
 BUDGET = 32 * 2**20  # about the bytes of memory
@@ -26,10 +26,10 @@ class _Segment:
 class Recorder:
     def __init__(self, at: float, checkpoint: Checkpoint) -> None:
         self._segments = [_Segment(at, checkpoint, follows_gap=True)]
-        self._last: dict[type, seen.Event | Unkept] = {}
+        self._last: dict[type, seen.Event | Unkept | CanarySent] = {}
         self._unkept_lines = 0
 
-    def add(self, at: float, event: seen.Event | Unkept) -> None:
+    def add(self, at: float, event: seen.Event | Unkept | CanarySent) -> None:
         if isinstance(event, seen.Printed):
             if not any(event.lines):  # mostly the access log
                 self._unkept_lines += len(event.lines)
@@ -85,4 +85,8 @@ def _size(event: object) -> int:
             return sum(len(process.command) + 300 for process in processes)
         case seen.StacksSampled(stacks):
             return 300 * sum(len(stack) for threads in stacks.values() for stack in threads)
+        case seen.CanaryReturned(answers=answers):
+            return 300 + sum(32 * len(a.vector) + 500 * len(a.tokens) for a in answers.values())
+        case seen.Scraped(engines=engines):
+            return 300 + 500 * len(engines)
     return 300

@@ -10,6 +10,7 @@ from vllm_supervisor.control.phases import Instance, Running, Verdict
 from vllm_supervisor.control.probing import cut_recording, send_probes
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.diagnosis import (
+    describe,
     describe_doubt,
     diagnose_exit,
     diagnose_hang,
@@ -18,7 +19,7 @@ from vllm_supervisor.detect.diagnosis import (
 )
 from vllm_supervisor.detect.engine import EngineState
 from vllm_supervisor.detect.errors import forget_idle_errors
-from vllm_supervisor.detect.rules import Facts, facts_of, judge, nearest_hang
+from vllm_supervisor.detect.rules import Facts, facts_of, first_match, judge, nearest_hang
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Action, Announce
@@ -26,7 +27,7 @@ from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.launch import IMAGE
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import Stage, State, duration, waits_for
-from vllm_supervisor.model.status import Next
+from vllm_supervisor.model.status import Next, TargetWarning
 from vllm_supervisor.recover.decide import decide
 from vllm_supervisor.recover.history import (
     after_cleared_stall,
@@ -36,6 +37,7 @@ from vllm_supervisor.recover.history import (
 )
 
 _UNREACHABLE = "no HTTP endpoint is in reach (see --url); watching its processes only"
+_CHECKING = "checking its answers"
 _FORECAST_LASTS = 4  # seconds; making one costs ten times as much as the rest of a tick
 
 
@@ -55,6 +57,7 @@ def judge_server(
         yield from _remember_cleared_stalls(target, engines, now)
     instance.judgement = judge(target.policy, engines, _patience(target, server, now))
     _note_first_service(target, instance, now)
+    yield from _update_warnings(target, instance, engines, now)
     return engines
 
 
@@ -116,6 +119,22 @@ def diagnose_end(
             return diagnose_vanishing(server, reason, instance.coming_hang, now)
 
 
+def _update_warnings(
+    target: Target, instance: Instance, engines: Sequence[Facts], now: float
+) -> Actions:
+    before, instance.warnings = instance.warnings, {}
+    for name, rule in target.policy.warnings.items() if any(f.seconds for f in engines) else ():
+        if match := first_match({name: rule}, engines, {}):
+            summary = f"{rule.summary.rstrip('.')}: {describe(instance.server, match)}"
+            since = before[name].since if name in before else now
+            instance.warnings[name] = TargetWarning(name, summary, since)
+            if name not in before:
+                yield Announce("warning", summary, "warning", {"warning": name})
+    for name in sorted(before.keys() - instance.warnings.keys()):
+        lasted = f"it is over, after {duration(now - before[name].since)}"
+        yield Announce("warning-cleared", lasted, details={"warning": name})
+
+
 def _patience(target: Target, server: ServerState, now: float) -> dict[Stage, float]:
     """How long an unexplained stall may last at least, by the server's past and by its flags."""
     stages = patience(target.history, target.policy.patience, now)
@@ -164,6 +183,11 @@ def _note_first_service(target: Target, instance: Instance, now: float) -> None:
             return is_queued and engine.last_token_at is not None
         if _needs_traffic(target, engine):
             return True
+        if engine.answers.is_undecided:
+            # Where clients have not waited for our readiness, the check may be in their queue.
+            has_clients = server.traffic.served_at or not engine.metrics_fresh
+            is_late = now - (engine.first_token_at or now) >= server.policy.probes.canary_after
+            return bool(has_clients) and is_late and not engine.answers.wrong
         has_tokens = engine.last_token_at is not None and reply is not Reply.FAILED
         return reply is Reply.ANSWERED or has_tokens
 
@@ -186,6 +210,9 @@ def _health(target: Target, instance: Instance, engines: Sequence[Facts]) -> tup
     no_canary = all(engine.canary_reply is Reply.UNAVAILABLE for engine in server.engines.values())
     if not instance.has_served:
         plain = "waiting for the first token" + (", as the canary is unavailable" * no_canary)
+        for answers in (engine.answers for engine in server.engines.values()):
+            if answers.is_undecided:
+                plain = server.clean(answers.wrong.detail) if answers.wrong else _CHECKING
         return State.WARMING, explanation or plain
     if doubt:
         return State.SUSPECT, describe_doubt(server, doubt)
@@ -237,6 +264,13 @@ def _remember_cleared_stalls(target: Target, engines: Sequence[Facts], now: floa
         if not may_be_a_queue and not facts.may_wait_for:
             unexplained = facts.seconds.get("unexplained_for", 0)
             stall.longest_unexplained = max(stall.longest_unexplained, unexplained)
+        # The waits of a crawl must not lengthen deadlines, and only the next scrape shows one.
+        pace, engine = facts.engine.pace, facts.engine
+        if pace.crawl or (facts.has_metrics and engine.metrics_at < engine.advanced_at):
+            continue
+        if pace.has_crawled:
+            pace.has_crawled = False
+            cleared.pop(Stage.SERVING, None)
         while cleared:
             stage, seconds = cleared.popitem()
             before = target.history

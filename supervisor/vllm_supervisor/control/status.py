@@ -143,6 +143,7 @@ def _with_server(
             for engine in engines
         ),
         ranks=_rank_statuses(server, now),
+        warnings=tuple(instance.warnings.values()),
     )
 
 

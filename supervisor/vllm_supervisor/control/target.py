@@ -82,6 +82,7 @@ class Target:
     attached: bool = False  # the server outlives us, and others start and stop it too
     observing: bool = False  # decide and record, but never act
     nodes: int = 1  # in our group, of which we are the leader
+    sends_canaries: bool = True  # a replay takes them from its recording instead
     next_launch: Launch | None = None  # the user's new one, for when this server has ended
 
     phase: Phase = field(default_factory=Pending)  # only `machine._move` assigns it

@@ -8,18 +8,22 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.settings import stated_endpoint
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import SendCanary
 from vllm_supervisor.model.launch import Endpoint, node_of
+from vllm_supervisor.model.states import Role
 from vllm_supervisor.probes import flags
+from vllm_supervisor.probes.api_server import ClientConnections, model_digest
 from vllm_supervisor.probes.canary import CanarySender
 from vllm_supervisor.probes.http import Client, Scraper
 from vllm_supervisor.runtimes.base import Listener, Runtime
 from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.secrets import Redactor, digest
 from vllm_supervisor.vllm.settings import api_key_of, endpoint_of
 
 _NO_ADDRESS = "no port is shown to be this server's; see --url"
@@ -43,6 +47,8 @@ class Connection:
         self._is_searching, self._has_answered = not command.editable, False
         self._blocking, self._turn = BlockingCalls(), asyncio.Lock()
         self._clients: list[Client] = []
+        self._connections, self._has_seen_files = ClientConnections(), False
+        self._model: str | None = None  # a digest of its files
         self._endpoint: Endpoint | None = None
         stated = stated_endpoint(command)
         self._stated = stated and runtime.reach(stated)
@@ -57,6 +63,7 @@ class Connection:
         if not self._clients[-1].url:
             return seen.Scraped(seen.Reach.REFUSED, problem=_NO_ADDRESS)
         self._scraper.policy = self._target.policy
+        clients = self._client_ports()  # first, or our own connection would be among them
         scraped = await self._scraper.scrape()
         if not self._has_answered and scraped.reach is seen.Reach.ANSWERED:
             server = self._target.server
@@ -66,7 +73,7 @@ class Connection:
             self._has_answered = True
             if self._is_searching:  # before the first canary, which needs the key
                 await self.search((await self._runtime.processes()).processes)
-        return scraped
+        return replace(scraped, connections=clients)
 
     async def check_paused(self) -> seen.PauseChecked:
         self._canary.policy = self._target.policy
@@ -74,7 +81,41 @@ class Connection:
 
     async def send_canary(self, order: SendCanary) -> seen.CanaryReturned:
         self._canary.policy = self._target.policy
-        return await self._canary.send(order)
+        returned = await self._canary.send(order)
+        return replace(returned, model=await self._model_digest()) if returned.answers else returned
+
+    def _api_servers(self) -> list[int]:
+        """Return their pids on this host, the oldest first."""
+        server = self._target.server
+        if not server:
+            return []
+        pids = (m.pid for m in server.live_members() if m.role is Role.FRONTEND and not m.node)
+        return [server.host_pids.get(pid, pid) for pid in pids]
+
+    def _client_ports(self) -> tuple[int, ...] | None:
+        server = self._target.server
+        if not server or server.up_at is None:
+            return None
+        if all(engine.requests for engine in server.engines.values()):
+            return ()  # the gauges show these clients, and there may be thousands
+        endpoint = endpoint_of(server.command or self._given)
+        if endpoint and server.logged_port:
+            endpoint = replace(endpoint, port=server.logged_port)
+        return self._connections.read(self._api_servers(), endpoint) if endpoint else None
+
+    async def _model_digest(self) -> str | None:
+        """Look once, as the server keeps the weights that it has loaded whatever the files do."""
+        pids, model = self._api_servers(), self._canary.model_root
+        if not self._has_seen_files and pids and model:
+            self._has_seen_files = True
+            command = self._vllm.command if self._vllm else self._given
+            look = partial(model_digest, pids[-1], model, command)
+            with suppress(TimeoutError):
+                files = await self._blocking.run(look, self._target.policy.probes.timeout)
+                # An edit to a script makes no new launch, though its flags can change the answers.
+                hidden = Redactor(command).words(command.launch.argv) if self._vllm else ()
+                self._model = files and digest([files, *hidden])
+        return self._model
 
     async def search(self, processes: Sequence[seen.ProcessSample]) -> None:
         """Look for the server's flags and address, until one look after its first answer."""

@@ -19,7 +19,7 @@ from vllm_supervisor.detect.first_error import (
     raised_rank,
 )
 from vllm_supervisor.detect.processes import ServerProcess
-from vllm_supervisor.detect.rules import Match, gone_members, stopped_members
+from vllm_supervisor.detect.rules import NO_OUTAGE, Match, gone_members, stopped_members
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.states import Role, Stage, duration
@@ -47,7 +47,8 @@ def diagnose_stall(
         or SuspectedCause(hang.cause, "", quotes=tuple(warnings))
     )
     diagnosis = _diagnosis(server, suspect, describe(server, hang), now, hang.facts.state)
-    return replace(diagnosis, rule=hang.name, down_for=max(hang.facts.seconds.values(), default=0))
+    lengths = (seconds for name, seconds in hang.facts.seconds.items() if name not in NO_OUTAGE)
+    return replace(diagnosis, rule=hang.name, down_for=max(lengths, default=0))
 
 
 def diagnose_exit(server: ServerState, code: int, now: float, node: int = 0) -> Diagnosis:
@@ -100,7 +101,8 @@ def describe(server: ServerState, match: Match) -> str:
     """Say why a rule matches, by listing its facts and how long each has been true."""
     facts = match.facts
     names = list(match.rule.when.limits)
-    if "unanswered_for" in facts.seconds and facts.state is not Stage.STARTING:
+    details = [server.clean(facts.details[name]) for name in names if name in facts.details]
+    if "unanswered_for" in facts.seconds and facts.state is not Stage.STARTING and not details:
         names = list(dict.fromkeys(["unanswered_for", *names]))
     parts = [
         f"{name.removesuffix('_for').replace('_', ' ')} for {duration(facts.seconds[name])}"
@@ -108,8 +110,8 @@ def describe(server: ServerState, match: Match) -> str:
     ]
     if match.rule.when.shm_warnings:
         parts.append(f"{len(facts.shm_warnings)} shared-memory warnings")
-    if "canary_failing_for" in names and facts.engine.failing:
-        parts.append(facts.engine.failing.detail)
+    if details:
+        parts += details
     elif facts.may_wait_for and {"unanswered_for", "unexplained_for"}.issuperset(names):
         parts.append(f"it may be waiting for {facts.may_wait_for}")
     if facts.state is Stage.STARTING:

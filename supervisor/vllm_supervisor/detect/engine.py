@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from vllm_supervisor.detect.answers import EngineAnswers, Streak, extend
+from vllm_supervisor.detect.pace import Pace
 from vllm_supervisor.detect.processes import ServerProcess
 from vllm_supervisor.detect.stacks import Activity, Position, RanksApart, ranks_apart
 from vllm_supervisor.model.diagnosis import Quote
-from vllm_supervisor.model.observations import CanaryReturned, EngineMetrics, Reply
+from vllm_supervisor.model.observations import OVERLOADED, CanaryReturned, EngineMetrics, Reply
 from vllm_supervisor.model.states import Stage, waits_for
 from vllm_supervisor.vllm.lines import Source
 
@@ -15,7 +17,7 @@ REPEATS_NEEDED = 3  # samples that must agree; fewer could be chance
 MAX_ERRORS = 64
 MAX_STACKS = 4096
 _NEW_PEAK = 1.1  # the factor by which cache use must pass its last peak; less may be the same peak
-_COUNTER_LAG = 1.0  # tokens reach the API server's counters a moment after they were made
+COUNTER_LAG = 1.0  # tokens reach the API server's counters a moment after they were made
 
 
 class Trust(IntEnum):
@@ -73,15 +75,6 @@ class Stall:
     shm_warnings: dict[Source | None, list[tuple[float, Quote]]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class CanaryFailures:
-    """A run of failed canaries. Tokens do not end it, as a request can fail after making them."""
-
-    first_at: float
-    last_at: float
-    detail: str
-
-
 @dataclass
 class EngineState:
     """The progress of one engine. It advances when it makes tokens or fills more KV cache."""
@@ -98,10 +91,15 @@ class EngineState:
     metrics_fresh: bool = False  # the latest scrape had them
     busy_since: float | None = None  # since when requests have been running or waiting
     canary_sent_at: float | None = None  # while one is in flight
+    _wait_began_at: float | None = None  # earlier than that, if a client was waiting already
     canary_returned_at: float | None = None
     canary_reply: Reply | None = None
     asked_at: float | None = None  # when the oldest unanswered canary was sent
-    failing: CanaryFailures | None = None
+    failing: Streak | None = None  # of canaries; a request can fail after making its tokens
+    refused: Streak | None = None  # of canaries that the server would not take
+    refusals: int = 0  # the requests of the last canary that it turned away
+    answers: EngineAnswers = field(default_factory=EngineAnswers)
+    pace: Pace = field(default_factory=Pace)
     # The longest unexplained stall that ended by itself, until the controller takes note.
     cleared: dict[Stage, float] = field(default_factory=dict)
 
@@ -144,6 +142,7 @@ class EngineState:
         self.stall.explained_at, self.stall.explanation = at, explanation
         self.stall.is_outside = is_outside
         self.stall.shm_warnings.clear()
+        self.pace.excused_at, self.pace.crawl = at, None
 
     def note_error(self, error: ErrorLine) -> None:
         # Plain exceptions are common, and must not crowd out the rarer kinds.
@@ -158,7 +157,7 @@ class EngineState:
             if metrics.tokens and self.first_token_at is None:  # it served at some unknown time
                 self.first_token_at = at
         elif metrics.tokens > before.tokens:
-            self.advance(at, self.metrics_at - _COUNTER_LAG, token=True)
+            self.advance(at, self.metrics_at - COUNTER_LAG, token=True)
         else:
             self._note_cache(at, before.cache_usage, metrics.cache_usage)
         self.metrics, self.metrics_at = metrics, at
@@ -182,28 +181,29 @@ class EngineState:
             stall.cache_is_falling = False
             self.explain(at, "the KV cache is filling again")
         elif after > before:
-            self.advance(at, self.metrics_at - _COUNTER_LAG, token=False)
+            self.advance(at, self.metrics_at - COUNTER_LAG, token=False)
 
-    def canary_sent(self, at: float) -> None:
-        self.canary_sent_at = at
+    def canary_sent(self, at: float, wait_began_at: float) -> None:
+        self.canary_sent_at, self._wait_began_at = at, wait_began_at
         if self.asked_at is None:
-            self.asked_at = at
+            self.asked_at = wait_began_at
 
     def canary_returned(
         self, at: float, canary: CanaryReturned, *, surely_this_engine: bool
     ) -> None:
         reply, sent_at, self.canary_sent_at = canary.reply, self.canary_sent_at, None
         self.canary_returned_at, self.canary_reply = at, reply
-        first_at = self.failing.first_at if self.failing else at
-        self.failing = (
-            CanaryFailures(first_at, at, canary.detail) if reply is Reply.FAILED else None
-        )
+        self.failing = extend(self.failing, at, canary.detail) if reply is Reply.FAILED else None
+        is_refused = reply is Reply.UNAVAILABLE and canary.status not in OVERLOADED
+        self.refused = extend(self.refused, at, canary.detail) if is_refused else None
+        self.refusals = canary.refusals if is_refused and not canary.has_worked else 0
+        if reply is Reply.ANSWERED and sent_at is not None and at > sent_at:
+            self.pace.best_rate = max(self.pace.best_rate, 1 / (at - sent_at))
         if reply is Reply.ANSWERED and surely_this_engine:
             self.advance(at, at if sent_at is None else sent_at, token=True)
         # A queue may have filled up behind a hang, so a refusal leaves earlier canaries pending.
-        still_pending = (
-            reply is Reply.UNAVAILABLE and self.metrics_fresh and self.asked_at != sent_at
-        )
+        has_earlier = self.asked_at not in (sent_at, self._wait_began_at)
+        still_pending = reply is Reply.UNAVAILABLE and self.metrics_fresh and has_earlier
         if reply not in (Reply.UNANSWERED, Reply.FAILED) and not still_pending:
             self.asked_at = None
 

@@ -4,18 +4,22 @@
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from vllm_supervisor.detect.answers import Streak
 from vllm_supervisor.detect.engine import REPEATS_NEEDED, EngineState, Trust
 from vllm_supervisor.detect.processes import ServerProcess
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.policy.schema import Guess, Hang, Policy, Rule
 from vllm_supervisor.vllm.lines import Source
 
 # No stall with one of these clears by itself, so patience does not apply.
 _HARD_EVIDENCE = {"rank_gone_for", "engine_gone_for", "frontend_gone_for", "rank_raised_for"}
+# A server can go on answering for days with these, so they do not date an outage.
+NO_OUTAGE = {"slow_for", "request_stuck_for", "no_canary_for"}
 _AFTERMATH = 10  # seconds for which a process that has failed may still look busy
 _TOGETHER = 5  # seconds by which engines that stall together may seem to differ
 
@@ -33,6 +37,7 @@ class Facts:
     has_metrics: bool
     has_processes: bool = True
     may_wait_for: str | None = None  # something that we cannot see, such as another server
+    details: Mapping[str, str] = field(default_factory=dict)  # what was seen, for some facts
 
 
 @dataclass(frozen=True)
@@ -133,8 +138,8 @@ def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
     seconds = {
         name: until - max(at, engine.advanced_at) for name, at in since.items() if at is not None
     }
-    if engine.failing and not server.paused:
-        seconds["canary_failing_for"] = engine.failing.last_at - engine.failing.first_at
+    streaks = {} if server.paused else _streaks(server, engine, until)
+    seconds |= {name: streak.seconds for name, streak in streaks.items()}
     return Facts(
         engine=engine,
         state=Stage.STARTING if server.up_at is None else engine.stage,
@@ -145,6 +150,7 @@ def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
         has_metrics=engine.metrics_fresh,
         has_processes=not seconds or _has_processes(server, engine),
         may_wait_for=_may_wait_for(server, engine),
+        details={name: streak.detail for name, streak in streaks.items()},
     )
 
 
@@ -196,6 +202,28 @@ def _true_since(server: ServerState, engine: EngineState) -> dict[str, float | N
         if server.gone:
             since[f"{name}_gone_for"] = earliest(gone_members(server, engine, role).values())
     return since
+
+
+def _streaks(server: ServerState, engine: EngineState, until: float) -> dict[str, Streak]:
+    """Return the facts that can be true of an engine while it makes tokens."""
+    streaks = {
+        "canary_failing_for": engine.failing,
+        "wrong_output_for": engine.answers.wrong,
+        "slow_for": engine.pace.slow,
+    }
+    if refused := engine.refused:  # it is asked seldom, and stays refused in between
+        streaks["no_canary_for"] = replace(refused, last_at=until)
+    if crawl := engine.pace.crawl:
+        detail = f"{crawl.tokens:.0f} tokens in all, after {engine.pace.best_rate:.0f} a second"
+        streaks["crawling_for"] = Streak(crawl.since, until, detail)
+    gauges, answered_at = engine.metrics, engine.canary_returned_at
+    has_request = engine.metrics_fresh and gauges and gauges.requests > gauges.deferred
+    if has_request and answered_at and engine.canary_reply is Reply.ANSWERED:
+        since = max(engine.busy_since or until, server.traffic.served_at, server.pause_confirmed_at)
+        if answered_at > since:
+            detail = f"vLLM counts {engine.requests} in progress"
+            streaks["request_stuck_for"] = Streak(since, answered_at, detail)
+    return {name: streak for name, streak in streaks.items() if streak}
 
 
 def _explained_at(server: ServerState, engine: EngineState) -> list[float]:

@@ -4,8 +4,10 @@ import re
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from vllm_supervisor.detect.answers import KnownAnswers
 from vllm_supervisor.detect.engine import EngineState
 from vllm_supervisor.detect.processes import Clues, ServerProcess, identify
+from vllm_supervisor.detect.traffic import Traffic
 from vllm_supervisor.model.launch import MAX_NODES, Topology, local_pid, name_pid
 from vllm_supervisor.model.observations import ProcessSample, Reach
 from vllm_supervisor.model.states import Probe, Role, Stage
@@ -99,6 +101,8 @@ class ServerState:
     scraped_at: float = 0
     broke_off_at: float = 0  # when a connection failed or counters fell: signs of a restart
     reach: Reach = Reach.REFUSED
+    traffic: Traffic = field(default_factory=Traffic)
+    known: KnownAnswers = field(default_factory=KnownAnswers)
 
     # From the processes.
     top: int | None = None  # the pid that was launched; an orphan never takes its place
@@ -253,6 +257,10 @@ class ServerState:
         for engine in self.engines.values():
             engine.restart_clocks(at)
             engine.failing = None
+            engine.pace.excuse(at)
+
+    def forget_answers(self, at: float) -> None:
+        self.known.forget((engine.answers for engine in self.engines.values()), at)
 
     def use_flags(self, command: Command) -> None:
         """Adopt a command: the launch's own at first, then vLLM's if it runs behind a script."""
@@ -270,6 +278,7 @@ class ServerState:
         self.awaited = self.awaited if paused else None
         if paused != self.paused:
             self.paused = paused
+            self.forget_answers(at)  # trainers pause a server to update its weights
             self.restart_clocks(at)
 
     def note_oom_kills(self, at: float, count: int | None) -> None:

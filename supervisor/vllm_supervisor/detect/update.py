@@ -4,15 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from http import HTTPStatus
 
-from vllm_supervisor.detect.engine import EngineState
+from vllm_supervisor.detect.engine import COUNTER_LAG, EngineState
 from vllm_supervisor.detect.errors import note_companion_line
 from vllm_supervisor.detect.output import read_earlier_output, read_lines
+from vllm_supervisor.detect.pace import prefilled
 from vllm_supervisor.detect.processes import Clues, signs_of_work
 from vllm_supervisor.detect.stacks import position_of
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.launch import Launch, node_of
-from vllm_supervisor.model.observations import ProcessSample, Reach, Reply
+from vllm_supervisor.model.observations import (
+    OVERLOADED,
+    EngineMetrics,
+    ProcessSample,
+    Reach,
+    Reply,
+)
 from vllm_supervisor.model.states import Probe, Role, Stage
 from vllm_supervisor.model.status import ProbeStatus
 from vllm_supervisor.vllm.command import Command
@@ -27,6 +34,7 @@ def observe(server: ServerState, at: float, finding: seen.Finding) -> seen.Findi
     """Apply a finding. Return a copy that is safe to record, without secrets or clients' text."""
     match finding:
         case seen.Printed(lines, node):
+            server.traffic.note_polls(lines)
             safe = read_lines(server, at, lines, node)
             return seen.Printed(_note_responses(server, at, lines, safe), node)
         case seen.FlagsFound(launch):
@@ -188,6 +196,7 @@ def _note_stacks(server: ServerState, at: float, sample: seen.StacksSampled) -> 
 
 
 def _note_scrape(server: ServerState, at: float, scrape: seen.Scraped) -> None:
+    _note_traffic(server, at, scrape)
     server.reach, server.scraped_at = scrape.reach, at
     if scrape.reach is Reach.ANSWERED:
         server.responded_at = at
@@ -205,9 +214,42 @@ def _note_scrape(server: ServerState, at: float, scrape: seen.Scraped) -> None:
         before, after = engine.metrics, scrape.engines.get(index)
         if scrape.reach is Reach.REFUSED or (before and after and after.tokens < before.tokens):
             server.broke_off_at = at
+        if after:
+            _note_pace(server, engine, at, after)
         engine.note_metrics(at, after)
     if _asleep(server) != was_asleep:
         server.set_paused(at, not was_asleep)
+
+
+def _note_traffic(server: ServerState, at: float, scrape: seen.Scraped) -> None:
+    traffic, engines = server.traffic, server.engines.values()
+    traffic.note_connections(at, scrape.connections)
+    for engine in engines:
+        if engine.metrics and (after := scrape.engines.get(engine.index)):
+            traffic.note_growth(engine.metrics, after)
+    sent = [engine.canary_sent_at for engine in engines if engine.canary_sent_at is not None]
+    counted_at = max(engine.canary_returned_at or 0 for engine in engines) + COUNTER_LAG
+    # A canary that has been out for long is in a queue of clients, or in a hang.
+    if not sent or at - max(sent) > server.policy.probes.canary_timeout / 2:
+        usage = sum(metrics.cache_usage for metrics in scrape.engines.values())
+        traffic.settle(at, usage, is_final=not sent and at >= counted_at)
+    has_ours = bool(sent) or server.scraped_at < counted_at - COUNTER_LAG
+    traffic.note_replies(at, scrape.replies, has_ours=has_ours)
+    if scrape.replies and scrape.replies.weight_updates != traffic.weight_updates:
+        traffic.weight_updates = scrape.replies.weight_updates
+        server.forget_answers(at)
+
+
+def _note_pace(server: ServerState, engine: EngineState, at: float, after: EngineMetrics) -> None:
+    """Call it before the engine takes in these metrics."""
+    pace, rule = engine.pace, server.policy.speed
+    pace.note_metrics(at, after, rule)
+    before, waits = engine.metrics or after, (engine.asked_at, engine.busy_since)
+    if tokens := max(after.tokens - before.tokens, 0) + prefilled(before, after):
+        since = min((each for each in waits if each is not None), default=at)
+        pace.note_step(at, since, tokens, rule, max(rule.crawl_step, server.least_patience))
+    if pace.crawl and pace.crawl.steps == 1 and not after.requests:
+        pace.crawl = None  # one stall that has cleared
 
 
 def _note_pause(server: ServerState, at: float, check: seen.PauseChecked) -> None:
@@ -242,8 +284,13 @@ def _note_canary(server: ServerState, at: float, canary: seen.CanaryReturned) ->
         server.rescale(min(canary.engine, server.engine_limit))
     if not (engine := server.engines.get(canary.engine)):
         return
-    if canary.has_worked and _is_hidden_failure(server, engine, at, canary):
-        canary = replace(canary, reply=Reply.FAILED)
+    server.traffic.claim(canary)
+    canary = _in_context(server, engine, at, canary)
+    is_current = (engine.canary_sent_at or at) >= (server.known.weights_changed_at or 0)
+    if canary.reply is Reply.ANSWERED and is_current:
+        problem = server.known.note(engine.answers, canary, server.version, server.policy, at)
+        if problem or canary.answers:
+            _note_probe(server, Probe.ANSWERS, problem)
     # Pooling models and old versions ignore which engine a request asks for. So with several
     # engines, only the metrics prove which one answered.
     sure = len(server.engines) == 1 or not engine.metrics_fresh
@@ -253,6 +300,28 @@ def _note_canary(server: ServerState, at: float, canary: seen.CanaryReturned) ->
     elif canary.reply is not Reply.UNANSWERED:
         server.responded_at = at
         _note_probe(server, Probe.CANARY, None if canary.reply is Reply.ANSWERED else canary.detail)
+
+
+def _in_context(
+    server: ServerState, engine: EngineState, at: float, canary: seen.CanaryReturned
+) -> seen.CanaryReturned:
+    """Decide by the rest of the evidence whether an error is the server's fault or the canary's."""
+    traffic, share, status = server.traffic, server.policy.answers.failing_share, canary.status or 0
+    if canary.has_worked and _is_hidden_failure(server, engine, at, canary):
+        return replace(canary, reply=Reply.FAILED)
+    is_server_error = status >= HTTPStatus.INTERNAL_SERVER_ERROR and status not in OVERLOADED
+    # Once the server is unready its clients leave, so their errors need not go on.
+    has_company = traffic.mostly_fails(share) or (engine.failing and not traffic.is_served(share))
+    if canary.reply is Reply.UNAVAILABLE and is_server_error and has_company:
+        detail = f"it answers {status}, to nearly all clients too"
+        return replace(canary, reply=Reply.FAILED, detail=detail)
+    # While another engine takes the canary, the clients' successes may all be that engine's.
+    others = (e for e in server.engines.values() if e is not engine)
+    is_ours_alone = traffic.is_served(share) and all(e.failing or e.refused for e in others)
+    if canary.reply is Reply.FAILED and status >= HTTPStatus.BAD_REQUEST and is_ours_alone:
+        detail = f"{canary.detail}, while clients are served"
+        return replace(canary, reply=Reply.UNAVAILABLE, detail=detail)
+    return canary
 
 
 def _is_hidden_failure(

@@ -79,6 +79,7 @@ class SendCanary:
     pin: int | None
     timeout: float
     answered: str | None = None  # the digest of the canary that this launch has answered before
+    prompts: tuple[str, ...] = ()  # to send in its place, so that the answers can be checked
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import Any
 
 from vllm_supervisor.model.launch import Change
+from vllm_supervisor.model.observations import Answer
 from vllm_supervisor.model.states import Stage
 
 LONGEST_HOLD = 7 * 86400  # seconds; a hold that is forgotten must end by itself
@@ -106,6 +107,16 @@ class Served:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """The right answers of one model to one check."""
+
+    key: str  # digests of the requests and of the model's name
+    model: str | None  # a digest of its files
+    version: str | None  # of vLLM
+    answers: Mapping[str, Answer]  # by prompt
+
+
+@dataclass(frozen=True)
 class History:
     launch_id: str = ""  # a digest of the user's launch; most fields below hold for that one only
     restarts: int = 0
@@ -122,6 +133,8 @@ class History:
     hold: Hold | None = None
     failing_since: float | None = None  # since when launches in a row have failed with `last_cause`
     canary: str | None = None  # a digest of the canary request that this launch has answered
+    baseline: Baseline | None = None
+    failed_checks: int = 0  # starts in a row that failed during their first check of answers
 
     @property
     def remedy_names(self) -> tuple[str, ...]:

@@ -89,7 +89,15 @@ class Unkept:
     count: int
 
 
-Entry = tuple[float, Checkpoint | Unkept | Event]
+@dataclass(frozen=True)
+class CanarySent:
+    """Recorded because its time depends on more than a recording keeps."""
+
+    engine: int
+    wait_began_at: float  # earlier than the canary, if a client was waiting already
+
+
+Entry = tuple[float, Checkpoint | Unkept | CanarySent | Event]
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,7 @@ class SetUp:
     stays_alive: bool = False
     nodes: int = 1
     suspect_at: float | None = None  # when the recorded policy began to doubt the server
+    has_canaries: bool = False  # as `CanarySent` entries; format 1 has none
 
 
 @dataclass(frozen=True)

@@ -250,6 +250,25 @@ class EngineMetrics:
     asleep: bool = False
     running: float | None = None
     deferred: float = 0  # waiting for something other than room, such as a transfer
+    cache_tokens: float = 0  # the cache's size; 0 if it is not known
+    # Counters, like `tokens`.
+    finished: float = 0  # requests that ran to their end
+    steps: float = 0
+    step_tokens: float = 0
+    latencies: float = 0  # between two tokens of a request, or of whole requests that make none
+    latency_seconds: float = 0
+    preemptions: float = 0
+    drafted: float = 0  # tokens, by speculative decoding
+    accepted: float = 0
+
+
+@dataclass(frozen=True)
+class Replies:
+    """The API server's counts of the POST requests that it has answered."""
+
+    succeeded: float = 0
+    failed: float = 0  # by the server's fault; a bad request counts as neither
+    weight_updates: float = 0
 
 
 class Reach(StrEnum):
@@ -266,6 +285,11 @@ class Scraped:
     engines: Mapping[int, EngineMetrics] = field(default_factory=dict)
     problem: str | None = None
     version: str | None = None
+    replies: Replies | None = None
+    connections: tuple[int, ...] | None = None  # by the clients' ports; None if out of sight
+
+
+OVERLOADED = (429, 503)  # the statuses with which a server says that its queue is full
 
 
 class Reply(StrEnum):
@@ -277,6 +301,17 @@ class Reply(StrEnum):
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What the model made of one of our prompts: either tokens or a vector."""
+
+    text: str = ""
+    tokens: tuple[str, ...] = ()
+    logprobs: tuple[Mapping[str, float], ...] = ()  # the likeliest tokens at each position
+    vector: tuple[float, ...] = ()  # a part of an embedding, or a score
+    is_finite: bool = True
+
+
+@dataclass(frozen=True)
 class CanaryReturned:
     engine: int
     reply: Reply
@@ -284,6 +319,13 @@ class CanaryReturned:
     status: int | None = None  # of an HTTP error
     canary: str | None = None  # the digest of the one that was answered, and of the model
     has_worked: bool = False  # this launch has answered it before
+    requests: int = 0  # that the engine ran for it, so that they are not taken for clients'
+    tokens: int | None = None  # likewise; None if the server has not said
+    refusals: int = 0  # requests that were turned away
+    check: str | None = None  # the id of the policy's check that fits this model
+    answers: Mapping[str, Answer] = field(default_factory=dict)  # by prompt
+    unchecked: str | None = None  # why the prompts that were asked for have no answers
+    model: str | None = None  # a digest of the model's files, if they can be seen
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Probe(StrEnum):
     """A source of evidence."""
 
     CANARY = "canary"
+    ANSWERS = "answers"
     METRICS = "metrics"
     PROCESSES = "processes"
     STACKS = "stacks"

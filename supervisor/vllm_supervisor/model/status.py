@@ -59,6 +59,15 @@ class Outage:
 
 
 @dataclass(frozen=True)
+class TargetWarning:
+    """Something that is wrong with a server, and is no reason to restart it."""
+
+    id: str
+    summary: str
+    since: float
+
+
+@dataclass(frozen=True)
 class Next:
     """What the supervisor will do if nothing changes."""
 
@@ -80,6 +89,7 @@ class TargetStatus:
     busy_since: float | None = None  # since when it has done the work that `reason` names
     next: Next | None = None
     outage: Outage | None = None
+    warnings: tuple[TargetWarning, ...] = ()
     advice: tuple[str, ...] = ()
     hold: Hold | None = None
     starting_since: float | None = None  # until this launch has served
@@ -141,6 +151,8 @@ class Counters:
     controls: Counter[str] = field(default_factory=Counter)
     hook_runs: Counter[tuple[str, HookResult]] = field(default_factory=Counter)
     shm_warnings: int = 0
+    client_requests: float | None = None  # None until vLLM's metrics have been read
+    client_tokens: float = 0
     canary: Durations = field(default_factory=lambda: Durations(_REQUEST_BOUNDS))
     to_detect: Durations = field(default_factory=lambda: Durations(_OUTAGE_BOUNDS))
     to_recover: Durations = field(default_factory=lambda: Durations(_OUTAGE_BOUNDS))

@@ -1,11 +1,12 @@
 """Run a recording through a policy, and see what it decides."""
 
+import math
 from dataclasses import replace
 
 from vllm_supervisor.control.machine import step
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.model.actions import SaveIncident
-from vllm_supervisor.model.incident import Checkpoint, Recording, Replayed, Unkept
+from vllm_supervisor.model.incident import CanarySent, Checkpoint, Recording, Replayed, Unkept
 from vllm_supervisor.model.observations import Observation, Tick
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
@@ -18,11 +19,12 @@ def replay(recording: Recording, policy: Policy) -> Replayed:
     set_up = recording.set_up
     # The probes were sent when they were. Other timing would wait for answers that never come.
     timing = {k: v for k, v in set_up.probes.items() if k in type(policy.probes).model_fields}
+    timing.setdefault("check_every", math.inf)  # 0.1.0 sent no canaries under traffic
     policy = policy.model_copy(update={"probes": policy.probes.model_copy(update=timing)})
     target = Target(
         set_up.target, policy, set_up.launch, has_url=set_up.has_url, stays_alive=set_up.stays_alive
     )
-    target.nodes = set_up.nodes
+    target.nodes, target.sends_canaries = set_up.nodes, not set_up.has_canaries
     whole, suspect_at, incident = True, None, None
     for at, entry in recording.entries:
         if isinstance(entry, Checkpoint):
@@ -31,6 +33,9 @@ def replay(recording: Recording, policy: Policy) -> Replayed:
         elif isinstance(entry, Unkept):
             if target.server:
                 target.server.line_count += entry.count
+        elif isinstance(entry, CanarySent):
+            if target.server and (engine := target.server.engines.get(entry.engine)):
+                engine.canary_sent(at, entry.wait_began_at)
         else:
             actions = step(target, Observation(at, target.generation, entry))
             if incident := next((a.incident for a in actions if isinstance(a, SaveIncident)), None):
@@ -55,6 +60,7 @@ def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
         return
     target.ticked_at = None
     server.line_count, server.paused = checkpoint.line_count, checkpoint.held
+    server.known.baseline = target.history.baseline
     for engine in server.engines.values():
         engine.canary_sent_at = None
     server.restart_clocks(at)

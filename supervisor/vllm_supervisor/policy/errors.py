@@ -143,10 +143,10 @@ def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
         yield "cause", signature.cause, ("signatures", name, "cause")
         yield from listed("cause", signature.yields_to, "signatures", name, "yields_to")
         yield from listed("remedy", signature.ladder or (), "signatures", name, "ladder")
-    for section in ("hangs", "doubts", "guesses"):
+    for section in ("hangs", "doubts", "guesses", "warnings"):
         for name, rule in getattr(policy, section).items():
             yield from listed("phase", rule.when.phase, section, name, "when", "phase")
-            if section != "doubts":
+            if section in ("hangs", "guesses"):
                 yield "cause", rule.cause or name, (section, name, "cause")
     for name, hook in policy.hooks.items():
         yield from listed("cause", hook.causes, "hooks", name, "causes")

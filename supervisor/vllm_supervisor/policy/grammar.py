@@ -4,9 +4,9 @@ import hashlib
 import json
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Json
+from pydantic import Field, Json
 
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.policy.values import (
@@ -118,6 +118,15 @@ class Metrics(Section):
     running: OneOrMore[str] = ()
     waiting_by_reason: OneOrMore[str] = ()
     sleep_state: str
+    cache_config: OneOrMore[str] = ()
+    finished: OneOrMore[str] = ()
+    steps: OneOrMore[str] = ()
+    latency: OneOrMore[str] = ()
+    preemptions: OneOrMore[str] = ()
+    drafted: OneOrMore[str] = ()
+    accepted: OneOrMore[str] = ()
+    replies: OneOrMore[str] = ()
+    weight_routes: OneOrMore[UrlPath] = ()
 
 
 class Canary(Section):
@@ -129,8 +138,29 @@ class Canary(Section):
     @cached_property
     def digest(self) -> str:
         """A hash that histories store, so that an edited canary does not count as having worked."""
-        request = [self.path, self.body, self.audio, self.answer]
-        return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
+        return _digest([self.path, self.body, self.audio, self.answer])
+
+
+class Prompt(Section):
+    body: Json[dict[str, Any]]
+    continues: str = ""  # how any language model should go on
+    group: str = ""  # prompts of one group should get similar embeddings or scores
+
+
+class Check(Section):
+    """Prompts with known answers, for a server whose canary goes to the same path."""
+
+    path: UrlPath
+    body: Json[dict[str, Any]] = {}  # what all its prompts share
+    prompts: Annotated[dict[Id, Prompt], Field(min_length=1, max_length=16)]
+
+    @cached_property
+    def digest(self) -> str:
+        return _digest([self.body, {name: dict(prompt) for name, prompt in self.prompts.items()}])
+
+
+def _digest(request: object) -> str:
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class FlagMatch(Section):
@@ -141,6 +171,9 @@ class FlagMatch(Section):
 class Http(Section):
     canaries: dict[Id, Canary]
     no_canary: dict[Id, FlagMatch] = {}
+    checks: dict[Id, Check] = {}
+    no_check: dict[Id, FlagMatch] = {}
+    nan_errors: Patterns = {}
     hold_checks: dict[UrlPath, str]
 
 

@@ -75,6 +75,9 @@ class Probes(Section):
     interval: Interval
     timeout: Interval
     canary_after: Interval
+    check_every: Interval = 20
+    idle_canary_every: Interval = 30
+    keep_alive: Interval = 5.5
     canary_timeout: Interval
     canary_timeout_without_metrics: Interval
     hold_silence: Interval
@@ -89,6 +92,24 @@ class Work(Section):
     read_rate: Rate
     write_rate: Rate
     memory_growth: Rate
+
+
+class Answers(Section):
+    confirm_with: Count = 3
+    least_margin: Annotated[float, Field(gt=0)] = 2
+    tolerance: Annotated[float, Field(gt=0)] = 5
+    least_distance: Annotated[float, Field(gt=0)] = 0.1
+    drift: Annotated[float, Field(gt=0)] = 0.5
+    failing_share: Fraction = 0.9
+
+
+class Speed(Section):
+    period: Interval = 15
+    slower_by: Factor = 5
+    least_delay: Duration = 0.05
+    least_drafts: Count = 200
+    crawl_step: Interval = 15
+    crawl_share: Fraction = 0.05
 
 
 class Conditions(Section):
@@ -111,6 +132,11 @@ class Conditions(Section):
     frontend_silent_for: Interval | None = None
     canary_failing_for: Interval | None = None
     cache_refilling_for: Interval | None = None
+    wrong_output_for: Interval | None = None
+    crawling_for: Interval | None = None
+    slow_for: Interval | None = None
+    request_stuck_for: Interval | None = None
+    no_canary_for: Interval | None = None
 
     @cached_property
     def limits(self) -> dict[str, float]:
@@ -143,6 +169,10 @@ class Doubt(Rule):
 
 class Hang(Doubt):
     cause: Id | None = None  # the rule's own id if absent
+
+
+class WarningRule(Doubt):
+    summary: str
 
 
 class Guess(Rule):
@@ -218,6 +248,9 @@ class Policy(Section):
     allow: OneOrMore[Id] = ()
     probes: Probes
     work: Work
+    answers: Answers = Answers()
+    speed: Speed = Speed()
+    warnings: dict[Id, WarningRule] = {}
     doubts: dict[Id, Doubt]
     hangs: dict[Id, Hang]
     guesses: dict[Id, Guess]

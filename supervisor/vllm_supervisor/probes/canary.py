@@ -1,25 +1,30 @@
-"""Send the canary: the smallest request that makes an engine do real work."""
+"""Send the canary: the smallest request that makes an engine do real work.
+
+Once it has worked, prompts with known answers can go in its place. `detect/answers.py` judges them.
+"""
 
 import asyncio
 import io
 import wave
+from collections.abc import Awaitable, Iterable
+from dataclasses import replace
 from functools import cache
 from http import HTTPStatus
 
 from aiohttp import FormData
 
 from vllm_supervisor.model.actions import SendCanary
-from vllm_supervisor.model.observations import CanaryReturned, PauseChecked, Reply
-from vllm_supervisor.policy.grammar import Canary
+from vllm_supervisor.model.observations import OVERLOADED, CanaryReturned, PauseChecked, Reply
+from vllm_supervisor.policy.grammar import Canary, Check
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.probes.http import Client, NoResponse
+from vllm_supervisor.probes.answers import NOT_FINITE, read_answer, tokens_used
+from vllm_supervisor.probes.http import Client, HttpResponse, NoResponse
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import digest
 from vllm_supervisor.vllm.settings import has_flag
 
 _MODELS = "/v1/models"
 _NEEDS_KEY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-_OVERLOADED = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _PROXY_GAVE_UP = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT)
 _KEY_HINT = "set VLLM_API_KEY to a key that the server accepts"
 
@@ -29,6 +34,7 @@ class CanarySender:
         self._client, self.policy, self._command = client, policy, command
         self._missing_routes: set[str] = set()
         self._model: str | None = None  # its name, for as long as the server accepts it
+        self.model_root: str | None = None  # its folder, or its name on the hub
         self._model_digest: str | None = None  # a script can be edited to serve another
         self._answered: str | None = None  # the digest of the canary that it last answered
 
@@ -86,31 +92,85 @@ class CanarySender:
             listing = await self._client.request(_MODELS)
             match listing.field("data"):
                 case [{"id": str(name)} as model, *_]:
-                    self._model = name
+                    self._model, self.model_root = name, str(model.get("root") or name)
                     self._model_digest = digest([name, str(model.get("root"))])
                 case _:
                     return await self._refused(order, _MODELS, listing.status)
         headers = {} if order.pin is None else {"X-data-parallel-rank": str(order.pin)}
-        name, proven, refusals = self._model, self._proven(order), []
+        name, proven = self._model, self._proven(order)
+        check = self.policy.http.checks.get(self._check_for(proven) or "") if proven else None
+        if not (proven and check and order.prompts):
+            return await self._ask_plainly(order, name, headers)
+        checked = await self._ask_prompts(order, check, name, headers)
+        if checked.answers:
+            self._answered = f"{proven.digest}:{self._model_digest}"
+            return replace(checked, canary=self._answered, check=self._check_for(proven))
+        if checked.status in (*_NEEDS_KEY, *OVERLOADED):
+            return await self._refused(order, check.path, checked.status)
+        # The server may only dislike the check, so the plain canary decides whether it works.
+        return replace(await self._ask_plainly(order, name, headers), unchecked=checked.unchecked)
+
+    def _check_for(self, canary: Canary) -> str | None:
+        """Return the id of the check that fits a server which answers this canary."""
+        http, command = self.policy.http, self._command
+        if command and any(has_flag(command, flag) for flag in http.no_check.values()):
+            return None
+        return next(
+            (name for name, check in http.checks.items() if check.path == canary.path), None
+        )
+
+    async def _ask_prompts(
+        self, order: SendCanary, check: Check, model: str, headers: dict[str, str]
+    ) -> CanaryReturned:
+        """Send each prompt as a request of its own, because one NaN fails a whole request."""
+        names = [name for name in order.prompts if name in check.prompts]
+        bodies = ({"model": model} | check.body | check.prompts[name].body for name in names)
+        asked = (self._client.request(check.path, body, headers) for body in bodies)
+        answers, tokens = {}, []
+        for name, response in zip(names, await _all_of(asked), strict=True):
+            answer = NOT_FINITE if self._is_nan_error(response) else read_answer(response)
+            if answer is None:
+                status = response.status
+                problem = f"{check.path} answers {status} to the check, with no usable result"
+                return CanaryReturned(
+                    order.engine, Reply.UNAVAILABLE, "", status, unchecked=problem
+                )
+            answers[name] = answer
+            tokens.append(tokens_used(response))
+        total = None if None in tokens else sum(filter(None, tokens))
+        return CanaryReturned(
+            order.engine, Reply.ANSWERED, requests=len(names), tokens=total, answers=answers
+        )
+
+    def _is_nan_error(self, response: HttpResponse) -> bool:
+        text, patterns = response.body[:1024].decode(errors="replace"), self.policy.http.nan_errors
+        return response.status != HTTPStatus.OK and any(p.matches(text) for p in patterns.values())
+
+    async def _ask_plainly(
+        self, order: SendCanary, name: str, headers: dict[str, str]
+    ) -> CanaryReturned:
+        """Try the policy's canaries, beginning with the one that has worked."""
+        proven, refusals = self._proven(order), []
         for canary in sorted(self.policy.http.canaries.values(), key=lambda c: c is not proven):
             response = await self._client.request(canary.path, _body(canary, name), headers)
-            status = response.status
+            status, check = response.status, self._check_for(canary)
             # A transcript of silence may well be the empty text.
-            if status == HTTPStatus.OK and response.field(canary.answer) not in (None, []):
+            has_result = status == HTTPStatus.OK and response.field(canary.answer) not in (None, [])
+            if has_result or (check and self._is_nan_error(response)):  # the check will show it
                 self._answered = f"{canary.digest}:{self._model_digest}"
-                return CanaryReturned(order.engine, Reply.ANSWERED, canary=self._answered)
+                result = CanaryReturned(order.engine, Reply.ANSWERED, canary=self._answered)
+                return replace(result, requests=1, tokens=tokens_used(response), check=check)
             refusals.append((canary.path, status))
             # An upgraded vLLM may refuse what the last one took. Other failures are the server's.
             may_not_fit = not self._answered and (400 <= status < 500 or status == 501)
-            if status in (*_NEEDS_KEY, *_OVERLOADED) or (proven and not may_not_fit):
+            if status in (*_NEEDS_KEY, *OVERLOADED) or (proven and not may_not_fit):
                 break
         if not refusals:
             return CanaryReturned(order.engine, Reply.UNAVAILABLE, "the policy defines no canary")
         self._model = None
         # A route that exists tells more than one that does not.
-        return await self._refused(
-            order, *min(refusals, key=lambda r: r[1] == HTTPStatus.NOT_FOUND)
-        )
+        path, status = min(refusals, key=lambda refusal: refusal[1] == HTTPStatus.NOT_FOUND)
+        return replace(await self._refused(order, path, status), refusals=len(refusals))
 
     def _proven(self, order: SendCanary) -> Canary | None:
         """Return the canary that this launch has answered, unless it or the model has changed."""
@@ -130,7 +190,7 @@ class CanarySender:
             return result(Reply.UNAVAILABLE, f"; {_KEY_HINT}")
         if has_worked and status in _PROXY_GAVE_UP:
             return result(Reply.UNANSWERED)
-        if has_worked and status not in _OVERLOADED:
+        if has_worked and status not in OVERLOADED:
             return result(Reply.FAILED, " with no result" if status == HTTPStatus.OK else "")
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             # A full queue does not keep vLLM from listing its models.
@@ -138,11 +198,21 @@ class CanarySender:
             health = await self._client.request("/health")
             if refuses_all or health.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
                 return result(Reply.UNANSWERED)
-        if status in _OVERLOADED:
+        if status in OVERLOADED:
             return result(Reply.UNAVAILABLE, ", as for a full queue")
         if path == _MODELS:
             return result(Reply.UNAVAILABLE, "; is this vLLM's address?")
         return result(Reply.UNAVAILABLE, "; add one that fits the model under http.canaries")
+
+
+async def _all_of(requests: Iterable[Awaitable[HttpResponse]]) -> list[HttpResponse]:
+    """Like `gather`, but one failure also ends the other requests."""
+    tasks = [asyncio.ensure_future(request) for request in requests]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _body(canary: Canary, model: str) -> object:

@@ -16,7 +16,7 @@ import aiohttp
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import Reach, Scraped
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.vllm.metrics import SeriesFilter, parse_metrics
+from vllm_supervisor.vllm.metrics import SeriesFilter, parse_metrics, parse_replies
 
 MAX_BODY = 16 * 2**20
 MAX_JSON = 2**20  # parsed, it can take 25 times the room
@@ -189,9 +189,10 @@ class Scraper:
         if series.size > _LARGEST:  # a part would give sums that are too low
             large = f"/metrics is larger than {_LARGEST // _MIB} MiB, the most that is read"
             return Scraped(Reach.ANSWERED, {}, large, version)
-        engines = parse_metrics(series.text(), self.policy.metrics)
+        text, names = series.text(), self.policy.metrics
+        engines = parse_metrics(text, names)
         problem = None if engines else "/metrics has no engine series; drop --disable-log-stats"
-        return Scraped(Reach.ANSWERED, engines, problem, version)
+        return Scraped(Reach.ANSWERED, engines, problem, version, parse_replies(text, names))
 
     async def _version(self) -> str | None:
         """Ask for vLLM's version. A failure says nothing about the server's health."""

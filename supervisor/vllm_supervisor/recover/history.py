@@ -68,7 +68,8 @@ def adopt(history: History, launch_id: str, policy: Policy, now: float) -> Histo
 
 
 def reset_history(history: History) -> History:
-    """Drop the remedies and refill the budget, but keep what is known of the server itself."""
+    """Drop the remedies and known answers, and refill the budget. Keep the rest of its past."""
+    history = replace(history, baseline=None, failed_checks=0)
     return replace(
         history, gave_up=None, recent_restarts=(), failed_starts=0, remedies=(), cases=()
     )

@@ -7,7 +7,7 @@ and the policy's own words. A field that is not named here keeps its default.
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
@@ -27,7 +27,7 @@ _IN_GENERAL = {
     State.STARTING: "waiting for the server to listen",
     State.WARMING: "waiting for the first token",
     State.SERVING: "it answers",
-    State.SUSPECT: "it may be hung",
+    State.SUSPECT: "it may be hung, or its answers wrong",
     State.RECOVERING: "it is being restarted",
     State.HELD: "it is paused, asleep or held by an operator",
     State.FAILED: "the supervisor has given up",
@@ -54,6 +54,11 @@ def public_status(status: TargetStatus, target: Target) -> TargetStatus:
         next=status.next,  # made of the ids of remedies and hooks
         outage=outage
         and Outage(outage.cause, outage.verdict, _named(outage.cause, policy), outage.since),
+        warnings=tuple(
+            replace(each, summary=rule.summary)
+            for each in status.warnings
+            if (rule := policy.warnings.get(each.id))
+        ),
         advice=tuple(each for each in status.advice if each in advice),
         hold=status.hold,  # given through the private socket
         starting_since=status.starting_since,

@@ -50,6 +50,7 @@ _GAUGES = {
         "The length of the outage so far, by its first incident; absent while there is none."
     ),
     "restart_budget_remaining": "Relaunches left before the supervisor gives up.",
+    "warning": "1 while the target has this warning.",
     "remedy_active": "1 while a remedy is in effect.",
     "probe_available": "1 if the probe worked when last tried; absent until it has been tried.",
 }
@@ -59,6 +60,8 @@ _COUNTERS = {
     "restarts": "Relaunches of the server.",
     "shm_warnings": "Shared-memory warnings in the server's log.",
     "canaries": "Canary requests.",
+    "client_requests": "Requests that vLLM has finished, without the supervisor's own.",
+    "client_tokens": "Prompt and generated tokens, without those of the supervisor's requests.",
     "controls": "Requests of operators.",
     "hook_runs": "Runs of the policy's hooks.",
 }
@@ -177,6 +180,8 @@ def _status_samples(reading: Reading) -> Iterator[Sample]:
         labels: dict[str, object] = {"cause": outage.cause, "verdict": outage.verdict}
         yield "outage_duration_seconds", labels, age(outage.since)
     yield "restart_budget_remaining", {}, status.restarts_left or 0
+    for warning in reading.policy.warnings:
+        yield "warning", {"warning": warning}, any(each.id == warning for each in status.warnings)
     for remedy in reading.policy.remedies:
         yield "remedy_active", {"remedy": remedy}, remedy in status.remedies
     for name, probe in status.probes.items():
@@ -192,6 +197,9 @@ def _counted_samples(counters: Counters, policy: Policy) -> Iterator[Sample]:
     yield "shm_warnings", {}, counters.shm_warnings
     for reply in Reply:
         yield "canaries", {"reply": reply}, counters.canaries[reply]
+    if counters.client_requests is not None:
+        yield "client_requests", {}, counters.client_requests
+        yield "client_tokens", {}, counters.client_tokens
     for control in Control:
         yield "controls", {"control": control}, counters.controls[control]
     for hook, result in product(policy.hooks, HookResult):

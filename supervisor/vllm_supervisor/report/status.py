@@ -48,7 +48,11 @@ def _headline(target: Record, now: float, colour: bool) -> str:
         at = coming["at"]
         when = "" if at is None else f" in {duration(at - now)}" if at - now >= 1 else " now"
         what += f"; {coming['step']}{when}"
-    shade = _COLOURS[target["state"]] if colour else None
+    shade: Colour | None = _COLOURS[target["state"]]
+    if warnings := [each["id"] for each in target.get("warnings", ())]:  # 0.1.0 sends none
+        what += f"; warning: {', '.join(warnings)}"
+        shade = Colour.YELLOW if target["state"] == State.SERVING else shade
+    shade = shade if colour else None
     return f"{coloured(printable(state), shade)}: {printable(what)}"
 
 
@@ -62,13 +66,14 @@ def _facts(target: Record, now: float) -> list[tuple[str, str | None]]:
         f"{name} (on probation)" if name in target["on_probation"] else name
         for name in target["remedies"]
     ]
-    probes = target["probes"].items()
+    probes, warnings = target["probes"].items(), target.get("warnings", ())
     problems = [f"{name}: {probe['problem']}" for name, probe in probes if probe["problem"]]
     return [
         ("mode", "observing: it is judged, but never acted on" if target["observing"] else None),
         ("group", _group(target)),
         ("outage", outage and _outage(outage, now)),
         ("seen", outage and outage["reason"]),
+        *(("warning", f"{each['id']}: {each['summary']}") for each in warnings),
         *(("advice", advice) for advice in target["advice"]),
         ("hold", hold and _hold(hold, target["ready"])),
         ("phase", target["phase"] and target["phase"] + _for(target["phase_since"], now)),

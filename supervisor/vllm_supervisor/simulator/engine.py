@@ -9,9 +9,11 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 
+from vllm_supervisor.simulator.faults import Damage, Spoiled
 from vllm_supervisor.simulator.worker import Network, Nodes, Worker, become, log, worker_main
 
 VERSION = os.environ.get("SIMULATED_VERSION", "0.32.0")
@@ -23,10 +25,20 @@ _ending = threading.RLock()  # so that a worker killed at shutdown is not report
 class StepReport:
     """Sent after each step only, so that a hang leaves the last values standing."""
 
-    finished: tuple[int, ...]
-    tokens: int
-    running: int
-    waiting: int
+    finished: tuple[int, ...] = ()
+    running: int = 0
+    waiting: int = 0
+    prompt_tokens: int = 0
+    tokens: int = 0
+    latencies: tuple[float, ...] = ()  # since each request's last token
+    output: Spoiled | None = None
+
+
+@dataclass
+class Request:
+    prompt_tokens: int
+    tokens_left: int
+    token_at: float | None = None
 
 
 class WorkerFailed(Exception):
@@ -60,16 +72,17 @@ class Executor:
         threading.Thread(target=self._monitor_workers, daemon=True).start()
         self.dequeue()
 
-    def step(self) -> None:
+    def step(self) -> list[Damage]:
         if self._own:
-            self._own.execute_model()
+            return [self._own.execute_model()]
         for worker in self._workers:
             worker.send(True)
-        self.dequeue(int(os.environ.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "300")))
+        return self.dequeue(int(os.environ.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "300")))
 
-    def dequeue(self, timeout: float = math.inf) -> None:
+    def dequeue(self, timeout: float = math.inf) -> list[Damage]:
         interval = int(os.environ.get("VLLM_RINGBUFFER_WARNING_INTERVAL", "60"))
         pending, deadline = list(self._workers), time.monotonic() + timeout
+        results = []
         while pending:
             if not wait(pending, min(interval, deadline - time.monotonic())):
                 if time.monotonic() >= deadline:
@@ -80,10 +93,13 @@ class Executor:
                 try:
                     if (reply := worker.recv()) == "failed":
                         self._fail_to_start(pending)
-                    if reply:
+                    if isinstance(reply, Damage):
+                        results.append(reply)
+                    elif reply:
                         raise WorkerFailed(f"Worker failed with error '{reply}'")
                 except (EOFError, OSError):
                     threading.Event().wait()  # the monitor reports it
+        return results
 
     def _fail_to_start(self, others: list[Connection]) -> None:
         for worker in others:  # vLLM, too, gives them a moment to end by themselves
@@ -151,22 +167,30 @@ def engine_main(
 
 
 def _run_busy_loop(executor: Executor, slots: int, frontend: Connection) -> None:
-    requests: dict[int, int] = {}  # id -> tokens still to make
-    paused = False
+    requests: dict[int, Request] = {}
+    paused, stranded = False, 0
     while True:
         while paused or not requests or frontend.poll():
             match _process_input_queue(frontend):
-                case "add", int(request), int(tokens):
-                    requests[request] = tokens
+                case "add", int(number), Request() as request:
+                    requests[number] = request
                 case "pause", bool(paused):
                     log(f"setting pause state to {'PAUSED_ALL' if paused else 'UNPAUSED'}")
-        executor.step()
-        batch = list(requests)[:slots]
-        requests |= {request: requests[request] - 1 for request in batch}
-        requests = {request: left for request, left in requests.items() if left > 0}
-        finished = tuple(request for request in batch if request not in requests)
+        results, now = executor.step(), time.monotonic()
+        batch = dict(islice(requests.items(), slots))
+        prompt_tokens = sum(each.prompt_tokens for each in batch.values() if each.token_at is None)
+        latencies = tuple(now - each.token_at for each in batch.values() if each.token_at)
+        for request in batch.values():
+            request.tokens_left, request.token_at = request.tokens_left - 1, now
+        finished = tuple(number for number, each in batch.items() if each.tokens_left <= 0)
+        strands = any(result.strands_requests for result in results)
+        stranded += (len(batch) - len(finished)) * strands
+        for number in batch if strands else finished:
+            del requests[number]
         running = min(len(requests), slots)
-        frontend.send(StepReport(finished, len(batch), running, len(requests) - running))
+        output = next((result.output for result in results if result.output), None)
+        gauges = running + stranded, len(requests) - running
+        frontend.send(StepReport(finished, *gauges, prompt_tokens, len(batch), latencies, output))
 
 
 def _process_input_queue(frontend: Connection) -> object:

@@ -27,17 +27,30 @@ while True:
     time.sleep(0.01)
 """
 Moment = Literal["init", "load", "warm-up", "first-request", "step"]
+Spoiled = Literal["nan", "garbage", "error"]  # what becomes of every later answer
 
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["spin", "sleep", "freeze", "raise", "compile"]
+    kind: Literal["spin", "sleep", "freeze", "raise", "compile", "slow", "stuck"] | Spoiled
     at: Moment
     rank: int | None = 1  # global; None for every rank
-    seconds: float = 0  # of compiling
+    seconds: float = 0  # of compiling, or that each step is slower by
     unless: str = ""  # what cures it: NAME=VALUE, words of the command line, or both with " and "
     token: str = ""  # strikes only when this file exists, and removes it
     message: str = "the kernel returned an invalid result"  # to raise
+
+
+@dataclass
+class Damage:
+    """What faults have left behind in this process."""
+
+    output: Spoiled | None = None
+    delay: float = 0
+    strands_requests: bool = False  # those in the next step never get another token
+
+
+damage = Damage()
 
 
 def encode(*faults: Fault) -> dict[str, str]:
@@ -75,6 +88,12 @@ def _strike(fault: Fault) -> None:
             os.kill(os.getpid(), signal.SIGSTOP)
         case "raise":
             raise RuntimeError(fault.message)
+        case "nan" | "garbage" | "error":
+            damage.output = fault.kind
+        case "slow":
+            damage.delay = fault.seconds
+        case "stuck":
+            damage.strands_requests = True
         case "compile":
             with suppress(subprocess.TimeoutExpired):
                 subprocess.run([sys.executable, "-c", _NINJA], timeout=fault.seconds, check=True)

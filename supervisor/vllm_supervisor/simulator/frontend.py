@@ -9,12 +9,15 @@ import sys
 import threading
 import time
 from argparse import Namespace
+from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
 from typing import Any
 
-from vllm_supervisor.simulator.engine import SPAWN, VERSION, StepReport, engine_main
+from vllm_supervisor.simulator import model
+from vllm_supervisor.simulator.engine import SPAWN, VERSION, Request, StepReport, engine_main
+from vllm_supervisor.simulator.faults import Spoiled
 from vllm_supervisor.simulator.worker import Nodes, log
 
 
@@ -24,7 +27,8 @@ class EngineDead(Exception):
 
 class EngineClient:
     def __init__(self, index: int, args: Namespace, nodes: Nodes, ended: threading.Event) -> None:
-        self.index, self.tokens, self.last = index, 0, StepReport((), 0, 0, 0)
+        self.index, self.last = index, StepReport()
+        self.totals: dict[str, float] = dict.fromkeys(_totals_of(self.last), 0)
         self.is_dead = False
         self._ended, self._ids, self._lock = ended, itertools.count(), threading.Lock()
         self._waiting: dict[int, threading.Event] = {}
@@ -42,21 +46,22 @@ class EngineClient:
         with self._lock:
             self._pipe.send(message)
 
-    def generate(self, tokens: int) -> None:
+    def generate(self, prompt: str, tokens: int) -> Spoiled | None:
         request = next(self._ids)
         done = self._waiting[request] = threading.Event()
         with suppress(OSError):  # the reader finds the engine gone, too
-            self.send("add", request, tokens)
+            self.send("add", request, Request(len(model.tokenize(prompt)), tokens))
         if not self.is_dead:
             done.wait()
         if request in self._waiting:
             raise EngineDead
+        return self.last.output
 
     def _receive(self) -> None:
         with suppress(EOFError, OSError):
             while True:
                 self.last = self._pipe.recv()
-                self.tokens += self.last.tokens
+                self.totals = {n: self.totals[n] + v for n, v in _totals_of(self.last).items()}
                 for request in self.last.finished:
                     self._waiting.pop(request).set()
         log("vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.", "ERROR")
@@ -73,6 +78,7 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self, args: Namespace, engines: list[EngineClient]) -> None:
         self.args, self.engines, self.paused = args, engines, False
+        self.replies = Counter[tuple[str, int]]()  # to POST requests, by path and class of status
         self.address_family = socket.AF_UNIX if args.uds else socket.AF_INET
         super().__init__(args.uds or (args.host, args.port), Handler)
         if args.ssl_certfile:
@@ -98,13 +104,19 @@ class Handler(BaseHTTPRequestHandler):
                 status, answer = self._route(self.path.partition("?")[0], json.loads(body or "{}"))
             except EngineDead:
                 status, answer = 500, {"error": "EngineCore encountered an issue."}
-        content = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
-        print(f'INFO:     127.0.0.1:0 - "{self.command} {self.path} HTTP/1.1" {status}', flush=True)
+        try:
+            content = answer if isinstance(answer, str) else json.dumps(answer, allow_nan=False)
+        except ValueError as error:
+            status, content = 400, json.dumps({"error": {"message": str(error)}})
+        if self.command == "POST" and status != 404:
+            self.server.replies[self.path.partition("?")[0], status // 100] += 1
+        peer = f"127.0.0.1:{self.client_address[1] if self.client_address else 0}"
+        print(f'INFO:     {peer} - "{self.command} {self.path} HTTP/1.1" {status}', flush=True)
         with suppress(OSError):
             self.send_response(status)
-            self.send_header("Content-Length", str(len(content)))
+            self.send_header("Content-Length", str(len(content.encode())))
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(content.encode())
 
     do_POST = do_GET
 
@@ -114,22 +126,20 @@ class Handler(BaseHTTPRequestHandler):
     def _route(self, path: str, body: dict[str, Any]) -> tuple[int, Any]:
         server, args = self.server, self.server.args
         developing = os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
-        engine = server.engines[int(self.headers.get("X-data-parallel-rank", 0))]
         match path:
             case "/health":
                 return 503 if any(each.is_dead for each in server.engines) else 200, ""
             case "/version":
                 return 200, {"version": VERSION}
             case "/metrics":
-                return 200, "" if args.disable_log_stats else "".join(map(_series, server.engines))
+                engines = [] if args.disable_log_stats else server.engines
+                return 200, "".join([*map(_series, engines), *_reply_series(server)])
             case "/v1/models":
                 return 200, {"data": [{"id": args.model}]}
             case "/v1/completions" if args.runner != "pooling":
-                engine.generate(tokens := body.get("max_tokens", 16))
-                return 200, {"choices": [{"text": " token" * tokens}]}
+                return self._infer(str(body.get("prompt")), body.get("max_tokens", 16), body)
             case "/v1/embeddings" if args.runner == "pooling":
-                engine.generate(1)
-                return 200, {"data": [{"embedding": [0.5]}]}
+                return self._infer(str(body.get("input")), 1, body)
             case "/pause" | "/resume" | "/sleep" | "/wake_up" if developing:
                 server.paused = path in ("/pause", "/sleep")
                 for each in server.engines:
@@ -139,10 +149,40 @@ class Handler(BaseHTTPRequestHandler):
                 return 200, {"is_paused": server.paused}
         return 404, {"detail": "Not Found"}
 
+    def _infer(self, prompt: str, tokens: int, body: dict[str, Any]) -> tuple[int, Any]:
+        engine = self.server.engines[int(self.headers.get("X-data-parallel-rank", 0))]
+        if (spoiled := engine.generate(prompt, tokens)) == "error":
+            return 500, {"error": {"message": "Internal server error"}}
+        usage = {"total_tokens": len(model.tokenize(prompt)) + tokens}
+        if self.server.args.runner == "pooling":
+            return 200, {"data": [{"embedding": model.embed(prompt, spoiled)}], "usage": usage}
+        choice = model.complete(prompt, tokens, spoiled, with_logprobs=bool(body.get("logprobs")))
+        return 200, {"choices": [choice], "usage": usage}
+
+
+def _totals_of(step: StepReport) -> dict[str, float]:
+    """Return what a step adds to each of vLLM's counters."""
+    return {
+        "prompt_tokens_total": step.prompt_tokens,
+        "generation_tokens_total": step.tokens,
+        "request_success_total": len(step.finished) * (step.output != "error"),
+        "iteration_tokens_total_count": 1,
+        "iteration_tokens_total_sum": step.prompt_tokens + step.tokens,
+        "inter_token_latency_seconds_count": len(step.latencies),
+        "inter_token_latency_seconds_sum": sum(step.latencies),
+    }
+
+
+def _reply_series(server: Server) -> list[str]:
+    return [
+        f'http_requests_total{{handler="{path}",method="POST",status="{status}xx"}} {count}\n'
+        for (path, status), count in list(server.replies.items())
+    ]
+
 
 def _series(engine: EngineClient) -> str:
     values = {
-        "generation_tokens_total": engine.tokens,
+        **engine.totals,
         "num_requests_running": engine.last.running,
         "num_requests_waiting": engine.last.waiting,
     }

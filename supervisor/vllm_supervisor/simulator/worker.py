@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 from multiprocessing.synchronize import Barrier
@@ -124,11 +124,13 @@ class Worker:
         faults.reached("warm-up", self._rank)
         self.all_reduce()
 
-    def execute_model(self) -> None:
+    def execute_model(self) -> faults.Damage:
         first, self._first = self._first, False
         faults.reached("first-request" if first else "step", self._rank)
-        time.sleep(STEP_SECONDS)
+        time.sleep(STEP_SECONDS + faults.damage.delay)
         self.all_reduce()
+        result, faults.damage.strands_requests = replace(faults.damage), False
+        return result
 
     def all_reduce(self) -> None:
         self._peers.wait()
@@ -154,14 +156,14 @@ def worker_main(rank: int, peers: Barrier | Network, engine: Connection, queue_n
         if network and rank == 0:
             network.pass_on_step()
         try:
-            worker.execute_model()
+            result = worker.execute_model()
         except RuntimeError as error:  # like vLLM's, it stays alive and sends no reply
             log(f"WorkerProc hit an exception.\n{traceback.format_exc()}", "ERROR")
             if rank == 0 and str(error) == PEER_LOST:
                 engine.send(PEER_LOST)
         else:
             if not remote:
-                engine.send(None)
+                engine.send(result)
     log("Parent process exited, terminating worker")
     queue.close()
 

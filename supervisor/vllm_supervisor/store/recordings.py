@@ -16,13 +16,14 @@ from pydantic import TypeAdapter
 
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.history import History
-from vllm_supervisor.model.incident import Checkpoint, Entry, Recording, SetUp, Unkept
+from vllm_supervisor.model.incident import CanarySent, Checkpoint, Entry, Recording, SetUp, Unkept
 from vllm_supervisor.model.launch import MASK
 from vllm_supervisor.model.states import UsageError
 
-FORMAT = 1
+FORMAT = 2
 # An entry is stored under the name of its class, but these keep the names that they first had.
-_TAGS = {kind: kind.__name__ for kind in (Checkpoint, Unkept, *get_args(seen.Event))} | {
+_CLASSES = (Checkpoint, Unkept, CanarySent, *get_args(seen.Event))
+_TAGS = {kind: kind.__name__ for kind in _CLASSES} | {
     seen.Discovered: "Found",
     seen.StoppedExternally: "Left",
     seen.EarlierOutput: "Recalled",

@@ -13,11 +13,13 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import ProcessSample
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-_LISTEN = b"0A"
+_LISTEN, _ESTABLISHED = b"0A", b"01"  # states of TCP sockets
+_CONNECTED = b"03"  # a state of Unix sockets
 _STATUS = {"R": "running", "D": "disk-sleep", "T": "stopped", "t": "traced", "Z": "exiting"}
 
 
@@ -132,19 +134,37 @@ def listening_hosts(port: int, pid: int) -> dict[int, str]:
 
 def unix_sockets(path: str, pid: int) -> set[int]:
     """Return the inodes of the sockets bound to this path in the process's network."""
-    rows = (line.split(maxsplit=7) for line in _read(f"{pid}/net/unix").splitlines())
-    return {int(row[6]) for row in rows if row[7:] == [os.fsencode(path)]}
+    return {int(row[6]) for row in _unix_rows(path, pid)}
+
+
+def connections_to(endpoint: Endpoint, pid: int) -> tuple[set[int], dict[int, int]]:
+    """Return the inodes of the sockets that listen there, and each connection's remote port."""
+    if endpoint.unix_socket:
+        rows = _unix_rows(endpoint.unix_socket, pid)
+        clients = {int(row[6]): int(row[6]) for row in rows if row[5] == _CONNECTED}
+        return {int(row[6]) for row in rows} - clients.keys(), clients
+    rows = _tcp_rows(endpoint.port, str(pid))
+    clients = {int(row[9]): int(row[2][-4:], 16) for row in rows if row[3] == _ESTABLISHED}
+    return {int(row[9]) for row in rows if row[3] == _LISTEN}, clients
 
 
 def sockets_of(pid: int) -> set[int]:
     """Return the inodes of the sockets that the process has open."""
-    inodes = set()
+    inodes, folder = set(), f"/proc/{pid}/fd/"
     with suppress(OSError):
-        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-            with suppress(OSError):  # it has been closed since
-                if found := re.fullmatch(r"socket:\[(\d+)\]", str(descriptor.readlink())):
-                    inodes.add(int(found[1]))
+        for descriptor in os.listdir(folder):  # noqa: PTH208 - faster
+            try:
+                link = os.readlink(folder + descriptor)  # noqa: PTH115
+            except OSError:  # it has been closed since
+                continue
+            if link.startswith("socket:["):
+                inodes.add(int(link[8:-1]))
     return inodes
+
+
+def _unix_rows(path: str, pid: int) -> list[list[bytes]]:
+    rows = (line.split(maxsplit=7) for line in _read(f"{pid}/net/unix").splitlines())
+    return [row for row in rows if row[7:] == [os.fsencode(path)]]
 
 
 def _tcp_rows(port: int, process: str) -> list[list[bytes]]:

@@ -1,46 +1,95 @@
-"""Read each engine's progress from vLLM's /metrics."""
+"""Read each engine's progress and speed, and the API server's replies, from vLLM's /metrics."""
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import islice
+from math import prod
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from vllm_supervisor.model.observations import EngineMetrics
+from vllm_supervisor.model.observations import EngineMetrics, Replies
 from vllm_supervisor.policy.grammar import Metrics
 
 MAX_ENGINES = 1024
-_MOST_SERIES = 10 * MAX_ENGINES
+_MOST_SERIES = 32 * MAX_ENGINES
 _LARGEST = 1e30  # so that no sum overflows
 _WANTED_LABELS = {(None, None), ("awake", None), (None, "deferred")}  # sleep state, and reason
+_UNFINISHED = ("abort", "error")
 _LONGEST_LINE = 8192  # bytes; no series that is read comes near it
 
 
 def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
     """Return the metrics of each engine that reports tokens. Malformed lines are skipped."""
     values: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for line in islice(_lines_of(names).finditer(f"\n{text}"), _MOST_SERIES):
-        if not (sample := _sample(line[1])):
-            continue
-        engine = sample.labels.get("engine", "0")  # V0 has one engine and no label
+    for sample in _samples(text, names):
+        labels, engine = sample.labels, sample.labels.get("engine", "0")  # V0 has no such label
         if not engine.isdecimal() or len(engine) > 4 or int(engine) >= MAX_ENGINES:
             continue
-        if (sample.labels.get("sleep_state"), sample.labels.get("reason")) in _WANTED_LABELS:
+        if sample.name in names.cache_config:
+            values[int(engine)][sample.name] = _cache_tokens(labels)
+        elif labels.get("finished_reason") in _UNFINISHED:
+            continue
+        elif (labels.get("sleep_state"), labels.get("reason")) in _WANTED_LABELS:
             values[int(engine)][sample.name] += sample.value
     return {
-        engine: EngineMetrics(
-            tokens=sum(found.get(name, 0) for name in names.tokens),
-            cache_usage=max((found.get(name, 0) for name in names.cache_usage), default=0),
-            requests=sum(found.get(name, 0) for name in names.requests),
-            asleep=found.get(names.sleep_state) == 0,
-            running=next((found[name] for name in names.running if name in found), None),
-            deferred=sum(found.get(name, 0) for name in names.waiting_by_reason),
-        )
+        engine: _engine_metrics(found, names)
         for engine, found in values.items()
         if any(name in found for name in names.tokens)
     }
+
+
+def parse_replies(text: str, names: Metrics) -> Replies | None:
+    """Return how the API server has answered POST requests, or None if it does not count that."""
+    by_class, updates, errors = defaultdict[str, float](float), 0.0, 0.0
+    for name, labels, value, *_ in _samples(text, names):
+        if name in names.replies:
+            by_class[labels.get("status", "")[:1]] += value * (labels.get("method") == "POST")
+            updates += value * (labels.get("handler") in names.weight_routes)
+        elif name in names.finished and labels.get("finished_reason") == "error":
+            errors += value
+    if not by_class:
+        return None
+    # A stream has its status 200 before it fails, so then only the engine counts the error.
+    in_streams = max(errors - by_class["5"], 0)
+    return Replies(by_class["2"] - in_streams, by_class["5"] + in_streams, updates)
+
+
+def _engine_metrics(found: Mapping[str, float], names: Metrics) -> EngineMetrics:
+    def total(series: Iterable[str], suffix: str = "") -> float:
+        return sum(found.get(name + suffix, 0) for name in series)
+
+    latency = [name for name in names.latency if found.get(f"{name}_count")][:1]
+    return EngineMetrics(
+        tokens=total(names.tokens),
+        cache_usage=max((found.get(name, 0) for name in names.cache_usage), default=0),
+        requests=total(names.requests),
+        asleep=found.get(names.sleep_state) == 0,
+        running=next((found[name] for name in names.running if name in found), None),
+        deferred=total(names.waiting_by_reason),
+        cache_tokens=total(names.cache_config),
+        finished=total(names.finished),
+        steps=total(names.steps, "_count"),
+        step_tokens=total(names.steps, "_sum"),
+        latencies=total(latency, "_count"),
+        latency_seconds=total(latency, "_sum"),
+        preemptions=total(names.preemptions),
+        drafted=total(names.drafted),
+        accepted=total(names.accepted),
+    )
+
+
+def _cache_tokens(labels: Mapping[str, str]) -> float:
+    sizes = [labels.get(name, "") for name in ("num_gpu_blocks", "block_size")]
+    return prod(map(int, sizes)) if all(s.isdecimal() and len(s) < 12 for s in sizes) else 0
+
+
+@lru_cache(1)  # both parsers read each text
+def _samples(text: str, names: Metrics) -> list[Sample]:
+    lines = islice(_lines_of(names).finditer(f"\n{text}"), _MOST_SERIES)
+    return [sample for line in lines if (sample := _sample(line[1]))]
 
 
 class SeriesFilter:
@@ -68,13 +117,15 @@ class SeriesFilter:
 
 @lru_cache(16)
 def _lines_of(names: Metrics) -> re.Pattern[str]:
-    requests = (*names.requests, *names.running, *names.waiting_by_reason)
-    wanted = (*names.tokens, *names.cache_usage, *requests, names.sleep_state)
+    series = dict(names) | {"sleep_state": [names.sleep_state], "weight_routes": []}
+    for histogram in ("steps", "latency"):
+        series[histogram] = [name + end for name in series[histogram] for end in ("_sum", "_count")]
+    wanted = [name for each in series.values() for name in each]
     either = "|".join(map(re.escape, wanted))
-    return re.compile(rf"\n((?:{either})[{{ ][^\r\n]{{1,1000}}+)(?![^\r\n])")
+    return re.compile(rf"\n((?:{either})[{{ ][^\r\n]{{1,4000}}+)(?![^\r\n])")
 
 
-@lru_cache(1024)  # the parser is slow, and gauges mostly repeat
+@lru_cache(4096)  # the parser is slow, and gauges mostly repeat
 def _sample(line: str) -> Sample | None:
     try:
         sample = next(iter(text_string_to_metric_families(line))).samples[0]

@@ -27,7 +27,7 @@ MOMENTS = [
     ("recovered", 1, 0.005),
 ]
 HASTY = """
-probes: {interval: 0.05s, canary_after: 0.05s}
+probes: {interval: 0.05s, canary_after: 0.05s, idle_canary_every: 0.05s}
 hangs: {engine-stopped: {when: {engine_stopped_for: 0.1s}}}
 """
 

@@ -10,7 +10,7 @@ import pytest
 from tests.e2e.faults.rig import MIB, Supervised, planted
 
 HASTY = """
-probes: {interval: 0.02s, canary_after: 0.02s}
+probes: {interval: 0.02s, canary_after: 0.02s, idle_canary_every: 0.02s}
 hangs: {engine-stopped: {when: {engine_stopped_for: 0.02s}}}
 recovery: {budget: {restarts: 1000, window: 1s}}
 stop: {failed_grace: 0s}

@@ -16,7 +16,7 @@ from vllm_supervisor.simulator.faults import Fault, encode
 POLICY = """
 version: 1
 hangs: {rank-stopped: {when: {rank_stopped_for: 0.5s}}}
-probes: {interval: 0.5s, canary_after: 1s}
+probes: {interval: 0.5s, canary_after: 1s, idle_canary_every: 1s}
 recovery: {backoff: {first: 0s}}
 stop: {grace: 2s, failed_grace: 0.2s}
 """

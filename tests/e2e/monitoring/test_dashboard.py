@@ -31,7 +31,7 @@ SLOW = "qwen2.5"  # Grafana escapes the dot, which only a pattern then matches
 # Only a stopped rank brings a verdict, however slow the machine is.
 POLICY = """
 version: 1
-probes: {{interval: 0.2s, canary_after: 0.3s, stacks_after: 1h}}
+probes: {{interval: 0.2s, canary_after: 0.3s, idle_canary_every: 0.3s, stacks_after: 1h}}
 hangs:
   rank-stopped: {{when: {{rank_stopped_for: {verdict_after}}}}}
   silent-rank: null

@@ -15,7 +15,7 @@ KEY = "sk-real-7f3a9c1e"
 # Canaries go out between scrapes and give up soon, so that an overload makes them time out.
 POLICY = """
 version: 1
-probes: {canary_after: 0.5s, canary_timeout: 3s}
+probes: {canary_after: 0.5s, idle_canary_every: 0.5s, canary_timeout: 3s}
 doubts: {stalled: {when: {unexplained_for: 5s}}}
 hangs: {engine-stall: {when: {unexplained_for: 8s}}}
 """

@@ -1,0 +1,210 @@
+"""Tell a right answer from a wrong one, by comparing it with the same launch's earlier answer.
+
+A baseline is taken only from answers that make sense by themselves, so a server that is broken from
+its first second cannot become the standard. Nothing is compared exactly, because a GPU's results
+vary with the batch.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from vllm_supervisor.model.history import Baseline
+from vllm_supervisor.model.observations import Answer, CanaryReturned
+from vllm_supervisor.policy.grammar import Check
+from vllm_supervisor.policy.schema import Answers, Policy
+
+_LEAST_TOKENS = 2  # the first comes from the prefill, and only the later ones from decoding
+_ONLY_NAN = "no prompts get sure enough answers from this model, so only NaN is caught"
+_NEW_WEIGHTS = "the weights may have changed, and there are no new known answers yet"
+
+
+@dataclass(frozen=True)
+class Streak:
+    """Bad results in a row. Its length is from the first to the last, so waiting adds nothing."""
+
+    first_at: float
+    last_at: float
+    detail: str
+
+    @property
+    def seconds(self) -> float:
+        return self.last_at - self.first_at
+
+
+def extend(streak: Streak | None, at: float, detail: str) -> Streak:
+    return Streak(streak.first_at if streak else at, at, detail)
+
+
+@dataclass
+class EngineAnswers:
+    """How one engine has answered the prompts."""
+
+    check: str | None = None  # the id of the policy's check that fits, while it can be used
+    has_worked: bool = False  # the server has accepted that check
+    is_refused: bool = False  # it has turned it down, and never accepted it
+    latest: dict[str, Answer] = field(default_factory=dict)  # by prompt, the oldest first
+    wants_all: bool = True  # the next check asks every prompt: at first, and to confirm
+    wrong: Streak | None = None  # of checks in which enough prompts were wrong
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.check is not None and self.wants_all
+
+
+@dataclass
+class KnownAnswers:
+    """What this launch should answer. All engines are held to the same baseline."""
+
+    baseline: Baseline | None = None
+    is_inherited: bool = True  # it is from an earlier start, and may be another model's
+    follows_wrong_output: bool = False  # this start is to cure a wrong output
+    is_harmful: bool = False  # earlier starts have failed at their first check
+    weights_changed_at: float | None = None  # until there is a baseline again
+
+    def prompts_for(self, engine: EngineAnswers, policy: Policy) -> tuple[str, ...]:
+        """Choose the next check's prompts: all, or else the one that was asked longest ago."""
+        if not (check := policy.http.checks.get(engine.check or "")):
+            return ()
+        known = self.baseline.answers if self.baseline else check.prompts
+        in_turn = [name for name in engine.latest if name in known and name in check.prompts]
+        return tuple(check.prompts if engine.wants_all or not in_turn else in_turn[:1])
+
+    def forget(self, engines: Iterable[EngineAnswers], at: float) -> None:
+        """The weights may have changed, so the right answers have to be measured again."""
+        self.baseline, self.weights_changed_at = None, at
+        for engine in engines:
+            engine.latest, engine.wants_all, engine.wrong = {}, True, None
+
+    def note(
+        self,
+        engine: EngineAnswers,
+        canary: CanaryReturned,
+        version: str | None,
+        policy: Policy,
+        at: float,
+    ) -> str | None:
+        """Take in an answered canary. Return why the answers cannot be fully checked, if so."""
+        check, problem = policy.http.checks.get(canary.check or ""), canary.unchecked
+        engine.is_refused |= bool(check and problem and not engine.has_worked)
+        engine.check = None if engine.is_refused or self.is_harmful or not check else canary.check
+        if self.is_harmful:
+            problem = "the server has twice failed during its first check; `reset` tries again"
+        if problem or not check:
+            engine.wants_all, engine.wrong = False, None
+            return problem or "the policy has no check that fits this model"
+
+        answers = {name: a for name, a in canary.answers.items() if name in check.prompts}
+        if not answers:
+            return None
+        engine.has_worked = True
+        engine.latest = {n: a for n, a in engine.latest.items() if n not in answers} | answers
+        self._update_baseline(check, engine.latest, canary, version, policy.answers)
+        changed_at = self.weights_changed_at
+        if changed_at is not None and at - changed_at < policy.probes.longest_wait:
+            # Between waking and loading, or halfway through an update, even NaN is no fault.
+            engine.wants_all = False
+            return _NEW_WEIGHTS
+        self._judge(engine, check, answers, policy.answers, at)
+        return None if self.baseline else _ONLY_NAN
+
+    def _update_baseline(
+        self,
+        check: Check,
+        latest: Mapping[str, Answer],
+        canary: CanaryReturned,
+        version: str | None,
+        rule: Answers,
+    ) -> None:
+        key, old = f"{canary.canary}:{check.digest}", self.baseline
+        if old and self.is_inherited:
+            # Where the files are out of sight, any restart may have loaded another model.
+            is_same = old.model == canary.model if canary.model else self.follows_wrong_output
+            old = old if is_same else None
+        self.baseline, self.is_inherited = old if old and old.key == key else None, False
+        if self.baseline and self.baseline.version == version:
+            return
+        # A new vLLM may differ for good reasons, as long as its answers still make sense.
+        if len(sure := sure_answers(check, latest, rule)) >= rule.confirm_with:
+            self.baseline = Baseline(key, canary.model, version, sure)
+            self.weights_changed_at = None
+
+    def _judge(
+        self,
+        engine: EngineAnswers,
+        check: Check,
+        answers: Mapping[str, Answer],
+        rule: Answers,
+        at: float,
+    ) -> None:
+        known = self.baseline.answers if self.baseline else {}
+        faults = [f for n in answers if (f := fault_in(n, answers[n], known, check, rule))]
+        if len(faults) >= rule.confirm_with:
+            detail = f"{len(faults)} of {len(answers)} prompts are answered wrongly: {faults[0]}"
+            engine.wants_all, engine.wrong = True, extend(engine.wrong, at, detail)
+        else:
+            engine.wants_all, engine.wrong = bool(faults) and not engine.wants_all, None
+
+
+def sure_answers(check: Check, answers: Mapping[str, Answer], rule: Answers) -> dict[str, Answer]:
+    """Return the answers that make sense, and that a GPU's variation cannot change."""
+    finite = {name: a for name, a in answers.items() if a.is_finite and name in check.prompts}
+    if any(answer.vector for answer in finite.values()):
+        is_complete = len(finite) == len(check.prompts)
+        return finite if is_complete and _groups_lie_apart(check, finite, rule) else {}
+    forced = {n: _forced_part(a, check.prompts[n].continues, rule) for n, a in finite.items()}
+    return {name: a for name, a in forced.items() if len(a.tokens) >= _LEAST_TOKENS}
+
+
+def fault_in(
+    prompt: str, answer: Answer, known: Mapping[str, Answer], check: Check, rule: Answers
+) -> str | None:
+    """Say what is wrong with an answer. None if it is right, or if there is no telling."""
+    if not answer.is_finite:
+        return f"`{prompt}` gets NaN"
+    if not (expected := known.get(prompt)):
+        return None
+    if expected.vector:
+        moved = _distance(answer, expected) / _nearest(prompt, known, check, in_group=False)
+        unlike = f"`{prompt}` gets a result that is unlike its earlier one"
+        return unlike if moved > rule.drift else None
+    for place, token in enumerate(expected.tokens):
+        logprobs = answer.logprobs[place] if place < len(answer.logprobs) else {}
+        if logprobs.get(token, -math.inf) < expected.logprobs[place][token] - rule.tolerance:
+            return f"`{prompt}` is continued with {answer.text!r} in place of {expected.text!r}"
+        if answer.tokens[place] != token:
+            break  # a close call, and what follows continues another text
+    return None
+
+
+def _forced_part(answer: Answer, continues: str, rule: Answers) -> Answer:
+    """Keep the first tokens of a right continuation, for as long as each was far ahead."""
+    text, count = "".join(answer.text.split()), 0  # tokenizers differ about spaces
+    if text and "".join(continues.split()).startswith(text):
+        for token, logprobs in zip(answer.tokens, answer.logprobs, strict=True):
+            rivals = (value for other, value in logprobs.items() if other != token)
+            if logprobs[token] - max(rivals, default=-math.inf) < rule.least_margin:
+                break
+            count += 1
+    return Answer(answer.text, answer.tokens[:count], answer.logprobs[:count])
+
+
+def _groups_lie_apart(check: Check, answers: Mapping[str, Answer], rule: Answers) -> bool:
+    """Whether each result is nearest to one of its own group, and well away from the others."""
+    for prompt in answers:
+        own, other = (_nearest(prompt, answers, check, in_group=each) for each in (True, False))
+        if not max(own, rule.least_distance) < other < math.inf:
+            return False
+    return True
+
+
+def _nearest(prompt: str, answers: Mapping[str, Answer], check: Check, *, in_group: bool) -> float:
+    """Return the distance to the nearest other result that is, or is not, in the same group."""
+    group = check.prompts[prompt].group
+    others = (n for n in answers if n != prompt and (check.prompts[n].group == group) == in_group)
+    return min((_distance(answers[prompt], answers[name]) for name in others), default=math.inf)
+
+
+def _distance(one: Answer, other: Answer) -> float:
+    same_size = len(one.vector) == len(other.vector)
+    return math.dist(one.vector, other.vector) if same_size else math.inf

@@ -1,0 +1,62 @@
+"""Read from the API server's process what its API does not show: connections and model files."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from vllm_supervisor.model.launch import Endpoint
+from vllm_supervisor.system import procfs
+from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.secrets import digest
+
+_MOST_SOCKETS = 4096
+
+
+class ClientConnections:
+    """Lists the connections that clients hold to one server. Nothing here can block.
+
+    The kernel's table of connections is slow to read on a large machine, so it is read only when
+    there is a new socket.
+    """
+
+    def __init__(self) -> None:
+        self._ports: dict[int, int | None] = {}  # by inode: the client's, or None for other sockets
+        self._listeners: set[int] = set()
+
+    def read(self, pids: Sequence[int], endpoint: Endpoint) -> tuple[int, ...] | None:
+        """Return a number for each connection, or None if these processes do not show them.
+
+        The number is the client's port. On a Unix socket, which has none, it is the inode.
+        """
+        sockets = {inode for pid in pids for inode in procfs.sockets_of(pid)}
+        if not sockets or len(sockets) > _MOST_SOCKETS:
+            return None
+        if not sockets <= self._ports.keys():
+            self._listeners, clients = procfs.connections_to(endpoint, pids[0])
+            self._ports = {inode: clients.get(inode) for inode in sockets}
+        if self._listeners.isdisjoint(sockets):
+            return None
+        return tuple(sorted(port for inode in sockets if (port := self._ports.get(inode))))
+
+
+def model_digest(pid: int, model: str, command: Command) -> str | None:
+    """Return a digest that changes when the model's files do, or None if they are not found.
+
+    `model` is a folder, a file or a name on the hub, as that process sees it. It may block.
+    """
+    env = command.env
+    cache = env.get("XDG_CACHE_HOME") or f"{env.get('HOME') or '/root'}/.cache"
+    home = env.get("HF_HOME") or f"{cache}/huggingface"
+    hub = command.value("--download-dir") or env.get("HF_HUB_CACHE") or f"{home}/hub"
+    for place in (model, f"{hub}/models--{model.replace('/', '--')}/refs"):
+        with suppress(OSError, ValueError):
+            path = procfs.path_of(pid, place)
+            files = sorted(path.iterdir()) if path.is_dir() else [path]
+            if marks := [_mark(file) for file in files]:
+                return digest(marks)
+    return None
+
+
+def _mark(file: Path) -> str:
+    found = file.stat()
+    return f"{file.name} {found.st_size} {found.st_mtime_ns}"

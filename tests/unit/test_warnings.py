@@ -1,0 +1,184 @@
+"""Slowness, stuck requests and a missing canary, and how seldom an idle server is asked."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from tests.answering import AnsweringWorld as World
+from vllm_supervisor.model.observations import Printed
+from vllm_supervisor.report.http import public_status
+
+
+def serving(clients=0, flags="", seconds=60, **settings):
+    world = World(flags, on_launch=lambda server: vars(server).update(settings)).serving()
+    world.server.clients(clients)
+    return world.run(seconds)
+
+
+def stayed_ready(world):
+    return not world.incidents and world.states.count("serving") == 1 and world.status.ready
+
+
+@pytest.mark.parametrize(("clients", "past"), [(0, 60), (8, 60), (8, 1)])
+def test_steps_that_take_two_seconds_longer_are_a_warning_until_they_recover(clients, past):
+    world = serving(clients, seconds=past)
+    world.server.step_seconds += 2
+    assert world.until(lambda: world.warnings) <= 180
+    (warning,) = world.run(200).status.warnings
+    assert (warning.id, "a step takes" in warning.summary) == ("slow", True)
+    assert "a step takes" not in public_status(world.status, world.target).warnings[0].summary
+    world.server.step_seconds -= 2
+    world.until(lambda: not world.warnings, 90)
+    assert [len(world.events(name)) for name in ("warning", "warning-cleared")] == [1, 1]
+    assert stayed_ready(world)
+
+
+def test_steps_that_grow_with_the_load_are_not_slow():
+    world, random = serving(per_request=0.004), Random(1)
+    for _ in range(12):
+        world.server.clients(random.choice([0, 1, 8, 256]))  # the last takes a second a step
+        world.run(random.choice([5, 30, 150]))
+    assert world.was_left_alone()
+
+
+def test_a_decline_is_not_learnt_as_the_usual_speed():
+    world = serving(8, seconds=240)
+    while not world.warnings:
+        world.server.step_seconds *= 1.2
+        assert world.run(30).server.step_seconds < 0.5
+
+
+def test_a_collapse_of_draft_acceptance_is_slow():
+    world = serving(8, acceptance=0.7)
+    world.server.acceptance = 0.4
+    assert world.run(150).was_left_alone()
+    world.server.acceptance = 0.02
+    world.until(lambda: world.warnings, 120)
+    assert "2% of draft tokens" in world.status.warnings[0].summary
+
+
+def test_a_request_without_tokens_is_a_warning_while_only_ours_get_any():
+    world = serving()
+    world.server.stuck = 1
+    assert 120 <= world.until(lambda: world.warnings) <= 135
+    assert world.warnings == ["stuck-request"]
+    world.server.stuck = 0
+    assert (world.run(5).warnings, stayed_ready(world)) == ([], True)
+
+
+def test_a_long_prefill_is_no_stuck_request():
+    world = serving(stuck=1, seconds=0)
+    engine = world.server.engines[0]
+
+    def prefill():
+        engine.metrics = replace(engine.metrics, cache_usage=engine.metrics.cache_usage + 0.01)
+
+    world.server.every(12, prefill)
+    assert world.run(280).was_left_alone()
+
+
+@pytest.mark.parametrize(("status", "warnings"), [(401, ["no-canary"]), (503, [])])
+def test_a_refused_canary_is_a_warning_under_traffic_too_but_not_for_a_full_queue(status, warnings):
+    world = serving(4)
+    world.server.fails_with = status
+    assert (world.run(100).warnings, stayed_ready(world)) == (warnings, True)
+    world.server.fails_with = None
+    assert world.run(30).warnings == []
+
+
+# A crawl.
+
+
+@pytest.mark.parametrize(("clients", "step"), [(5, 100), (5, 20), (200, 100)])
+def test_a_crawl_is_a_hang_and_neither_flaps_nor_lengthens_deadlines(clients, step):
+    world = serving(clients)
+    world.server.step_seconds = step
+    incident, seconds = world.verdict()
+    assert (incident.rule, incident.cause, seconds <= 280) == ("crawl", "engine-stall", True)
+    assert world.states[-3:] == ["serving", "suspect", "recovering"]
+    assert (world.states.count("suspect"), world.patience) == (1, None)
+
+
+def test_a_crawl_that_ends_leaves_no_patience_but_a_single_stall_does():
+    world = serving(5)
+    world.server.step_seconds = 50
+    world.run(160).server.step_seconds = 0.01
+    assert (world.run(10).status.ready, world.patience) == (True, None)
+    world.server.stall()
+    world.run(50).server.cure()
+    assert (world.run(10).status.ready, bool(world.patience)) == (True, True)
+
+
+def test_a_server_whose_steps_have_always_been_long_does_not_crawl():
+    world = World("", on_launch=lambda server: setattr(server, "step_seconds", 14)).serving()
+    world.server.clients(2)
+    world.server.step_seconds = 30
+    assert not world.run(900).incidents
+
+
+def test_slow_steps_of_a_long_prefill_are_no_crawl():
+    world = serving(1)
+    engine, world.server.step_seconds = world.server.engines[0], 20
+    advance = world.server.advance
+
+    def with_a_chunk_in_each_step():
+        before = engine.metrics
+        advance()
+        usage = before.cache_usage + 0.004 * (engine.metrics.steps - before.steps)
+        engine.metrics = replace(engine.metrics, cache_usage=usage, cache_tokens=2_000_000)
+
+    world.server.advance = with_a_chunk_in_each_step
+    assert (world.run(600).incidents, world.warnings) == ([], [])
+
+
+# A light touch.
+
+
+def most_in_a_minute(world, seconds=280):
+    posts = world.server.posts = []
+    world.run(seconds)
+    return max(sum(first <= at < first + 60 for at in posts) for first in posts)
+
+
+@pytest.mark.parametrize("flags", ["", "-dp 4", "--runner pooling", "--disable-log-stats"])
+def test_an_idle_server_gets_two_requests_a_minute(flags):
+    world = serving(flags=flags, seconds=0)
+    assert most_in_a_minute(world) == 2
+    assert all(world.now - engine.advanced_at < 130 for engine in world.status.engines)
+
+
+def test_neither_a_scraper_nor_a_health_check_passes_for_a_waiting_client():
+    world = serving()
+    server, line = world.server, 'INFO:     192.0.2.1:4000 - "GET /health HTTP/1.1" 200 OK'
+
+    def connect():  # a scraper's connection stays for 5 s of every 15
+        turn, second = divmod(int(world.now), 15)
+        server.connections = (4000, 5000 + turn) if second < 5 else (4000,)
+
+    server.every(1, connect)
+    server.every(3, lambda: world.feed(Printed((line,))))
+    assert most_in_a_minute(world) == 2
+
+
+@pytest.mark.parametrize("flags", ["", "-tp 2"])
+def test_a_waiting_client_gets_its_verdict_no_later_than_with_a_canary_every_5_s(flags):
+    def seconds_to_verdict(after, connections):
+        world = serving(flags=flags, seconds=after, connections=connections)
+        world.server.hang(1) if flags else world.server.stall()
+        world.server.connections = None if connections is None else (4000,)
+        return world.verdict()[1]
+
+    frequent, light = ([seconds_to_verdict(s, seen) for s in range(10, 16)] for seen in (None, ()))
+    assert max(light) <= max(frequent)
+
+
+def test_the_counters_of_clients_leave_out_our_own_requests():
+    world = serving(seconds=200)
+    counters, engine = world.target.counters, world.server.engines[0]
+    assert (counters.client_requests, counters.client_tokens) == (0, 0)
+    assert engine.metrics.finished > 10
+    world.server.clients(2)
+    world.run(50).server.clients(0)
+    world.run(60)
+    assert (counters.client_requests, counters.client_tokens) == (100, 10_000)

@@ -176,6 +176,13 @@ async def test_a_second_supervisor_is_refused_even_if_it_only_observes(tmp_path)
         assert not (pod.volume.folder / launcher.ORDER).exists()
 
 
+async def test_an_observer_that_cannot_write_its_order_names_the_volume(tmp_path):
+    volume = Volume(tmp_path)
+    (tmp_path / launcher.ORDER).with_suffix(".draft").mkdir()
+    with pytest.raises(UsageError, match=f"cannot write to {tmp_path}"):
+        SidecarRuntime(volume, policy, lambda: None, print, observing=True)
+
+
 async def test_a_new_launcher_s_command_is_told_before_a_relaunch_is_allowed(tmp_path):
     async with running(tmp_path, "echo old") as pod:
         await pod.heard(seen.Discovered)

@@ -66,9 +66,9 @@ def new_instance(
 
 def count_restart(target: Target, restart: Restart, now: float) -> Actions:
     """Count a relaunch, and spend budget on it if it is of that kind. A changed command applies."""
-    if target.next_launch:
-        yield from use_launch(target, target.next_launch, now)
+    if changed := target.next_launch:
         target.next_launch = None
+        yield from use_launch(target, changed, now)
     target.history = replace(target.history, restarts=target.history.restarts + 1)
     reason = RestartReason.OPERATOR if restart.by_operator else RestartReason.FAILURE
     target.counters.restarts[reason] += 1

@@ -76,10 +76,14 @@ class SidecarRuntime(SharedRuntime):
         self._problem: str | None = None
         self._blocking = BlockingCalls()
         self._observing, self._lock = observing, volume.claim()
-        if observing:
-            volume.write_order(StartOrder(None, defaults=DEFAULT_ENV))
-        else:  # any order there is an earlier supervisor's
-            volume.withdraw_order()
+        try:
+            if observing:
+                volume.write_order(StartOrder(None, defaults=DEFAULT_ENV))
+            else:  # any order there is an earlier supervisor's
+                volume.withdraw_order()
+        except OSError as error:
+            self._lock.close()
+            raise UsageError(f"cannot write to {volume.folder}: {error.strerror}") from None
 
     async def watch(self, report: Listener) -> None:
         try:

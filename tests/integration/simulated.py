@@ -21,7 +21,7 @@ stop: {unready_for: 0.3s, grace: 2s, failed_grace: 0.2s}
 
 def answers(port):
     status, text = request(port, "/v1/completions", {"max_tokens": 1})
-    return status == 200 and json.loads(text)["choices"] == [{"text": " token"}]
+    return status == 200 and json.loads(text)["choices"][0]["text"] == " token"
 
 
 def python(code):

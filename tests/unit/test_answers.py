@@ -133,6 +133,7 @@ def test_a_weight_update_starts_a_new_baseline(by, how):
     assert ("suspect" in world.states, problem(world)) == (False, None)
     world.server.spoil(None)
     assert world.verdict()[0].cause == "wrong-output"
+    assert len(world.serving().incidents) == 1  # a start loads the old weights, which is right
 
 
 def test_a_reset_forgets_the_known_answers():

@@ -48,7 +48,7 @@ def receive(target: Target, instance: Instance, finding: seen.Finding, now: floa
             (counters.client_requests or 0) + traffic.requests.total - requests
         )
         counters.client_tokens += traffic.tokens.total - tokens
-    if server.known.baseline is not target.history.baseline:
+    if server.known.has_loaded_weights and server.known.baseline is not target.history.baseline:
         target.history = replace(target.history, baseline=server.known.baseline)
     if isinstance(finding, seen.Printed):
         target.counters.shm_warnings += server.shm_warning_count - warnings

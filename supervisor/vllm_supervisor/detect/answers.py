@@ -61,6 +61,7 @@ class KnownAnswers:
     follows_wrong_output: bool = False  # this start is to cure a wrong output
     is_harmful: bool = False  # earlier starts have failed at their first check
     weights_changed_at: float | None = None  # until there is a baseline again
+    has_loaded_weights: bool = True  # as far as we know; the next start would load them too
 
     def prompts_for(self, engine: EngineAnswers, policy: Policy) -> tuple[str, ...]:
         """Choose the next check's prompts: all, or else the one that was asked longest ago."""
@@ -72,7 +73,7 @@ class KnownAnswers:
 
     def forget(self, engines: Iterable[EngineAnswers], at: float) -> None:
         """The weights may have changed, so the right answers have to be measured again."""
-        self.baseline, self.weights_changed_at = None, at
+        self.baseline, self.weights_changed_at, self.has_loaded_weights = None, at, False
         for engine in engines:
             engine.latest, engine.wants_all, engine.wrong = {}, True, None
 

@@ -4,14 +4,27 @@ import json
 import os
 import shutil
 import time
+from contextlib import contextmanager, suppress
+from http.client import HTTPException
 from pathlib import Path
+from threading import Event
 
 import psutil
 
-from tests.harness import Daemon, alive, as_script, cli, free_port, request, shm_files_of
+from tests.harness import (
+    Daemon,
+    alive,
+    as_script,
+    cli,
+    free_port,
+    in_background,
+    request,
+    shm_files_of,
+)
 from vllm_supervisor.simulator.faults import encode
 
 MODEL = "distilbert/distilgpt2"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLANT = Path(__file__).with_name("plant")
 SMALL = ("--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "100M")
 ENV = {
@@ -31,6 +44,29 @@ def vllm_command():
     return command
 
 
+@contextmanager
+def steady_traffic(server, clients=2):
+    """Clients that keep asking, whatever they get and also while the server restarts."""
+    path, body = "/v1/completions", {"prompt": "Once upon a time", "max_tokens": 16}
+    if "cross-encoder" in server.model:
+        path, body = "/v1/score", {"text_1": "Who?", "text_2": "Nobody."}
+    elif "sentence" in server.model:
+        path, body = "/v1/embeddings", {"input": "Once upon a time"}
+    ended = Event()
+
+    def ask():
+        while not ended.wait(0.2):
+            with suppress(OSError, HTTPException):
+                server.call(path, body | {"model": server.model}, timeout=60)
+
+    for _ in range(clients):
+        in_background(ask)
+    try:
+        yield
+    finally:
+        ended.set()
+
+
 class RealVllm(Daemon):
     def __init__(
         self,
@@ -45,7 +81,7 @@ class RealVllm(Daemon):
         port=None,
         in_script=False,
     ):
-        self.port = port or free_port()
+        self.port, self.model = port or free_port(), model
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         command = [vllm_command(), "serve", model, "--host", "127.0.0.1", "--port", self.port]
         command += ["--max-model-len", "256" if model != MODEL else "512"]

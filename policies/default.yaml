@@ -41,6 +41,7 @@ speed:
   least_delay: 50ms
   least_drafts: 200
   crawl_step: 15s # a step that takes this long would make the target suspect
+  crawl_prefill: 256
   crawl_share: 0.05
 
 # These show in `status`, the events and the metrics. They never cost readiness or a restart.
@@ -53,7 +54,7 @@ warnings:
     when: {request_stuck_for: 2m}
     without: {peers: 590s}
   no-canary:
-    summary: The supervisor's own request is not accepted, so a hang may go unnoticed
+    summary: The supervisor's own request is refused, so a failure may go unnoticed
     when: {no_canary_for: 1m}
 
 # A serving target that matches one of these, or any hang rule, is suspect and not ready.

@@ -88,7 +88,8 @@ class AnsweringServer(Server):
         steps = 4 if order.prompts else 2
         seconds = self.step_seconds + self.per_request * engine.requests
         is_mid_step = engine.requests and self._stepped_at != self.world.now
-        if engine.stalled or is_mid_step or age < self.queue_seconds + steps * seconds:
+        is_waiting = engine.stalled or is_mid_step or age < self.queue_seconds + steps * seconds
+        if is_waiting and self.fails_with != 401:
             timed_out = seen.CanaryReturned(order.engine, Reply.UNANSWERED)
             return timed_out if age >= order.timeout else None
         if self.fails_with:
@@ -106,7 +107,8 @@ class AnsweringServer(Server):
         if order.prompts and self.refuses_checks:
             return replace(answered, unchecked="/v1/completions answers 400 to the check")
         answers = {name: self._answer(order.engine, name) for name in order.prompts}
-        return replace(answered, answers=answers, model=self.files if answers else None)
+        digest = self.world.target.policy.http.checks[self.check].digest
+        return replace(answered, answers=answers, check_digest=digest, model=self.files)
 
     def _answer(self, engine, name):
         spoiled = self.spoiled[engine] if name in (self.spoils_only or [name]) else None

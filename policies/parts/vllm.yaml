@@ -244,9 +244,13 @@ metrics:
   drafted: ['vllm:spec_decode_num_draft_tokens_total']
   accepted: ['vllm:spec_decode_num_accepted_tokens_total']
   replies: [http_requests_total]
+  inference_routes: [
+    /v1/completions, /v1/chat/completions, /v1/responses, /v1/messages, /cohere/v2/chat,
+    /inference/v1/generate, /invocations, /v1/audio/transcriptions, /v1/audio/translations,
+    /v1/embeddings, /v2/embed, /pooling, /classify, /score, /v1/score, /rerank, /v1/rerank, /v2/rerank,
+  ]
   # After one of these the answers may differ for good reasons.
-  weight_routes:
-    [/collective_rpc, /start_weight_update, /update_weights, /finish_weight_update, /wake_up]
+  weight_routes: [/collective_rpc, /start_weight_update, /update_weights, /finish_weight_update]
 
 http:
   # Tried in order until the model accepts one.

@@ -5,6 +5,7 @@ import socket
 from contextlib import ExitStack
 
 import pytest
+from aiohttp import web
 
 from tests.harness import free_port
 from tests.integration.test_probes import ANSWER, POLICY, server  # noqa: F401 - a fixture
@@ -75,6 +76,15 @@ async def test_an_error_or_a_full_queue_is_no_wrong_answer(check, status, reply)
     assert (result.reply, result.answers) == (reply, {})
 
 
+async def test_prompts_that_overflow_a_short_queue_are_sent_again(check):
+    statuses = iter([200, 503, 200])
+
+    async def reply(_):
+        return web.json_response(completion(), status=next(statuses))
+
+    assert (await check(reply)).answers.keys() == {"letters", "fox"}
+
+
 async def test_random_weights_get_no_check(server):  # noqa: F811
     server.routes["/v1/completions"] = ANSWER
     sender = CanarySender(server.client, POLICY, command("vllm serve m --load-format dummy"))
@@ -135,4 +145,4 @@ http_requests_total{handler="/collective_rpc",method="POST",status="2xx"} 1.0
     engine = parse_metrics(text, POLICY.metrics)[0]
     assert (engine.cache_tokens, engine.finished) == (1600, 5)
     assert (engine.latencies, engine.latency_seconds) == (4, 0.5)
-    assert parse_replies(text, POLICY.metrics) == Replies(6, 3, 1)  # two streams have failed
+    assert parse_replies(text, POLICY.metrics) == Replies(7, 1, weight_updates=1, errors=3)

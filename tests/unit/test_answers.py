@@ -6,6 +6,7 @@ import pytest
 
 from tests.answering import AnsweringWorld as World
 from tests.timeline import policy
+from vllm_supervisor.control.launches import Reloaded
 from vllm_supervisor.detect.answers import fault_in, sure_answers
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import SendCanary
@@ -104,11 +105,11 @@ def test_a_model_without_sure_answers_is_never_killed_for_them_and_status_says_s
     assert world.verdict()[0].cause == "wrong-output"
 
 
-def test_a_server_that_refuses_the_check_is_asked_once():
+def test_a_server_that_refuses_the_check_is_not_asked_again_and_again():
     world = busy(seconds=120, on_launch=lambda server: setattr(server, "refuses_checks", True))
     assert world.was_left_alone()
     assert "400" in problem(world)
-    assert sum(isinstance(a, SendCanary) and bool(a.prompts) for a in world.actions) == 1
+    assert sum(isinstance(a, SendCanary) and bool(a.prompts) for a in world.actions) == 2
 
 
 def test_two_wrong_prompts_cost_no_readiness():
@@ -118,22 +119,70 @@ def test_two_wrong_prompts_cost_no_readiness():
     assert world.run(300).was_left_alone()
 
 
+def sleep(world):
+    world.server.paused = True
+    world.run(40).server.paused = False
+
+
 @pytest.mark.parametrize("how", ["nan", "garbage"])
-@pytest.mark.parametrize("by", ["route", "sleep"])
-def test_a_weight_update_starts_a_new_baseline(by, how):
+@pytest.mark.parametrize("update", [sleep, lambda world: world.server.update_weights()])
+def test_a_weight_update_starts_a_new_baseline_for_this_start_alone(update, how):
     world = busy(POOLING)
-    if by == "route":
-        world.server.update_weights()
-    else:
-        world.server.paused = True
-        world.run(40).server.paused = False
+    update(world)
     world.server.spoil(how)
-    world.run(200).server.spoil("garbage")  # the new weights
-    assert not world.run(150).incidents
-    assert ("suspect" in world.states, problem(world)) == (False, None)
-    world.server.spoil(None)
-    assert world.verdict()[0].cause == "wrong-output"
+    assert world.run(200).status.ready == (how != "nan")
+    world.server.spoil("garbage")  # the new weights, whose embeddings make sense but differ
+    world.run(100).feed(seen.ResetRequested())
+    assert (world.run(50).incidents, world.status.ready, problem(world)) == ([], True, None)
+    assert next(a for a in reversed(world.actions) if isinstance(a, SendCanary)).cache_salt
+    world.run(700).server.spoil(None)
+    world.verdict()
+    saved = world.recordings[-1]
+    assert replay(saved.recording, policy()).incident.cause == "wrong-output"
     assert len(world.serving().incidents) == 1  # a start loads the old weights, which is right
+
+
+def test_nonsense_after_waking_costs_readiness_at_once_and_a_restart_only_if_it_lasts():
+    world = busy()
+    sleep(world)
+    world.server.spoil("garbage")
+    assert (world.run(10).status.ready, "new weights" in world.status.reason) == (False, True)
+    incident, seconds = world.verdict()
+    assert (incident.cause, 880 <= seconds <= 920) == ("wrong-output", True)
+
+
+@pytest.mark.parametrize("after", [0, 20, 40])
+def test_a_reload_that_changes_the_prompts_measures_them_again(after):
+    world = busy(POOLING, 30 + after)
+    edited = """http: {checks: {embed: {prompts: {
+        cat: {body: '{"input": "Dogs bark all night."}'},
+        cat-again: {body: '{"input": "All night dogs bark loudly."}'}}}}}"""
+    world.feed(Reloaded(policy(edited)))
+    assert (world.run(200).was_left_alone(), problem(world)) == (True, None)
+
+
+def test_a_check_that_gets_an_error_is_tried_again_and_is_a_warning_once_it_has_worked():
+    world = World("", on_launch=lambda server: setattr(server, "refuses_checks", True)).serving()
+    world.server.refuses_checks = False
+    world.until(lambda: problem(world) is None, 700)
+    world.server.refuses_checks = True
+    assert (world.run(100).warnings, world.incidents) == (["no-canary"], [])
+
+
+def test_wrong_answers_that_can_no_longer_be_checked_do_not_cost_readiness_for_ever():
+    world = busy()
+    world.server.spoil("garbage")
+    world.until(lambda: not world.status.ready)
+    world.server.fails_with = 401
+    assert world.run(20).status.ready
+
+
+def test_an_observer_does_not_go_on_asking_every_two_seconds():
+    world = busy(observing=True)
+    world.server.spoil("garbage")
+    posts = world.run(100).server.posts = []
+    world.run(60)
+    assert (len(world.incidents), len(posts)) == (1, 18)
 
 
 def test_a_reset_forgets_the_known_answers():
@@ -159,12 +208,15 @@ def test_a_check_that_waits_in_a_queue_is_no_wrong_answer_and_still_gets_its_tur
     assert world.verdict()[0].cause == "wrong-output"
 
 
-def test_a_check_that_crashes_the_server_is_left_out_after_two_starts():
+@pytest.mark.parametrize("prompts", [6, 1], ids=["the first check", "a later one"])
+def test_a_check_that_crashes_the_server_is_left_out_after_two_starts(prompts):
     def on_launch(server):
-        canary = server._canary
-        server._canary = lambda order, age: seen.Exited(1) if order.prompts else canary(order, age)
+        usual = server._canary
+        server._canary = lambda o, age: (
+            seen.Exited(1) if len(o.prompts) == prompts else usual(o, age)
+        )
 
-    world = World("", on_launch=on_launch).serving().run(90)
+    world = World("", on_launch=on_launch).run(290)
     assert (len(world.incidents), world.status.ready) == (2, True)
     assert "twice failed" in problem(world)
 
@@ -213,7 +265,7 @@ def test_scores_are_judged_by_the_distance_between_relevant_and_irrelevant():
 @pytest.mark.parametrize("has_worked", [True, False])
 def test_errors_for_nearly_all_clients_and_for_us_are_a_verdict(has_worked):
     fails = None if has_worked else 500
-    world = busy(on_launch=lambda server: setattr(server, "fails_with", fails))
+    world = busy("", 30 * has_worked, on_launch=lambda server: setattr(server, "fails_with", fails))
     world.server.fails_with = world.server.client_status = 500
     world.until(lambda: not world.status.ready, 20)
     world.server.clients(0)  # their balancer has moved them
@@ -228,8 +280,15 @@ def test_the_bad_requests_of_the_only_client_are_no_verdict(status):
     assert world.run(200).was_left_alone()
 
 
-def test_a_canary_that_fails_while_clients_are_served_is_only_a_warning():
+def test_a_canary_that_has_never_fitted_does_not_make_a_verdict_of_a_client_s_errors():
+    world = busy(on_launch=lambda server: setattr(server, "fails_with", 500))
+    world.server.client_status = 500
+    assert not world.run(200).incidents
+
+
+@pytest.mark.parametrize("reply", [200, 0], ids=["replies", "long streams"])
+def test_a_canary_that_fails_while_clients_are_served_is_only_a_warning(reply):
     world = busy()
-    world.server.fails_with = 500
+    world.server.fails_with, world.server.client_status = 500, reply
     assert not world.run(200).incidents
     assert (world.warnings, world.states.count("serving")) == (["no-canary"], 1)

@@ -42,6 +42,12 @@ def test_steps_that_grow_with_the_load_are_not_slow():
     assert world.was_left_alone()
 
 
+def test_an_engine_may_step_as_slowly_as_its_busiest_peer():
+    world = serving(1, "-dp 2")
+    world.server.engines[0].requests, world.server.step_seconds = 256, 0.25
+    assert world.run(200).was_left_alone()
+
+
 def test_a_decline_is_not_learnt_as_the_usual_speed():
     world = serving(8, seconds=240)
     while not world.warnings:
@@ -110,6 +116,14 @@ def test_a_crawl_that_ends_leaves_no_patience_but_a_single_stall_does():
     assert (world.run(10).status.ready, bool(world.patience)) == (True, True)
 
 
+def test_a_crawl_ends_with_its_requests_if_no_canary_can_show_more():
+    world = serving(5)
+    world.server.fails_with, world.server.step_seconds = 401, 0.01
+    world.run(30).server.step_seconds = 20
+    world.run(45).server.clients(0)
+    assert (world.run(280).incidents, world.status.ready) == ([], True)
+
+
 def test_a_server_whose_steps_have_always_been_long_does_not_crawl():
     world = World("", on_launch=lambda server: setattr(server, "step_seconds", 14)).serving()
     world.server.clients(2)
@@ -118,7 +132,8 @@ def test_a_server_whose_steps_have_always_been_long_does_not_crawl():
 
 
 def test_slow_steps_of_a_long_prefill_are_no_crawl():
-    world = serving(1)
+    world = serving(200)  # a fast past makes no difference
+    world.server.clients(1)
     engine, world.server.step_seconds = world.server.engines[0], 20
     advance = world.server.advance
 
@@ -129,7 +144,7 @@ def test_slow_steps_of_a_long_prefill_are_no_crawl():
         engine.metrics = replace(engine.metrics, cache_usage=usage, cache_tokens=2_000_000)
 
     world.server.advance = with_a_chunk_in_each_step
-    assert (world.run(600).incidents, world.warnings) == ([], [])
+    assert not world.run(600).incidents
 
 
 # A light touch.
@@ -148,12 +163,13 @@ def test_an_idle_server_gets_two_requests_a_minute(flags):
     assert all(world.now - engine.advanced_at < 130 for engine in world.status.engines)
 
 
-def test_neither_a_scraper_nor_a_health_check_passes_for_a_waiting_client():
-    world = serving()
+@pytest.mark.parametrize("phase", [0, 1])
+def test_neither_a_scraper_nor_a_health_check_passes_for_a_waiting_client(phase):
+    world = serving(seconds=phase)
     server, line = world.server, 'INFO:     192.0.2.1:4000 - "GET /health HTTP/1.1" 200 OK'
 
     def connect():  # a scraper's connection stays for 5 s of every 15
-        turn, second = divmod(int(world.now), 15)
+        turn, second = divmod(int(world.now) + phase, 15)
         server.connections = (4000, 5000 + turn) if second < 5 else (4000,)
 
     server.every(1, connect)

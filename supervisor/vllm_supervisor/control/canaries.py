@@ -14,12 +14,16 @@ from vllm_supervisor.model.incident import CanarySent
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import State
 
+_CONFIRMING = 60  # seconds
+
 
 def send_canaries(instance: Instance, answered: str | None, now: float) -> Actions:
     """`answered` is the digest of the canary that this launch has answered before."""
     server, timing = instance.server, instance.server.policy.probes
-    waiting = server.traffic.waiting_since(now, timing.keep_alive)
+    waiting = server.traffic.waiting_since(server.scraped_at, timing.keep_alive)
     is_awaited = bool(waiting) or instance.health[0] is not State.SERVING
+    # Once weights change, what the prefix cache has of our prompts may be nonsense.
+    salt = None if server.known.weights_changed_at is None else f"vllm-supervisor-{now:.0f}"
     for place, (index, engine) in enumerate(sorted(server.engines.items())):
         is_free = now >= instance.probes_due_by.get(index, now)
         if not is_free or not _is_due(server, engine, is_awaited, now):
@@ -35,10 +39,11 @@ def send_canaries(instance: Instance, answered: str | None, now: float) -> Actio
         instance.probes_due_by[index] = now + timeout + timing.timeout
         pin = place if len(server.engines) > 1 else None
         # A crawling engine gets the smallest request, or our own prompt would pass for progress.
-        prompts = (
-            () if engine.pace.crawl else server.known.prompts_for(engine.answers, server.policy)
-        )
-        yield SendCanary(index, pin, timeout, answered, prompts)
+        is_plain = engine.pace.crawl is not None
+        prompts = () if is_plain else server.known.prompts_for(engine.answers, server.policy)
+        if prompts:
+            engine.answers.asked_at = engine.answers.asked_at or now
+        yield SendCanary(index, pin, timeout, answered, prompts, salt)
 
 
 def _is_due(server: ServerState, engine: EngineState, is_awaited: bool, now: float) -> bool:
@@ -47,7 +52,9 @@ def _is_due(server: ServerState, engine: EngineState, is_awaited: bool, now: flo
         return True
     since_last, quiet_for = now - returned_at, now - max(engine.advanced_at, returned_at)
     if engine.answers.is_undecided and engine.canary_reply in (Reply.ANSWERED, Reply.HELD):
-        return not engine.answers.wrong or since_last >= timing.interval
+        wrong = engine.answers.wrong  # for long only where we may not act, as under `--observe`
+        pause = timing.interval if wrong and wrong.seconds < _CONFIRMING else timing.check_every
+        return not wrong or since_last >= pause
     # Where something looks wrong, let the server show at once that it works all the same.
     if server.stopped_since or any(error.alarming for error in engine.errors):
         if quiet_for >= min(timing.canary_after, timing.interval / 2):

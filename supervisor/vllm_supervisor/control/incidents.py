@@ -6,6 +6,7 @@ from random import Random
 
 from vllm_supervisor.control.phases import Instance, Restart, Verdict
 from vllm_supervisor.control.target import Actions, Target
+from vllm_supervisor.detect.answers import EngineAnswers
 from vllm_supervisor.detect.processes import ServerProcess
 from vllm_supervisor.detect.stacks import model_thread, position_of
 from vllm_supervisor.detect.state import ServerState
@@ -44,7 +45,7 @@ def give_verdict(
     if diagnosis.cause not in target.policy.causes:  # a reload has removed it during a hold
         diagnosis = replace(diagnosis, cause=CoreCause.UNKNOWN.value, signature=None)
     diagnosis = _since_the_doubt(target, diagnosis, now)
-    _note_failed_check(target, diagnosis)
+    _note_failed_check(target, diagnosis, now)
     decision = decide(diagnosis, target.history, target.command, target.policy, now)
     record = _record_observed if target.observing else _record
     return (yield from record(target, diagnosis, decision, now))
@@ -153,19 +154,27 @@ def _record_observed(
     return Verdict(now, diagnosis, restart, before, (HookEvent.VERDICT,))
 
 
-def _note_failed_check(target: Target, diagnosis: Diagnosis) -> None:
-    """Count the starts that fail at their first check, as asking for logprobs can crash a server.
+def _note_failed_check(target: Target, diagnosis: Diagnosis, now: float) -> None:
+    """Count the starts that fail during a check, as asking for logprobs can crash a server.
 
     A start that fails within a minute without a check shows that the check was not to blame.
     """
-    instance, count = target.instance, target.history.failed_checks
-    if instance and instance.server.first_token_at is not None:
-        answers = [engine.answers for engine in instance.server.engines.values()]
-        if any(each.is_undecided and not each.has_worked for each in answers):
-            count += 1
-        elif not (instance.server.known.is_harmful and diagnosis.served_for > 60):
-            count = 0
-        target.history = replace(target.history, failed_checks=count)
+    server = target.instance.server if target.instance else None
+    if not server or server.first_token_at is None:
+        return
+    began_at = now - diagnosis.down_for
+
+    def is_suspect(answers: EngineAnswers) -> bool:
+        if answers.asked_at is None:
+            return False
+        # A check is out in every hang, so only the first check of a start can be blamed for one.
+        came_just_before = 0 <= began_at - answers.asked_at <= server.policy.probes.timeout
+        return (came_just_before and not diagnosis.rule) or not (answers.key or answers.refused)
+
+    if any(is_suspect(engine.answers) for engine in server.engines.values()):
+        target.history = replace(target.history, failed_checks=target.history.failed_checks + 1)
+    elif not server.known.is_harmful or diagnosis.served_for <= 60:
+        target.history = replace(target.history, failed_checks=0)
 
 
 def _since_the_doubt(target: Target, diagnosis: Diagnosis, now: float) -> Diagnosis:

@@ -53,7 +53,7 @@ def new_instance(
         nodes_in_sight=target.nodes,
     )
     server.use_flags(command)
-    server.known = known_answers(target)
+    server.known = _known_answers(target)
     target.history = replace(target.history, gave_up=None)
 
     launch, remedies = command.launch, list(target.history.remedy_names)
@@ -68,7 +68,7 @@ def new_instance(
     return Instance(launch, server, recorder, follows, (State.STARTING, began))
 
 
-def known_answers(target: Target) -> KnownAnswers:
+def _known_answers(target: Target) -> KnownAnswers:
     """Return what earlier starts of this launch have shown of its answers."""
     rules = (target.policy.hangs.get(incident.rule or "") for incident in target.outage)
     return KnownAnswers(

@@ -471,8 +471,9 @@ def _reset(target: Target, now: float) -> Actions:
     before, details = target.history, {"remedies": list(target.history.remedy_names)}
     target.requests.reset, target.history = False, reset_history(before)
     if server := target.server:
-        server.forget_answers(now)
-        server.known = launches.known_answers(target)
+        server.known.baseline, server.known.is_harmful = None, False
+        for engine in server.engines.values():
+            engine.answers.start_afresh()
     yield do.Announce("reset", "back to the launch as given, with a full budget", details=details)
     if requests.runs_as_given(target):
         return

@@ -48,7 +48,9 @@ def receive(target: Target, instance: Instance, finding: seen.Finding, now: floa
             (counters.client_requests or 0) + traffic.requests.total - requests
         )
         counters.client_tokens += traffic.tokens.total - tokens
-    if server.known.has_loaded_weights and server.known.baseline is not target.history.baseline:
+    # The next start loads the weights on disk, so answers from after an update are not stored.
+    is_as_loaded = server.known.weights_changed_at is None
+    if is_as_loaded and server.known.baseline is not target.history.baseline:
         target.history = replace(target.history, baseline=server.known.baseline)
     if isinstance(finding, seen.Printed):
         target.counters.shm_warnings += server.shm_warning_count - warnings
@@ -161,7 +163,9 @@ def cut_recording(target: Target, instance: Instance, now: float) -> None:
     at_rest = target.published.state in (State.SERVING, State.HELD)
     calm = at_rest and all(_is_calm(server, engine, now) for engine in server.engines.values())
     if calm or recorder.needs_cut:
-        recorder.cut(now, Checkpoint(target.history, server.line_count, server.paused, calm))
+        history = replace(target.history, baseline=server.known.baseline)
+        updates = server.traffic.weight_updates
+        recorder.cut(now, Checkpoint(history, server.line_count, server.paused, calm, updates))
 
 
 def _is_calm(server: ServerState, engine: EngineState, now: float) -> bool:

@@ -216,6 +216,9 @@ def _health(target: Target, instance: Instance, engines: Sequence[Facts]) -> tup
         return State.WARMING, explanation or plain
     if doubt:
         return State.SUSPECT, describe_doubt(server, doubt)
+    wrong = next((e.answers.wrong for e in server.engines.values() if e.answers.wrong), None)
+    if wrong and server.known.excuses_faults(wrong.last_at, server.policy):
+        return State.SUSPECT, f"it may be waiting for new weights; {server.clean(wrong.detail)}"
     if target.published.state is State.SUSPECT and _doubt_stands(target, server):
         return State.SUSPECT, target.published.reason
     if no_canary:

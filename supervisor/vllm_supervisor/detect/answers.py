@@ -16,7 +16,8 @@ from vllm_supervisor.policy.schema import Answers, Policy
 
 _LEAST_TOKENS = 2  # the first comes from the prefill, and only the later ones from decoding
 _ONLY_NAN = "no prompts get sure enough answers from this model, so only NaN is caught"
-_NEW_WEIGHTS = "the weights may have changed, and there are no new known answers yet"
+_HARMFUL = "the server has twice failed during a check; `reset` tries again"
+_RETRY_REFUSED = 600  # seconds
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,19 @@ class EngineAnswers:
     """How one engine has answered the prompts."""
 
     check: str | None = None  # the id of the policy's check that fits, while it can be used
-    has_worked: bool = False  # the server has accepted that check
-    is_refused: bool = False  # it has turned it down, and never accepted it
+    key: str | None = None  # of the requests and the model, once a check has been answered
     latest: dict[str, Answer] = field(default_factory=dict)  # by prompt, the oldest first
     wants_all: bool = True  # the next check asks every prompt: at first, and to confirm
+    asked_at: float | None = None  # while the last check has got no answers
     wrong: Streak | None = None  # of checks in which enough prompts were wrong
+    refused: Streak | None = None  # of checks that got an error, though the plain canary worked
 
     @property
     def is_undecided(self) -> bool:
         return self.check is not None and self.wants_all
+
+    def start_afresh(self) -> None:
+        self.latest, self.wants_all, self.wrong = {}, True, None
 
 
 @dataclass
@@ -59,9 +64,9 @@ class KnownAnswers:
     baseline: Baseline | None = None
     is_inherited: bool = True  # it is from an earlier start, and may be another model's
     follows_wrong_output: bool = False  # this start is to cure a wrong output
-    is_harmful: bool = False  # earlier starts have failed at their first check
-    weights_changed_at: float | None = None  # until there is a baseline again
-    has_loaded_weights: bool = True  # as far as we know; the next start would load them too
+    is_harmful: bool = False  # earlier starts have failed during a check
+    weights_changed_at: float | None = None  # when they last may have, as in a pause
+    awaits_new_answers: bool = False  # no answers have made sense since then
 
     def prompts_for(self, engine: EngineAnswers, policy: Policy) -> tuple[str, ...]:
         """Choose the next check's prompts: all, or else the one that was asked longest ago."""
@@ -71,64 +76,57 @@ class KnownAnswers:
         in_turn = [name for name in engine.latest if name in known and name in check.prompts]
         return tuple(check.prompts if engine.wants_all or not in_turn else in_turn[:1])
 
-    def forget(self, engines: Iterable[EngineAnswers], at: float) -> None:
-        """The weights may have changed, so the right answers have to be measured again."""
-        self.baseline, self.weights_changed_at, self.has_loaded_weights = None, at, False
+    def expect_new_weights(self, engines: Iterable[EngineAnswers], at: float) -> None:
+        self.weights_changed_at, self.awaits_new_answers = at, True
         for engine in engines:
-            engine.latest, engine.wants_all, engine.wrong = {}, True, None
+            engine.start_afresh()
+
+    def excuses_faults(self, at: float, policy: Policy) -> bool:
+        """Between waking and loading, or halfway through an update, even NaN is no failure."""
+        since = at - (self.weights_changed_at or 0)
+        return self.awaits_new_answers and since < policy.probes.longest_wait
 
     def note(
-        self,
-        engine: EngineAnswers,
-        canary: CanaryReturned,
-        version: str | None,
-        policy: Policy,
-        at: float,
+        self, engine: EngineAnswers, canary: CanaryReturned, policy: Policy, at: float
     ) -> str | None:
         """Take in an answered canary. Return why the answers cannot be fully checked, if so."""
-        check, problem = policy.http.checks.get(canary.check or ""), canary.unchecked
-        engine.is_refused |= bool(check and problem and not engine.has_worked)
-        engine.check = None if engine.is_refused or self.is_harmful or not check else canary.check
-        if self.is_harmful:
-            problem = "the server has twice failed during its first check; `reset` tries again"
-        if problem or not check:
-            engine.wants_all, engine.wrong = False, None
-            return problem or "the policy has no check that fits this model"
+        check, engine.check = policy.http.checks.get(canary.check or ""), None
+        if self.is_harmful or not check:
+            engine.wrong = None
+            return _HARMFUL if self.is_harmful else "the policy has no check that fits this model"
+        if canary.unchecked:
+            engine.refused, engine.wrong = extend(engine.refused, at, canary.unchecked), None
+            engine.wants_all &= not engine.refused.seconds  # one error may be chance
+        # A server that has never accepted the check is asked again only now and then.
+        refused = None if engine.key else engine.refused
+        if not refused or not refused.seconds or at - refused.last_at >= _RETRY_REFUSED:
+            engine.check = canary.check
 
         answers = {name: a for name, a in canary.answers.items() if name in check.prompts}
-        if not answers:
-            return None
-        engine.has_worked = True
+        if not answers or canary.check_digest != check.digest:  # a reload has come between
+            return canary.unchecked
+        if (key := f"{canary.canary}:{check.digest}") != engine.key:
+            engine.start_afresh()
+        engine.key, engine.asked_at, engine.refused = key, None, None
         engine.latest = {n: a for n, a in engine.latest.items() if n not in answers} | answers
-        self._update_baseline(check, engine.latest, canary, version, policy.answers)
-        changed_at = self.weights_changed_at
-        if changed_at is not None and at - changed_at < policy.probes.longest_wait:
-            # Between waking and loading, or halfway through an update, even NaN is no fault.
-            engine.wants_all = False
-            return _NEW_WEIGHTS
+        self._update_baseline(key, canary.model, check, engine.latest, policy.answers)
         self._judge(engine, check, answers, policy.answers, at)
         return None if self.baseline else _ONLY_NAN
 
     def _update_baseline(
-        self,
-        check: Check,
-        latest: Mapping[str, Answer],
-        canary: CanaryReturned,
-        version: str | None,
-        rule: Answers,
+        self, key: str, model: str | None, check: Check, latest: Mapping[str, Answer], rule: Answers
     ) -> None:
-        key, old = f"{canary.canary}:{check.digest}", self.baseline
-        if old and self.is_inherited:
-            # Where the files are out of sight, any restart may have loaded another model.
-            is_same = old.model == canary.model if canary.model else self.follows_wrong_output
+        old, is_first, self.is_inherited = self.baseline, self.is_inherited, False
+        if old and is_first:
+            # Where the files are out of sight, any start may have loaded another model.
+            is_same = old.model == model if old.model and model else self.follows_wrong_output
             old = old if is_same else None
-        self.baseline, self.is_inherited = old if old and old.key == key else None, False
-        if self.baseline and self.baseline.version == version:
-            return
-        # A new vLLM may differ for good reasons, as long as its answers still make sense.
-        if len(sure := sure_answers(check, latest, rule)) >= rule.confirm_with:
-            self.baseline = Baseline(key, canary.model, version, sure)
-            self.weights_changed_at = None
+        self.baseline = old if old and old.key == key else None
+        # A new start or new weights may differ for good reasons, as long as they make sense.
+        may_differ = self.awaits_new_answers or (is_first and not self.follows_wrong_output)
+        sure = sure_answers(check, latest, rule) if may_differ or not self.baseline else {}
+        if len(sure) >= rule.confirm_with:
+            self.baseline, self.awaits_new_answers = Baseline(key, model, sure), False
 
     def _judge(
         self,
@@ -144,7 +142,9 @@ class KnownAnswers:
             detail = f"{len(faults)} of {len(answers)} prompts are answered wrongly: {faults[0]}"
             engine.wants_all, engine.wrong = True, extend(engine.wrong, at, detail)
         else:
-            engine.wants_all, engine.wrong = bool(faults) and not engine.wants_all, None
+            has_asked_all = len(answers) == len(check.prompts)
+            engine.wants_all = (bool(faults) or engine.wants_all) and not has_asked_all
+            engine.wrong = None
 
 
 def sure_answers(check: Check, answers: Mapping[str, Answer], rule: Answers) -> dict[str, Answer]:

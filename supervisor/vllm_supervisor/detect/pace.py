@@ -1,6 +1,7 @@
 """Compare an engine's speed with its own past, to tell when it is slow and when it only crawls."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
@@ -32,6 +33,9 @@ class Period(NamedTuple):
         return self.step_seconds * max(1, tokens, cache)
 
 
+UNKNOWN_LOAD = Period(math.inf, 1, 0)
+
+
 @dataclass
 class Crawl:
     """Steps in a row that each came after a long wait that nothing explained."""
@@ -47,6 +51,7 @@ class Pace:
 
     slow: Streak | None = None
     crawl: Crawl | None = None
+    latest: Period | None = None
     has_crawled: bool = False  # for several steps, until the controller takes note
     best_rate: float = 0  # tokens a second
     excused_at: float = 0  # the last step, or the last time that a wait for one had a reason
@@ -67,15 +72,16 @@ class Pace:
         since, self.excused_at = max(waited_since, self.excused_at), at
         crawl = self.crawl or Crawl(since)
         crawl.steps, crawl.tokens = crawl.steps + 1, crawl.tokens + tokens
-        # A long prefill has slow steps too, but each of them gets through many tokens.
         is_trickle = crawl.tokens < rule.crawl_share * self.best_rate * (at - crawl.since)
         self.crawl = crawl if is_trickle and at - since >= least_wait else None
         self.has_crawled |= bool(self.crawl and crawl.steps > 1)
 
-    def note_metrics(self, at: float, now: EngineMetrics, rule: Speed) -> None:
+    def note_metrics(
+        self, at: float, now: EngineMetrics, peers: Sequence[Period], rule: Speed
+    ) -> None:
         if self._opened is None or now.tokens < self._opened[1].tokens:
             self._opened, self._peak_cache = (at, now), 0
-        began_at, then = self._opened
+        (began_at, then), earlier = self._opened, self.latest
         self._peak_cache = max(self._peak_cache, now.cache_usage)
         is_over = at - began_at >= rule.period or not self._past  # the first past is needed soon
         if now.latencies - then.latencies < _TRUSTED or at <= began_at or not is_over:
@@ -83,8 +89,11 @@ class Pace:
         self.best_rate = max(self.best_rate, (now.latencies - then.latencies) / (at - began_at))
         # A preempted request's wait counts as latency, and says nothing of the engine's speed.
         if now.preemptions == then.preemptions and now.steps > then.steps:
-            period = _period(then, now, at - began_at, self._peak_cache)
-            problem = self._compare_steps(period, rule) or self._compare_drafts(then, now, rule)
+            self.latest = period = _period(then, now, at - began_at, self._peak_cache)
+            others = [peer for peer in peers if peer is not earlier]
+            problem = self._compare_steps(period, others, rule) or self._compare_drafts(
+                then, now, rule
+            )
             if problem:
                 self.slow = extend(self.slow, at, problem)
             elif not self._was_slow or (self.slow and not self.slow.seconds):
@@ -92,10 +101,11 @@ class Pace:
             self._was_slow = bool(problem)
         self._opened, self._peak_cache = (at, now), now.cache_usage
 
-    def _compare_steps(self, period: Period, rule: Speed) -> str | None:
+    def _compare_steps(self, period: Period, peers: list[Period], rule: Speed) -> str | None:
         """Describe the period if it is slow. Otherwise it becomes part of the past."""
         pasts = [each for each in self._past.values() if len(each) >= _TRUSTED]
-        limits = (median(p.scaled_to(period) for p in e) for e in pasts or self._past.values())
+        heaviest = Period(*map(max, zip(period, *peers, strict=True)))
+        limits = (median(p.scaled_to(heaviest) for p in e) for e in pasts or self._past.values())
         usual, seconds = min(limits, default=math.inf), period.step_seconds
         if seconds > max(rule.slower_by * usual, usual + rule.least_delay):
             return f"a step takes {seconds:.2f} s, and took at most {usual:.2f} s at such a load"

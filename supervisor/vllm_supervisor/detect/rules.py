@@ -206,12 +206,14 @@ def _true_since(server: ServerState, engine: EngineState) -> dict[str, float | N
 
 def _streaks(server: ServerState, engine: EngineState, until: float) -> dict[str, Streak]:
     """Return the facts that can be true of an engine while it makes tokens."""
+    is_excused = server.known.excuses_faults(until, server.policy)
     streaks = {
         "canary_failing_for": engine.failing,
-        "wrong_output_for": engine.answers.wrong,
+        "wrong_output_for": None if is_excused else engine.answers.wrong,
         "slow_for": engine.pace.slow,
     }
-    if refused := engine.refused:  # it is asked seldom, and stays refused in between
+    lost_check = engine.answers.refused if engine.answers.key else None
+    if refused := engine.refused or lost_check:  # it is asked seldom, and stays refused in between
         streaks["no_canary_for"] = replace(refused, last_at=until)
     if crawl := engine.pace.crawl:
         detail = f"{crawl.tokens:.0f} tokens in all, after {engine.pace.best_rate:.0f} a second"

@@ -259,8 +259,8 @@ class ServerState:
             engine.failing = None
             engine.pace.excuse(at)
 
-    def forget_answers(self, at: float) -> None:
-        self.known.forget((engine.answers for engine in self.engines.values()), at)
+    def expect_new_weights(self, at: float) -> None:
+        self.known.expect_new_weights((engine.answers for engine in self.engines.values()), at)
 
     def use_flags(self, command: Command) -> None:
         """Adopt a command: the launch's own at first, then vLLM's if it runs behind a script."""
@@ -278,7 +278,7 @@ class ServerState:
         self.awaited = self.awaited if paused else None
         if paused != self.paused:
             self.paused = paused
-            self.forget_answers(at)  # trainers pause a server to update its weights
+            self.expect_new_weights(at)  # trainers pause a server to update its weights
             self.restart_clocks(at)
 
     def note_oom_kills(self, at: float, count: int | None) -> None:

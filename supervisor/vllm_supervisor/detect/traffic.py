@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from vllm_supervisor.model.observations import CanaryReturned, EngineMetrics, Replies
 
 _MEMORY = 60  # seconds for which clients' replies count
-_ENOUGH_REPLIES, _LEAST_FAILURES = 10, 3
+_ENOUGH_REPLIES = 3
+_LATELY = 10  # seconds
 _POLL = re.compile(r':(\d{1,5}) - "(?:GET|HEAD) ')  # the peer's port in uvicorn's access log
 
 
@@ -33,6 +34,7 @@ class Traffic:
     requests: _Share = field(default_factory=_Share)
     tokens: _Share = field(default_factory=_Share)
     served_at: float = 0  # when a client's request last advanced, or got its reply
+    has_succeeded: bool = False  # some client's request, ever
     weight_updates: float = 0
     # When each open connection was first seen, by the client's port. None if they cannot be seen.
     connections: dict[int, float] | None = None
@@ -60,19 +62,26 @@ class Traffic:
         """Keep the replies since the last scrape, unless some of them may be to our canaries."""
         then, self._counted = self._counted, now
         if then and now and not has_ours and now != then:
-            new = Replies(max(now.succeeded - then.succeeded, 0), max(now.failed - then.failed, 0))
-            self._replies.append((at, new))
-            self.served_at = at
+            failed = max(now.failed - then.failed, 0)
+            in_streams = max(now.errors - then.errors - failed, 0)
+            new = Replies(max(now.succeeded - then.succeeded - in_streams, 0), failed + in_streams)
+            if new != Replies():
+                self._replies.append((at, new))
+                self.served_at = at
+                self.has_succeeded |= new.succeeded > 0
         while self._replies and at - self._replies[0][0] > _MEMORY:
             self._replies.popleft()
 
     def mostly_fails(self, share: float) -> bool:
         """Whether this share of the clients' recent requests got a server error."""
         succeeded, failed = self._latest_replies()
-        return failed >= _LEAST_FAILURES and failed >= share * (failed + succeeded)
+        return failed >= _ENOUGH_REPLIES and failed >= share * (failed + succeeded)
 
-    def is_served(self, share: float) -> bool:
-        return self._latest_replies()[0] > 0 and not self.mostly_fails(share)
+    def is_served(self, now: float, share: float) -> bool:
+        """Whether clients get replies, or else tokens and no errors, as in long streams."""
+        succeeded, failed = self._latest_replies()
+        has_tokens = now - self.served_at <= _LATELY and not failed
+        return has_tokens or (succeeded > 0 and not self.mostly_fails(share))
 
     def _latest_replies(self) -> tuple[float, float]:
         """Count back only as far as a share needs, or earlier successes would hide a failure."""

@@ -1,5 +1,6 @@
 """Apply the results of the probes to the `ServerState`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from http import HTTPStatus
@@ -7,7 +8,7 @@ from http import HTTPStatus
 from vllm_supervisor.detect.engine import COUNTER_LAG, EngineState
 from vllm_supervisor.detect.errors import note_companion_line
 from vllm_supervisor.detect.output import read_earlier_output, read_lines
-from vllm_supervisor.detect.pace import prefilled
+from vllm_supervisor.detect.pace import UNKNOWN_LOAD, prefilled
 from vllm_supervisor.detect.processes import Clues, signs_of_work
 from vllm_supervisor.detect.stacks import position_of
 from vllm_supervisor.detect.state import ServerState
@@ -237,19 +238,29 @@ def _note_traffic(server: ServerState, at: float, scrape: seen.Scraped) -> None:
     traffic.note_replies(at, scrape.replies, has_ours=has_ours)
     if scrape.replies and scrape.replies.weight_updates != traffic.weight_updates:
         traffic.weight_updates = scrape.replies.weight_updates
-        server.forget_answers(at)
+        server.known.baseline = None
+        server.expect_new_weights(at)
 
 
 def _note_pace(server: ServerState, engine: EngineState, at: float, after: EngineMetrics) -> None:
     """Call it before the engine takes in these metrics."""
     pace, rule = engine.pace, server.policy.speed
-    pace.note_metrics(at, after, rule)
+    # Expert-parallel engines step together, so each takes as long as the one with the most load.
+    peers = [each.pace.latest for each in server.engines.values() if each.pace.latest]
+    pace.note_metrics(
+        at, after, [UNKNOWN_LOAD] if server.topology.has_outside_peers else peers, rule
+    )
     before, waits = engine.metrics or after, (engine.asked_at, engine.busy_since)
     if tokens := max(after.tokens - before.tokens, 0) + prefilled(before, after):
         since = min((each for each in waits if each is not None), default=at)
-        pace.note_step(at, since, tokens, rule, max(rule.crawl_step, server.least_patience))
-    if pace.crawl and pace.crawl.steps == 1 and not after.requests:
-        pace.crawl = None  # one stall that has cleared
+        # A long prefill has slow steps too, but each of them gets through many tokens.
+        is_prefill = tokens > rule.crawl_prefill + 2 * after.requests
+        least_wait = math.inf if is_prefill else max(rule.crawl_step, server.least_patience)
+        pace.note_step(at, since, tokens, rule, least_wait)
+    # Once the requests are gone, only the next canary can show that a crawl goes on.
+    has_canary = engine.canary_reply in (Reply.ANSWERED, Reply.UNANSWERED)
+    if pace.crawl and not after.requests and (pace.crawl.steps == 1 or not has_canary):
+        pace.crawl = None
 
 
 def _note_pause(server: ServerState, at: float, check: seen.PauseChecked) -> None:
@@ -288,9 +299,11 @@ def _note_canary(server: ServerState, at: float, canary: seen.CanaryReturned) ->
     canary = _in_context(server, engine, at, canary)
     is_current = (engine.canary_sent_at or at) >= (server.known.weights_changed_at or 0)
     if canary.reply is Reply.ANSWERED and is_current:
-        problem = server.known.note(engine.answers, canary, server.version, server.policy, at)
+        problem = server.known.note(engine.answers, canary, server.policy, at)
         if problem or canary.answers:
             _note_probe(server, Probe.ANSWERS, problem)
+    elif canary.reply is Reply.UNAVAILABLE and canary.status not in OVERLOADED:
+        engine.answers.wrong = None  # no check could confirm it or clear it
     # Pooling models and old versions ignore which engine a request asks for. So with several
     # engines, only the metrics prove which one answered.
     sure = len(server.engines) == 1 or not engine.metrics_fresh
@@ -310,14 +323,16 @@ def _in_context(
     if canary.has_worked and _is_hidden_failure(server, engine, at, canary):
         return replace(canary, reply=Reply.FAILED)
     is_server_error = status >= HTTPStatus.INTERNAL_SERVER_ERROR and status not in OVERLOADED
-    # Once the server is unready its clients leave, so their errors need not go on.
-    has_company = traffic.mostly_fails(share) or (engine.failing and not traffic.is_served(share))
-    if canary.reply is Reply.UNAVAILABLE and is_server_error and has_company:
+    # Once the server is unready its clients leave, so their errors need not go on. But if it has
+    # served one, then a canary that has never worked is known not to fit.
+    has_company = (traffic.mostly_fails(share) or engine.failing) and not traffic.has_succeeded
+    is_unfit = status == HTTPStatus.NOT_IMPLEMENTED
+    if canary.reply is Reply.UNAVAILABLE and is_server_error and has_company and not is_unfit:
         detail = f"it answers {status}, to nearly all clients too"
         return replace(canary, reply=Reply.FAILED, detail=detail)
     # While another engine takes the canary, the clients' successes may all be that engine's.
     others = (e for e in server.engines.values() if e is not engine)
-    is_ours_alone = traffic.is_served(share) and all(e.failing or e.refused for e in others)
+    is_ours_alone = traffic.is_served(at, share) and all(e.failing or e.refused for e in others)
     if canary.reply is Reply.FAILED and status >= HTTPStatus.BAD_REQUEST and is_ours_alone:
         detail = f"{canary.detail}, while clients are served"
         return replace(canary, reply=Reply.UNAVAILABLE, detail=detail)

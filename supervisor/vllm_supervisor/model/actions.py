@@ -80,6 +80,7 @@ class SendCanary:
     timeout: float
     answered: str | None = None  # the digest of the canary that this launch has answered before
     prompts: tuple[str, ...] = ()  # to send in its place, so that the answers can be checked
+    cache_salt: str | None = None  # keeps those prompts from what earlier weights have cached
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,6 @@ class Baseline:
 
     key: str  # digests of the requests and of the model's name
     model: str | None  # a digest of its files
-    version: str | None  # of vLLM
     answers: Mapping[str, Answer]  # by prompt
 
 
@@ -134,7 +133,7 @@ class History:
     failing_since: float | None = None  # since when launches in a row have failed with `last_cause`
     canary: str | None = None  # a digest of the canary request that this launch has answered
     baseline: Baseline | None = None
-    failed_checks: int = 0  # starts in a row that failed during their first check of answers
+    failed_checks: int = 0  # starts in a row that failed during a check of answers
 
     @property
     def remedy_names(self) -> tuple[str, ...]:

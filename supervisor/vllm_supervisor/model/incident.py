@@ -80,6 +80,7 @@ class Checkpoint:
     line_count: int = 0
     held: bool = False
     calm: bool = True  # nothing was amiss, so no evidence lies in what was left out
+    weight_updates: float = 0
 
 
 @dataclass(frozen=True)

@@ -264,11 +264,12 @@ class EngineMetrics:
 
 @dataclass(frozen=True)
 class Replies:
-    """The API server's counts of the POST requests that it has answered."""
+    """The API server's counts of its replies."""
 
     succeeded: float = 0
     failed: float = 0  # by the server's fault; a bad request counts as neither
     weight_updates: float = 0
+    errors: float = 0  # requests that failed in an engine; a stream has had its 200 by then
 
 
 class Reach(StrEnum):
@@ -323,6 +324,7 @@ class CanaryReturned:
     tokens: int | None = None  # likewise; None if the server has not said
     refusals: int = 0  # requests that were turned away
     check: str | None = None  # the id of the policy's check that fits this model
+    check_digest: str | None = None  # as it was sent
     answers: Mapping[str, Answer] = field(default_factory=dict)  # by prompt
     unchecked: str | None = None  # why the prompts that were asked for have no answers
     model: str | None = None  # a digest of the model's files, if they can be seen

@@ -61,6 +61,7 @@ def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
     target.ticked_at = None
     server.line_count, server.paused = checkpoint.line_count, checkpoint.held
     server.known.baseline = target.history.baseline
+    server.traffic.weight_updates = checkpoint.weight_updates
     for engine in server.engines.values():
         engine.canary_sent_at = None
     server.restart_clocks(at)

@@ -126,6 +126,7 @@ class Metrics(Section):
     drafted: OneOrMore[str] = ()
     accepted: OneOrMore[str] = ()
     replies: OneOrMore[str] = ()
+    inference_routes: OneOrMore[UrlPath] = ()
     weight_routes: OneOrMore[UrlPath] = ()
 
 

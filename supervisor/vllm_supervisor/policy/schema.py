@@ -109,6 +109,7 @@ class Speed(Section):
     least_delay: Duration = 0.05
     least_drafts: Count = 200
     crawl_step: Interval = 15
+    crawl_prefill: Count = 256
     crawl_share: Fraction = 0.05
 
 

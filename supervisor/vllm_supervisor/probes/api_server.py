@@ -48,15 +48,21 @@ def model_digest(pid: int, model: str, command: Command) -> str | None:
     cache = env.get("XDG_CACHE_HOME") or f"{env.get('HOME') or '/root'}/.cache"
     home = env.get("HF_HOME") or f"{cache}/huggingface"
     hub = command.value("--download-dir") or env.get("HF_HUB_CACHE") or f"{home}/hub"
-    for place in (model, f"{hub}/models--{model.replace('/', '--')}/refs"):
+    refs = f"{hub}/models--{model.replace('/', '--')}/refs"
+    for place, mark in ((model, _size_and_time), (refs, _commit)):
         with suppress(OSError, ValueError):
             path = procfs.path_of(pid, place)
-            files = sorted(path.iterdir()) if path.is_dir() else [path]
-            if marks := [_mark(file) for file in files]:
+            files = [path] if path.is_file() else sorted(path.iterdir())
+            if marks := [mark(file) for file in files]:
                 return digest(marks)
     return None
 
 
-def _mark(file: Path) -> str:
+def _commit(ref: Path) -> str:
+    """Not its time, as some versions of the hub's library rewrite it at every start."""
+    return ref.read_text() if ref.is_file() else ref.name
+
+
+def _size_and_time(file: Path) -> str:
     found = file.stat()
     return f"{file.name} {found.st_size} {found.st_mtime_ns}"

@@ -104,7 +104,8 @@ class CanarySender:
         checked = await self._ask_prompts(order, check, name, headers)
         if checked.answers:
             self._answered = f"{proven.digest}:{self._model_digest}"
-            return replace(checked, canary=self._answered, check=self._check_for(proven))
+            checked = replace(checked, check=self._check_for(proven), check_digest=check.digest)
+            return replace(checked, canary=self._answered)
         if checked.status in (*_NEEDS_KEY, *OVERLOADED):
             return await self._refused(order, check.path, checked.status)
         # The server may only dislike the check, so the plain canary decides whether it works.
@@ -124,10 +125,13 @@ class CanarySender:
     ) -> CanaryReturned:
         """Send each prompt as a request of its own, because one NaN fails a whole request."""
         names = [name for name in order.prompts if name in check.prompts]
-        bodies = ({"model": model} | check.body | check.prompts[name].body for name in names)
+        shared = {"model": model} | ({"cache_salt": order.cache_salt} if order.cache_salt else {})
+        bodies = [shared | check.body | check.prompts[name].body for name in names]
         asked = (self._client.request(check.path, body, headers) for body in bodies)
         answers, tokens = {}, []
-        for name, response in zip(names, await _all_of(asked), strict=True):
+        for name, body, response in zip(names, bodies, await _all_of(asked), strict=True):
+            if response.status in OVERLOADED and len(names) > 1:  # we may have filled its queue
+                response = await self._client.request(check.path, body, headers)
             answer = NOT_FINITE if self._is_nan_error(response) else read_answer(response)
             if answer is None:
                 status = response.status

@@ -42,19 +42,16 @@ def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
 
 
 def parse_replies(text: str, names: Metrics) -> Replies | None:
-    """Return how the API server has answered POST requests, or None if it does not count that."""
+    """Return how the API server has answered requests, or None if it does not count that."""
     by_class, updates, errors = defaultdict[str, float](float), 0.0, 0.0
     for name, labels, value, *_ in _samples(text, names):
         if name in names.replies:
-            by_class[labels.get("status", "")[:1]] += value * (labels.get("method") == "POST")
-            updates += value * (labels.get("handler") in names.weight_routes)
+            route = labels.get("handler")
+            by_class[labels.get("status", "")[:1]] += value * (route in names.inference_routes)
+            updates += value * (route in names.weight_routes)
         elif name in names.finished and labels.get("finished_reason") == "error":
             errors += value
-    if not by_class:
-        return None
-    # A stream has its status 200 before it fails, so then only the engine counts the error.
-    in_streams = max(errors - by_class["5"], 0)
-    return Replies(by_class["2"] - in_streams, by_class["5"] + in_streams, updates)
+    return Replies(by_class["2"], by_class["5"], updates, errors) if by_class else None
 
 
 def _engine_metrics(found: Mapping[str, float], names: Metrics) -> EngineMetrics:
@@ -117,7 +114,8 @@ class SeriesFilter:
 
 @lru_cache(16)
 def _lines_of(names: Metrics) -> re.Pattern[str]:
-    series = dict(names) | {"sleep_state": [names.sleep_state], "weight_routes": []}
+    series = {key: value for key, value in names if not key.endswith("_routes")}
+    series["sleep_state"] = [names.sleep_state]
     for histogram in ("steps", "latency"):
         series[histogram] = [name + end for name in series[histogram] for end in ("_sum", "_count")]
     wanted = [name for each in series.values() for name in each]

@@ -13,7 +13,8 @@ async def test_an_address_that_has_answered_is_kept(server):  # noqa: F811
     async def stuck():
         return ProcessesSampled((), "a read of /proc hangs")
 
-    view = SimpleNamespace(logged_port=int(server.client.url.rpartition(":")[2]), listening_at=None)
+    port = int(server.client.url.rpartition(":")[2])
+    view = SimpleNamespace(logged_port=port, listening_at=None, up_at=None)
     target = SimpleNamespace(policy=policy(), server=view)
     runtime = SimpleNamespace(processes=stuck, reach=lambda found: found, guess=lambda _: None)
     connection = Connection(target, command("./start.sh"), runtime, print, None, None)

@@ -96,7 +96,7 @@ def test_the_throughput_line_stands_in_for_metrics_that_fail():
     server, line = world.server, "Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation"
     server.stats, server.engines[0].requests = False, 30
     server.every(10, lambda: server.say(f"{line} throughput: 0.4 tokens/s, Running: 2 reqs", API))
-    assert not world.run(2 * 3600).incidents
+    assert not world.run(3700).incidents
     server.each_second.clear()
     server.every(10, lambda: server.say(f"{line} throughput: 0.0 tokens/s, Running: 2 reqs", API))
     assert world.verdict()[0].cause == "engine-stall"

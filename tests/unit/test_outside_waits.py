@@ -231,7 +231,7 @@ def test_a_script_whose_vllm_listens_out_of_our_sight_is_left_alone():
 def test_a_start_waits_for_data_parallel_ranks_on_other_nodes(flags):
     world = starting(flags)
     world.server.say("world_size=16 rank=0 local_rank=0")
-    assert not world.run(1800).incidents
+    assert not world.run(700).incidents  # past every other limit of a start
     assert "data-parallel ranks on other nodes" in world.status.reason
 
 

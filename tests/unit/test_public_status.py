@@ -59,7 +59,7 @@ def test_no_text_from_the_server_is_shown_at_any_time(fault, mode):
 def test_all_but_the_texts_is_as_in_the_full_status():
     """A new field fails here until it has been decided what anybody may see of it."""
     world = World().serving()
-    rewritten = {"reason", "outage", "advice", "vllm_version", "ranks", "probes"}
+    rewritten = {"reason", "outage", "warnings", "advice", "vllm_version", "ranks", "probes"}
     same = {f.name: object() for f in fields(TargetStatus) if f.name not in rewritten}
     same |= {"state": State.SERVING, "nodes": (NodeStatus(1, True),)}
     shown = public_status(replace(world.status, **same), world.target)

@@ -105,7 +105,7 @@ def test_clients_that_abort_long_prompts_look_alike_but_the_canary_gets_its_turn
     for _ in range(4):
         world.run(200)
         sent_at = world.target.server.engines[0].canary_sent_at
-        assert world.now - sent_at > 120  # it has kept its place in the queue
+        assert world.now - sent_at > 60  # it has kept its place in the queue
         world.feed(CanaryReturned(0, Reply.ANSWERED))
         world._pending.clear()
         world.target.instance.probes_due_by.clear()

@@ -115,7 +115,7 @@ def test_format_1_replays_whole():
 
 @pytest.mark.parametrize(
     ("data", "problem"),
-    [(b"junk", "damaged"), (gzip.compress(b'{"format": 2}'), "upgrade"), (gzip.compress(b'{"format": 1}\n[1, "Tick"]'), "damaged")],
+    [(b"junk", "damaged"), (gzip.compress(b'{"format": 3}'), "upgrade"), (gzip.compress(b'{"format": 1}\n[1, "Tick"]'), "damaged")],
     ids=["no gzip", "a later format", "no set-up"],
 )  # fmt: skip
 def test_an_unreadable_recording_says_why(data, problem):

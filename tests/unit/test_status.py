@@ -134,6 +134,11 @@ def test_every_counter_is_there_from_the_start_at_zero_and_none_comes_later():
     assert fresh.keys() == counters(earlier).keys()
 
 
+def test_clients_are_not_counted_as_none_where_they_cannot_be_counted():
+    assert ("client_requests_total",) in samples(World().serving())
+    assert ("client_requests_total",) not in samples(World("--disable-log-stats").serving())
+
+
 def test_the_metrics_of_an_outage():
     world = World().serving()
     world.server.freeze(WORKER + 1)

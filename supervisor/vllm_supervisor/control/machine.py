@@ -71,6 +71,8 @@ def step(target: Target, observation: seen.Observation[Event]) -> list[do.Action
     recorder = target.latest.recorder if target.latest else None
     if recorder and not isinstance(event, _NOT_RECORDED) and not _is_idle_tick(target, event, now):
         recorder.add(now, event)
+    if target.latest and not isinstance(event, seen.Tick):
+        target.latest.quiet_until = 0
     actions = list(_react(target, event, now))
     if target.history is not history and target.history != history:
         actions.insert(0, do.SaveHistory(target.history))
@@ -288,6 +290,8 @@ def _launch_failed(target: Target, failure: Diagnosis, now: float, *, may_run: b
 
 def _watch(target: Target, phase: Watched, gap: float, now: float) -> Actions:
     instance = phase.instance
+    if now < instance.quiet_until:
+        return
     engines = yield from running.judge_server(target, instance, gap, now)
     hang = instance.judgement.hang
     if isinstance(phase, Draining):

@@ -65,6 +65,7 @@ class Instance:
     forecast: Next | None = None  # and what we would do then
     forecast_made_at: float = 0
     warnings: dict[str, TargetWarning] = field(default_factory=dict)  # by id
+    quiet_until: float = 0  # ticks before this have nothing to do, unless something else comes
     has_served: bool = False
     is_in_history: bool = False  # as a launch that has served
     probes_sent_at: dict[type, float] = field(default_factory=dict)  # by the type of their action

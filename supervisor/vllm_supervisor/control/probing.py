@@ -19,6 +19,7 @@ from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import Probe, State
 from vllm_supervisor.model.status import ProbeStatus
 
+_EARLY = 0.95  # or the jitter of ticks would add a tick to every other interval
 _RETRY_STACKS = 60  # seconds
 _LOST_AFTER = 6  # times probes.timeout; every probe has a shorter limit of its own
 _OPTIONAL_PROBES = {Probe.GPUS, Probe.ANSWERS}  # many servers lack them, so that is no warning
@@ -42,12 +43,8 @@ def receive(target: Target, instance: Instance, finding: seen.Finding, now: floa
     probes, phase, warnings = dict(server.probes), server.startup_step, server.shm_warning_count
     requests, tokens = server.traffic.requests.total, server.traffic.tokens.total
     kept = observe(server, now, finding)
-    if isinstance(finding, seen.Scraped) and finding.engines:
-        counters, traffic = target.counters, server.traffic
-        counters.client_requests = (
-            (counters.client_requests or 0) + traffic.requests.total - requests
-        )
-        counters.client_tokens += traffic.tokens.total - tokens
+    target.counters.client_requests += server.traffic.requests.total - requests
+    target.counters.client_tokens += server.traffic.tokens.total - tokens
     # The next start loads the weights on disk, so answers from after an update are not stored.
     is_as_loaded = server.known.weights_changed_at is None
     if is_as_loaded and server.known.baseline is not target.history.baseline:
@@ -125,8 +122,7 @@ def send_probes(
     for action in wanted:
         kind, sent_at = type(action), instance.probes_sent_at.get(type(action))
         interval = timing.gpu_interval if kind is do.SampleGpus else timing.interval
-        # A little early, or the jitter of ticks would add a tick to every other interval.
-        is_due = sent_at is None or now - sent_at >= 0.95 * interval
+        is_due = sent_at is None or now - sent_at >= _EARLY * interval
         if is_due and now >= instance.probes_due_by.get(kind, now):
             instance.probes_due_by[kind] = now + _LOST_AFTER * timing.timeout
             instance.probes_sent_at[kind] = now
@@ -134,6 +130,17 @@ def send_probes(
     takes_requests = server.up_at is not None and not server.paused
     if takes_requests and target.sends_canaries and not isinstance(target.phase, Draining):
         yield from send_canaries(instance, target.history.canary, now)
+
+
+def next_probe_at(instance: Instance, now: float) -> float:
+    """Return when a server without symptoms next needs a look. Skipping ticks halves its cost."""
+    server, timing = instance.server, instance.server.policy.probes
+    engines = server.engines.values()
+    if any(e.canary_sent_at is not None or e.answers.is_undecided for e in engines):
+        return now
+    quiet = (max(e.advanced_at, e.canary_returned_at or 0) + timing.canary_after for e in engines)
+    sample_at = instance.probes_sent_at[do.SampleProcesses] + _EARLY * timing.interval
+    return min([sample_at, *(at for at in quiet if at > now)])
 
 
 def _stacks_wanted(

@@ -7,7 +7,7 @@ from collections.abc import Generator, Sequence
 
 from vllm_supervisor.control.incidents import end_outage, in_words, notify_after_takeover
 from vllm_supervisor.control.phases import Instance, Running, Verdict
-from vllm_supervisor.control.probing import cut_recording, send_probes
+from vllm_supervisor.control.probing import cut_recording, next_probe_at, send_probes
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.diagnosis import (
     describe,
@@ -92,6 +92,9 @@ def carry_on(target: Target, instance: Instance, engines: Sequence[Facts], now: 
     yield from send_probes(target, instance, engines, now)
     cut_recording(target, instance, now)
     _look_ahead(target, instance, engines, now)
+    if target.published.state is State.SERVING and not target.history.hold:
+        has_symptoms = any(facts.seconds or facts.shm_warnings for facts in engines)
+        instance.quiet_until = 0 if has_symptoms else next_probe_at(instance, now)
 
 
 def diagnose_end(

@@ -91,9 +91,8 @@ class Pace:
         if now.preemptions == then.preemptions and now.steps > then.steps:
             self.latest = period = _period(then, now, at - began_at, self._peak_cache)
             others = [peer for peer in peers if peer is not earlier]
-            problem = self._compare_steps(period, others, rule) or self._compare_drafts(
-                then, now, rule
-            )
+            problem = self._compare_steps(period, others, rule)
+            problem = problem or self._compare_drafts(then, now, rule)
             if problem:
                 self.slow = extend(self.slow, at, problem)
             elif not self._was_slow or (self.slow and not self.slow.seconds):

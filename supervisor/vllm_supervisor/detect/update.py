@@ -205,7 +205,7 @@ def _note_scrape(server: ServerState, at: float, scrape: seen.Scraped) -> None:
             _come_up(server, at)
     if server.up_at is not None or server.unreachable:
         _note_probe(server, Probe.METRICS, scrape.problem)
-    if scrape.version:
+    if scrape.version and scrape.version != server.version:
         server.version = server.clean(scrape.version[:64])
     was_asleep = _asleep(server)
     for index in scrape.engines.keys() - server.engines.keys():
@@ -247,9 +247,8 @@ def _note_pace(server: ServerState, engine: EngineState, at: float, after: Engin
     pace, rule = engine.pace, server.policy.speed
     # Expert-parallel engines step together, so each takes as long as the one with the most load.
     peers = [each.pace.latest for each in server.engines.values() if each.pace.latest]
-    pace.note_metrics(
-        at, after, [UNKNOWN_LOAD] if server.topology.has_outside_peers else peers, rule
-    )
+    peers += [UNKNOWN_LOAD] * server.topology.has_outside_peers
+    pace.note_metrics(at, after, peers, rule)
     before, waits = engine.metrics or after, (engine.asked_at, engine.busy_since)
     if tokens := max(after.tokens - before.tokens, 0) + prefilled(before, after):
         since = min((each for each in waits if each is not None), default=at)

@@ -151,7 +151,7 @@ class Counters:
     controls: Counter[str] = field(default_factory=Counter)
     hook_runs: Counter[tuple[str, HookResult]] = field(default_factory=Counter)
     shm_warnings: int = 0
-    client_requests: float | None = None  # None until vLLM's metrics have been read
+    client_requests: float = 0
     client_tokens: float = 0
     canary: Durations = field(default_factory=lambda: Durations(_REQUEST_BOUNDS))
     to_detect: Durations = field(default_factory=lambda: Durations(_OUTAGE_BOUNDS))

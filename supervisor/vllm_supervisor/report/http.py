@@ -27,7 +27,7 @@ _IN_GENERAL = {
     State.STARTING: "waiting for the server to listen",
     State.WARMING: "waiting for the first token",
     State.SERVING: "it answers",
-    State.SUSPECT: "it may be hung, or its answers wrong",
+    State.SUSPECT: "it may be hung",
     State.RECOVERING: "it is being restarted",
     State.HELD: "it is paused, asleep or held by an operator",
     State.FAILED: "the supervisor has given up",
@@ -123,6 +123,9 @@ def _by_state(state: State, status: TargetStatus, target: Target) -> str:
         return "no HTTP endpoint is in reach (see --url)"
     if state is State.HELD and target.server and target.server.awaited:
         return f"it {waits_for(target.server.awaited[0])}"
+    engines = target.server.engines.values() if target.server else ()
+    if state in (State.SUSPECT, State.WARMING) and any(each.answers.wrong for each in engines):
+        return "its answers are wrong"
     if status.busy_since is not None:
         return "it is busy with work that explains the wait"
     if state is State.SERVING and status.probes.get(Probe.CANARY, ProbeStatus()).working is False:

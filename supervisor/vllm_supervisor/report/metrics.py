@@ -15,11 +15,12 @@ from prometheus_client.utils import floatToGoString
 from vllm_supervisor import __version__
 from vllm_supervisor.model.history import Control
 from vllm_supervisor.model.observations import Reply
-from vllm_supervisor.model.states import RankState, State
+from vllm_supervisor.model.states import Probe, RankState, State
 from vllm_supervisor.model.status import (
     Counters,
     Durations,
     HookResult,
+    ProbeStatus,
     RestartReason,
     TargetStatus,
 )
@@ -152,6 +153,10 @@ def _target_samples(reading: Reading) -> Iterator[Sample]:
     if reading.status.node == 0:
         yield from _status_samples(reading)
         yield from _counted_samples(reading.counters, reading.policy)
+        # Without vLLM's metrics, these would stand still as if there were no traffic.
+        if reading.status.probes.get(Probe.METRICS, ProbeStatus()).working is not False:
+            yield "client_requests", {}, reading.counters.client_requests
+            yield "client_tokens", {}, reading.counters.client_tokens
 
 
 def _status_samples(reading: Reading) -> Iterator[Sample]:
@@ -197,9 +202,6 @@ def _counted_samples(counters: Counters, policy: Policy) -> Iterator[Sample]:
     yield "shm_warnings", {}, counters.shm_warnings
     for reply in Reply:
         yield "canaries", {"reply": reply}, counters.canaries[reply]
-    if counters.client_requests is not None:
-        yield "client_requests", {}, counters.client_requests
-        yield "client_tokens", {}, counters.client_tokens
     for control in Control:
         yield "controls", {"control": control}, counters.controls[control]
     for hook, result in product(policy.hooks, HookResult):

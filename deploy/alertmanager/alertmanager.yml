@@ -27,16 +27,20 @@ route:
 inhibit_rules:
   # A later stage replaces an earlier one.
   - source_matchers: [alertname = VllmGaveUp]
-    target_matchers: ['alertname =~ "VllmHung|VllmCrashed"']
+    target_matchers: ['alertname =~ "VllmHung|VllmWrongOutput|VllmRequestsFailing|VllmCrashed"']
     equal: [job, instance, target]
   - source_matchers: [alertname = VllmSupervisorDown]
     target_matchers: [alertname = VllmSupervisorStuck]
     equal: [job, instance]
 
   # What comes with an outage waits for its end, and is sent then if it is still true.
-  - source_matchers: ['alertname =~ "VllmHung|VllmCrashed|VllmGaveUp|VllmSuspect"']
+  - source_matchers: &outage
+      - alertname =~ "VllmHung|VllmWrongOutput|VllmRequestsFailing|VllmCrashed|VllmGaveUp|VllmSuspect"
     target_matchers:
       - alertname =~ "VllmRestartingRepeatedly|VllmDegraded|VllmSlowStart|VllmProbeBlind"
+    equal: [job, instance, target]
+  - source_matchers: *outage
+    target_matchers: ['alertname =~ "VllmSlow|VllmStuckRequest|VllmNoCanary"']
     equal: [job, instance, target]
   - source_matchers: [alertname = VllmSupervisorDown]
     target_matchers: [severity = ticket]

@@ -66,6 +66,11 @@ def of_target(name: str, *matchers: str) -> str:
     return of_supervisor(name, 'target=~"$target"', *matchers)
 
 
+def client_rate(name: str) -> str:
+    """From the recording rules, so that it shows what an autoscaler sees."""
+    return f"sum by ({KEY}) (target:{of_target(f'client_{name}:rate2m')})"
+
+
 def labelled(expr: str, label: str, text: str, source: str = "") -> str:
     """`$1` in the text is the value of the label `source`."""
     return f'label_replace({expr}, "{label}", "{text}", "{source}", "(.*)")'
@@ -129,6 +134,11 @@ def targets_in_trouble() -> str:
         f"max by ({KEY}) {duration}\n* on ({KEY}) group_left (what) {state}"
         f"\n* on ({KEY}) group_left (why) group by ({KEY}, why) {reasons}"
     )
+
+
+def warnings() -> str:
+    named = labelled(f"{of_target('warning')} == 1", "why", "$1", "warning")
+    return labelled(f"max by ({KEY}, why) ({named}) * {NO_DURATION}", "what", "warning")
 
 
 def supervisors_in_trouble() -> list[str]:
@@ -323,11 +333,11 @@ def fleet() -> Panels:
         ).unit(units.DurationSeconds),
         listing(
             "What is wrong",
-            "Targets that are not serving, and supervisors in trouble. During an outage, `for` "
-            "counts from the verdict. `vllm-supervisor status` says what happens next.",
-            either(targets_in_trouble(), *supervisors_in_trouble()),
+            "Targets that are not serving, warnings, and supervisors in trouble. During an outage, "
+            "`for` counts from the verdict. `vllm-supervisor status` says what happens next.",
+            either(targets_in_trouble(), warnings(), *supervisors_in_trouble()),
             value="for",
-            colours=STATES,
+            colours=STATES | {"warning": "yellow"},
         )
         .no_value("Nothing")
         .override_by_field_type("string", [model.DynamicConfigValue("noValue", "-")])
@@ -350,6 +360,34 @@ def fleet() -> Panels:
     ]
 
 
+def clients() -> Panels:
+    scope = "without the supervisor's own. It needs the recording rules, and vLLM's metrics."
+    warned = highest(of_target("warning"))
+    return [
+        timeline(
+            "Warnings",
+            "Trouble for which nothing is restarted. `vllm-supervisor status` has the details.",
+            f"max by ({KEY}, warning) ({warned} == 1)",
+            "{{warning}}: " + NAME,
+            {"warning": "yellow"},
+        )
+        .no_value("None")
+        .span(8),
+        graph(
+            "Clients' requests",
+            f"Finished requests a second, {scope}",
+            client_rate("requests"),
+            units.RequestsPerSecond,
+        ),
+        graph(
+            "Clients' tokens",
+            f"Prompt and generated tokens a second, {scope}",
+            client_rate("tokens"),
+            units.CountsPerSecond,
+        ),
+    ]
+
+
 def ranks() -> Panels:
     key = f"{KEY}, rank"
     advice = "A rank that is gone, stopped, raised or apart is the culprit; its peers are waiting."
@@ -363,7 +401,8 @@ def ranks() -> Panels:
     return [
         listing(
             "Ranks",
-            f"{advice} A target with no server running has no rows.",
+            f"{advice} An idle rank is silent from one canary to the next. A target with no server "
+            "running has no rows.",
             by_target(f"{silence}\n* on ({key}) group_left (what) {state}"),
             value="silent for",
             colours=RANK_STATES,
@@ -423,7 +462,8 @@ def evidence() -> Panels:
     return [
         graph(
             "Time since the last advance",
-            "For each engine. On an idle server the canary keeps it at a few seconds; a ramp is a "
+            "For each engine. On an idle server it climbs until the next canary, by default to "
+            "about 30 s times the number of engines. Beyond that, or under traffic, a ramp is a "
             "stall.",
             f"max by ({KEY}, engine) ({of_target('last_advance_age_seconds')})",
             units.Seconds,
@@ -431,15 +471,16 @@ def evidence() -> Panels:
         ),
         graph(
             "Canary latency",
-            "The mean. A server that advances by its own traffic gets no canary, so gaps are "
-            "normal.",
+            "The mean. By default an idle server gets a canary every 30 s. Under traffic each "
+            "engine gets one every 20 s, which waits in the same queue as the clients.",
             f"{total}\n/ ({count} > 0)",
             units.Seconds,
-        ),
+        ).span_nulls(60_000),  # milliseconds; a step between two canaries has no mean
         listing(
             "Blind probes",
-            "Probes that did not work when last tried. Without any but `gpus`, a hang is found "
-            "later. `vllm-supervisor status` says why.",
+            "Probes that did not work when last tried. Many healthy models lack `answers`, and no "
+            "deadline depends on `gpus`. Without any other, a hang is found later. "
+            "`vllm-supervisor status` says why.",
             f"max by ({KEY}, probe) ({of_target('probe_available')} == 0)",
             value=None,
         )
@@ -490,7 +531,13 @@ def build() -> model.Dashboard:
         .with_variable(choice("instance", f"up{{{JOB}}}"))
         .with_variable(choice("target", of_supervisor("ready")))
     )
-    rows = {"Fleet": fleet(), "Ranks": ranks(), "Recovery": recovery(), "Evidence": evidence()}
+    rows = {
+        "Fleet": fleet(),
+        "Clients": clients(),
+        "Ranks": ranks(),
+        "Recovery": recovery(),
+        "Evidence": evidence(),
+    }
     for title, panels in rows.items():
         builder.with_row(dashboard.Row(title))
         for panel in panels:

@@ -1,10 +1,17 @@
-# Alerts for vllm-supervisor, for Prometheus 2.42 or later. docs/runbook.md has an entry for each.
+# Alerts and recording rules for vllm-supervisor, for Prometheus 2.42 or later. docs/runbook.md has
+# an entry for each alert.
 #
-# `page`: a server does not answer, or nothing protects it. `ticket`: it can wait for the morning.
+# `page`: clients get no right answers, or nothing protects them. `ticket`: it can wait for the day.
 # A target is known by job, instance and target, as many supervisors call theirs `vllm`.
 groups:
   - name: vllm-supervisor
     rules:
+      # vLLM's own counters include the canaries, so their rates never stay at 0.
+      - record: target:vllm_supervisor_client_requests:rate2m
+        expr: rate(vllm_supervisor_client_requests_total[2m])
+      - record: target:vllm_supervisor_client_tokens:rate2m
+        expr: rate(vllm_supervisor_client_tokens_total[2m])
+
       # Records that read their own last result are a memory. A supervisor's series vanish with it,
       # and its death must not be reported as the end of an outage.
 
@@ -55,10 +62,13 @@ groups:
           )
           or on (job, instance) up{job="vllm-supervisor"}
 
-      # These two have no `for`: a verdict has had its wait. They come before VllmGaveUp, which
+      # These four have no `for`: a verdict has had its wait. They come before VllmGaveUp, which
       # inhibits them, so that Alertmanager hears of their end first.
       - alert: VllmHung
-        expr: target:vllm_supervisor_outage:observing{verdict="hung"}
+        expr: |
+          target:vllm_supervisor_outage:observing{
+            verdict="hung", cause!~"wrong-output|requests-failing"
+          }
         labels: &outage-labels
           severity: page
           mode: "{{ if $value }}observe{{ else }}supervise{{ end }}"
@@ -68,6 +78,23 @@ groups:
             {{ if $value }}This supervisor only observes, and will not restart it.{{ else
             }}The supervisor restarts it if it can. This resolves when it serves.{{ end }}
           runbook_url: docs/runbook.md#vllmhung
+
+      # The verdict on any server that still runs is `hung`, even if it answers at once.
+      - alert: VllmWrongOutput
+        expr: target:vllm_supervisor_outage:observing{verdict="hung", cause="wrong-output"}
+        labels: *outage-labels
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} answered with NaN or nonsense"
+          description: *outage-description
+          runbook_url: docs/runbook.md#vllmwrongoutput
+
+      - alert: VllmRequestsFailing
+        expr: target:vllm_supervisor_outage:observing{verdict="hung", cause="requests-failing"}
+        labels: *outage-labels
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} answered requests with errors"
+          description: *outage-description
+          runbook_url: docs/runbook.md#vllmrequestsfailing
 
       - alert: VllmCrashed
         expr: target:vllm_supervisor_outage:observing{verdict="failed"}
@@ -93,7 +120,8 @@ groups:
           description: It is down and needs you. `vllm-supervisor status` says what might help.
           runbook_url: docs/runbook.md#vllmgaveup
 
-      # By default a doubt ends in a verdict within 2 minutes.
+      # By default a doubt ends in a verdict within 2 minutes. A crawl takes nearly 4, so it pages
+      # here first.
       - alert: VllmSuspect
         expr: |
           vllm_supervisor_state_duration_seconds > 180
@@ -149,6 +177,32 @@ groups:
           description: The job vllm-supervisor has nothing to scrape, so no other alert can fire.
           runbook_url: docs/runbook.md#vllmsupervisorabsent
 
+      # A warning has had its wait in the policy. Its last value bridges a missed scrape, whereas
+      # `keep_firing_for` would outlast a restart that cures it, and send a ticket afterwards.
+      - alert: VllmSlow
+        expr: last_over_time(vllm_supervisor_warning{warning="slow"}[3m]) == 1
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} is far slower than it has been"
+          description: It is not restarted for this. `vllm-supervisor status` has the figures.
+          runbook_url: docs/runbook.md#vllmslow
+
+      - alert: VllmStuckRequest
+        expr: last_over_time(vllm_supervisor_warning{warning="stuck-request"}[3m]) == 1
+        labels: {severity: ticket}
+        annotations:
+          summary: A request to {{ $labels.target }} on {{ $labels.instance }} gets no tokens
+          description: The supervisor's own requests are answered, so it does not restart it.
+          runbook_url: docs/runbook.md#vllmstuckrequest
+
+      - alert: VllmNoCanary
+        expr: last_over_time(vllm_supervisor_warning{warning="no-canary"}[3m]) == 1
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} takes no canary"
+          description: A hang or wrong answers may go unnoticed. `vllm-supervisor status` says why.
+          runbook_url: docs/runbook.md#vllmnocanary
+
       # Below, `keep_firing_for` keeps a missed scrape from starting `for`, and a ticket, anew.
 
       - alert: VllmRestartingRepeatedly
@@ -183,11 +237,16 @@ groups:
           runbook_url: docs/runbook.md#vllmslowstart
 
       # A probe has no series from a relaunch until it is tried, so its last result stands. No
-      # deadline depends on `gpus`.
+      # deadline depends on `gpus`, and many healthy models lack `answers`. A refused canary is left
+      # to VllmNoCanary, for as long as that result can stand.
       - alert: VllmProbeBlind
         expr: |
-          last_over_time(vllm_supervisor_probe_available{probe!="gpus"}[1h]) == 0
+          last_over_time(vllm_supervisor_probe_available{probe!~"gpus|answers"}[1h]) == 0
           and on (job, instance, target) vllm_supervisor_state{state="stopped"} == 0
+          unless on (job, instance, target, probe) label_replace(
+            max_over_time(vllm_supervisor_warning{warning="no-canary"}[1h]) == 1,
+            "probe", "canary", "", ""
+          )
         for: 15m
         keep_firing_for: 5m
         labels: {severity: ticket}

@@ -38,8 +38,42 @@ tests:
               runbook_url: docs/runbook.md#vllmhung
       - {eval_time: 2m, alertname: VllmHung, exp_alerts: *hung}
       - {eval_time: 2m, alertname: VllmCrashed}
+      - {eval_time: 2m, alertname: VllmWrongOutput}
+      - {eval_time: 2m, alertname: VllmRequestsFailing}
       - {eval_time: 2m, alertname: VllmGaveUp}
       - {eval_time: 3m, alertname: VllmHung}
+
+  - name: a server that answers wrongly or with errors pages, and is not said to hang
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_outage_duration_seconds{instance="a", target="chat", cause="wrong-output", verdict="hung"}
+        values: _ 0 stale
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0x2
+      - series: vllm_supervisor_outage_duration_seconds{instance="b", target="chat", cause="requests-failing", verdict="hung"}
+        values: _ 0 stale
+      - series: vllm_supervisor_observing{instance="b", target="chat"}
+        values: 1x2
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: VllmWrongOutput
+        exp_alerts:
+          - exp_labels: {severity: page, mode: supervise, instance: a, target: chat, cause: wrong-output, verdict: hung}
+            exp_annotations:
+              summary: chat on a answered with NaN or nonsense
+              description: The supervisor restarts it if it can. This resolves when it serves.
+              runbook_url: docs/runbook.md#vllmwrongoutput
+      - eval_time: 1m
+        alertname: VllmRequestsFailing
+        exp_alerts:
+          - exp_labels: {severity: page, mode: observe, instance: b, target: chat, cause: requests-failing, verdict: hung}
+            exp_annotations:
+              summary: chat on b answered requests with errors
+              description: This supervisor only observes, and will not restart it.
+              runbook_url: docs/runbook.md#vllmrequestsfailing
+      - {eval_time: 1m, alertname: VllmHung}
+      - {eval_time: 2m, alertname: VllmWrongOutput}
+      - {eval_time: 2m, alertname: VllmRequestsFailing}
 
   - name: a hold keeps an outage from paging, but does not resolve its page
     interval: 1m
@@ -372,11 +406,14 @@ tests:
         values: 0x19 stale _x19 1x10
       - series: vllm_supervisor_state{instance="a", target="chat", state="stopped"}
         values: 0x34 stale 0x14
-      # Quiet: a machine without NVIDIA's driver, an overload, and a target that has been stopped.
+      # Quiet: a machine without NVIDIA's driver, an overload, a model whose answers cannot be
+      # checked, and a target that has been stopped.
       - series: vllm_supervisor_probe_available{instance="a", target="chat", probe="gpus"}
         values: 0x50
       - series: vllm_supervisor_probe_available{instance="a", target="chat", probe="canary"}
         values: 1x9 0x9 1x30
+      - series: vllm_supervisor_probe_available{instance="a", target="chat", probe="answers"}
+        values: 0x50
       - series: vllm_supervisor_probe_available{instance="b", target="chat", probe="stacks"}
         values: 0 stale
       - series: vllm_supervisor_state{instance="b", target="chat", state="stopped"}
@@ -397,6 +434,99 @@ tests:
               runbook_url: docs/runbook.md#vllmprobeblind
       - {eval_time: 35m, alertname: VllmProbeBlind, exp_alerts: *blind}
       - {eval_time: 50m, alertname: VllmProbeBlind}
+
+  - name: each warning is a ticket that lasts through a missed scrape, and ends when it does
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_warning{instance="a", target="chat", warning="slow"}
+        values: 0 1 stale 1 0x6
+      - series: vllm_supervisor_warning{instance="a", target="chat", warning="stuck-request"}
+        values: 0x3 1 stale 1 0x3
+      - series: vllm_supervisor_warning{instance="a", target="chat", warning="no-canary"}
+        values: 0x6 1 stale 1 0
+    alert_rule_test:
+      - {eval_time: 0m, alertname: VllmSlow}
+      - eval_time: 1m
+        alertname: VllmSlow
+        exp_alerts: &slow
+          - exp_labels: {severity: ticket, instance: a, target: chat, warning: slow}
+            exp_annotations:
+              summary: chat on a is far slower than it has been
+              description: It is not restarted for this. `vllm-supervisor status` has the figures.
+              runbook_url: docs/runbook.md#vllmslow
+      - {eval_time: 2m, alertname: VllmSlow, exp_alerts: *slow}
+      - {eval_time: 4m, alertname: VllmSlow}
+      - {eval_time: 3m, alertname: VllmStuckRequest}
+      - eval_time: 4m
+        alertname: VllmStuckRequest
+        exp_alerts: &stuck-request
+          - exp_labels: {severity: ticket, instance: a, target: chat, warning: stuck-request}
+            exp_annotations:
+              summary: A request to chat on a gets no tokens
+              description: The supervisor's own requests are answered, so it does not restart it.
+              runbook_url: docs/runbook.md#vllmstuckrequest
+      - {eval_time: 5m, alertname: VllmStuckRequest, exp_alerts: *stuck-request}
+      - {eval_time: 7m, alertname: VllmStuckRequest}
+      - {eval_time: 6m, alertname: VllmNoCanary}
+      - eval_time: 7m
+        alertname: VllmNoCanary
+        exp_alerts: &no-canary
+          - exp_labels: {severity: ticket, instance: a, target: chat, warning: no-canary}
+            exp_annotations:
+              summary: chat on a takes no canary
+              description: A hang or wrong answers may go unnoticed. `vllm-supervisor status` says why.
+              runbook_url: docs/runbook.md#vllmnocanary
+      - {eval_time: 8m, alertname: VllmNoCanary, exp_alerts: *no-canary}
+      - {eval_time: 10m, alertname: VllmNoCanary}
+
+  - name: a refused canary is not a blind probe as well, even during a long relaunch
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_warning{instance="a", target="chat", warning="no-canary"}
+        values: 0 1x19 0x24
+      - series: vllm_supervisor_probe_available{instance="a", target="chat", probe="canary"}
+        values: 0x20 stale
+      - series: vllm_supervisor_state{instance="a", target="chat", state="stopped"}
+        values: 0x45
+      # Still blind: its other probes, and the canary of a namesake whose queue is always full.
+      - series: vllm_supervisor_probe_available{instance="a", target="chat", probe="stacks"}
+        values: 0x20 stale
+      - series: vllm_supervisor_warning{instance="b", target="chat", warning="no-canary"}
+        values: 0x45
+      - series: vllm_supervisor_warning{instance="b", target="chat", warning="slow"}
+        values: 1 0x44
+      - series: vllm_supervisor_probe_available{instance="b", target="chat", probe="canary"}
+        values: 0x45
+      - series: vllm_supervisor_state{instance="b", target="chat", state="stopped"}
+        values: 0x45
+    alert_rule_test:
+      - {eval_time: 20m, alertname: VllmNoCanary, exp_alerts: *no-canary}
+    promql_expr_test:
+      - eval_time: 20m
+        expr: &blind-probes count by (instance, probe) (ALERTS{alertname="VllmProbeBlind"})
+        exp_samples: &still-blind
+          - {labels: '{instance="a", probe="stacks"}', value: 1}
+          - {labels: '{instance="b", probe="canary"}', value: 1}
+      - {eval_time: 45m, expr: *blind-probes, exp_samples: *still-blind}
+
+  - name: the clients' rates are per second, and 0 once they have left
+    interval: 30s
+    input_series:
+      - series: vllm_supervisor_client_requests_total{instance="a", target="chat"}
+        values: 0+60x8 0x8 # the supervisor restarts as they leave
+      - series: vllm_supervisor_client_tokens_total{instance="a", target="chat"}
+        values: 0+3000x8 0x8
+    promql_expr_test:
+      - eval_time: 4m
+        expr: &requests sum by (instance, target) (target:vllm_supervisor_client_requests:rate2m)
+        exp_samples: [{labels: '{instance="a", target="chat"}', value: 2}]
+      - eval_time: 4m
+        expr: &tokens sum by (instance, target) (target:vllm_supervisor_client_tokens:rate2m)
+        exp_samples: [{labels: '{instance="a", target="chat"}', value: 100}]
+      - eval_time: 6m
+        expr: *requests
+        exp_samples: &no-traffic [{labels: '{instance="a", target="chat"}', value: 0}]
+      - {eval_time: 6m, expr: *tokens, exp_samples: *no-traffic}
 
   - name: a hook that fails in two ways is one ticket
     interval: 1m

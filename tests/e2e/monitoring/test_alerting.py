@@ -3,13 +3,15 @@
 import json
 import re
 import sys
+import time
 from contextlib import contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.monitoring.stack import RULES, Alertmanager, Prometheus, Webhook, load, run
+from tests.e2e.monitoring.test_dashboard import View
 from tests.e2e.scenarios.groups import Group
-from tests.harness import Daemon, cli, free_port, request
+from tests.harness import Daemon, cli, free_port, in_background, request
 from vllm_supervisor.simulator.faults import Fault, encode
 
 # Only the planted fault has a short deadline, so that a busy machine causes no verdict.
@@ -19,6 +21,13 @@ hangs: {rank-stopped: {when: {rank_stopped_for: 0.5s}}}
 probes: {interval: 0.5s, canary_after: 1s, idle_canary_every: 1s}
 recovery: {backoff: {first: 0s}}
 stop: {grace: 2s, failed_grace: 0.2s}
+"""
+QUICK_TO_JUDGE = """
+version: 1
+hangs: {wrong-output: {when: {wrong_output_for: 0.5s}}}
+probes: {interval: 0.5s, canary_after: 1s, idle_canary_every: 1s}
+speed: {period: 1s, slower_by: 2, least_delay: 250ms}
+warnings: {slow: {when: {slow_for: 0.5s}}}
 """
 # No relaunch gets past this while the file exists, so an outage lasts as long as a test wants.
 GATE = """#!/bin/sh
@@ -30,14 +39,15 @@ exec "$@"
 class Gated(Daemon):
     """With `configured` it runs from a config file, and so outlives its giving up."""
 
-    def __init__(self, folder, policy=POLICY, configured=False):
+    def __init__(self, folder, policy=POLICY, configured=False, faults=()):
         folder.mkdir()
         (gate := folder / "gate").write_text(GATE)
         gate.chmod(0o755)
         self.closed, self.broken = folder / "gate.closed", folder / "broken"
         command = [str(gate), sys.executable, "-m", "vllm_supervisor.simulator", "serve", "model"]
-        command += ["-tp", "2", "--port", str(free_port())]
-        env = encode(Fault("raise", "load", token=str(self.broken)))
+        self.port = free_port()
+        command += ["-tp", "2", "--port", str(self.port)]
+        env = encode(Fault("raise", "load", token=str(self.broken)), *faults)
         options = []
         if configured:
             config = {"version": 1, "targets": {"vllm": {"command": command}}}
@@ -166,6 +176,47 @@ def test_a_hang_is_one_alert_that_names_target_and_cause_and_resolves(tmp_path):
         assert daemon.ready()
         assert resolved["fingerprint"] == alert["fingerprint"]
         assert [each["status"] for each in pager.webhook.received] == ["firing", "resolved"]
+
+
+def test_clients_are_counted_slowness_is_a_ticket_and_nan_is_a_page(tmp_path):
+    """One test, because much of its time goes into starting Prometheus."""
+    slow_down, spoil = tmp_path / "slow-down", tmp_path / "spoil"
+    slowness = Fault("slow", "step", 0, seconds=0.5, token=str(slow_down))
+    nan = Fault("nan", "step", 0, token=str(spoil))
+    with (
+        Gated(tmp_path / "slow", QUICK_TO_JUDGE, faults=[slowness]) as slow,
+        Gated(tmp_path / "wrong", QUICK_TO_JUDGE, faults=[nan]) as wrong,
+        pager_of(tmp_path, slow, wrong) as pager,
+    ):
+        wrong.closed.touch()
+        spoil.touch()
+        view = View(pager.prometheus, int(time.time()) - 60, instance=[slow.address])
+        only_clients_count_as_traffic(view, slow)
+
+        slow_down.touch()
+        in_background(request, slow.port, "/v1/completions", {"max_tokens": 1000}, timeout=600)
+        pager.prometheus.wait_for(lambda: pager.webhook.story("ticket", instance=slow.address))
+        assert pager.webhook.story("ticket", instance=slow.address) == [["VllmSlow"]]
+        assert (pager.story(slow), slow.ready()) == ([], True)
+        view.shows(View.latest, "Warnings", expected={f"slow: vllm on {slow.address}": "warning"})
+        assert view.rows("What is wrong") == {(slow.address, "vllm", "warning", "slow")}
+
+        pager.wait_for(wrong, "VllmWrongOutput")
+        assert pager.story(wrong) == [["VllmWrongOutput"]]
+
+
+def only_clients_count_as_traffic(view, daemon):
+    def highest_rates():
+        """The panels draw the recorded rates."""
+        lines = (view.lines(title).values() for title in ("Clients' requests", "Clients' tokens"))
+        return [max(rates) for each in lines for rates in each]
+
+    canaries = f'vllm_supervisor_canaries_total{{instance="{daemon.address}", reply="answered"}}'
+    view.prometheus.wait_for(lambda: view.prometheus.query(f"changes({canaries}[2m]) >= 3"))
+    assert view.prometheus.wait_for(highest_rates) == [0, 0]
+
+    assert request(daemon.port, "/v1/completions", {"max_tokens": 20})[0] == 200
+    view.prometheus.wait_for(lambda: min(highest_rates()) > 0)
 
 
 def test_giving_up_replaces_a_crash_on_its_page_until_the_target_serves(tmp_path):

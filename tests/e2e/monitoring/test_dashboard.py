@@ -28,7 +28,7 @@ MARKS = {marks["name"]: marks for marks in DASHBOARD["annotations"]["list"]}
 VARIABLES = {v["name"]: v for v in DASHBOARD["templating"]["list"] if v["type"] == "query"}
 SLOW = "qwen2.5"  # Grafana escapes the dot, which only a pattern then matches
 
-# Only a stopped rank brings a verdict, however slow the machine is.
+# Only a stopped rank brings a verdict, and nothing a warning, however slow the machine is.
 POLICY = """
 version: 1
 probes: {{interval: 0.2s, canary_after: 0.3s, idle_canary_every: 0.3s, stacks_after: 1h}}
@@ -39,6 +39,7 @@ hangs:
   engine-stall: null
   startup-stall: null
   nccl-init-hang: null
+warnings: {{slow: null}}
 recovery: {{backoff: {{first: {pause}, longest: 1h}}}}
 stop: {{grace: 2s, failed_grace: 0.2s}}
 """
@@ -356,21 +357,23 @@ def every_query_has_data(view, cured, stuck):
     a, b = address(cured), address(stuck)
     choices = [
         {},
-        {"instance": [a], "target": ["vllm"]},
         {"instance": [a, b], "target": ["vllm", SLOW]},
         {"step": 0.5},  # shorter than the scrape interval
     ]
-    for chosen in choices:
-        view.choose(**chosen).shows(View.without_data, expected=[])
+    for chosen in choices:  # test_alerting.py fills the one panel that stays empty here
+        view.choose(**chosen).shows(View.without_data, expected=["Warnings"])
+    # Without vLLM's metrics the traffic is unknown, and must not be drawn as 0.
+    empty = ["Warnings", "Clients' requests", "Clients' tokens"]
+    view.choose(instance=[a], target=["vllm"]).shows(View.without_data, expected=empty)
 
     # One side of an `or` could hide a misspelt name on the other.
     exported = view.prometheus.get("/api/v1/label/__name__/values")["data"]
-    assert set(re.findall(r"vllm_supervisor_\w+", TEXT)) <= set(exported)
+    assert set(re.findall(r"[\w:]*vllm_supervisor_[\w:]+", TEXT)) <= set(exported)
     for title, panel in PANELS.items():
         columns = {"Time", "Value"}.union(*(labels for labels, _ in view.panel(title)))
         matchers = [override["matcher"] for override in panel["fieldConfig"]["overrides"]]
         assert {m["options"] for m in matchers if m["id"] == "byName"} <= columns, title
-        if "legendFormat" in panel["targets"][0]:
+        if "legendFormat" in panel["targets"][0] and title != "Warnings":
             assert view.lines(title)
 
 

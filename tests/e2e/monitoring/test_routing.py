@@ -8,7 +8,16 @@ from tests.e2e.monitoring.stack import Alertmanager, Webhook
 from tests.e2e.monitoring.test_rules import ALERTS
 from tests.harness import request
 
-SYMPTOMS = ["VllmDegraded", "VllmProbeBlind", "VllmRestartingRepeatedly", "VllmSlowStart"]
+VERDICTS = ["VllmCrashed", "VllmHung", "VllmRequestsFailing", "VllmWrongOutput"]
+SYMPTOMS = [
+    "VllmDegraded",
+    "VllmNoCanary",
+    "VllmProbeBlind",
+    "VllmRestartingRepeatedly",
+    "VllmSlow",
+    "VllmSlowStart",
+    "VllmStuckRequest",
+]
 
 
 class Routing:
@@ -72,13 +81,13 @@ def test_the_stages_of_an_incident_are_one_page_that_resolves_once(routing):
     assert routing.webhook.story("page").count([]) == 1
 
 
-@pytest.mark.parametrize("page", ["VllmHung", "VllmCrashed", "VllmGaveUp", "VllmSuspect"])
+@pytest.mark.parametrize("page", [*VERDICTS, "VllmGaveUp", "VllmSuspect"])
 def test_a_page_holds_back_only_its_own_targets_symptoms(routing, page):
     routing.fire(page)
     routing.wait_for_page(page)
     routing.fire(*SYMPTOMS, "VllmSupervisorHookFailing")
     for other in ({"instance": "b"}, {"target": "embed"}):
-        routing.fire("VllmDegraded", **other)
+        routing.fire("VllmDegraded", "VllmSlow", **other)
     assert routing.inhibited() == SYMPTOMS
 
     routing.wait_for_tickets("VllmDegraded", instance="b")
@@ -90,10 +99,10 @@ def test_a_page_holds_back_only_its_own_targets_symptoms(routing, page):
 def test_an_open_page_hides_no_other_targets_outage(routing):
     routing.fire("VllmGaveUp")
     routing.wait_for_page("VllmGaveUp")
-    routing.fire("VllmCrashed")
+    routing.fire(*VERDICTS)
     routing.fire("VllmHung", instance="b")
     routing.fire("VllmHung", target="embed")
-    assert routing.inhibited() == ["VllmCrashed"]
+    assert routing.inhibited() == VERDICTS
 
     routing.wait_for_page("VllmHung", instance="b")
     routing.wait_for_page("VllmHung", target="embed")

@@ -1,8 +1,10 @@
 """The shipped files under promtool and amtool, and against the runbook."""
 
+import json
 import re
 
 import pytest
+import yaml
 
 from tests.e2e.monitoring.stack import ALERTMANAGER, PROJECT, PROMETHEUS, RULES, load, run
 
@@ -43,6 +45,31 @@ def test_every_alert_points_at_its_entry_in_the_runbook():
     assert entries == {name: rule["labels"]["severity"].title() for name, rule in ALERTS.items()}
     for name, rule in ALERTS.items():
         assert rule["annotations"]["runbook_url"] == f"docs/runbook.md#{name.lower()}"
+
+
+def test_the_runbooks_alert_for_no_traffic_and_its_autoscaler_query_work(tmp_path):
+    [alert] = re.findall(r"```yaml\n(- alert: VllmNoTraffic.*?)```", RUNBOOK, re.DOTALL)
+    [query] = re.findall(r"```promql\n(.*?)```", RUNBOOK, re.DOTALL)
+    replicas = {"idle": (0, 1), "down": (0, 0), "busy": (600, 1), "busier": (1200, 1)}
+    series = [
+        {"series": f'vllm_supervisor_{name}{{instance="{replica}", target="chat"}}', "values": text}
+        for replica, (tokens, ready) in replicas.items()
+        for name, text in {"client_tokens_total": f"0+{tokens}x35", "ready": f"{ready}x35"}.items()
+    ]
+    idle = {"exp_labels": {"severity": "ticket", "instance": "idle", "target": "chat"}}
+    test = {
+        "interval": "1m",
+        "input_series": series,
+        "alert_rule_test": [
+            {"eval_time": "35m", "alertname": "VllmNoTraffic", "exp_alerts": [idle]}
+        ],
+        "promql_expr_test": [{"eval_time": "35m", "expr": query, "exp_samples": [{"value": 30}]}],
+    }
+    own, cases = tmp_path / "own.yml", tmp_path / "cases.yml"
+    own.write_text(json.dumps({"groups": [{"name": "own", "rules": yaml.safe_load(alert)}]}))
+    cases.write_text(json.dumps({"rule_files": [str(RULES), str(own)], "tests": [test]}))
+    result = run("promtool", "test", "rules", cases)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_alertmanager_names_only_alerts_that_exist():

@@ -301,18 +301,18 @@ http:
         numbers:
           body: '{"prompt": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"}'
           continues: 13, 14, 15, 16,
-        days:
-          body: '{"prompt": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday Monday Tuesday Wednesday Thursday Friday Saturday Sunday Monday Tuesday"}'
-          continues: Wednesday Thursday Friday Saturday Sunday
+        work:
+          body: '{"prompt": "all work and no play makes Jack a dull boy, all work and no play makes Jack a dull boy, all work and no"}'
+          continues: play makes Jack a dull boy,
         months:
           body: '{"prompt": "May, June, July, August, September, October, May, June, July, August, September, October, May, June,"}'
           continues: July, August, September, October,
         fox:
           body: '{"prompt": "the quick brown fox jumps over the lazy dog, the quick brown fox jumps over the lazy dog, the quick brown"}'
           continues: fox jumps over the lazy dog,
-        words:
-          body: '{"prompt": "one two three four five six seven one two three four five six seven one two three"}'
-          continues: four five six seven one two
+        bird:
+          body: '{"prompt": "A bird in the hand is worth two in the bush. A bird in the hand is worth two in the bush. A bird in the hand"}'
+          continues: is worth two in the bush.
     embed:
       path: /v1/embeddings
       prompts:

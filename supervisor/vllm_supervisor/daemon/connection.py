@@ -105,16 +105,17 @@ class Connection:
 
     async def _model_digest(self) -> str | None:
         """Look once, as the server keeps the weights that it has loaded whatever the files do."""
-        pids, model = self._api_servers(), self._canary.model_root
-        if not self._has_seen_files and pids and model:
-            self._has_seen_files = True
-            command = self._vllm.command if self._vllm else self._given
-            look = partial(model_digest, pids[-1], model, command)
-            with suppress(TimeoutError):
-                files = await self._blocking.run(look, self._target.policy.probes.timeout)
-                # An edit to a script makes no new launch, though its flags can change the answers.
-                hidden = Redactor(command).words(command.launch.argv) if self._vllm else ()
-                self._model = files and digest([files, *hidden])
+        async with self._turn:  # the other engines wait for the same look
+            pids, model = self._api_servers(), self._canary.model_root
+            if not self._has_seen_files and pids and model:
+                self._has_seen_files = True
+                command = self._vllm.command if self._vllm else self._given
+                look = partial(model_digest, pids[-1], model, command)
+                with suppress(TimeoutError):
+                    files = await self._blocking.run(look, self._target.policy.probes.timeout)
+                    # An edited script is no new launch, though its flags can change the answers.
+                    hidden = Redactor(command).words(command.launch.argv) if self._vllm else ()
+                    self._model = files and digest([files, *hidden])
         return self._model
 
     async def search(self, processes: Sequence[seen.ProcessSample]) -> None:

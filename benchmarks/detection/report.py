@@ -28,6 +28,9 @@ def markdown(results: Results) -> str:
     if results.real_only:
         names = ", ".join(f"`{name}`" for name in results.real_only)
         blocks.append(f"Only with `--real`, as the simulator cannot imitate them: {names}.")
+    if results.simulator_only:
+        names = ", ".join(f"`{name}`" for name in results.simulator_only)
+        blocks.append(f"Only on the simulator, as they cannot be planted in real vLLM: {names}.")
     return "\n\n".join(blocks)
 
 
@@ -63,11 +66,15 @@ def _false_kills(results: Results) -> list[str]:
         alert = scoring.false_kill(trial, watcher)
         return f"KILL at {alert.at:.0f} s" if alert else "-"
 
+    def warned(trial: Trial) -> str:
+        return ", ".join(f"`{each.cause}` at {each.at:.0f} s" for each in trial.warnings) or "-"
+
     rows = [
-        [t.title, f"{t.seconds:.0f} s", *(cell(t, w) for w in results.watchers)]
+        [t.title, f"{t.seconds:.0f} s", *(cell(t, w) for w in results.watchers), warned(t)]
         for t in results.healthy
     ]
-    return _section("False kills of a healthy server", ["Work", "Lasted", *results.watchers], rows)
+    header = ["Work", "Lasted", *results.watchers, "We warned"]
+    return _section("False kills of a healthy server", header, rows)
 
 
 def _totals(results: Results) -> list[str]:

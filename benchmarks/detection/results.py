@@ -7,6 +7,8 @@ from pydantic import BaseModel
 
 # The two faults that the targets and the chart single out.
 FROZEN_RANK, SPINNING_RANK = "frozen-rank", "spinning-rank"
+# These have targets of their own too.
+NAN, NONSENSE, NONSENSE_ENGINE, SLOW = "nan", "nonsense", "nonsense-engine", "slow"
 
 
 class Alert(BaseModel):
@@ -18,10 +20,11 @@ class Alert(BaseModel):
 class Trial(BaseModel):
     name: str
     title: str
-    hung: bool
+    hung: bool  # or broken in another way that calls for a restart
     rank: int | None = None  # the one at fault
     seconds: float  # for which it was watched
     alerts: dict[str, list[Alert]]  # by watcher, oldest first
+    warnings: list[Alert] = []  # ours, which kill nothing; `cause` is the warning's name
 
 
 class Outage(BaseModel):
@@ -45,6 +48,7 @@ class Results(BaseModel):
     trials: list[Trial] = []
     outage: Outage | None = None
     real_only: list[str] = []  # asked for, but beyond the simulator
+    simulator_only: list[str] = []  # faults that cannot be planted in real vLLM
     broken: dict[str, str] = {}  # scenario -> why it has no result
 
     def trial(self, name: str) -> Trial | None:

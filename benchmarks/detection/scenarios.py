@@ -1,10 +1,17 @@
 """The scenarios of `make test-vllm`, in the order in which they start."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks.detection import strikes, workloads
-from benchmarks.detection.results import FROZEN_RANK, SPINNING_RANK
+from benchmarks.detection.results import (
+    FROZEN_RANK,
+    NAN,
+    NONSENSE,
+    NONSENSE_ENGINE,
+    SLOW,
+    SPINNING_RANK,
+)
 from benchmarks.detection.server import Server, Setup
 from vllm_supervisor.simulator.faults import Fault
 
@@ -18,6 +25,7 @@ class Hung:
     strike: Callable[[Server], float]
     rank: int | None = None  # the one at fault
     setup: Setup = field(default_factory=Setup)
+    simulator_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Healthy:
 
     name: str
     title: str
-    work: Callable[[Server], None]
+    work: Callable[[Server], float | None]
     setup: Setup
     is_busy: bool = False  # it wants the machine to itself
     real_only: bool = False
@@ -68,8 +76,15 @@ HEALTHY = (
         workloads.first_request_then_overload,
         _COMPILING,
     ),
+    Healthy(
+        SLOW,
+        "Steps 2 s slower",
+        workloads.slow_steps,
+        Setup(planted=Fault("slow", "step", None, seconds=2)),
+    ),
 )
-# Those that spin come late, as each takes a core from its neighbours; the short ones come last.
+# Those that spin or have traffic come late, as each takes a core from its neighbours. The short
+# ones come last.
 HUNG = (
     Hung(FROZEN_RANK, "Rank 1 frozen while idle", strikes.freeze_rank_1, 1),
     Hung("frozen-engine", "Engine core frozen", strikes.freeze_engine),
@@ -86,6 +101,12 @@ HUNG = (
         strikes.when_planted_fault_strikes,
         1,
         Setup(planted=Fault("sleep", "init")),
+    ),
+    Hung(
+        "crawl",
+        "Steps 100 s slower",
+        strikes.slow_to_a_crawl,
+        setup=Setup(planted=Fault("slow", "step", None, seconds=100)),
     ),
     Hung(
         SPINNING_RANK,
@@ -107,6 +128,33 @@ HUNG = (
         strikes.in_a_request_to_engine_1,
         1,
         _TWO_ENGINES,
+    ),
+    # In real vLLM only an engine's first rank computes the logits.
+    Hung(
+        NAN,
+        "NaN under traffic",
+        strikes.spoil_answers,
+        setup=Setup(planted=Fault("nan", "step", 0)),
+    ),
+    Hung(
+        NONSENSE,
+        "Nonsense under traffic",
+        strikes.spoil_answers,
+        setup=Setup(planted=Fault("garbage", "step", 0)),
+    ),
+    Hung(
+        NONSENSE_ENGINE,
+        "Nonsense from one of two engines",
+        strikes.spoil_answers_of_engine_1,
+        1,
+        replace(_TWO_ENGINES, planted=Fault("garbage", "step")),
+    ),
+    Hung(
+        "failing",
+        "Every request fails with 500",
+        strikes.spoil_answers,
+        setup=Setup(planted=Fault("error", "step", 0)),
+        simulator_only=True,
     ),
     Hung("killed-worker", "Rank 1 killed", strikes.kill_rank_1, 1),
     Hung("killed-api-server", "API server killed", strikes.kill_api_server),

@@ -25,7 +25,11 @@ class Schedule:
     def run(self, names: Collection[str], jobs: int) -> None:
         lab = self._lab
         healthy = [scenario for scenario in HEALTHY if scenario.name in names]
-        if not lab.real:
+        hung = [scenario for scenario in HUNG if scenario.name in names]
+        if lab.real:
+            self._results.simulator_only = [s.name for s in HUNG if s.simulator_only]
+            hung = [scenario for scenario in hung if not scenario.simulator_only]
+        else:
             self._results.real_only = [s.name for s in HEALTHY if s.real_only]
             healthy = [scenario for scenario in healthy if not scenario.real_only]
         save(self._results, self._path)
@@ -35,9 +39,8 @@ class Schedule:
             for _, group in groupby(healthy, lambda scenario: scenario.setup):
                 sharing = list(group)
                 pool.submit(self._carry_out, [s.name for s in sharing], run_healthy(lab, sharing))
-            for scenario in HUNG:
-                if scenario.name in names:
-                    pool.submit(self._carry_out, [scenario.name], run_hung(lab, scenario))
+            for scenario in hung:
+                pool.submit(self._carry_out, [scenario.name], run_hung(lab, scenario))
 
     def _carry_out(self, names: list[str], life: Iterator[Trial | Outage]) -> None:
         """A scenario that breaks takes only those on its own server with it."""

@@ -2,8 +2,18 @@
 
 from dataclasses import dataclass
 
-from benchmarks.detection.results import FROZEN_RANK, SPINNING_RANK, Alert, Results, Trial
-from benchmarks.detection.settings import US, VLLM_TIMEOUT
+from benchmarks.detection.results import (
+    FROZEN_RANK,
+    NAN,
+    NONSENSE,
+    NONSENSE_ENGINE,
+    SLOW,
+    SPINNING_RANK,
+    Alert,
+    Results,
+    Trial,
+)
+from benchmarks.detection.settings import SLOW_WITHIN, US, VLLM_TIMEOUT, WRONG_OUTPUT_WITHIN
 
 SPEED_UPS = {FROZEN_RANK: 20, SPINNING_RANK: 10}  # over vLLM's own timeout
 OUTAGE_MARGIN = 25  # seconds, beyond the server's own start
@@ -51,6 +61,8 @@ def targets(results: Results) -> list[Target]:
         _none_of("No false kill", false_kills(results, US), len(results.trials)),
         *(_sooner_than_vllm(results, name) for name in SPEED_UPS),
         *(_ahead_of_peers(results, name) for name in SPEED_UPS),
+        *(_wrong_output(results, name) for name in (NAN, NONSENSE, NONSENSE_ENGINE)),
+        _slow_warning(results),
         _short_outage(results),
     ]
 
@@ -80,6 +92,30 @@ def _ahead_of_peers(results: Results, name: str) -> Target:
         return Target(claim, f"{ours.at:.1f} s; every peer missed it", True)
     seconds, best = min(peers)
     return Target(claim, f"{ours.at:.1f} s; {best} {seconds:.1f} s", ours.at < seconds)
+
+
+def _wrong_output(results: Results, name: str) -> Target:
+    claim = f"`{name}`: `wrong-output` within {WRONG_OUTPUT_WITHIN} s"
+    if not (trial := results.trial(name)):
+        return Target(claim)
+    if not (ours := verdict(trial, US, results.horizon)):
+        return Target(claim, "no verdict", False)
+    if ours.cause != "wrong-output":
+        return Target(claim, f"`{ours.cause}` after {ours.at:.1f} s", False)
+    return Target(claim, f"{ours.at:.1f} s", ours.at <= WRONG_OUTPUT_WITHIN)
+
+
+def _slow_warning(results: Results) -> Target:
+    claim = f"`{SLOW}`: the warning `slow` within {SLOW_WITHIN} s, and no kill"
+    if not (trial := results.trial(SLOW)):
+        return Target(claim)
+    if kill := false_kill(trial, US):
+        return Target(claim, f"a kill at {kill.at:.1f} s", False)
+    if not (first := next((each for each in trial.warnings if each.cause == "slow"), None)):
+        return Target(claim, "no warning", False)
+    if first.at < 0:
+        return Target(claim, "a warning before it was slow", False)
+    return Target(claim, f"{first.at:.1f} s", first.at <= SLOW_WITHIN)
 
 
 def _short_outage(results: Results) -> Target:

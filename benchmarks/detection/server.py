@@ -35,7 +35,7 @@ class Setup:
     flags: tuple[str, ...] = ("-tp", "2")
     real_flags: tuple[str, ...] = ()  # which the simulator does not know
     env: Mapping[str, str] = field(default_factory=dict)
-    planted: Fault | None = None
+    planted: Fault | None = None  # in each of two ranks, if it names none
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,20 @@ class Lab:
         return self.waiter.holding(self.cores)
 
 
+def _by_rank(fault: Fault, triggers: Path) -> list[Fault]:
+    ranks = (0, 1) if fault.rank is None else (fault.rank,)
+    return [replace(fault, rank=rank, token=str(triggers / f"rank-{rank}")) for rank in ranks]
+
+
 class Server:
     def __init__(self, lab: Lab, folder: Path, setup: Setup, *, acting: bool) -> None:
         self.lab, self.folder = lab, folder
-        # The planted fault waits for this file and removes it, which stamps the file's folder.
-        self.trigger = folder / "planted" / "trigger"
-        self.trigger.parent.mkdir()
-        faults = [replace(setup.planted, token=str(self.trigger))] if setup.planted else []
+        # A planted fault waits for its file here and removes it, which stamps the folder.
+        self._triggers = folder / "planted"
+        self._triggers.mkdir()
+        self._faults = faults = _by_rank(setup.planted, self._triggers) if setup.planted else []
         if setup.planted and setup.planted.at != "step":
-            self.trigger.touch()
+            self.arm()
         common = {"faults": faults, "policy": None, "options": [] if acting else ["--observe"]}
         if lab.real:
             self.daemon = RealVllm(folder, *setup.flags, *setup.real_flags, env=setup.env, **common)
@@ -70,6 +75,16 @@ class Server:
         self.port: int = self.daemon.port
         self.top: psutil.Process  # the API server, once launched
         self._seen: set[psutil.Process] = set()
+        self.has_ended = False
+
+    def arm(self) -> None:
+        """Let the planted fault strike at its next chance."""
+        for fault in self._faults:
+            Path(fault.token).touch()
+
+    def struck_at(self) -> float | None:
+        """When the armed fault struck. None if it has yet to."""
+        return None if any(self._triggers.iterdir()) else self._triggers.stat().st_mtime
 
     def call(
         self,
@@ -152,6 +167,9 @@ class Server:
         self.wait_for(self.is_healthy, "/health")
         self.remember_processes()
 
+    def wait_until_idle(self) -> None:
+        self.wait_for(lambda: not any(self.series("num_requests_running").values()), "idleness")
+
     def warm_up(self) -> None:
         self.wait_until_up()
         self.wait_for_answers(self.submit(20))
@@ -163,6 +181,7 @@ class Server:
         return processes
 
     def end(self) -> None:
+        self.has_ended = True
         self.remember_processes()
         with self.daemon:  # which kills whatever is left
             self.daemon.process.send_signal(signal.SIGTERM)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 US = "vllm-supervisor"
 VLLM_TIMEOUT = 300  # the default of VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
 HORIZON = 400  # vLLM's timeout, its exit, and a turn for the slowest poller
+WRONG_OUTPUT_WITHIN, SLOW_WITHIN = 60, 180  # our targets, for the verdict and for the warning
 SHM_WARNING = "No available shared memory broadcast block"
 
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 
-from benchmarks.detection.results import Outage, Trial
+from benchmarks.detection.results import Alert, Outage, Trial
 from benchmarks.detection.scenarios import OUTAGE, Healthy, Hung
-from benchmarks.detection.server import PATIENCE, Broken, Lab, Setup, launch
+from benchmarks.detection.server import PATIENCE, Broken, Lab, Server, Setup, launch
 from benchmarks.detection.settings import HORIZON, US
 from benchmarks.detection.strikes import freeze_rank_1
 from benchmarks.detection.watchers import Panel
@@ -31,6 +31,7 @@ def run_hung(lab: Lab, scenario: Hung) -> Iterator[Trial]:
             rank=scenario.rank,
             seconds=round(time.time() - struck_at, 1),
             alerts=panel.take_alerts(struck_at),
+            warnings=_warnings(server, 0, struck_at),
         )
 
 
@@ -43,8 +44,8 @@ def run_healthy(lab: Lab, scenarios: Sequence[Healthy]) -> Iterator[Trial]:
             server.wait_until_up()
         for scenario in scenarios:
             with lab.alone() if scenario.is_busy else nullcontext():
-                began = time.time()
-                scenario.work(server)
+                called_at = time.time()
+                began = scenario.work(server) or called_at
                 seconds = round(time.time() - began, 1)
             lab.waiter.sleep(_AFTERMATH)
             yield Trial(
@@ -53,6 +54,7 @@ def run_healthy(lab: Lab, scenarios: Sequence[Healthy]) -> Iterator[Trial]:
                 hung=False,
                 seconds=seconds,
                 alerts=panel.take_alerts(began),
+                warnings=_warnings(server, called_at, began),
             )
 
 
@@ -68,3 +70,8 @@ def run_outage(lab: Lab) -> Iterator[Outage]:
             relaunch=round(server.events("launch")[-1][0] - struck_at, 3),
             next_token=round(token_at - struck_at, 3),
         )
+
+
+def _warnings(server: Server, since: float, zero: float) -> list[Alert]:
+    events = ((at, event) for at, event in server.events("warning") if at >= since)
+    return [Alert(at=round(at - zero, 3), cause=event["warning"]) for at, event in events]

@@ -1,7 +1,13 @@
-"""What looks like a hang and is not. Each takes a server that is up, and proves it was well."""
+"""What looks like a hang and is not. Each takes a server that is up, and proves it was well.
 
+One that first has to prepare the server returns the time at which the real work began.
+"""
+
+import time
+
+from benchmarks.detection import strikes
 from benchmarks.detection.server import Broken, Server
-from benchmarks.detection.settings import STEP_COUNTER_GRACE
+from benchmarks.detection.settings import SLOW_WITHIN, STEP_COUNTER_GRACE
 from tests.e2e.real_vllm.server import MODEL
 
 HOLD = STEP_COUNTER_GRACE + 20  # longer than the most patient watcher waits
@@ -46,10 +52,18 @@ def quote_a_fatal_error(server: Server) -> None:
 
 def first_request_then_overload(server: Server) -> None:
     server.wait_for_answers(server.submit(2))
-    if server.trigger.exists():
+    if server.struck_at() is None:
         raise Broken("the planted compile did not take place")
     with server.lab.alone():
         overload(server)
+
+
+def slow_steps(server: Server) -> float:
+    with server.lab.alone():
+        struck_at, clients = strikes.slow_down(server)
+    server.lab.waiter.sleep(struck_at + max(HOLD, SLOW_WITHIN) - time.time())
+    clients.finish()
+    return struck_at
 
 
 def _hold(server: Server, hold: str, release: str) -> None:

@@ -15,11 +15,19 @@ from benchmarks.detection.tail import Tail
 PEER = "a <peer>"
 
 
-def trial(name="frozen-rank", ours=(8,), peer=(33,), hung=True, named=(1,)):
-    alerts = {US: [Alert(at=at, ranks=named) for at in ours], PEER: [Alert(at=at) for at in peer]}
+def trial(name="frozen-rank", ours=(8,), peer=(33,), hung=True, named=(1,), cause=None):
+    alerts = {
+        US: [Alert(at=at, ranks=named, cause=cause) for at in ours],
+        PEER: [Alert(at=at) for at in peer],
+    }
     return Trial(
         name=name, title=name, hung=hung, rank=1 if hung else None, seconds=400, alerts=alerts
     )
+
+
+def slowed(*warned_at, warning="slow", killed_at=()):
+    warnings = [Alert(at=at, cause=warning) for at in warned_at]
+    return trial("slow", ours=killed_at, hung=False).model_copy(update={"warnings": warnings})
 
 
 def results(*trials, **fields):
@@ -74,6 +82,16 @@ def test_naming_no_rank_is_neither_right_nor_wrong():
         (trial(ours=(), peer=()), ["No miss", "20 times", "ahead"]),
         (trial(ours=(-1, 8)), ["No false kill"]),
         (trial("overload", hung=False), ["No false kill"]),
+        (trial("nan", ours=(60,), cause="wrong-output"), []),
+        (trial("nonsense", ours=(60.1,), cause="wrong-output"), ["`wrong-output` within"]),
+        (trial("nonsense-engine", cause="engine-stall"), ["`wrong-output` within"]),
+        (trial("nan", ours=()), ["No miss", "`wrong-output` within"]),
+        (slowed(180), []),
+        (slowed(180.1), ["`slow` within"]),
+        (slowed(), ["`slow` within"]),
+        (slowed(-5, 90), ["`slow` within"]),
+        (slowed(90, warning="stuck-request"), ["`slow` within"]),
+        (slowed(90, killed_at=(120,)), ["No false kill", "`slow` within"]),
     ],
 )
 def test_targets(one, claims):
@@ -90,6 +108,12 @@ def test_a_target_that_was_not_run_is_not_met():
     assert {target.met for target in scoring.targets(results())} == {None}
 
 
+def test_a_warning_is_reported_with_its_time_and_is_no_kill():
+    run = results(slowed(95))
+    assert "`slow` at 95 s" in report.markdown(run)
+    assert scoring.false_kills(run, US) == 0
+
+
 def test_the_chart_marks_a_miss():
     picture = ElementTree.fromstring(chart.svg(results(trial(peer=()))))
     assert {PEER, "8.0", "missed"} <= set(picture.itertext())
@@ -99,6 +123,7 @@ def test_the_chart_marks_a_miss():
     ("run", "code", "words"),
     [
         (results(trial(), real_only=["prefill"]), 0, "`prefill`"),
+        (results(slowed(95), simulator_only=["failing"]), 0, "`failing`"),
         (results(trial(ours=(16,))), 1, "MISSED"),
         (results(trial(), broken={"pause": "no server"}), 2, "BROKEN"),
     ],

@@ -7,10 +7,16 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from benchmarks import machine
-from benchmarks.cost import diagnosing, idle, intake, throughput
+from benchmarks.cost import canaries, diagnosing, idle, intake, throughput
 from benchmarks.cost.figures import Setting, table
 
-PARTS = {"idle": idle, "intake": intake, "throughput": throughput, "diagnose": diagnosing}
+PARTS = {
+    "idle": idle,
+    "canaries": canaries,
+    "intake": intake,
+    "throughput": throughput,
+    "diagnose": diagnosing,
+}
 
 
 def main() -> None:

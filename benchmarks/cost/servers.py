@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.cost.figures import Setting
 from tests.e2e.real_vllm.server import RealVllm
-from tests.harness import Daemon, free_port
+from tests.harness import Daemon, free_port, request
 from tests.integration.simulated import Simulated
 
 
@@ -26,6 +26,12 @@ def one_server(setting: Setting, name: str) -> RealVllm | Simulated:
 
 def simulated(folder: Path) -> Simulated:
     return Simulated(folder, "-tp", "2", policy=None, patience=300)
+
+
+def counted(server: RealVllm | Simulated, name: str) -> float:
+    """One of vLLM's own counters, summed over its labels."""
+    lines = request(server.port, "/metrics")[1].splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
 def fleet(folder: Path, size: int) -> Daemon:

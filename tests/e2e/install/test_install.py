@@ -1,5 +1,6 @@
 """Installed as a user would, away from the checkout and beside PyPI's `supervisor`."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -52,6 +53,12 @@ def test_from_a_git_url_and_from_a_wheel(tmp_path):
         "ranks=2",
         "trying no-p2p",
         "gets its answer",
+        "gets nonsense",
+        "cause=wrong-output",
+        "right again",
+        "warning=slow",
     ]
     assert sorted(story, key=demo.index) == story
-    assert demo.count("supervisor verdict") == 2  # none for the compile
+    assert demo.count("supervisor verdict") == 3  # none for the compile or the slowness
+    before, spoiled, after = re.findall(r"' -> '(.*)'", demo)
+    assert before == after == " blue red green blue" != spoiled

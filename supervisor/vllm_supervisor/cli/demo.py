@@ -50,7 +50,9 @@ def demo() -> None:
         _show_until("recovered", events)
         print(f"\nThe answer is right again: {_complete(port)}")
 
-        _complete(port, tokens=200)  # slow means slower than this launch has been
+        # Slow means slower than before at a like load, so these are as long as the checks' prompts.
+        for _ in range(40):
+            _complete(port, " ".join([_PROMPT] * 4))
         Path(folder, _SLOW).touch()
         print("Now every step gets slower. That earns a warning, and no restart.\n", flush=True)
         _show_until("warning", events)
@@ -80,7 +82,7 @@ def _daemon(folder: Path, port: int) -> Iterator[Iterator[dict[str, Any]]]:
         Fault("compile", "warm-up", rank=1, seconds=10, token=str(cold_cache)),
         Fault("spin" if _can_read_stacks() else "freeze", "first-request", 2, unless=_CURE),
         Fault("garbage", "step", rank=0, token=str(folder / _NONSENSE)),
-        Fault("slow", "step", rank=0, seconds=0.2, token=str(folder / _SLOW)),
+        Fault("slow", "step", rank=0, seconds=0.3, token=str(folder / _SLOW)),
     )
     env = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_")}
     policy = Path(__file__).parents[1] / "simulator" / "demo-policy.yaml"
@@ -119,12 +121,10 @@ def _can_read_stacks() -> bool:
     return asyncio.run(read_own_stack())
 
 
-def _complete(port: int, tokens: int = 4) -> str:
+def _complete(port: int, prompt: str = _PROMPT) -> str:
     from http.client import HTTPConnection
 
     connection = HTTPConnection("127.0.0.1", port, timeout=30)
-    connection.request(
-        "POST", "/v1/completions", json.dumps({"prompt": _PROMPT, "max_tokens": tokens})
-    )
+    connection.request("POST", "/v1/completions", json.dumps({"prompt": prompt, "max_tokens": 4}))
     with connection.getresponse() as response:
-        return f"{_PROMPT!r} -> {json.load(response)['choices'][0]['text']!r}"
+        return f"{prompt!r} -> {json.load(response)['choices'][0]['text']!r}"

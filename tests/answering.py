@@ -64,6 +64,7 @@ class AnsweringServer(Server):
             "step_tokens": tokens + prompt,
             "latencies": tokens,
             "latency_seconds": tokens * seconds,
+            "prefill_seconds": finished * (seconds + prompt * self.per_request / 10),
             "drafted": drafted,
             "accepted": drafted * (self.acceptance or 0),
         }

@@ -240,6 +240,7 @@ metrics:
     - 'vllm:inter_token_latency_seconds'
     - 'vllm:time_per_output_token_seconds'
     - 'vllm:request_inference_time_seconds'
+  prefill: ['vllm:request_prefill_time_seconds_sum']
   preemptions: ['vllm:num_preemptions_total']
   drafted: ['vllm:spec_decode_num_draft_tokens_total']
   accepted: ['vllm:spec_decode_num_accepted_tokens_total']

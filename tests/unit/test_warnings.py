@@ -6,7 +6,9 @@ from random import Random
 import pytest
 
 from tests.answering import AnsweringWorld as World
-from vllm_supervisor.model.observations import Printed
+from tests.timeline import policy
+from vllm_supervisor.detect.pace import Pace
+from vllm_supervisor.model.observations import EngineMetrics, Printed
 from vllm_supervisor.report.http import public_status
 
 
@@ -40,6 +42,20 @@ def test_steps_that_grow_with_the_load_are_not_slow():
         world.server.clients(random.choice([0, 1, 8, 256]))  # the last takes a second a step
         world.run(random.choice([5, 30, 150]))
     assert world.was_left_alone()
+
+
+def test_long_prompts_that_came_one_at_a_time_do_not_make_a_mix_of_them_look_slow():
+    def after(metrics, **growth):
+        return replace(metrics, **{k: getattr(metrics, k) + v for k, v in growth.items()})
+
+    pace, metrics = Pace(), EngineMetrics()
+    # The same requests, of 8,000 tokens and then 20. Alone, no token waits for another's prefill.
+    alone = {"latencies": 100, "latency_seconds": 1, "prefill_seconds": 10, "finished": 5}
+    mixed = {"latencies": 1000, "latency_seconds": 110, "prefill_seconds": 10, "finished": 5}
+    for number, growth in enumerate([alone] * 5 + [mixed] * 5):
+        metrics = after(metrics, steps=105, step_tokens=40_100, **growth)
+        pace.note_metrics(15 * number, metrics, [], policy().speed)
+    assert (pace.slow, pace.latest.tokens_per_step > 300) == (None, True)
 
 
 def test_an_engine_may_step_as_slowly_as_its_busiest_peer():

@@ -102,9 +102,11 @@ class Pace:
 
     def _compare_steps(self, period: Period, peers: list[Period], rule: Speed) -> str | None:
         """Describe the period if it is slow. Otherwise it becomes part of the past."""
-        pasts = [each for each in self._past.values() if len(each) >= _TRUSTED]
         heaviest = Period(*map(max, zip(period, *peers, strict=True)))
-        limits = (median(p.scaled_to(heaviest) for p in e) for e in pasts or self._past.values())
+        limits = (
+            median(each.scaled_to(heaviest) for each in past) * (1 if len(past) >= _TRUSTED else 2)
+            for past in self._past.values()
+        )
         usual, seconds = min(limits, default=math.inf), period.step_seconds
         if seconds > max(rule.slower_by * usual, usual + rule.least_delay):
             return f"a step takes {seconds:.2f} s, and took at most {usual:.2f} s at such a load"
@@ -133,6 +135,8 @@ def prefilled(then: EngineMetrics, now: EngineMetrics) -> float:
 def _period(then: EngineMetrics, now: EngineMetrics, seconds: float, cache_usage: float) -> Period:
     steps = now.steps - then.steps
     tokens = now.step_tokens - then.step_tokens + (prefilled(then, now) if now.cache_tokens else 0)
-    latency = (now.latency_seconds - then.latency_seconds) / (now.latencies - then.latencies)
+    # The load includes prompts, so the time has to include the step that made each first token.
+    waited = now.latency_seconds - then.latency_seconds + now.prefill_seconds - then.prefill_seconds
+    latency = waited / (now.latencies - then.latencies + max(now.finished - then.finished, 0))
     # The mean latency counts a step once for each request in it, so a burst makes it too long.
     return Period(max(tokens / steps, 1), max(cache_usage, 0), min(latency, seconds / steps))

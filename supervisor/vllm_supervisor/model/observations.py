@@ -257,6 +257,7 @@ class EngineMetrics:
     step_tokens: float = 0
     latencies: float = 0  # between two tokens of a request, or of whole requests that make none
     latency_seconds: float = 0
+    prefill_seconds: float = 0  # of the finished requests
     preemptions: float = 0
     drafted: float = 0  # tokens, by speculative decoding
     accepted: float = 0

@@ -122,6 +122,7 @@ class Metrics(Section):
     finished: OneOrMore[str] = ()
     steps: OneOrMore[str] = ()
     latency: OneOrMore[str] = ()
+    prefill: OneOrMore[str] = ()
     preemptions: OneOrMore[str] = ()
     drafted: OneOrMore[str] = ()
     accepted: OneOrMore[str] = ()

@@ -31,6 +31,7 @@ class StepReport:
     prompt_tokens: int = 0
     tokens: int = 0
     latencies: tuple[float, ...] = ()  # since each request's last token
+    prefill_seconds: float = 0
     output: Spoiled | None = None
 
 
@@ -176,7 +177,7 @@ def _run_busy_loop(executor: Executor, slots: int, frontend: Connection) -> None
                     requests[number] = request
                 case "pause", bool(paused):
                     log(f"setting pause state to {'PAUSED_ALL' if paused else 'UNPAUSED'}")
-        results, now = executor.step(), time.monotonic()
+        began, results, now = time.monotonic(), executor.step(), time.monotonic()
         batch = dict(islice(requests.items(), slots))
         prompt_tokens = sum(each.prompt_tokens for each in batch.values() if each.token_at is None)
         latencies = tuple(now - each.token_at for each in batch.values() if each.token_at)
@@ -190,7 +191,8 @@ def _run_busy_loop(executor: Executor, slots: int, frontend: Connection) -> None
         running = min(len(requests), slots)
         output = next((result.output for result in results if result.output), None)
         gauges = running + stranded, len(requests) - running
-        frontend.send(StepReport(finished, *gauges, prompt_tokens, len(batch), latencies, output))
+        times = latencies, (now - began) * len(finished)  # vLLM reports a prefill at the end
+        frontend.send(StepReport(finished, *gauges, prompt_tokens, len(batch), *times, output))
 
 
 def _process_input_queue(frontend: Connection) -> object:

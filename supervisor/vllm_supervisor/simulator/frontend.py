@@ -170,6 +170,7 @@ def _totals_of(step: StepReport) -> dict[str, float]:
         "iteration_tokens_total_sum": step.prompt_tokens + step.tokens,
         "inter_token_latency_seconds_count": len(step.latencies),
         "inter_token_latency_seconds_sum": sum(step.latencies),
+        "request_prefill_time_seconds_sum": step.prefill_seconds,
     }
 
 

@@ -72,6 +72,7 @@ def _engine_metrics(found: Mapping[str, float], names: Metrics) -> EngineMetrics
         step_tokens=total(names.steps, "_sum"),
         latencies=total(latency, "_count"),
         latency_seconds=total(latency, "_sum"),
+        prefill_seconds=total(names.prefill),
         preemptions=total(names.preemptions),
         drafted=total(names.drafted),
         accepted=total(names.accepted),

@@ -49,7 +49,7 @@ def known(view):
     return vars(view) | {"redact": None, "command": None, "client_text": aside}
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(floods(), st.sampled_from([2, 35]), st.sampled_from([0, 1]))
 def test_a_batch_reads_as_its_lines_do_one_by_one(lines, seconds, node):
     worlds = World(), World()

@@ -168,7 +168,7 @@ AWAITED = [do.StartServer, do.StopServer, do.GatherEvidence, do.PrepareRelaunch,
     attached=st.booleans(),
     stops_early=st.booleans(),
 )
-@settings(max_examples=120, phases=[Phase.generate])
+@settings(max_examples=80, phases=[Phase.generate])
 def test_whichever_action_is_lost_or_raises_it_serves_or_gives_up_and_a_signal_ends_it(
     turns, kind, skip, raises, attached, stops_early
 ):

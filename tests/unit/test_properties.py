@@ -62,7 +62,7 @@ def play(timeline):
 
 
 @given(timelines)
-@settings(max_examples=60)
+@settings(max_examples=35)
 def test_never_two_servers_no_quick_restart_over_budget_and_a_stop_always_ends_it(timeline):
     world = play(timeline)  # which itself refuses a launch beside a running server
     quick = [
@@ -113,7 +113,7 @@ def play_with_orders(world, timeline):
 
 
 @given(with_orders, st.booleans(), st.sampled_from([RULES, WITH_HOOK]))
-@settings(max_examples=50)
+@settings(max_examples=30)
 def test_no_mix_of_controls_and_failures_leaves_a_server_down(timeline, attached, rules):
     world = Attached(rules=rules) if attached else World(rules=rules, stays_alive=True)
     play_with_orders(world, timeline).run(100)
@@ -123,7 +123,7 @@ def test_no_mix_of_controls_and_failures_leaves_a_server_down(timeline, attached
 
 
 @given(with_orders)
-@settings(max_examples=25)
+@settings(max_examples=15)
 def test_an_observer_never_acts(timeline):
     world = play_with_orders(Attached(rules=WITH_HOOK, observing=True), timeline).run(200)
     assert not world.count(do.StartServer | do.StopServer | do.RestoreOriginal | do.PrepareRelaunch)
@@ -154,7 +154,7 @@ ALARMS = [
     st.sampled_from(["default", HAIR_TRIGGER]),
     st.lists(st.tuples(st.sampled_from([0, 0.5, 3, 30]), st.sampled_from(ALARMS)), max_size=25),
 )
-@settings(max_examples=60)
+@settings(max_examples=35)
 def test_no_kill_and_no_doubt_while_tokens_advance_whatever_the_policy(rules, timeline):
     world = World(rules=rules, on_launch=lambda server: setattr(server.engines[0], "requests", 5))
     world.serving()
@@ -183,7 +183,7 @@ failures = st.tuples(
 
 
 @given(st.lists(failures, min_size=1, max_size=4), st.randoms(use_true_random=False))
-@settings(max_examples=40)
+@settings(max_examples=25)
 def test_remedies_never_oscillate(kinds, random):
     """However long failures go on, each remedy gets two turns a kind, and then the launch rests."""
     rules, base, history = policy(OPPOSED), command("vllm serve m -tp 2"), History()

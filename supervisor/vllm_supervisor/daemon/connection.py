@@ -112,7 +112,8 @@ class Connection:
                 command = self._vllm.command if self._vllm else self._given
                 look = partial(model_digest, pids[-1], model, command)
                 with suppress(TimeoutError):
-                    files = await self._blocking.run(look, self._target.policy.probes.timeout)
+                    # A thread of its own, which ends with this one call.
+                    files = await BlockingCalls().run(look, self._target.policy.probes.timeout)
                     # An edited script is no new launch, though its flags can change the answers.
                     hidden = Redactor(command).words(command.launch.argv) if self._vllm else ()
                     self._model = files and digest([files, *hidden])

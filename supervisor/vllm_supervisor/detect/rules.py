@@ -132,7 +132,8 @@ def seconds_until_match(rule: Rule, facts: Facts, patience: float) -> float | No
 def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
     """Work out which facts are true of an engine, and for how long."""
     # A stall counts only as far as the counters have confirmed it.
-    until = engine.metrics_at if engine.metrics_fresh else now
+    has_metrics = engine.metrics_fresh
+    until = engine.metrics_at if has_metrics else now
     since = {} if server.paused else _true_since(server, engine)
     warnings = max(engine.stall.shm_warnings.values(), key=len, default=[])
     seconds = {
@@ -145,9 +146,9 @@ def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
         state=Stage.STARTING if server.up_at is None else engine.stage,
         phase=server.startup_step,
         seconds=seconds,
-        shm_warnings=tuple(quote for at, quote in warnings if at <= until),
+        shm_warnings=tuple(quote for at, quote in warnings if at < until or not has_metrics),
         has_stacks=_has_stacks(server, engine, now),
-        has_metrics=engine.metrics_fresh,
+        has_metrics=has_metrics,
         has_processes=not seconds or _has_processes(server, engine),
         may_wait_for=_may_wait_for(server, engine),
         details={name: streak.detail for name, streak in streaks.items()},

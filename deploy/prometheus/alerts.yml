@@ -6,11 +6,12 @@
 groups:
   - name: vllm-supervisor
     rules:
-      # vLLM's own counters include the canaries, so their rates never stay at 0.
+      # vLLM's own counters include the canaries, so their rates never stay at 0. Ours are
+      # absent while vLLM has no metrics, and then the rates must be too.
       - record: target:vllm_supervisor_client_requests:rate2m
-        expr: rate(vllm_supervisor_client_requests_total[2m])
+        expr: rate(vllm_supervisor_client_requests_total[2m]) and vllm_supervisor_client_requests_total
       - record: target:vllm_supervisor_client_tokens:rate2m
-        expr: rate(vllm_supervisor_client_tokens_total[2m])
+        expr: rate(vllm_supervisor_client_tokens_total[2m]) and vllm_supervisor_client_tokens_total
 
       # Records that read their own last result are a memory. A supervisor's series vanish with it,
       # and its death must not be reported as the end of an outage.

@@ -363,8 +363,9 @@ def every_query_has_data(view, cured, stuck):
     for chosen in choices:  # test_alerting.py fills the one panel that stays empty here
         view.choose(**chosen).shows(View.without_data, expected=["Warnings"])
     # Without vLLM's metrics the traffic is unknown, and must not be drawn as 0.
-    empty = ["Warnings", "Clients' requests", "Clients' tokens"]
-    view.choose(instance=[a], target=["vllm"]).shows(View.without_data, expected=empty)
+    for title in ("Clients' requests", "Clients' tokens"):
+        query = PANELS[title]["targets"][0]["expr"]
+        view.choose(instance=[a], target=["vllm"]).shows(View.series, query, True, expected=[])
 
     # One side of an `or` could hide a misspelt name on the other.
     exported = view.prometheus.get("/api/v1/label/__name__/values")["data"]

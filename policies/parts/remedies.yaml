@@ -105,7 +105,7 @@ remedies:
 
   plain-kv-cache:
     summary: Keep the KV cache in the model's own precision, in which it holds fewer tokens.
-    remove_flags: [--kv-cache-dtype, --calculate-kv-scales]
+    remove_flags: [--kv-cache-dtype]
 
   # Kernels
 

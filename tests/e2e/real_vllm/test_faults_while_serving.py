@@ -83,6 +83,7 @@ def test_a_rank_raises_and_stays_alive(server, report):
     assert "the kernel returned an invalid result" in incident["reason"]
 
 
+@pytest.mark.variant
 def test_a_worker_is_killed(server, report):
     incident = server.survive(lambda ranks: ranks[1].kill(), report)
     assert (incident["cause"], incident["ranks"]) == ("worker-died", [1])

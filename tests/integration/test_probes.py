@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from types import SimpleNamespace
@@ -21,7 +22,9 @@ from vllm_supervisor.probes.canary import CanarySender
 from vllm_supervisor.probes.host import GpuReader, wait_for_gpu_memory
 from vllm_supervisor.probes.http import Client, Scraper
 from vllm_supervisor.probes.stacks import StackReader
+from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Children
+from vllm_supervisor.system.waiting import wait_until
 
 POLICY = policy("probes: {interval: 0.05s}")
 ANSWER = (200, {"choices": [{"text": "a b"}]})
@@ -328,3 +331,19 @@ async def test_the_wait_for_gpu_memory_ends_when_ours_is_freed(nvml):
     nvml.readings = [(70, [42, 9]), (70, [42, 9]), (10, [9]), (10, [9]), "not reached"]
     await wait_for_gpu_memory(GpuReader(), {42}, 30)
     assert nvml.readings == ["not reached"]
+
+
+def test_a_process_at_rest_gives_the_same_sample_until_it_reads():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as cat:
+
+        def at_rest_after_echoing():
+            cat.stdin.write(b"x")
+            assert cat.stdout.read(1) == b"x"
+            assert asyncio.run(wait_until(lambda: procfs.stat(cat.pid).state == "S", 10))
+            return procfs.stat(cat.pid)
+
+        stat = at_rest_after_echoing()
+        first = procfs.sample(stat)
+        assert procfs.sample(stat) is first
+        at_rest_after_echoing()
+        assert procfs.sample(stat).read_bytes == first.read_bytes + 1

@@ -8,7 +8,7 @@ import ipaddress
 import os
 import re
 import struct
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -65,13 +65,18 @@ def is_alive(pid: int, started: int) -> bool:
 
 
 def sample(process: Stat) -> ProcessSample:
-    pairs = (line.split(b": ") for line in _read_short(f"{process.pid}/io").splitlines())
+    return _sample(process, _read_short(f"{process.pid}/io"), command(process.pid))
+
+
+@lru_cache(1024)  # so that a recording holds one copy of a process that is at rest
+def _sample(process: Stat, counters: bytes, command: str) -> ProcessSample:
+    pairs = (line.split(b": ") for line in counters.splitlines())
     io = {name: int(value) for name, value in pairs}
     return ProcessSample(
         pid=process.pid,
         parent=process.parent,
         started=process.started / _TICKS,
-        command=command(process.pid),
+        command=command,
         status=_STATUS.get(process.state, "sleeping"),
         cpu_seconds=process.cpu_ticks / _TICKS,
         # rchar sees network file systems, read_bytes sees mapped files.
@@ -150,11 +155,13 @@ def connections_to(endpoint: Endpoint, pid: int) -> tuple[set[int], dict[int, in
 
 def sockets_of(pid: int) -> set[int]:
     """Return the inodes of the sockets that the process has open."""
-    inodes, folder = set(), f"/proc/{pid}/fd/"
-    with suppress(OSError):
-        for descriptor in os.listdir(folder):  # noqa: PTH208 - faster
+    inodes = set()
+    with suppress(OSError), ExitStack() as stack:
+        folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY)  # faster than a path for each link
+        stack.callback(os.close, folder)
+        for descriptor in os.listdir(folder):  # noqa: PTH208 - Path takes no descriptor
             try:
-                link = os.readlink(folder + descriptor)  # noqa: PTH115
+                link = os.readlink(descriptor, dir_fd=folder)
             except OSError:  # it has been closed since
                 continue
             if link.startswith("socket:["):

@@ -5,7 +5,8 @@ from random import Random
 
 from tests.timeline import Server, World
 from vllm_supervisor.model import observations as seen
-from vllm_supervisor.model.observations import Answer, Reply
+from vllm_supervisor.model.history import Answer
+from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.simulator import model
 
 PROMPT_TOKENS = 20

@@ -3,6 +3,7 @@
 import socket
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
@@ -121,3 +122,10 @@ def test_listening_on_the_server_s_own_port(tmp_path):
     port = free_port()
     command = ["true", "serve", "m", "--port", port]
     assert "is the server's" in refusal(tmp_path, "--listen", f"127.0.0.1:{port}", command=command)
+
+
+def test_the_command_line_starts_without_what_only_the_daemon_needs():
+    code = "import sys, vllm_supervisor.cli; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "vllm_supervisor.cli.controls" in loaded
+    assert not loaded & {"aiohttp", "re2", "yaml", "vllm_supervisor.model.observations"}

@@ -10,7 +10,7 @@ from vllm_supervisor.control.launches import Reloaded
 from vllm_supervisor.detect.answers import fault_in, sure_answers
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import SendCanary
-from vllm_supervisor.model.observations import Answer
+from vllm_supervisor.model.history import Answer
 from vllm_supervisor.offline.replay import replay
 from vllm_supervisor.store.recordings import decode, encode
 

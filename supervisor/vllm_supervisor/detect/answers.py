@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from vllm_supervisor.model.history import Baseline
-from vllm_supervisor.model.observations import Answer, CanaryReturned
+from vllm_supervisor.model.history import Answer, Baseline
+from vllm_supervisor.model.observations import CanaryReturned
 from vllm_supervisor.policy.grammar import Check
 from vllm_supervisor.policy.schema import Answers, Policy
 

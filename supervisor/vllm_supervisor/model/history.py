@@ -10,7 +10,6 @@ from enum import StrEnum
 from typing import Any
 
 from vllm_supervisor.model.launch import Change
-from vllm_supervisor.model.observations import Answer
 from vllm_supervisor.model.states import Stage
 
 LONGEST_HOLD = 7 * 86400  # seconds; a hold that is forgotten must end by itself
@@ -104,6 +103,17 @@ class Served:
     command: str  # with its remedies, without secrets
     since: float
     image: str | None = None  # the id of its container's image
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the model made of one of our prompts: either tokens or a vector."""
+
+    text: str = ""
+    tokens: tuple[str, ...] = ()
+    logprobs: tuple[Mapping[str, float], ...] = ()  # the likeliest tokens at each position
+    vector: tuple[float, ...] = ()  # a part of an embedding, or a score
+    is_finite: bool = True
 
 
 @dataclass(frozen=True)

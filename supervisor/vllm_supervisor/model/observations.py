@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import Generic, TypeVar
 
 from vllm_supervisor.model.diagnosis import CoreCause
+from vllm_supervisor.model.history import Answer
 from vllm_supervisor.model.launch import Launch, name_pid
 
 
@@ -300,17 +301,6 @@ class Reply(StrEnum):
     FAILED = "failed"  # an error, to a request that this launch has answered before
     UNAVAILABLE = "unavailable"  # turned away, which says nothing about the engine
     HELD = "held"  # the server is paused or asleep
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What the model made of one of our prompts: either tokens or a vector."""
-
-    text: str = ""
-    tokens: tuple[str, ...] = ()
-    logprobs: tuple[Mapping[str, float], ...] = ()  # the likeliest tokens at each position
-    vector: tuple[float, ...] = ()  # a part of an embedding, or a score
-    is_finite: bool = True
 
 
 @dataclass(frozen=True)

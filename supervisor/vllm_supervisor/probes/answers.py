@@ -5,7 +5,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-from vllm_supervisor.model.observations import Answer
+from vllm_supervisor.model.history import Answer
 from vllm_supervisor.probes.http import HttpResponse
 
 NOT_FINITE = Answer(is_finite=False)

@@ -143,6 +143,6 @@ http_requests_total{handler="/v1/completions",method="POST",status="5xx"} 1.0
 http_requests_total{handler="/collective_rpc",method="POST",status="2xx"} 1.0
 """
     engine = parse_metrics(text, POLICY.metrics)[0]
-    assert (engine.cache_tokens, engine.finished) == (1600, 5)
+    assert (engine.cache_tokens, engine.block_tokens, engine.finished) == (1600, 16, 5)
     assert (engine.latencies, engine.latency_seconds) == (4, 0.5)
     assert parse_replies(text, POLICY.metrics) == Replies(7, 1, weight_updates=1, errors=3)

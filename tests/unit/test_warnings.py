@@ -1,5 +1,6 @@
 """Slowness, stuck requests and a missing canary, and how seldom an idle server is asked."""
 
+import math
 from dataclasses import replace
 from random import Random
 
@@ -147,19 +148,53 @@ def test_a_server_whose_steps_have_always_been_long_does_not_crawl():
     assert not world.run(900).incidents
 
 
-def test_slow_steps_of_a_long_prefill_are_no_crawl():
-    world = serving(200)  # a fast past makes no difference
-    world.server.clients(1)
-    engine, world.server.step_seconds = world.server.engines[0], 20
-    advance = world.server.advance
+def slow_steps_with_prompts(world, seconds, *, block=16, clients=0, prompt=0, chunk=0):
+    """Each step admits new clients and ends their prompts, and does a chunk of a longer one."""
+    server, cache = world.server, 2_000_000
+    engine, advance, server.step_seconds = server.engines[0], server.advance, seconds
+    engine.metrics = replace(engine.metrics, cache_tokens=cache, block_tokens=block)
 
-    def with_a_chunk_in_each_step():
-        before = engine.metrics
+    def advance_with_prompts():
+        steps = engine.metrics.steps
         advance()
-        usage = before.cache_usage + 0.004 * (engine.metrics.steps - before.steps)
-        engine.metrics = replace(engine.metrics, cache_usage=usage, cache_tokens=2_000_000)
+        if (now := engine.metrics).steps > steps:
+            engine.requests += clients
+            taken = clients * math.ceil(prompt / block) * block + chunk
+            engine.metrics = replace(
+                now,
+                tokens=now.tokens + clients * (prompt + 1),
+                cache_usage=now.cache_usage + taken / cache,
+                requests=engine.requests,
+                running=engine.requests,
+            )
 
-    world.server.advance = with_a_chunk_in_each_step
+    server.advance = advance_with_prompts
+
+
+@pytest.mark.parametrize(
+    ("block", "clients", "prompt"), [(128, 3, 1), (528, 8, 20), (16, 4, 500), (128, 10, 130)]
+)
+def test_new_clients_do_not_make_a_crawl_look_like_a_long_prefill(block, clients, prompt):
+    world = serving(5)
+    slow_steps_with_prompts(world, 100, block=block, clients=clients, prompt=prompt)
+    incident, seconds = world.verdict()
+    assert (incident.rule, seconds <= 280) == ("crawl", True)
+    assert (world.states.count("suspect"), world.patience) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("others", "work"),
+    [
+        (1, {"chunk": 8000}),
+        (200, {"chunk": 512}),
+        (1, {"chunk": 2048, "block": 528, "clients": 4, "prompt": 20}),
+        (1, {"clients": 1, "prompt": 32_000}),
+    ],
+)
+def test_slow_steps_of_long_prefills_are_no_crawl(others, work):
+    world = serving(200)  # even after a fast past
+    world.server.clients(others)
+    slow_steps_with_prompts(world, 20, **work)
     assert not world.run(600).incidents
 
 

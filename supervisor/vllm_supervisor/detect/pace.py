@@ -128,8 +128,12 @@ class Pace:
 
 def prefilled(then: EngineMetrics, now: EngineMetrics) -> float:
     """Return the tokens by which the cache has grown. Counters show a prompt only at its end."""
-    growth = now.cache_usage - then.cache_usage
-    return growth * (now.cache_tokens or math.inf) if growth > 0 else 0
+    if (growth := now.cache_usage - then.cache_usage) <= 0:
+        return 0
+    # A new request takes a whole block for as little as one token, and a block may hold hundreds.
+    newcomers = max((now.running or 0) - (then.running or 0), 0)
+    unfilled = newcomers * max(now.block_tokens - 1, 0)
+    return max(growth * (now.cache_tokens or math.inf) - unfilled, 0)
 
 
 def _period(then: EngineMetrics, now: EngineMetrics, seconds: float, cache_usage: float) -> Period:

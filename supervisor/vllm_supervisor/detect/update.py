@@ -250,10 +250,11 @@ def _note_pace(server: ServerState, engine: EngineState, at: float, after: Engin
     peers += [UNKNOWN_LOAD] * server.topology.has_outside_peers
     pace.note_metrics(at, after, peers, rule)
     before, waits = engine.metrics or after, (engine.asked_at, engine.busy_since)
-    if tokens := max(after.tokens - before.tokens, 0) + prefilled(before, after):
+    counted = max(after.tokens - before.tokens, 0)
+    if tokens := max(counted, prefilled(before, after)):
         since = min((each for each in waits if each is not None), default=at)
-        # A long prefill has slow steps too, but each of them gets through many tokens.
-        is_prefill = tokens > rule.crawl_prefill + 2 * after.requests
+        # A long prefill has slow steps too. It fills the cache while the counters show nothing.
+        is_prefill = tokens - counted > rule.crawl_prefill
         least_wait = math.inf if is_prefill else max(rule.crawl_step, server.least_patience)
         pace.note_step(at, since, tokens, rule, least_wait)
     # Once the requests are gone, only the next canary can show that a crawl goes on.
@@ -333,7 +334,7 @@ def _in_context(
     others = (e for e in server.engines.values() if e is not engine)
     is_ours_alone = traffic.is_served(at, share) and all(e.failing or e.refused for e in others)
     if canary.reply is Reply.FAILED and status >= HTTPStatus.BAD_REQUEST and is_ours_alone:
-        detail = f"{canary.detail}, while clients are served"
+        detail = f"{canary.detail}, though clients were served in the last minute"
         return replace(canary, reply=Reply.UNAVAILABLE, detail=detail)
     return canary
 

@@ -252,6 +252,7 @@ class EngineMetrics:
     running: float | None = None
     deferred: float = 0  # waiting for something other than room, such as a transfer
     cache_tokens: float = 0  # the cache's size; 0 if it is not known
+    block_tokens: float = 0  # the size of the blocks in which requests take it
     # Counters, like `tokens`.
     finished: float = 0  # requests that ran to their end
     steps: float = 0

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import islice
-from math import prod
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -29,7 +28,7 @@ def parse_metrics(text: str, names: Metrics) -> dict[int, EngineMetrics]:
         if not engine.isdecimal() or len(engine) > 4 or int(engine) >= MAX_ENGINES:
             continue
         if sample.name in names.cache_config:
-            values[int(engine)][sample.name] = _cache_tokens(labels)
+            values[int(engine)] |= _cache_sizes(labels)
         elif labels.get("finished_reason") in _UNFINISHED:
             continue
         elif (labels.get("sleep_state"), labels.get("reason")) in _WANTED_LABELS:
@@ -66,7 +65,8 @@ def _engine_metrics(found: Mapping[str, float], names: Metrics) -> EngineMetrics
         asleep=found.get(names.sleep_state) == 0,
         running=next((found[name] for name in names.running if name in found), None),
         deferred=total(names.waiting_by_reason),
-        cache_tokens=total(names.cache_config),
+        cache_tokens=found.get("num_gpu_blocks", 0) * found.get("block_size", 0),
+        block_tokens=found.get("block_size", 0),
         finished=total(names.finished),
         steps=total(names.steps, "_count"),
         step_tokens=total(names.steps, "_sum"),
@@ -79,9 +79,9 @@ def _engine_metrics(found: Mapping[str, float], names: Metrics) -> EngineMetrics
     )
 
 
-def _cache_tokens(labels: Mapping[str, str]) -> float:
-    sizes = [labels.get(name, "") for name in ("num_gpu_blocks", "block_size")]
-    return prod(map(int, sizes)) if all(s.isdecimal() and len(s) < 12 for s in sizes) else 0
+def _cache_sizes(labels: Mapping[str, str]) -> dict[str, float]:
+    sizes = {name: labels.get(name, "") for name in ("num_gpu_blocks", "block_size")}
+    return {name: int(size) for name, size in sizes.items() if size.isdecimal() and len(size) < 12}
 
 
 @lru_cache(1)  # both parsers read each text

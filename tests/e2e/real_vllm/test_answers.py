@@ -60,6 +60,21 @@ def test_slow_steps_are_a_warning_and_no_kill(tmp_path, report):
 
 
 @pytest.mark.variant
+def test_a_crawl_is_a_hang_though_clients_keep_coming(tmp_path, report):
+    fault = Fault("slow", "step", 0, seconds=40, token=str(tmp_path / "slow"))
+    with RealVllm(tmp_path, faults=[fault]) as server, steady_traffic(server):
+        server.wait_until("serving")
+        server.wait_for(lambda: server.metric("client_requests_total") >= 10)
+        (tmp_path / "slow").touch()
+        struck_at = time.time()
+        with steady_traffic(server, clients=4):  # each takes a block of the cache
+            incident = server.wait_for_incident(1)
+        report("the verdict", incident["at"] - struck_at)
+        assert incident["rule"] == "crawl"
+        assert (server.states().count("suspect"), server.events("patience")) == (1, [])
+
+
+@pytest.mark.variant
 def test_an_idle_server_is_asked_seldom_and_a_client_s_hang_is_found(tmp_path, report):
     fault = Fault("spin", "step", 1, token=str(tmp_path / "spin"))
     with RealVllm(tmp_path, "-tp", "2", faults=[fault]) as server:

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from tests.answering import AnsweringWorld as World
-from tests.timeline import policy
+from tests.timeline import ENGINE, policy
 from vllm_supervisor.detect.pace import Pace
 from vllm_supervisor.model.observations import EngineMetrics, Printed
 from vllm_supervisor.report.http import public_status
@@ -113,14 +113,62 @@ def test_a_refused_canary_is_a_warning_under_traffic_too_but_not_for_a_full_queu
 # A crawl.
 
 
+def assert_crawl_is_found(world, doubts=1):
+    incident, seconds = world.verdict()
+    assert (incident.rule, incident.cause, seconds <= 280) == ("crawl", "engine-stall", True)
+    assert world.states[-3:] == ["serving", "suspect", "recovering"]
+    assert (world.states.count("suspect"), world.patience) == (doubts, None)
+
+
+def grow_memory(server):
+    engine = server.processes[ENGINE]
+    server.processes[ENGINE] = replace(engine, resident_bytes=engine.resident_bytes + 2**26)
+
+
 @pytest.mark.parametrize(("clients", "step"), [(5, 100), (5, 20), (200, 100)])
 def test_a_crawl_is_a_hang_and_neither_flaps_nor_lengthens_deadlines(clients, step):
     world = serving(clients)
     world.server.step_seconds = step
-    incident, seconds = world.verdict()
-    assert (incident.rule, incident.cause, seconds <= 280) == ("crawl", "engine-stall", True)
-    assert world.states[-3:] == ["serving", "suspect", "recovering"]
-    assert (world.states.count("suspect"), world.patience) == (1, None)
+    assert_crawl_is_found(world)
+
+
+@pytest.mark.parametrize("offset", [-3, -1, 1, 3])
+def test_the_work_of_a_step_itself_does_not_explain_the_wait_for_it(offset):
+    world = serving(5)
+    server = world.server
+    server.step_seconds = 40
+    began = world.now + offset
+    server.each_second.append(
+        lambda: world.now > began + 1 and int(world.now - began) % 40 == 0 and grow_memory(server)
+    )
+    # Until the first step has shown a crawl, a sign of work restores readiness as in any stall.
+    assert_crawl_is_found(world, doubts=2 if offset < 0 else 1)
+
+
+@pytest.mark.parametrize("every", [1, 10, 25])
+def test_slow_steps_with_signs_of_work_between_them_are_no_crawl(every):
+    world = serving(5)
+    world.server.step_seconds = 40
+    world.run(100).server.every(every, lambda: grow_memory(world.server))
+    assert not world.run(900).incidents
+
+
+def test_a_crawl_goes_on_when_its_clients_have_timed_out():
+    world = serving(5)
+    world.server.step_seconds = 40
+    engine = world.run(70).server.engines[0]
+    # A step for requests that are gone makes no token, and the canary waits outside the gauges.
+    engine.stalled, engine.metrics = True, replace(engine.metrics, requests=0, running=0)
+    world.run(40).server.cure()
+    assert_crawl_is_found(world)
+
+
+def test_a_crawl_that_the_metrics_can_no_longer_show_is_not_held_against_the_server():
+    world = serving(5)
+    world.server.step_seconds = 40
+    server = world.run(100).server
+    server.stats, server.step_seconds = False, 0.01
+    assert (world.run(400).incidents, world.status.ready) == ([], True)
 
 
 def test_a_crawl_that_ends_leaves_no_patience_but_a_single_stall_does():
@@ -177,9 +225,7 @@ def slow_steps_with_prompts(world, seconds, *, block=16, clients=0, prompt=0, ch
 def test_new_clients_do_not_make_a_crawl_look_like_a_long_prefill(block, clients, prompt):
     world = serving(5)
     slow_steps_with_prompts(world, 100, block=block, clients=clients, prompt=prompt)
-    incident, seconds = world.verdict()
-    assert (incident.rule, seconds <= 280) == ("crawl", True)
-    assert (world.states.count("suspect"), world.patience) == (1, None)
+    assert_crawl_is_found(world)
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ class EngineState:
         self.stall.explained_at, self.stall.explanation = at, explanation
         self.stall.is_outside = is_outside
         self.stall.shm_warnings.clear()
-        self.pace.excused_at, self.pace.crawl = at, None
+        self.pace.note_explanation(at, explanation)
 
     def note_error(self, error: ErrorLine) -> None:
         # Plain exceptions are common, and must not crowd out the rarer kinds.

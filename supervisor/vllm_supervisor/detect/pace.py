@@ -54,7 +54,9 @@ class Pace:
     latest: Period | None = None
     has_crawled: bool = False  # for several steps, until the controller takes note
     best_rate: float = 0  # tokens a second
-    excused_at: float = 0  # the last step, or the last time that a wait for one had a reason
+    _excused_at: float = 0  # the last step, or the last time that a wait for one had a reason
+    _stepped_at: float = -math.inf  # the last step, even one that made no token
+    _explained: Streak | None = None  # signs of work that may yet turn out to be a step's own
     _opened: tuple[float, EngineMetrics] | None = None  # the start of the present period
     _peak_cache: float = 0  # in that period
     _was_slow: bool = False  # in the last period
@@ -63,13 +65,29 @@ class Pace:
 
     def excuse(self, at: float) -> None:
         """Leave out the time so far, as the server was paused or out of our sight."""
-        self.excused_at, self.crawl, self._opened = at, None, None
+        self._excused_at, self.crawl, self._opened = at, None, None
+
+    def note_explanation(self, at: float, explanation: str) -> None:
+        self._explained = extend(self._explained, at, explanation)
+
+    def weigh_explanations(self, at: float, rule: Speed, *, has_stepped: bool) -> None:
+        """End a crawl for signs of work, unless they came just before or after a step.
+
+        Every step shows some work, such as a new stack, and that does not explain the wait for it.
+        """
+        margin = rule.crawl_step / 3
+        if (signs := self._explained) and at - signs.first_at > margin:
+            if signs.last_at - self._stepped_at > margin:
+                self._excused_at, self.crawl = max(self._excused_at, signs.last_at), None
+            self._explained = None
+        if has_stepped:
+            self._stepped_at, self._explained = at, None
 
     def note_step(
         self, at: float, waited_since: float, tokens: float, rule: Speed, least_wait: float
     ) -> None:
         """Start, continue or end a crawl, now that the engine has worked through `tokens`."""
-        since, self.excused_at = max(waited_since, self.excused_at), at
+        since, self._excused_at = max(waited_since, self._excused_at), at
         crawl = self.crawl or Crawl(since)
         crawl.steps, crawl.tokens = crawl.steps + 1, crawl.tokens + tokens
         is_trickle = crawl.tokens < rule.crawl_share * self.best_rate * (at - crawl.since)

@@ -217,6 +217,8 @@ def _note_scrape(server: ServerState, at: float, scrape: seen.Scraped) -> None:
             server.broke_off_at = at
         if after:
             _note_pace(server, engine, at, after)
+        else:
+            engine.pace.crawl = None  # only the metrics could show that it has ended
         engine.note_metrics(at, after)
     if _asleep(server) != was_asleep:
         server.set_paused(at, not was_asleep)
@@ -250,6 +252,7 @@ def _note_pace(server: ServerState, engine: EngineState, at: float, after: Engin
     peers += [UNKNOWN_LOAD] * server.topology.has_outside_peers
     pace.note_metrics(at, after, peers, rule)
     before, waits = engine.metrics or after, (engine.asked_at, engine.busy_since)
+    pace.weigh_explanations(at, rule, has_stepped=after != before)
     counted = max(after.tokens - before.tokens, 0)
     if tokens := max(counted, prefilled(before, after)):
         since = min((each for each in waits if each is not None), default=at)
@@ -259,8 +262,9 @@ def _note_pace(server: ServerState, engine: EngineState, at: float, after: Engin
         pace.note_step(at, since, tokens, rule, least_wait)
     # Once the requests are gone, only the next canary can show that a crawl goes on.
     has_canary = engine.canary_reply in (Reply.ANSWERED, Reply.UNANSWERED)
-    if pace.crawl and not after.requests and (pace.crawl.steps == 1 or not has_canary):
-        pace.crawl = None
+    if pace.crawl and not after.requests:
+        was_one_stall = pace.crawl.steps == 1 and engine.asked_at is None
+        pace.crawl = None if was_one_stall or not has_canary else pace.crawl
 
 
 def _note_pause(server: ServerState, at: float, check: seen.PauseChecked) -> None:

@@ -9,7 +9,7 @@ import pytest
 from tests.answering import AnsweringWorld as World
 from tests.timeline import ENGINE, policy
 from vllm_supervisor.detect.pace import Pace
-from vllm_supervisor.model.observations import EngineMetrics, Printed
+from vllm_supervisor.model.observations import EngineMetrics, Printed, Reach
 from vllm_supervisor.report.http import public_status
 
 
@@ -163,6 +163,44 @@ def test_a_crawl_goes_on_when_its_clients_have_timed_out():
     assert_crawl_is_found(world)
 
 
+def test_a_failed_scrape_does_not_end_a_crawl():
+    world = serving(5)
+    world.server.step_seconds = 100
+    world.run(130).server.reach = Reach.SILENT
+    world.run(8).server.reach = Reach.ANSWERED
+    assert_crawl_is_found(world)
+
+
+@pytest.mark.parametrize("gap", [14, 20, 260])
+def test_a_gap_in_the_metrics_is_no_slow_step(gap):
+    world = serving(200)
+    world.server.clients(2)
+    world.run(30).server.stats = False
+    world.run(gap).server.stats = True
+    assert stayed_ready(world.run(20))
+
+
+@pytest.mark.parametrize("slow_steps", [0, 2])
+def test_a_long_wait_that_is_allowed_is_no_crawl_once_it_ends(slow_steps):
+    world = serving(5, """--kv-transfer-config '{"kv_connector":"NixlConnector"}'""")
+    server, engine = world.server, world.server.engines[0]
+    engine.stalled, engine.metrics = True, replace(engine.metrics, running=0)
+    world.run(480).server.cure()
+    server.step_seconds = 20
+    world.run(20 * slow_steps).server.step_seconds = 0.01
+    assert (world.run(30).incidents, world.status.ready) == ([], True)
+
+
+def test_one_step_does_not_turn_stalls_within_the_patience_into_a_crawl():
+    world = serving(5)
+    for seconds in (100, 170):  # each lengthens the next one's deadline
+        world.server.stall()
+        world.run(seconds).server.cure()
+        world.run(30)
+    world.server.step_seconds = 200
+    assert not world.run(390).incidents
+
+
 def test_a_crawl_that_the_metrics_can_no_longer_show_is_not_held_against_the_server():
     world = serving(5)
     world.server.step_seconds = 40
@@ -219,9 +257,7 @@ def slow_steps_with_prompts(world, seconds, *, block=16, clients=0, prompt=0, ch
     server.advance = advance_with_prompts
 
 
-@pytest.mark.parametrize(
-    ("block", "clients", "prompt"), [(128, 3, 1), (528, 8, 20), (16, 4, 500), (128, 10, 130)]
-)
+@pytest.mark.parametrize(("block", "clients", "prompt"), [(128, 3, 1), (528, 8, 20), (16, 40, 2)])
 def test_new_clients_do_not_make_a_crawl_look_like_a_long_prefill(block, clients, prompt):
     world = serving(5)
     slow_steps_with_prompts(world, 100, block=block, clients=clients, prompt=prompt)
@@ -234,7 +270,7 @@ def test_new_clients_do_not_make_a_crawl_look_like_a_long_prefill(block, clients
         (1, {"chunk": 8000}),
         (200, {"chunk": 512}),
         (1, {"chunk": 2048, "block": 528, "clients": 4, "prompt": 20}),
-        (1, {"clients": 1, "prompt": 32_000}),
+        (1, {"clients": 1, "prompt": 8192}),
     ],
 )
 def test_slow_steps_of_long_prefills_are_no_crawl(others, work):

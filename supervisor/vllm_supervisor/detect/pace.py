@@ -12,6 +12,7 @@ from vllm_supervisor.policy.schema import Speed
 
 _KEPT = 15  # the first periods of each kind; if later ones replaced them, a decline would hide
 _TRUSTED = 3  # periods, or latencies in one; fewer could be chance
+_FIRST_WAIT = 8  # times `crawl_step`; more was a stall that patience or a wait for peers allowed
 _WEIGHTS = 0.02  # a step reads the weights too, which are at least this share of the cache's size
 
 
@@ -43,6 +44,10 @@ class Crawl:
     since: float
     steps: int = 0
     tokens: float = 0
+
+    def counts_from(self, now: float, rule: Speed) -> float:
+        """One slow step is enough for a doubt, but the rules for stalls decide on its verdict."""
+        return self.since if self.steps > 1 else max(self.since, now - 2 * rule.crawl_step)
 
 
 @dataclass
@@ -88,7 +93,7 @@ class Pace:
     ) -> None:
         """Start, continue or end a crawl, now that the engine has worked through `tokens`."""
         since, self._excused_at = max(waited_since, self._excused_at), at
-        crawl = self.crawl or Crawl(since)
+        crawl = self.crawl or Crawl(max(since, at - _FIRST_WAIT * rule.crawl_step))
         crawl.steps, crawl.tokens = crawl.steps + 1, crawl.tokens + tokens
         is_trickle = crawl.tokens < rule.crawl_share * self.best_rate * (at - crawl.since)
         self.crawl = crawl if is_trickle and at - since >= least_wait else None
@@ -148,7 +153,7 @@ def prefilled(then: EngineMetrics, now: EngineMetrics) -> float:
     """Return the tokens by which the cache has grown. Counters show a prompt only at its end."""
     if (growth := now.cache_usage - then.cache_usage) <= 0:
         return 0
-    # A new request takes a whole block for as little as one token, and a block may hold hundreds.
+    # A new request takes at least one whole block, which may have room for hundreds of tokens.
     newcomers = max((now.running or 0) - (then.running or 0), 0)
     unfilled = newcomers * max(now.block_tokens - 1, 0)
     return max(growth * (now.cache_tokens or math.inf) - unfilled, 0)

@@ -217,8 +217,8 @@ def _note_scrape(server: ServerState, at: float, scrape: seen.Scraped) -> None:
             server.broke_off_at = at
         if after:
             _note_pace(server, engine, at, after)
-        else:
-            engine.pace.crawl = None  # only the metrics could show that it has ended
+        elif at - engine.metrics_at > server.policy.speed.crawl_step:
+            engine.pace.excuse(at)  # only the metrics could show that a crawl has ended
         engine.note_metrics(at, after)
     if _asleep(server) != was_asleep:
         server.set_paused(at, not was_asleep)
@@ -253,13 +253,13 @@ def _note_pace(server: ServerState, engine: EngineState, at: float, after: Engin
     pace.note_metrics(at, after, peers, rule)
     before, waits = engine.metrics or after, (engine.asked_at, engine.busy_since)
     pace.weigh_explanations(at, rule, has_stepped=after != before)
-    counted = max(after.tokens - before.tokens, 0)
-    if tokens := max(counted, prefilled(before, after)):
+    if tokens := max(after.tokens - before.tokens, 0) + prefilled(before, after):
         since = min((each for each in waits if each is not None), default=at)
-        # A long prefill has slow steps too. It fills the cache while the counters show nothing.
-        is_prefill = tokens - counted > rule.crawl_prefill
+        # A long prefill has slow steps too, but each of them gets through many tokens.
+        is_prefill = tokens > rule.crawl_prefill + 2 * after.requests
         least_wait = math.inf if is_prefill else max(rule.crawl_step, server.least_patience)
-        pace.note_step(at, since, tokens, rule, least_wait)
+        unseen = at - engine.metrics_at  # the step may have come just after the last scrape
+        pace.note_step(at, since, tokens, rule, least_wait + unseen)
     # Once the requests are gone, only the next canary can show that a crawl goes on.
     has_canary = engine.canary_reply in (Reply.ANSWERED, Reply.UNANSWERED)
     if pace.crawl and not after.requests:

@@ -218,9 +218,8 @@ def _streaks(server: ServerState, engine: EngineState, until: float) -> dict[str
         streaks["no_canary_for"] = replace(refused, last_at=until)
     if crawl := engine.pace.crawl:
         detail = f"{crawl.tokens:.0f} tokens in all, after {engine.pace.best_rate:.0f} a second"
-        streaks["crawling_for"] = Streak(
-            crawl.counts_from(until, server.policy.speed), until, detail
-        )
+        began_at = crawl.counts_from(until, server.policy.speed)
+        streaks["crawling_for"] = Streak(began_at, until, detail)
     gauges, answered_at = engine.metrics, engine.canary_returned_at
     has_request = engine.metrics_fresh and gauges and gauges.requests > gauges.deferred
     if has_request and answered_at and engine.canary_reply is Reply.ANSWERED:

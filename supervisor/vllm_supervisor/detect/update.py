@@ -264,7 +264,8 @@ def _note_pace(server: ServerState, engine: EngineState, at: float, after: Engin
     has_canary = engine.canary_reply in (Reply.ANSWERED, Reply.UNANSWERED)
     if pace.crawl and not after.requests:
         was_one_stall = pace.crawl.steps == 1 and engine.asked_at is None
-        pace.crawl = None if was_one_stall or not has_canary else pace.crawl
+        if was_one_stall or not has_canary:
+            pace.crawl = None
 
 
 def _note_pause(server: ServerState, at: float, check: seen.PauseChecked) -> None:

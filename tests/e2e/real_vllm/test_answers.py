@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -45,14 +46,20 @@ def test_wrong_output_is_found_and_a_restart_cures_it(tmp_path, report, model, f
             assert json.loads(replayed.stdout)["same"], replayed.stdout
 
 
-@pytest.mark.variant
-def test_slow_steps_are_a_warning_and_no_kill(tmp_path, report):
-    fault = Fault("slow", "step", 0, seconds=2, token=str(tmp_path / "slow"))
-    with RealVllm(tmp_path, faults=[fault]) as server, steady_traffic(server):
+@contextmanager
+def slowed_under_traffic(folder, seconds):
+    """A server that has had its usual pace, and the time from which each step takes longer."""
+    fault = Fault("slow", "step", 0, seconds=seconds, token=str(folder / "slow"))
+    with RealVllm(folder, faults=[fault]) as server, steady_traffic(server):
         server.wait_until("serving")
         server.wait_for(lambda: server.metric("client_requests_total") >= 10)
-        (tmp_path / "slow").touch()
-        struck_at = time.time()
+        (folder / "slow").touch()
+        yield server, time.time()
+
+
+@pytest.mark.variant
+def test_slow_steps_are_a_warning_and_no_kill(tmp_path, report):
+    with slowed_under_traffic(tmp_path, seconds=2) as (server, struck_at):
         (warning,) = server.wait_for(lambda: server.status()["warnings"])
         report("the warning", warning["since"] - struck_at)
         assert (warning["id"], server.metric("warning", warning="slow")) == ("slow", 1)
@@ -61,12 +68,7 @@ def test_slow_steps_are_a_warning_and_no_kill(tmp_path, report):
 
 @pytest.mark.variant
 def test_a_crawl_is_a_hang_though_clients_keep_coming(tmp_path, report):
-    fault = Fault("slow", "step", 0, seconds=40, token=str(tmp_path / "slow"))
-    with RealVllm(tmp_path, faults=[fault]) as server, steady_traffic(server):
-        server.wait_until("serving")
-        server.wait_for(lambda: server.metric("client_requests_total") >= 10)
-        (tmp_path / "slow").touch()
-        struck_at = time.time()
+    with slowed_under_traffic(tmp_path, seconds=40) as (server, struck_at):
         with steady_traffic(server, clients=4):  # each takes a block of the cache
             incident = server.wait_for_incident(1)
         report("the verdict", incident["at"] - struck_at)

@@ -1,8 +1,19 @@
-"""Where the simulator must fail as vLLM does, with no supervisor to step in."""
+"""Where the simulator must count and fail as vLLM does, with no supervisor to step in."""
 
 from tests.harness import alive, request
 from tests.integration.simulated import Simulated
-from vllm_supervisor.simulator.faults import Fault
+from vllm_supervisor.simulator.faults import Damage, Fault
+from vllm_supervisor.simulator.scheduler import Request, Scheduler
+
+
+def test_a_chunked_prompt_shows_only_in_the_cache_until_its_first_token():
+    scheduler = Scheduler(slots=8, batch_tokens=32)
+    scheduler.requests[0] = Request(prompt_tokens=70, max_tokens=2)
+    steps = [scheduler.update_from_output(scheduler.schedule(), [Damage()]) for _ in range(4)]
+    assert [(s.prompt_tokens, s.tokens) for s in steps] == [(0, 0), (0, 0), (70, 1), (0, 1)]
+    assert 0 < steps[0].cache_usage < steps[1].cache_usage < steps[2].cache_usage
+    assert [step.prefill_seconds > 0 for step in steps] == [False, False, False, True]
+    assert (steps[-1].finished, steps[-1].cache_usage) == ((0,), 0)
 
 
 def test_a_step_that_outlasts_vllms_own_timeout_fails_its_request_and_ends_the_server(tmp_path):

@@ -20,9 +20,11 @@ def parse_arguments() -> Namespace:
     parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
     parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)
     parser.add_argument("--max-num-seqs", type=int, default=8)
+    parser.add_argument("--max-num-batched-tokens", type=int, default=2048)
+    parser.add_argument("--max-model-len", default="4096")
     for flag in ("uds", "api-key", "ssl-certfile", "ssl-keyfile", "runner", "compilation-config"):
         parser.add_argument(f"--{flag}")
-    for flag in ("dtype", "gpu-memory-utilization", "max-model-len", "max-num-batched-tokens"):
+    for flag in ("dtype", "gpu-memory-utilization"):
         parser.add_argument(f"--{flag}")
     for flag in ("enforce-eager", "disable-custom-all-reduce", "async-scheduling"):
         parser.add_argument(f"--{flag}", action=BooleanOptionalAction)
@@ -49,6 +51,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it has no effect on a start-up that hangs
     log(f"vLLM API server version {VERSION} (simulated)")
     log(f"non-default args: {vars(args)}")  # with the API key, as through 0.18
+    log(f"Using max model len {args.max_model_len}")
+    log(f"Chunked prefill is enabled with max_num_batched_tokens={args.max_num_batched_tokens}.")
     ended = threading.Event()
     engines = [EngineClient(index, args, nodes, ended) for index in range(args.data_parallel_size)]
     code = 0  # even when an engine has died

@@ -8,38 +8,16 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 
-from vllm_supervisor.simulator.faults import Damage, Spoiled
+from vllm_supervisor.simulator.faults import Damage
+from vllm_supervisor.simulator.scheduler import Request, Scheduler
 from vllm_supervisor.simulator.worker import Network, Nodes, Worker, become, log, worker_main
 
 VERSION = os.environ.get("SIMULATED_VERSION", "0.32.0")
 SPAWN = multiprocessing.get_context("spawn")
 _ending = threading.RLock()  # so that a worker killed at shutdown is not reported as a death
-
-
-@dataclass(frozen=True)
-class StepReport:
-    """Sent after each step only, so that a hang leaves the last values standing."""
-
-    finished: tuple[int, ...] = ()
-    running: int = 0
-    waiting: int = 0
-    prompt_tokens: int = 0
-    tokens: int = 0
-    latencies: tuple[float, ...] = ()  # since each request's last token
-    prefill_seconds: float = 0
-    output: Spoiled | None = None
-
-
-@dataclass
-class Request:
-    prompt_tokens: int
-    tokens_left: int
-    token_at: float | None = None
 
 
 class WorkerFailed(Exception):
@@ -142,7 +120,7 @@ def run_headless(ranks: int, nodes: Nodes) -> None:
 
 
 def engine_main(
-    index: int | None, ranks: int, nodes: Nodes, slots: int, frontend: Connection
+    index: int | None, ranks: int, nodes: Nodes, scheduler: Scheduler, frontend: Connection
 ) -> None:
     become("EngineCore" if index is None else f"EngineCore_DP{index}")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nor does vLLM's heed it while it hangs
@@ -156,7 +134,7 @@ def engine_main(
     frontend.send(None)
     try:
         with suppress(EOFError, OSError):
-            _run_busy_loop(executor, slots, frontend)
+            _run_busy_loop(executor, scheduler, frontend)
     except WorkerFailed as error:
         log(f"EngineCore encountered a fatal error.\nRuntimeError: {error}", "ERROR")
         os._exit(1)
@@ -167,32 +145,17 @@ def engine_main(
         time.sleep(3600)
 
 
-def _run_busy_loop(executor: Executor, slots: int, frontend: Connection) -> None:
-    requests: dict[int, Request] = {}
-    paused, stranded = False, 0
+def _run_busy_loop(executor: Executor, scheduler: Scheduler, frontend: Connection) -> None:
+    paused = False
     while True:
-        while paused or not requests or frontend.poll():
+        while paused or not scheduler.requests or frontend.poll():
             match _process_input_queue(frontend):
                 case "add", int(number), Request() as request:
-                    requests[number] = request
+                    scheduler.requests[number] = request
                 case "pause", bool(paused):
                     log(f"setting pause state to {'PAUSED_ALL' if paused else 'UNPAUSED'}")
-        began, results, now = time.monotonic(), executor.step(), time.monotonic()
-        batch = dict(islice(requests.items(), slots))
-        prompt_tokens = sum(each.prompt_tokens for each in batch.values() if each.token_at is None)
-        latencies = tuple(now - each.token_at for each in batch.values() if each.token_at)
-        for request in batch.values():
-            request.tokens_left, request.token_at = request.tokens_left - 1, now
-        finished = tuple(number for number, each in batch.items() if each.tokens_left <= 0)
-        strands = any(result.strands_requests for result in results)
-        stranded += (len(batch) - len(finished)) * strands
-        for number in batch if strands else finished:
-            del requests[number]
-        running = min(len(requests), slots)
-        output = next((result.output for result in results if result.output), None)
-        gauges = running + stranded, len(requests) - running
-        times = latencies, (now - began) * len(finished)  # vLLM reports a prefill at the end
-        frontend.send(StepReport(finished, *gauges, prompt_tokens, len(batch), *times, output))
+        batch = scheduler.schedule()
+        frontend.send(scheduler.update_from_output(batch, executor.step()))
 
 
 def _process_input_queue(frontend: Connection) -> object:

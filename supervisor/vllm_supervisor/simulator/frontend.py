@@ -16,8 +16,9 @@ from socketserver import TCPServer
 from typing import Any
 
 from vllm_supervisor.simulator import model
-from vllm_supervisor.simulator.engine import SPAWN, VERSION, Request, StepReport, engine_main
+from vllm_supervisor.simulator.engine import SPAWN, VERSION, engine_main
 from vllm_supervisor.simulator.faults import Spoiled
+from vllm_supervisor.simulator.scheduler import BLOCK_SIZE, BLOCKS, Request, Scheduler, StepReport
 from vllm_supervisor.simulator.worker import Nodes, log
 
 
@@ -34,7 +35,8 @@ class EngineClient:
         self._waiting: dict[int, threading.Event] = {}
         self._pipe, theirs = SPAWN.Pipe()
         name = index if args.data_parallel_size > 1 else None
-        arguments = (name, args.tensor_parallel_size, nodes, args.max_num_seqs, theirs)
+        scheduler = Scheduler(args.max_num_seqs, args.max_num_batched_tokens)
+        arguments = (name, args.tensor_parallel_size, nodes, scheduler, theirs)
         self.process = SPAWN.Process(target=engine_main, args=arguments)
         self.process.start()
 
@@ -50,7 +52,7 @@ class EngineClient:
         request = next(self._ids)
         done = self._waiting[request] = threading.Event()
         with suppress(OSError):  # the reader finds the engine gone, too
-            self.send("add", request, Request(len(model.tokenize(prompt)), tokens))
+            self.send("add", request, Request(len(model.tokenize(prompt)) or 1, max(tokens, 1)))
         if not self.is_dead:
             done.wait()
         if request in self._waiting:
@@ -166,10 +168,11 @@ def _totals_of(step: StepReport) -> dict[str, float]:
         "prompt_tokens_total": step.prompt_tokens,
         "generation_tokens_total": step.tokens,
         "request_success_total": len(step.finished) * (step.output != "error"),
-        "iteration_tokens_total_count": 1,
+        "iteration_tokens_total_count": step.tokens > 0,  # not a mere chunk of a prompt
         "iteration_tokens_total_sum": step.prompt_tokens + step.tokens,
         "inter_token_latency_seconds_count": len(step.latencies),
         "inter_token_latency_seconds_sum": sum(step.latencies),
+        "request_prefill_time_seconds_count": len(step.finished),
         "request_prefill_time_seconds_sum": step.prefill_seconds,
     }
 
@@ -186,8 +189,12 @@ def _series(engine: EngineClient) -> str:
         **engine.totals,
         "num_requests_running": engine.last.running,
         "num_requests_waiting": engine.last.waiting,
+        "kv_cache_usage_perc": engine.last.cache_usage,
     }
-    return "".join(f'vllm:{name}{{engine="{engine.index}"}} {v}\n' for name, v in values.items())
+    label = f'engine="{engine.index}"'
+    cache = f'block_size="{BLOCK_SIZE}",{label},num_gpu_blocks="{BLOCKS}"'
+    lines = [f"vllm:{name}{{{label}}} {value}\n" for name, value in values.items()]
+    return "".join([*lines, f"vllm:cache_config_info{{{cache}}} 1.0\n"])
 
 
 def serve(args: Namespace, engines: list[EngineClient]) -> None:

@@ -44,6 +44,17 @@ speed:
   crawl_prefill: 256
   crawl_share: 0.05
 
+# A step may take `margin` times as long as the engine's pace and its batch limit suggest.
+steps:
+  margin: 3
+  attention_doubles_at: 16384 # tokens in one batch
+  encoder_cost: 4 # of a token of an image or a sound, as against one of text
+  unbounded: # flags with which a step does work that its tokens say nothing of
+    expert-balancing: {flag: --enable-eplb}
+    elastic-experts: {flag: --enable-elastic-ep}
+    cache-transfer: {flag: --kv-transfer-config}
+    encoder-transfer: {flag: --ec-transfer-config}
+
 # These show in `status`, the events and the metrics. They never cost readiness or a restart.
 warnings:
   slow:
@@ -121,10 +132,30 @@ hangs:
   wrong-output:
     when: {wrong_output_for: 8s}
 
-  # Not during start-up, where one rank may well do slow work alone.
   silent-rank:
     when: {state: [warming, serving], rank_apart_for: 12s, unexplained_for: 12s}
     without: {metrics: 1m}
+
+  # Early verdicts need every probe. Without one, the rules below decide.
+  rank-behind:
+    cause: silent-rank
+    early: true
+    unless_lengthened: &stall-limits {engine-stall: 108s, silent-rank: 12s}
+    when: {state: serving, rank_behind_for: 12s, same_step_for: 18s}
+    without: &never {stacks: 2h, metrics: 2h, processes: 2h, peers: 2h}
+  overdue-step:
+    cause: engine-stall
+    early: true
+    unless_lengthened: *stall-limits
+    when: {state: serving, same_step_for: 32s}
+    without: *never
+  # Healthy ranks on one node connect within 25 s. In later phases one may do slow work alone.
+  silent-rank-at-start:
+    cause: silent-rank
+    early: true
+    unless_lengthened: {nccl-init-hang: 170s, startup-stall: 170s}
+    when: {state: starting, phase: distributed, rank_apart_for: 1m, unexplained_for: 70s}
+    without: {stacks: 2h, processes: 2h, peers: 2h, one_node: 2h}
 
   frontend-stall:
     when: {frontend_silent_for: 60s, unexplained_for: 55s}

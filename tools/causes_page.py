@@ -56,11 +56,13 @@ def section(name, policy):
     rules = [key for key, rule in policy.hangs.items() if (rule.cause or key) == name]
     after_kill = [key for key, other in policy.causes.items() if other.after_oom_kill == name]
     waiting = [key for key, other in policy.causes.items() if other.while_waiting == name]
+    with_work = [key for key, other in policy.causes.items() if other.with_requests == name]
     facts = {
         "Hang rules": ids(rules),
         "Signatures": ids(signatures),
         "After an OOM kill, in place of": ids(after_kill),
         "During a wait for something outside, in place of": ids(waiting),
+        "If a probe shows waiting requests, in place of": ids(with_work),
         "Plain restart": OUTSIDE if cause.outside else RESTARTS[cause.restart],
         "Ladder": ids(cause.ladder),
         **{f"Ladder while {stage}": ids(rungs) for stage, rungs in cause.ladder_while.items()},

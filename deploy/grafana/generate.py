@@ -49,6 +49,7 @@ RANK_STATES = {
     "unseen": "gray",
     "working": "blue",
     "waiting": "yellow",
+    "stalled": "light-orange",
     "apart": "orange",
     "raised": "light-red",
     "stopped": "red",

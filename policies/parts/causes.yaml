@@ -26,6 +26,7 @@ causes:
 
   shm-timeout:
     summary: The engine keeps waiting for its workers on the shared-memory queue.
+    with_requests: engine-stall
     while_waiting: dependency-stall
     ladder: *stalls-while-serving
 

@@ -57,6 +57,9 @@ logs:
   # Values in effect, for remedies to compute with. Each group is named after its flag.
   setting:
     batch: '^Chunked prefill is enabled with max_num_batched_tokens=(?P<max_num_batched_tokens>\d+)'
+    # Not every version prints that line, but its largest compiled range ends at the same number.
+    compiled-batch: '^Initializing an? .*compile_ranges_(endpoints|split_points).: \[(\d+, )*(?P<max_num_batched_tokens>\d+)\]'
+    encoder: '^Encoder cache will be initialized with a budget of (?P<max_num_encoder_input_tokens>\d+) '
     context: '^Using max model len (?P<max_model_len>\d+)'
     tensor: '^Initializing an? .* tensor_parallel_size=(?P<tensor_parallel_size>\d+)'
     pipeline: '^Initializing an? .* pipeline_parallel_size=(?P<pipeline_parallel_size>\d+)'
@@ -172,6 +175,8 @@ frames:
   collective:
     torch: 'torch/distributed/(distributed_c10d|rendezvous)\.py:'
     nccl: '/device_communicators/pynccl(_wrapper)?\.py:'
+    data-parallel: 'vllm/v1/worker/(gpu/)?dp_utils\.py:' # on a GPU it waits as it reads the result
+    deep-ep: '/deep_ep/buffer\.py:\w*(dispatch|combine)$'
     by-name: ':(\w+_)?(all_reduce|all_gather|reduce_scatter|all_to_all|barrier|broadcast_tensor_dict)_?$'
   # NCCL calls return at once; on a GPU the wait shows where results are fetched.
   device_wait:
@@ -241,6 +246,7 @@ metrics:
     - 'vllm:time_per_output_token_seconds'
     - 'vllm:request_inference_time_seconds'
   prefill: ['vllm:request_prefill_time_seconds_sum']
+  prefill_tokens: ['vllm:request_prefill_kv_computed_tokens_sum']
   preemptions: ['vllm:num_preemptions_total']
   drafted: ['vllm:spec_decode_num_draft_tokens_total']
   accepted: ['vllm:spec_decode_num_accepted_tokens_total']

@@ -99,13 +99,14 @@ def test_a_rank_that_spins_through_several_functions_is_still_named():
     [
         ("-tp 2", [COLLECTIVE, COLLECTIVE]),
         ("-tp 2", [DEVICE_WAIT, IDLE]),  # how any slow step looks on GPUs
-        ("-tp 2", [KERNEL, IDLE]),
         ("-tp 4", [KERNEL, KERNEL, KERNEL, COLLECTIVE]),
         ("-pp 2", [KERNEL, COLLECTIVE]),  # stages differ normally
         ("", []),
     ],
 )
-def test_without_rank_evidence_none_is_blamed_and_it_takes_up_to_120_s(flags, stacks):
+def test_without_rank_evidence_or_a_known_pace_none_is_blamed_and_it_takes_up_to_120_s(
+    flags, stacks
+):
     world = World(flags).serving().run(10)
     world.server.stall()
     world.server.stacks = {WORKER + rank: place for rank, place in enumerate(stacks)}

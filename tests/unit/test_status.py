@@ -79,7 +79,7 @@ def test_a_compile_is_explained_with_its_rank_and_its_length():
             "rank 1 is in launch_kernel",
             ["waiting", "apart", "waiting", "waiting"],
         ),
-        (lambda s: s.stall(), "unanswered for", ["ok"] * 4),
+        (lambda s: s.stall(), "unanswered for", ["waiting"] * 4),
     ],
 )
 def test_a_doubt_says_who_and_counts_down_to_the_verdict(fault, what, states):

@@ -34,7 +34,7 @@ def send_canaries(instance: Instance, answered: str | None, now: float) -> Actio
         engine.canary_sent(now, sent.wait_began_at)
         if instance.recorder:
             instance.recorder.add(now, sent)
-        is_patient = _must_keep_its_place(engine)
+        is_patient = _must_keep_its_place(server, engine)
         timeout = timing.canary_timeout_without_metrics if is_patient else timing.canary_timeout
         instance.probes_due_by[index] = now + timeout + timing.timeout
         pin = place if len(server.engines) > 1 else None
@@ -78,10 +78,13 @@ def _may_owe_work(server: ServerState, engine: EngineState) -> bool:
     return is_blind or bool(server.gone) or engine.pending_since is not None
 
 
-def _must_keep_its_place(engine: EngineState) -> bool:
+def _must_keep_its_place(server: ServerState, engine: EngineState) -> bool:
     """Whether the canary is the only witness, or would otherwise never get through the queue."""
     gauges = engine.metrics if engine.metrics_fresh else None
     if gauges is None or engine.stall.cache_fell is not None:
+        return True
+    # A step whose request has been taken back makes no token, and so looks like part of a stall.
+    if engine.step_times.slow_step >= server.policy.patience.shortest:
         return True
     has_queue = gauges.running is not None and gauges.requests > gauges.running
     return has_queue and engine.answers.check is not None

@@ -205,6 +205,7 @@ def _open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now
         outcome=Outcome.GAVE_UP if gives_up and not target.observing else Outcome.PENDING,
         rule=diagnosis.rule,
         ranks=diagnosis.ranks,
+        frame=diagnosis.frame,
         remedies=decision.history.remedy_names,
         advice=decision.advice,
         evidence=diagnosis.quotes,

@@ -1,5 +1,6 @@
 """When each probe is sent to a running server, and what is done with its result."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -171,8 +172,10 @@ def cut_recording(target: Target, instance: Instance, now: float) -> None:
     calm = at_rest and all(_is_calm(server, engine, now) for engine in server.engines.values())
     if calm or recorder.needs_cut:
         history = replace(target.history, baseline=server.known.baseline)
-        updates = server.traffic.weight_updates
-        recorder.cut(now, Checkpoint(history, server.line_count, server.paused, calm, updates))
+        rates = {index: e.step_times.token_seconds for index, e in server.engines.items()}
+        known = {index: seconds for index, seconds in rates.items() if math.isfinite(seconds)}
+        updates, lines = server.traffic.weight_updates, server.line_count
+        recorder.cut(now, Checkpoint(history, lines, server.paused, calm, updates, known))
 
 
 def _is_calm(server: ServerState, engine: EngineState, now: float) -> bool:

@@ -19,7 +19,14 @@ from vllm_supervisor.detect.diagnosis import (
 )
 from vllm_supervisor.detect.engine import EngineState
 from vllm_supervisor.detect.errors import forget_idle_errors
-from vllm_supervisor.detect.rules import Facts, facts_of, first_match, judge, nearest_hang
+from vllm_supervisor.detect.rules import (
+    Facts,
+    Judgement,
+    facts_of,
+    first_match,
+    judge,
+    nearest_hang,
+)
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import Action, Announce
@@ -28,12 +35,14 @@ from vllm_supervisor.model.launch import IMAGE
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import Stage, State, duration, waits_for
 from vllm_supervisor.model.status import Next, TargetWarning
+from vllm_supervisor.policy.schema import Hang
 from vllm_supervisor.recover.decide import decide
 from vllm_supervisor.recover.history import (
     after_cleared_stall,
     after_first_token,
     after_serving,
     patience,
+    recurs,
 )
 
 _UNREACHABLE = "no HTTP endpoint is in reach (see --url); watching its processes only"
@@ -55,7 +64,11 @@ def judge_server(
         _forget_stalls(server)
     else:
         yield from _remember_cleared_stalls(target, engines, now)
-    instance.judgement = judge(target.policy, engines, _patience(target, server, now))
+    instance.judgement = Judgement(None, None)
+    if ailing := [facts for facts in engines if facts.seconds or facts.shm_warnings]:
+        hangs, least = _hang_rules(target, server, ailing, now), _patience(target, server, now)
+        instance.judgement = judge(target.policy.doubts, hangs, ailing, least)
+    instance.stalled = {facts.engine.index for facts in ailing if _is_stalled(instance, facts)}
     _note_first_service(target, instance, now)
     yield from _update_warnings(target, instance, engines, now)
     return engines
@@ -138,9 +151,41 @@ def _update_warnings(
         yield Announce("warning-cleared", lasted, details={"warning": name})
 
 
+def _is_stalled(instance: Instance, facts: Facts) -> bool:
+    """Without metrics, or before the first token, only a doubt tells a stall from a usual wait."""
+    is_counted = facts.state is Stage.SERVING and facts.has_metrics
+    unexplained = facts.seconds.get("unexplained_for", 0)
+    is_long = unexplained >= instance.server.policy.probes.stacks_after
+    return is_long and (is_counted or instance.judgement.doubt is not None)
+
+
+def _hang_rules(
+    target: Target, server: ServerState, engines: Sequence[Facts], now: float
+) -> dict[str, Hang]:
+    """The rules that may give a verdict. An early one may be wrong, so it must never blame flags.
+
+    A failure that recurs therefore gets the full deadline, in which a slow step can still end.
+    """
+    history, policy = target.history, target.policy
+
+    def would_recur(name: str, rule: Hang) -> bool:
+        coming = nearest_hang({name: rule}, engines, {})
+        return bool(coming and recurs(diagnose_hang(server, coming[0], now), history, policy, now))
+
+    rules = policy.active_hangs
+    if not history.cases:
+        return rules
+    return {name: r for name, r in rules.items() if not (r.early and would_recur(name, r))}
+
+
 def _patience(target: Target, server: ServerState, now: float) -> dict[Stage, float]:
     """How long an unexplained stall may last at least, by the server's past and by its flags."""
-    stages = patience(target.history, target.policy.patience, now)
+    rule = target.policy.patience
+    stages = patience(target.history, rule, now)
+    # Unlike a single stall, slow steps come in a row, and two may pass before one is reported.
+    if (slow := max(e.step_times.slow_step for e in server.engines.values())) >= rule.shortest:
+        steps = min(target.policy.steps.margin * slow, rule.longest)
+        stages[Stage.SERVING] = max(steps, stages.get(Stage.SERVING, 0))
     if least := server.least_patience:
         stages |= {s: max(least, stages.get(s, 0)) for s in (Stage.WARMING, Stage.SERVING)}
     return stages
@@ -155,7 +200,8 @@ def _look_ahead(target: Target, instance: Instance, engines: Sequence[Facts], no
     instance.coming_hang = None
     if not doubt or (isinstance(target.phase, Running) and target.phase.verdict):
         return
-    if nearest := nearest_hang(policy, engines, _patience(target, server, now)):
+    hangs = _hang_rules(target, server, engines, now)
+    if nearest := nearest_hang(hangs, engines, _patience(target, server, now)):
         instance.coming_hang, seconds = nearest
         if target.is_blocked:
             return

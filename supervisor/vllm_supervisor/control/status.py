@@ -1,5 +1,6 @@
 """A target as the operator sees it. All of it is worked out from the phase; nothing is decided."""
 
+from collections.abc import Set
 from dataclasses import replace
 from signal import Signals
 
@@ -142,7 +143,7 @@ def _with_server(
             EngineStatus(engine.index, engine.worked_at or server.launched_at, engine.requests)
             for engine in engines
         ),
-        ranks=_rank_statuses(server, now),
+        ranks=_rank_statuses(instance, now),
         warnings=tuple(instance.warnings.values()),
     )
 
@@ -161,17 +162,20 @@ def _outage(target: Target) -> Outage | None:
     return Outage(first.cause, verdict, first.reason, first.outage_began_at or first.at)
 
 
-def _rank_statuses(server: ServerState, now: float) -> tuple[RankStatus, ...]:
+def _rank_statuses(instance: phases.Instance, now: float) -> tuple[RankStatus, ...]:
     """One for each rank. Of several processes that have had it, the live one."""
+    server = instance.server
     members = sorted([*server.members.values(), *server.gone], key=server.is_live)
     by_rank = {m.rank: m for m in members if m.is_rank and m.rank is not None}
-    return tuple(
-        _rank_status(server, by_rank[rank], rank, now) for rank in sorted(by_rank)[:MAX_RANKS]
-    )
+    ranks = sorted(by_rank)[:MAX_RANKS]
+    return tuple(_rank_status(server, by_rank[r], r, instance.stalled, now) for r in ranks)
 
 
-def _rank_status(server: ServerState, member: ServerProcess, rank: int, now: float) -> RankStatus:
-    state, detail = _rank_state(server, member, rank, now)
+def _rank_status(
+    server: ServerState, member: ServerProcess, rank: int, stalled: Set[int], now: float
+) -> RankStatus:
+    is_stalled = server.engines_of(member)[0].index in stalled
+    state, detail = _rank_state(server, member, rank, is_stalled, now)
     worked_at, _ = server.rank_work.get(rank, (0, ""))
     advanced_at = server.engines_of(member)[0].worked_at or server.launched_at
     return RankStatus(
@@ -187,7 +191,7 @@ def _rank_status(server: ServerState, member: ServerProcess, rank: int, now: flo
 
 
 def _rank_state(
-    server: ServerState, member: ServerProcess, rank: int, now: float
+    server: ServerState, member: ServerProcess, rank: int, is_stalled: bool, now: float
 ) -> tuple[RankState, str | None]:
     engine, is_live = server.engines_of(member)[0], server.is_live(member)
     if member in server.gone:
@@ -201,15 +205,17 @@ def _rank_state(
             return RankState.RAISED, error.quote.text
     if not is_live:
         return RankState.UNSEEN, None
-    position = engine.stall.last_position.get(member.pid)
-    place = f"in {position.place}" if position else None
+    position = engine.stall.last_position.get(member)
+    place = f"in {position.place if position.waits else position.frame}" if position else None
     worked_at, work = server.rank_work.get(rank, (engine.advanced_at, ""))
     if worked_at > max(engine.advanced_at, now - 2 * server.policy.probes.interval):
         return RankState.WORKING, work
-    if engine.stall.apart and rank in engine.stall.apart.ranks:
+    if (apart := engine.stall.apart) and rank in apart.ranks and (apart.is_sure or is_stalled):
         return RankState.APART, place
     if position and position.activity is Activity.WORK:
         return RankState.WORKING, position.place
-    if position and position.waits and position.activity is not Activity.IDLE:
+    if position and position.awaits_device:
         return RankState.WAITING, place
-    return RankState.OK, place
+    if position and position.waits and (is_stalled or position.activity is not Activity.IDLE):
+        return RankState.WAITING, place
+    return RankState.STALLED if is_stalled else RankState.OK, place

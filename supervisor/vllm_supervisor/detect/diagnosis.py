@@ -4,11 +4,11 @@ The earliest fatal error decides. Failing that, what happened to the ranks does,
 """
 
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from vllm_supervisor.detect.engine import REPEATS_NEEDED, EngineState, ErrorLine, Trust
+from vllm_supervisor.detect.engine import EngineState, ErrorLine, Trust
 from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.first_error import (
     MAX_QUOTES,
@@ -18,11 +18,11 @@ from vllm_supervisor.detect.first_error import (
     own_exceptions,
     raised_rank,
 )
-from vllm_supervisor.detect.processes import ServerProcess
 from vllm_supervisor.detect.rules import NO_OUTAGE, Match, gone_members, stopped_members
+from vllm_supervisor.detect.stacks import Activity, in_host_code, ranks_of
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
-from vllm_supervisor.model.states import Role, Stage, duration
+from vllm_supervisor.model.states import Probe, Role, Stage, duration
 
 _AFTER_OOM_KILL = 30  # seconds within which a failure is blamed on the OOM killer
 _SHELL_SIGNAL_BASE = 128  # a shell exits with this plus the signal that ended its command
@@ -39,13 +39,8 @@ def diagnose_hang(server: ServerState, hang: Match, now: float) -> Diagnosis:
 def diagnose_stall(
     server: ServerState, hang: Match, now: float, suspect: SuspectedCause | None = None
 ) -> Diagnosis:
-    """Diagnose a stall as `suspect`, or else as an outside wait or the rule's own cause."""
-    warnings = [replace(q, text=server.clean(q.text)) for q in hang.facts.shm_warnings[:MAX_QUOTES]]
-    suspect = (
-        suspect
-        or _outside_wait(server, hang, now)
-        or SuspectedCause(hang.cause, "", quotes=tuple(warnings))
-    )
+    """Diagnose a stall as `suspect`, or else as an outside wait or by what the stacks show."""
+    suspect = suspect or _outside_wait(server, hang, now) or _stuck_process(server, hang)
     diagnosis = _diagnosis(server, suspect, describe(server, hang), now, hang.facts.state)
     lengths = (seconds for name, seconds in hang.facts.seconds.items() if name not in NO_OUTAGE)
     return replace(diagnosis, rule=hang.name, down_for=max(lengths, default=0))
@@ -93,8 +88,10 @@ def diagnose_errors(server: ServerState, now: float, least: Trust, after: int = 
 
 def describe_doubt(server: ServerState, doubt: Match) -> str:
     """Say in one phrase why the server is in doubt."""
-    suspect = _suspect_in_stall(server, doubt)
-    return (suspect and suspect.description) or describe(server, doubt)
+    if (suspect := _suspect_in_stall(server, doubt)) and suspect.description:
+        return suspect.description
+    place, symptom = _where_it_stands(server, doubt).description, describe(server, doubt)
+    return f"{place} ({symptom})" if place else symptom
 
 
 def describe(server: ServerState, match: Match) -> str:
@@ -102,7 +99,8 @@ def describe(server: ServerState, match: Match) -> str:
     facts = match.facts
     names = list(match.rule.when.limits)
     details = [server.clean(facts.details[name]) for name in names if name in facts.details]
-    if "unanswered_for" in facts.seconds and facts.state is not Stage.STARTING and not details:
+    is_stall = not details or "same_step_for" in names
+    if "unanswered_for" in facts.seconds and facts.state is not Stage.STARTING and is_stall:
         names = list(dict.fromkeys(["unanswered_for", *names]))
     parts = [
         f"{name.removesuffix('_for').replace('_', ' ')} for {duration(facts.seconds[name])}"
@@ -120,17 +118,21 @@ def describe(server: ServerState, match: Match) -> str:
 
 
 def _suspect_in_stall(server: ServerState, match: Match) -> SuspectedCause | None:
-    engine = match.facts.engine
-    # An engine may only be waiting for another that stalled with it.
-    engines = [engine, *(other for other in server.engines.values() if other is not engine)]
+    engine, engines = match.facts.engine, _engines_from(server, match)
     errors = errors_of(engines)
     return (
         fatal_error(server, errors)
         or _death(server, engines)
         or _frozen_process(server, engine, match.cause)
         or raised_rank(server, errors)
-        or _rank_apart(engines)
+        or _rank_apart(server, engines, is_sure=True)
     )
+
+
+def _engines_from(server: ServerState, match: Match) -> list[EngineState]:
+    """Return the engine that matched, and then the others, as it may only be waiting for one."""
+    engine = match.facts.engine
+    return [engine, *(other for other in server.engines.values() if other is not engine)]
 
 
 def _outside_wait(server: ServerState, hang: Match, now: float) -> SuspectedCause | None:
@@ -170,6 +172,7 @@ def _diagnosis(
         down_for=now - min([now, *server.gone.values(), *(e.at for e in trusted if e.alarming)]),
         ranks=suspect.ranks,
         quotes=suspect.quotes,
+        frame=suspect.frame,
         signature=suspect.signature if cause == suspect.cause else None,
         has_outside_peers=server.topology.has_outside_peers,
         numbers={**server.settings, **suspect.numbers},
@@ -231,10 +234,6 @@ def _describe_exit(code: int) -> str:
     return f"the server was ended by signal {-code}"
 
 
-def _ranks(members: Iterable[ServerProcess]) -> tuple[int, ...]:
-    return tuple(sorted({member.rank for member in members if member.rank is not None}))
-
-
 def _death(server: ServerState, engines: Sequence[EngineState]) -> SuspectedCause | None:
     """Blame the first engine or worker to end, as the others follow it. Prefer a raised error."""
     errors = errors_of(engines)
@@ -244,7 +243,7 @@ def _death(server: ServerState, engines: Sequence[EngineState]) -> SuspectedCaus
         if first and any(error.raised for error in errors):
             return first_exception(server, errors)
         if first:
-            return SuspectedCause(cause, f"{first[0].label} has ended", _ranks(first))
+            return SuspectedCause(cause, f"{first[0].label} has ended", ranks_of(first))
     return None
 
 
@@ -254,12 +253,64 @@ def _frozen_process(server: ServerState, engine: EngineState, cause: str) -> Sus
             who = ", ".join(f"{member.label} ({server.pid_in_words(member)})" for member in stopped)
             named = CoreCause.SILENT_RANK if role is Role.WORKER else cause
             verb = "are" if stopped[1:] else "is"
-            return SuspectedCause(named, f"{who} {verb} stopped", _ranks(stopped))
+            return SuspectedCause(named, f"{who} {verb} stopped", ranks_of(stopped))
     return None
 
 
-def _rank_apart(engines: Sequence[EngineState]) -> SuspectedCause | None:
-    for stall in (engine.stall for engine in engines):
-        if stall.apart and len(stall.apart_at) >= REPEATS_NEEDED:
-            return SuspectedCause(CoreCause.SILENT_RANK, stall.apart.description, stall.apart.ranks)
+def _rank_apart(
+    server: ServerState, engines: Sequence[EngineState], *, is_sure: bool
+) -> SuspectedCause | None:
+    for apart in (engine.stall.confirmed_apart for engine in engines):
+        if apart and apart.is_sure == is_sure:
+            description, frame = server.clean(apart.description), server.clean(apart.frame)
+            return SuspectedCause(CoreCause.SILENT_RANK, description, apart.ranks, frame=frame)
     return None
+
+
+def _stuck_process(server: ServerState, hang: Match) -> SuspectedCause:
+    """Name a hang in which no rank is surely at fault. The evidence decides, and not the rule."""
+    # During start-up, ranks are often idle or in other code for reasons of their own.
+    is_up = hang.facts.state is not Stage.STARTING and not server.frontend_silent
+    if is_up and (behind := _rank_apart(server, _engines_from(server, hang), is_sure=False)):
+        return behind
+    instead = server.policy.causes[hang.cause].with_requests
+    is_live = Probe.PROCESSES in server.probes  # a saved log only suggests that requests wait
+    has_requests = is_live and "unanswered_for" in hang.facts.seconds
+    cause = instead if instead and has_requests else hang.cause
+    warnings = (replace(q, text=server.clean(q.text)) for q in hang.facts.shm_warnings[:MAX_QUOTES])
+    return replace(_where_it_stands(server, hang), cause=cause, quotes=tuple(warnings))
+
+
+def _where_it_stands(server: ServerState, match: Match) -> SuspectedCause:
+    """Describe the stack that says most. Blame its rank only if the engine has no other."""
+    stalls = (engine.stall for engine in _engines_from(server, match))
+    positions = {member: p for stall in stalls for member, p in stall.last_position.items()}
+    on_host = in_host_code(positions)
+    # An API server always looks busy, and one that waits for another says less than that one.
+    busy = sorted(
+        (
+            member
+            for member, position in positions.items()
+            if position.activity is not Activity.IDLE
+        ),
+        key=lambda m: (m.role is Role.FRONTEND, m not in on_host, not m.is_rank),
+    )
+    if not busy:
+        return SuspectedCause(match.cause, "")
+    member, position = busy[0], positions[busy[0]]
+    for_device = position.activity is Activity.DEVICE_WAIT or position.awaits_device
+    verb = "waits for the device in" if for_device else "is in"
+    is_alone = member.is_rank and server.topology.sizes_known and not _has_peers(server)
+    return SuspectedCause(
+        match.cause,
+        server.clean(f"{member.label} {verb} {position.frame}"),
+        ranks_of([member] if is_alone else []),
+        frame=server.clean(position.frame),
+    )
+
+
+def _has_peers(server: ServerState) -> bool:
+    """Whether a rank could be waiting for another, of its own engine or of one that has stalled."""
+    stalled = [engine for engine in server.engines.values() if engine.stall.is_in_step]
+    topology = server.topology
+    return topology.ranks_per_engine > 1 or topology.has_outside_peers or len(stalled) > 1

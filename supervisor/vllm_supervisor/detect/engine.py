@@ -6,8 +6,8 @@ from enum import IntEnum
 
 from vllm_supervisor.detect.answers import EngineAnswers, Streak, extend
 from vllm_supervisor.detect.pace import Pace
-from vllm_supervisor.detect.processes import ServerProcess
-from vllm_supervisor.detect.stacks import Activity, Position, RanksApart, ranks_apart
+from vllm_supervisor.detect.stacks import Activity, Positions, RanksApart
+from vllm_supervisor.detect.steps import StepTimes
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.observations import OVERLOADED, CanaryReturned, EngineMetrics, Reply
 from vllm_supervisor.model.states import Stage, waits_for
@@ -68,11 +68,17 @@ class Stall:
     longest_unexplained: float = 0
     announced_after: float = 0  # how long it had lasted when its explanation was last reported
     stacks_seen: dict[int, set[int]] = field(default_factory=dict)
-    last_position: dict[int, Position] = field(default_factory=dict)
+    last_position: Positions = field(default_factory=dict)
+    is_in_step: bool = False  # in the last sample of stacks
+    moved_at: float = 0  # when stacks last showed it idle, or past a wait
     apart: RanksApart | None = None
     ranks_read: int = 0  # in the last sample of stacks
     apart_at: list[float] = field(default_factory=list)  # the times of matching samples in a row
     shm_warnings: dict[Source | None, list[tuple[float, Quote]]] = field(default_factory=dict)
+
+    @property
+    def confirmed_apart(self) -> RanksApart | None:
+        return self.apart if len(self.apart_at) >= REPEATS_NEEDED else None
 
 
 @dataclass
@@ -100,6 +106,7 @@ class EngineState:
     refusals: int = 0  # the requests of the last canary that it turned away
     answers: EngineAnswers = field(default_factory=EngineAnswers)
     pace: Pace = field(default_factory=Pace)
+    step_times: StepTimes = field(default_factory=StepTimes)
     # The longest unexplained stall that ended by itself, until the controller takes note.
     cleared: dict[Stage, float] = field(default_factory=dict)
 
@@ -129,6 +136,7 @@ class EngineState:
         if self.stall.longest_unexplained:
             longest = max(self.stall.longest_unexplained, self.cleared.get(self.stage, 0))
             self.cleared[self.stage] = longest
+            self.step_times.note_wait(self.stall.longest_unexplained)
         self.restart_clocks(at)
         self.worked_at = at
         self.errors = [error for error in self.errors if error.at > not_before]
@@ -158,6 +166,7 @@ class EngineState:
                 self.first_token_at = at
         elif metrics.tokens > before.tokens:
             self.advance(at, self.metrics_at - COUNTER_LAG, token=True)
+            self.step_times.note_steps(metrics.steps - before.steps)
         else:
             self._note_cache(at, before.cache_usage, metrics.cache_usage)
         self.metrics, self.metrics_at = metrics, at
@@ -197,33 +206,36 @@ class EngineState:
         is_refused = reply is Reply.UNAVAILABLE and canary.status not in OVERLOADED
         self.refused = extend(self.refused, at, canary.detail) if is_refused else None
         self.refusals = canary.refusals if is_refused and not canary.has_worked else 0
-        if reply is Reply.ANSWERED and sent_at is not None and at > sent_at:
-            self.pace.best_rate = max(self.pace.best_rate, 1 / (at - sent_at))
         if reply is Reply.ANSWERED and surely_this_engine:
             self.advance(at, at if sent_at is None else sent_at, token=True)
+        if reply is Reply.ANSWERED and sent_at is not None and at > sent_at:
+            self.pace.best_rate = max(self.pace.best_rate, 1 / (at - sent_at))
+            self.step_times.note_answer(at - sent_at, canary.tokens)
         # A queue may have filled up behind a hang, so a refusal leaves earlier canaries pending.
         has_earlier = self.asked_at not in (sent_at, self._wait_began_at)
         still_pending = reply is Reply.UNAVAILABLE and self.metrics_fresh and has_earlier
         if reply not in (Reply.UNANSWERED, Reply.FAILED) and not still_pending:
             self.asked_at = None
 
-    def note_positions(
-        self,
-        at: float,
-        positions: Mapping[ServerProcess, Position],
-        *,
-        uncounted: bool,
-        data_parallel: bool,
-    ) -> None:
-        """Look in a sample of stacks for an explanation of the stall, and for ranks apart.
+    def note_positions(self, at: float, positions: Positions, *, uncounted: bool) -> None:
+        """Look in a sample of stacks for an explanation of the stall, and for signs of a step.
 
         `uncounted` says that the engine may be serving clients without our seeing its tokens.
         """
         stall = self.stall
+        # A request may be held up before it reaches the engine, as behind a video being decoded.
+        stall.is_in_step = any(
+            member.engine == self.index and position.activity is not Activity.IDLE
+            for member, position in positions.items()
+        )
+        before, stall.last_position = stall.last_position, positions
         for member, position in positions.items():
-            last, stall.last_position[member.pid] = stall.last_position.get(member.pid), position
-            if uncounted and last and last.waits and last.key != position.key:
-                self.explain(at, f"{member.label} keeps stepping")  # in a hang no wait ends
+            last = before.get(member)
+            has_stepped = last and last.waits and last.key != position.key  # in a hang no wait ends
+            if has_stepped or not stall.is_in_step:
+                stall.moved_at = at
+            if has_stepped and uncounted:
+                self.explain(at, f"{member.label} keeps stepping")
             seen = stall.stacks_seen.setdefault(member.pid, {position.key})
             if position.key not in seen and len(seen) < MAX_STACKS:
                 seen.add(position.key)
@@ -239,9 +251,9 @@ class EngineState:
                 self.explain(at, f"{member.label} is at work ({position.place})")
             elif position.activity is Activity.OUTSIDE and not one_may_be_stuck:
                 self.explain(at, f"{member.label} {waits_for(position.place)}", is_outside=True)
-        own = {member: p for member, p in positions.items() if member.engine == self.index}
-        apart = ranks_apart(own, data_parallel=data_parallel)
-        ranks_read = sum(member.is_rank for member in own)
+
+    def note_ranks_apart(self, at: float, apart: RanksApart | None, ranks_read: int) -> None:
+        stall = self.stall
         has_missed_one, stall.ranks_read = ranks_read < stall.ranks_read, ranks_read
         if has_missed_one and not apart:
             return  # one such sample says nothing either way, but a second ends the evidence

@@ -28,6 +28,7 @@ class SuspectedCause:
     quotes: tuple[Quote, ...] = ()
     signature: str | None = None
     numbers: Mapping[str, float] = field(default_factory=dict)
+    frame: str | None = None
 
 
 class _SignatureMatch(NamedTuple):

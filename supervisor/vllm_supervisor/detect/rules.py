@@ -12,8 +12,8 @@ from vllm_supervisor.detect.processes import ServerProcess
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.observations import Reply
-from vllm_supervisor.model.states import Probe, Role, Stage
-from vllm_supervisor.policy.schema import Guess, Hang, Policy, Rule
+from vllm_supervisor.model.states import Probe, Role, Stage, duration
+from vllm_supervisor.policy.schema import Guess, Hang, Rule
 from vllm_supervisor.vllm.lines import Source
 
 # No stall with one of these clears by itself, so patience does not apply.
@@ -36,6 +36,8 @@ class Facts:
     has_stacks: bool
     has_metrics: bool
     has_processes: bool = True
+    is_on_one_node: bool = True
+    step_limit: float = 0  # the least `same_step_for` that the engine's pace allows
     may_wait_for: str | None = None  # something that we cannot see, such as another server
     details: Mapping[str, str] = field(default_factory=dict)  # what was seen, for some facts
 
@@ -61,23 +63,25 @@ class Judgement:
     hang: Match | None
 
 
-def judge(policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, float]) -> Judgement:
+def judge(
+    doubts: Mapping[str, Rule],
+    hangs: Mapping[str, Rule],
+    engines: Sequence[Facts],
+    patience: Mapping[Stage, float],
+) -> Judgement:
     """Return the first doubt rule and the first hang rule that match any engine."""
-    engines = [facts for facts in engines if facts.seconds or facts.shm_warnings]  # with symptoms
-    if not engines:
-        return Judgement(None, None)
-    hang = first_match(policy.hangs, engines, patience)
+    hang = first_match(hangs, engines, patience)
     # Patience delays a kill, not the doubt: clients should go elsewhere meanwhile.
-    return Judgement(hang or first_match(policy.doubts, engines, {}), hang)
+    return Judgement(hang or first_match(doubts, engines, {}), hang)
 
 
 def nearest_hang(
-    policy: Policy, engines: Sequence[Facts], patience: Mapping[Stage, float]
+    hangs: Mapping[str, Rule], engines: Sequence[Facts], patience: Mapping[Stage, float]
 ) -> tuple[Match, float] | None:
     """Return the hang rule that will match first if only time passes, and in how many seconds."""
     coming = (
         (Match(name, rule, facts), max(seconds, 0))
-        for name, rule in policy.hangs.items()
+        for name, rule in hangs.items()
         for facts in engines
         if (seconds := seconds_until_match(rule, facts, patience.get(facts.state, 0))) is not None
     )
@@ -104,7 +108,7 @@ def matches(rule: Rule, facts: Facts, patience: float = 0) -> bool:
 def seconds_until_match(rule: Rule, facts: Facts, patience: float) -> float | None:
     """Return the seconds until a rule matches, or None if time alone will not make it match.
 
-    `patience` is the least `unexplained_for` that this target's earlier stalls allow.
+    `patience` is the least length of an unexplained stall that this target's earlier stalls allow.
     """
     when = rule.when
     if not when.limits.keys() <= facts.seconds.keys():
@@ -118,12 +122,15 @@ def seconds_until_match(rule: Rule, facts: Facts, patience: float) -> float | No
         0 if facts.has_metrics else rule.without.metrics,
         0 if facts.has_processes else rule.without.processes,
         0 if facts.may_wait_for is None else rule.without.peers,
+        0 if facts.is_on_one_node else rule.without.one_node,
     )
     limits = {name: max(limit, least) for name, limit in when.limits.items()}
     if when.shm_warnings and (least or patience):
         limits.setdefault("unexplained_for", least)
     if "unexplained_for" in limits and not limits.keys() & _HARD_EVIDENCE:
         limits["unexplained_for"] = max(limits["unexplained_for"], patience)
+    if "same_step_for" in limits:
+        limits["same_step_for"] = max(limits["same_step_for"], facts.step_limit, patience)
     if not limits.keys() <= facts.seconds.keys():
         return None
     return max((limit - facts.seconds[name] for name, limit in limits.items()), default=0)
@@ -141,6 +148,11 @@ def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
     }
     streaks = {} if server.paused else _streaks(server, engine, until)
     seconds |= {name: streak.seconds for name, streak in streaks.items()}
+    details = {name: streak.detail for name, streak in streaks.items()}
+    is_in_step = engine.stall.is_in_step and "unexplained_for" in seconds
+    if longest_step := server.longest_step(engine) if is_in_step else None:
+        seconds["same_step_for"] = min(seconds["unexplained_for"], until - engine.stall.moved_at)
+        details["same_step_for"] = f"its largest batch should take {duration(longest_step)} at most"
     return Facts(
         engine=engine,
         state=Stage.STARTING if server.up_at is None else engine.stage,
@@ -150,8 +162,10 @@ def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
         has_stacks=_has_stacks(server, engine, now),
         has_metrics=has_metrics,
         has_processes=not seconds or _has_processes(server, engine),
+        is_on_one_node=server.topology.all_local,
+        step_limit=server.policy.steps.margin * (longest_step or 0),
         may_wait_for=_may_wait_for(server, engine),
-        details={name: streak.detail for name, streak in streaks.items()},
+        details=details,
     )
 
 
@@ -192,9 +206,10 @@ def _true_since(server: ServerState, engine: EngineState) -> dict[str, float | N
         else max([pending, *_explained_at(server, engine)]),
         "error_for": earliest(e.at for e in trusted if e.signature and e.at >= worked_until),
         "rank_raised_for": earliest(error.at for error in trusted if error.raised),
-        "rank_apart_for": stall.apart_at[0] if len(stall.apart_at) >= REPEATS_NEEDED else None,
         "frontend_silent_for": server.responded_at if server.frontend_silent else None,
     }
+    if apart := stall.confirmed_apart:
+        since["rank_apart_for" if apart.is_sure else "rank_behind_for"] = stall.apart_at[0]
     if stall.cache_fell and stall.cache_falls >= REPEATS_NEEDED and pending is not None:
         since["cache_refilling_for"] = stall.cache_fell[0]
     for name, role in (("rank", Role.WORKER), ("engine", Role.ENGINE), ("frontend", Role.FRONTEND)):

@@ -1,8 +1,8 @@
 """Tell from its stack what each process is doing, and which ranks the others are waiting for."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from vllm_supervisor.detect.processes import ServerProcess
@@ -28,10 +28,15 @@ class Position:
     activity: Activity
     place: str  # a function, or for work and outside waits the id of its pattern
     key: int  # equal for stacks that are at the same point
+    frame: str  # the function with its file and line
+    awaits_device: bool = False  # in another thread, while this one is elsewhere
 
     @property
     def waits(self) -> bool:
         return self.activity not in (Activity.WORK, Activity.ELSEWHERE)
+
+
+Positions = Mapping[ServerProcess, Position]
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,10 @@ class RanksApart:
     """Ranks that are busy elsewhere while their peers wait for them."""
 
     ranks: tuple[int, ...]
-    description: str = field(compare=False)  # a spinning rank may wander among a few functions
     waiting_at: frozenset[int]  # the peers' stack keys, so that samples differ once they move
+    is_sure: bool  # False if a long but healthy step can look the same
+    description: str = field(compare=False)  # a spinning rank may wander among a few functions
+    frame: str = field(compare=False)
 
 
 def position_of(threads: Threads, frames: Frames) -> Position:
@@ -50,14 +57,14 @@ def position_of(threads: Threads, frames: Frames) -> Position:
     """
     stack = model_thread(threads, frames)
     main = _position(stack, frames)
-    if main.activity is Activity.IDLE:
-        delegated = Activity.DEVICE_WAIT
-    elif main.activity is Activity.ELSEWHERE and _is_any(stack[:1], frames.joining):
-        delegated = Activity.OUTSIDE
-    else:
+    if main.activity not in (Activity.IDLE, Activity.ELSEWHERE):
         return main
-    others = (_position(other, frames) for other in threads[1:])
-    return next((other for other in others if other.activity is delegated), main)
+    others = {p.activity: p for p in (_position(other, frames) for other in threads[:0:-1])}
+    if main.activity is Activity.IDLE:
+        return others.get(Activity.DEVICE_WAIT, main)
+    if Activity.OUTSIDE in others and _is_any(stack[:1], frames.joining):
+        return others[Activity.OUTSIDE]
+    return replace(main, awaits_device=Activity.DEVICE_WAIT in others)
 
 
 def model_thread(threads: Threads, frames: Frames) -> Stack:
@@ -68,15 +75,28 @@ def model_thread(threads: Threads, frames: Frames) -> Stack:
     return threads[0]
 
 
-def ranks_apart(
-    positions: Mapping[ServerProcess, Position], *, data_parallel: bool
-) -> RanksApart | None:
-    """Return the few ranks that others of their pipeline stage wait for, if that is clear."""
-    stages: defaultdict[int, dict[int, Position]] = defaultdict(dict)
-    for member, position in positions.items():
-        if member.is_rank and member.rank is not None:
-            stages[member.pipeline_stage][member.rank] = position
-    return next(filter(None, (_apart_in_stage(s, data_parallel) for s in stages.values())), None)
+def ranks_apart(own: Positions, stalled: Positions, *, data_parallel: bool) -> RanksApart | None:
+    """Return the few ranks that an engine is waiting for, if that is clear.
+
+    `own` has the engine's processes, and `stalled` those of all the engines that do not advance.
+    """
+    stages = _by_stage(own)
+    found = [
+        *(_behind_waiting_peers(stage, data_parallel) for stage in stages),
+        *(_behind_other_engines(stage, stalled) for stage in _by_stage(stalled)),
+        *(_behind_any_peers(stage) for stage in stages),
+    ]
+    return next(filter(None, found), None)
+
+
+def in_host_code(positions: Positions) -> list[ServerProcess]:
+    """Return the processes that wait for nothing that we know of.
+
+    A GPU takes only so many kernels ahead. So a rank that awaits its device may be held up in any
+    launch, and its peers in the same one.
+    """
+    held_up_at = {position.key for position in positions.values() if position.awaits_device}
+    return [m for m in _doing(positions, Activity.ELSEWHERE) if positions[m].key not in held_up_at]
 
 
 def _is_any(stack: Stack, marks: Patterns) -> bool:
@@ -93,30 +113,74 @@ def _position(stack: Stack, frames: Frames) -> Position:
             if meaning == Activity.WORK:
                 work = work or name
             elif not work or meaning == Activity.COLLECTIVE:
-                place = name if meaning == Activity.OUTSIDE else frame.function
-                return Position(Activity(meaning), place, _key(stack[depth:]))
-    if work:
-        return Position(Activity.WORK, work, _key(stack))
-    return Position(Activity.ELSEWHERE, stack[0].function if stack else "?", _key(stack))
+                place = name if meaning == Activity.OUTSIDE else None
+                return _at(stack[depth:], Activity(meaning), place)
+    return _at(stack, Activity.WORK if work else Activity.ELSEWHERE, work)
 
 
-def _key(stack: Stack) -> int:
-    return hash((stack[0].file, stack[0].function, stack[1:])) if stack else 0
+def _at(stack: Stack, activity: Activity, place: str | None) -> Position:
+    if not stack:
+        return Position(activity, "?", 0, "?")
+    top = stack[0]
+    frame = f"{top.function} at {top.file.rpartition('/')[2]}:{top.line}"
+    return Position(
+        activity, place or top.function, hash((top.file, top.function, stack[1:])), frame
+    )
 
 
-def _apart_in_stage(peers: Mapping[int, Position], data_parallel: bool) -> RanksApart | None:
-    def doing(*activities: Activity) -> list[int]:
-        return sorted(rank for rank, position in peers.items() if position.activity in activities)
+def _by_stage(positions: Positions) -> list[Positions]:
+    """Group the ranks by pipeline stage, as different stages are normally at different places."""
+    stages: defaultdict[int, dict[ServerProcess, Position]] = defaultdict(dict)
+    for member in sorted((m for m in positions if m.is_rank), key=lambda m: m.rank or 0):
+        stages[member.pipeline_stage][member] = positions[member]
+    return list(stages.values())
 
-    waiting = doing(Activity.COLLECTIVE, Activity.DEVICE_WAIT)
-    apart = doing(Activity.ELSEWHERE)
+
+def _doing(positions: Positions, *activities: Activity) -> list[ServerProcess]:
+    return [member for member, position in positions.items() if position.activity in activities]
+
+
+def _behind_waiting_peers(stage: Positions, data_parallel: bool) -> RanksApart | None:
+    """Ranks of one stage run the same code, so a healthy one never keeps its peers waiting long."""
+    waiting = _doing(stage, Activity.COLLECTIVE, Activity.DEVICE_WAIT)
+    apart = in_host_code(stage)
     # On a GPU, ranks that have queued their kernels go idle while one waits for the result.
     # With data parallelism they also go idle while one waits for its peers in other engines.
-    if not apart and not doing(Activity.DEVICE_WAIT) and not data_parallel:
-        apart = doing(Activity.IDLE)
-    if not apart or len(apart) > len(waiting) or doing(Activity.WORK):
+    if not _doing(stage, Activity.ELSEWHERE, Activity.DEVICE_WAIT) and not data_parallel:
+        apart = _doing(stage, Activity.IDLE)
+    return _apart(stage, apart, waiting, is_sure=True)
+
+
+def _behind_any_peers(stage: Positions) -> RanksApart | None:
+    """Only the output rank waits for the GPU. If that one is stuck, its peers are merely idle."""
+    apart = in_host_code(stage)
+    return _apart(stage, apart, [member for member in stage if member not in apart], is_sure=False)
+
+
+def _behind_other_engines(stage: Positions, stalled: Positions) -> RanksApart | None:
+    """Engines that share experts step together. The wait may be in a rank or in an engine."""
+    apart = in_host_code(stage)
+    behind = {member.engine for member in apart}
+    others = _doing(stalled, Activity.COLLECTIVE, Activity.DEVICE_WAIT)
+    waiting = [member for member in others if member.engine not in behind]
+    return _apart(stalled, apart, waiting, is_sure=False)
+
+
+def _apart(
+    positions: Positions, apart: list[ServerProcess], waiting: list[ServerProcess], *, is_sure: bool
+) -> RanksApart | None:
+    if not apart or len(apart) > len(waiting) or _doing(positions, Activity.WORK):
         return None
-    places = ", ".join(f"rank {rank} is in {peers[rank].place}" for rank in apart)
+    places = ", ".join(f"rank {member.rank} is in {positions[member].frame}" for member in apart)
     peers_wait = "its peer waits" if len(waiting) == 1 else f"{len(waiting)} peers wait"
-    description = f"{places} while {peers_wait} in {peers[waiting[0]].place}"
-    return RanksApart(tuple(apart), description, frozenset(peers[rank].key for rank in waiting))
+    return RanksApart(
+        ranks_of(apart),
+        frozenset(positions[member].key for member in waiting),
+        is_sure,
+        f"{places} while {peers_wait} in {positions[waiting[0]].place}",
+        positions[apart[0]].frame,
+    )
+
+
+def ranks_of(members: Iterable[ServerProcess]) -> tuple[int, ...]:
+    return tuple(sorted({member.rank for member in members if member.rank is not None}))

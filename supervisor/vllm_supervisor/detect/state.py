@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from vllm_supervisor.detect.answers import KnownAnswers
 from vllm_supervisor.detect.engine import EngineState
 from vllm_supervisor.detect.processes import Clues, ServerProcess, identify
+from vllm_supervisor.detect.steps import BATCH_LIMIT
 from vllm_supervisor.detect.traffic import Traffic
 from vllm_supervisor.model.launch import MAX_NODES, Topology, local_pid, name_pid
 from vllm_supervisor.model.observations import ProcessSample, Reach
@@ -69,6 +70,7 @@ class ServerState:
     command: Command | None = None  # as far as it is known
     script: Command | None = None  # the wrapper script, once vLLM's command is found behind it
     least_patience: float = 0  # seconds of stall to allow, as its flags make it slow
+    has_unbounded_steps: bool = False  # its flags allow steps that its pace says nothing of
     engine_limit: int = MAX_ENGINES  # engines from this index on were removed, but keep metrics
     paused: bool = False  # vLLM is asleep, paused or waiting on purpose
     awaited: tuple[str, float] | None = None  # what an engine has said it waits for, and when
@@ -267,6 +269,16 @@ class ServerState:
         self.command = command
         slow = (each for each in self.policy.patience.flags.values() if has_flag(command, each))
         self.least_patience = max((each.least for each in slow), default=0)
+        unbounded = self.policy.steps.unbounded.values()
+        self.has_unbounded_steps = any(has_flag(command, each) for each in unbounded)
+
+    def longest_step(self, engine: EngineState) -> float | None:
+        """Return the seconds that a healthy step of the engine can take, if its pace shows that."""
+        if self.has_unbounded_steps or engine.metrics is None:
+            return None
+        given = self.command.number(BATCH_LIMIT) if self.command else None
+        settings = {BATCH_LIMIT: given or 0} | self.settings
+        return engine.step_times.longest(engine.metrics, settings, self.policy.steps)
 
     def rescale(self, engines: int) -> None:
         """Drop the highest engines, which elastic expert parallelism has removed."""

@@ -10,7 +10,7 @@ from vllm_supervisor.detect.errors import note_companion_line
 from vllm_supervisor.detect.output import read_earlier_output, read_lines
 from vllm_supervisor.detect.pace import UNKNOWN_LOAD, prefilled
 from vllm_supervisor.detect.processes import Clues, signs_of_work
-from vllm_supervisor.detect.stacks import position_of
+from vllm_supervisor.detect.stacks import position_of, ranks_apart
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.launch import Launch, node_of
@@ -187,13 +187,20 @@ def _note_stacks(server: ServerState, at: float, sample: seen.StacksSampled) -> 
         for pid, threads in sample.stacks.items()
         if pid not in server.stopped_since  # frozen in a compiler frame is not compiling
     }
-    for engine in server.engines.values():
-        members = [m for m in server.processes_of(engine) if m.pid in positions]
-        if members and server.pending_since(engine) is not None:
-            uncounted = server.stage is Stage.SERVING and not engine.metrics_fresh
-            own = {member: positions[member.pid] for member in members}
-            several = max(server.topology.data, len(server.engines)) > 1
-            engine.note_positions(at, own, uncounted=uncounted, data_parallel=several)
+    by_engine = {
+        index: {m: positions[m.pid] for m in server.processes_of(engine) if m.pid in positions}
+        for index, engine in server.engines.items()
+        if server.pending_since(engine) is not None
+    }
+    stalled = {member: p for each in by_engine.values() for member, p in each.items()}
+    several = max(server.topology.data, len(server.engines)) > 1
+    for index in filter(by_engine.get, by_engine):
+        engine = server.engines[index]
+        uncounted = server.stage is Stage.SERVING and not engine.metrics_fresh
+        engine.note_positions(at, by_engine[index], uncounted=uncounted)
+        own = {member: p for member, p in by_engine[index].items() if member.engine == index}
+        apart = ranks_apart(own, stalled, data_parallel=several)
+        engine.note_ranks_apart(at, apart, sum(member.is_rank for member in own))
 
 
 def _note_scrape(server: ServerState, at: float, scrape: seen.Scraped) -> None:

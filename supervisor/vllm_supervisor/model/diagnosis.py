@@ -48,6 +48,7 @@ class Diagnosis:
     down_for: float = 0  # seconds for which clients have had no answer
     ranks: tuple[int, ...] = ()
     quotes: tuple[Quote, ...] = ()
+    frame: str | None = None  # where it is stuck
     rule: str | None = None  # the hang rule that fired; None when the server ended by itself
     certain: bool = True  # False if we ended the server on a stall and a message alone
     signature: str | None = None  # the signature that named the cause

@@ -4,6 +4,7 @@ These classes are stored as JSON. A new field needs a default. Any other change 
 for an incident, or a new format for a recording.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -57,6 +58,7 @@ class Incident:
     ended_at: float | None = None
     rule: str | None = None
     ranks: tuple[int, ...] = ()
+    frame: str | None = None  # where it was stuck
     remedies: tuple[str, ...] = ()  # in effect for the next launch
     advice: tuple[str, ...] = ()
     evidence: tuple[Quote, ...] = ()
@@ -81,6 +83,7 @@ class Checkpoint:
     held: bool = False
     calm: bool = True  # nothing was amiss, so no evidence lies in what was left out
     weight_updates: float = 0
+    token_seconds: Mapping[int, float] = field(default_factory=dict)  # by engine, if it is known
 
 
 @dataclass(frozen=True)

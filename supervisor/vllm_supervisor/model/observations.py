@@ -260,6 +260,7 @@ class EngineMetrics:
     latencies: float = 0  # between two tokens of a request, or of whole requests that make none
     latency_seconds: float = 0
     prefill_seconds: float = 0  # of the finished requests
+    prefill_tokens: float = 0  # that were computed in that time, and not found in a cache
     preemptions: float = 0
     drafted: float = 0  # tokens, by speculative decoding
     accepted: float = 0

@@ -53,6 +53,7 @@ class RankState(StrEnum):
     STOPPED = "stopped"
     RAISED = "raised"
     APART = "apart"  # busy elsewhere while its peers wait for it
+    STALLED = "stalled"  # its engine does not advance, and it is not seen to work or to wait
     WORKING = "working"  # at something that explains a stall
     WAITING = "waiting"  # for its peers or for something outside, during a stall
     UNSEEN = "unseen"  # known from the log alone

@@ -139,7 +139,7 @@ class StallTracker:
         if server.up_at is None or self.hang:
             return
         facts = [replace(facts_of(server, each, now), has_metrics=has_metrics) for each in engines]
-        if match := first_match(server.policy.hangs, facts, {}):
+        if match := first_match(server.policy.active_hangs, facts, {}):
             stall = match.facts.engine.stall
             self._matched = match, stall, stall.explained_at
 

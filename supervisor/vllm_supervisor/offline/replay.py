@@ -64,6 +64,7 @@ def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
     server.traffic.weight_updates = checkpoint.weight_updates
     for engine in server.engines.values():
         engine.canary_sent_at = None
+        engine.step_times.token_seconds = checkpoint.token_seconds.get(engine.index, math.inf)
     server.restart_clocks(at)
     if target.instance:
         target.instance.probes_due_by.clear()

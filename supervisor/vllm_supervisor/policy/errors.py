@@ -151,7 +151,7 @@ def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
     for name, hook in policy.hooks.items():
         yield from listed("cause", hook.causes, "hooks", name, "causes")
     for name, cause in policy.causes.items():
-        for key in ("after_oom_kill", "while_waiting"):
+        for key in ("after_oom_kill", "while_waiting", "with_requests"):
             if instead := getattr(cause, key):
                 yield "cause", instead, ("causes", name, key)
         yield from listed("remedy", cause.ladder, "causes", name, "ladder")

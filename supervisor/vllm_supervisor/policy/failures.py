@@ -70,6 +70,7 @@ class Cause(Section):
     flags_at_fault: bool = False
     second_hand: bool = False
     after_oom_kill: Id | None = None
+    with_requests: Id | None = None
     while_waiting: Id | None = None
     advice: str | None = None
 

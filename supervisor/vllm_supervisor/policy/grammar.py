@@ -123,6 +123,7 @@ class Metrics(Section):
     steps: OneOrMore[str] = ()
     latency: OneOrMore[str] = ()
     prefill: OneOrMore[str] = ()
+    prefill_tokens: OneOrMore[str] = ()
     preemptions: OneOrMore[str] = ()
     drafted: OneOrMore[str] = ()
     accepted: OneOrMore[str] = ()

@@ -113,6 +113,13 @@ class Speed(Section):
     crawl_share: Fraction = 0.05
 
 
+class Steps(Section):
+    margin: Factor = 3
+    attention_doubles_at: Count = 16384
+    encoder_cost: Factor = 4
+    unbounded: dict[Id, FlagMatch] = {}
+
+
 class Conditions(Section):
     """Conditions that must all hold. Each `_for` is the least time for which a fact is true."""
 
@@ -121,11 +128,13 @@ class Conditions(Section):
     shm_warnings: Count | None = None
     unanswered_for: Interval | None = None
     unexplained_for: Interval | None = None
+    same_step_for: Interval | None = None
     error_for: Interval | None = None
     rank_stopped_for: Interval | None = None
     rank_gone_for: Interval | None = None
     rank_raised_for: Interval | None = None
     rank_apart_for: Interval | None = None
+    rank_behind_for: Interval | None = None
     engine_stopped_for: Interval | None = None
     engine_gone_for: Interval | None = None
     frontend_stopped_for: Interval | None = None
@@ -157,6 +166,7 @@ class Without(Section):
     metrics: Duration = 0
     processes: Duration = 0
     peers: Duration = 0
+    one_node: Duration = 0
 
 
 class Rule(Section):
@@ -170,6 +180,8 @@ class Doubt(Rule):
 
 class Hang(Doubt):
     cause: Id | None = None  # the rule's own id if absent
+    early: bool = False  # it only ever leads to a plain restart
+    unless_lengthened: dict[Id, Interval] = {}
 
 
 class WarningRule(Doubt):
@@ -251,6 +263,7 @@ class Policy(Section):
     work: Work
     answers: Answers = Answers()
     speed: Speed = Speed()
+    steps: Steps = Steps()
     warnings: dict[Id, WarningRule] = {}
     doubts: dict[Id, Doubt]
     hangs: dict[Id, Hang]
@@ -291,6 +304,19 @@ class Policy(Section):
     def line_kinds(self) -> Callable[[str], frozenset[str]]:
         """The meanings of a line, without their ids and groups."""
         return self.line_meanings.summarizer(lambda labels: frozenset(kind for kind, _ in labels))
+
+    @cached_property
+    def active_hangs(self) -> dict[str, Hang]:
+        """The hang rules, less those that would cut short a deadline that the user has set."""
+
+        def is_as_short(name: str, seconds: float) -> bool:
+            return name in self.hangs and (self.hangs[name].when.unexplained_for or 0) <= seconds
+
+        return {
+            name: rule
+            for name, rule in self.hangs.items()
+            if all(is_as_short(*other) for other in rule.unless_lengthened.items())
+        }
 
     def hooks_for(self, event: HookEvent, cause: str | None) -> tuple[str, ...]:
         hooks = ((name, hook) for name, hook in self.hooks.items() if event in hook.events)

@@ -47,6 +47,11 @@ def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) ->
     return blamed or _judge_remedies(diagnosis, history, policy, now)
 
 
+def recurs(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> bool:
+    """Return whether this failure would count as a repeat, and so lead to a change of flags."""
+    return learn(diagnosis, history, policy, now).is_repeat
+
+
 def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:
     """Return a stored history without what no longer holds for this launch, policy and clock."""
     if history.launch_id != launch_id:

@@ -247,7 +247,8 @@ def blocks_of(stored: Record) -> Iterator[Block]:
     incident = completed(stored)
     ranks = f", {_rank_ranges(incident['ranks'])}" if incident["ranks"] else ""
     title = f"Incident {incident['id']} of {incident['target']}: {incident['cause']}{ranks}"
-    yield Title(title, incident["summary"])
+    frame = f", in {incident['frame']}" if incident["frame"] else ""
+    yield Title(title + frame, incident["summary"])
     yield _overview(incident)
     yield from _section("Evidence", Listing(columns([_quote(q) for q in incident["evidence"]])))
     yield from _section("Launch", _launch(incident))

@@ -73,6 +73,7 @@ def _engine_metrics(found: Mapping[str, float], names: Metrics) -> EngineMetrics
         latencies=total(latency, "_count"),
         latency_seconds=total(latency, "_sum"),
         prefill_seconds=total(names.prefill),
+        prefill_tokens=total(names.prefill_tokens),
         preemptions=total(names.preemptions),
         drafted=total(names.drafted),
         accepted=total(names.accepted),

@@ -1,4 +1,4 @@
-"""Servers that hang before they have served, and one of several engines."""
+"""Servers that hang before they have served."""
 
 import json
 import socket
@@ -36,37 +36,16 @@ def test_the_default_policy_cures_a_first_request_that_hangs_at_every_start(tmp_
 def test_a_rank_hangs_during_start_up(tmp_path, report):
     token = tmp_path / "once"
     token.touch()
-    policy = "{version: 1, hangs: {nccl-init-hang: {when: {unexplained_for: 30s}}}}"
     fault = Fault("sleep", "init", rank=1, token=str(token))
-    with RealVllm(tmp_path, "-tp", "2", faults=[fault], policy=policy) as server:
+    with RealVllm(tmp_path, "-tp", "2", faults=[fault]) as server:
         server.wait_for(lambda: not token.exists())
         hung_at, processes = time.time(), server.tree()
         incident = server.wait_for_incident(1, "recovered")
-        report("verdict (deadline shortened)", incident["at"] - hung_at)
+        report("verdict", incident["at"] - hung_at)
         assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
-        assert incident["stage"] == "starting"
+        assert incident["rule"] == "silent-rank-at-start"
         assert server.complete() == 2
         assert not alive(processes)
-
-
-@pytest.mark.variant
-def test_one_of_two_data_parallel_engines_hangs(tmp_path, report):
-    token = tmp_path / "now"
-    policy = "{version: 1, hangs: {engine-stall: {when: {unexplained_for: 25s}}}}"
-    fault = Fault("spin", "step", rank=1, token=str(token))
-    flags = ("-dp", "2", "--api-server-count", "1")
-    with RealVllm(tmp_path, *flags, faults=[fault], policy=policy) as server:
-        server.wait_for_ranks(2)
-        token.touch()
-        server.wait_for(lambda: not token.exists())  # only our own canary can have reached it
-        hung_at = time.time()
-        server.wait_until("suspect")
-        assert server.complete(headers={"X-data-parallel-rank": "0"}) == 2
-        incident = server.wait_for_incident(1, "recovered")
-        report("verdict (deadline shortened)", incident["at"] - hung_at)
-        assert incident["cause"] == "engine-stall"
-        assert incident["reason"].startswith("engine 1:")
-        assert server.complete(headers={"X-data-parallel-rank": "1"}) == 2
 
 
 @pytest.mark.variant

@@ -140,20 +140,20 @@ hangs:
   rank-behind:
     cause: silent-rank
     early: true
-    unless_lengthened: &stall-limits {engine-stall: 108s, silent-rank: 12s}
+    unless_changed: &stall-limits {engine-stall: 108s, silent-rank: 12s}
     when: {state: serving, rank_behind_for: 12s, same_step_for: 18s}
     without: &never {stacks: 2h, metrics: 2h, processes: 2h, peers: 2h}
   overdue-step:
     cause: engine-stall
     early: true
-    unless_lengthened: *stall-limits
+    unless_changed: *stall-limits
     when: {state: serving, same_step_for: 32s}
     without: *never
   # Healthy ranks on one node connect within 25 s. In later phases one may do slow work alone.
   silent-rank-at-start:
     cause: silent-rank
     early: true
-    unless_lengthened: {nccl-init-hang: 170s, startup-stall: 170s}
+    unless_changed: {nccl-init-hang: 170s, startup-stall: 170s}
     when: {state: starting, phase: distributed, rank_apart_for: 1m, unexplained_for: 70s}
     without: {stacks: 2h, processes: 2h, peers: 2h, one_node: 2h}
 

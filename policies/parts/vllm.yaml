@@ -188,6 +188,10 @@ frames:
     queue: ':dequeue$|shm_broadcast\.py:'
     engine: ':_process_input_queue$'
     ray-channel: 'shared_memory_channel\.py:read$'
+  # Parts of a step that take no fixed time for each token. They explain nothing, as they also hang.
+  lengthy:
+    lora: 'vllm/lora/worker_manager\.py:'
+    grammar: 'vllm/v1/structured_output/'
   # A thread with one of these runs the model in place of the main thread.
   stepping:
     ray-graph: 'compiled_dag_node\.py:do_exec_tasks$'

@@ -69,6 +69,7 @@ SHAPES = {
     "one engine of two": ("-dp 2", {ENGINE + 1: KERNEL}, {}, "engine-stall", (1,), "engine 1 is in"),
     "a device of two": ("-tp 2", ranks(IDLE, IDLE), WAITS, "engine-stall", (), ON_DEVICE),
     "a device, with full queues": ("-tp 2", ranks(KERNEL, KERNEL), WAITS, "engine-stall", (), ON_DEVICE),
+    "a device among engines": ("-dp 2", engines(DEVICE_WAIT, KERNEL), {}, "engine-stall", (), "engine 1 is in"),
     "the scheduler": ("-tp 2", engines(KERNEL), {}, "engine-stall", (), "engine 0 is in launch"),
     "a stage": ("-pp 2", ranks(COLLECTIVE, KERNEL), {}, "engine-stall", (), "rank 1 is in launch"),
     "rank 0 of 2": ("-tp 2", ranks(KERNEL, IDLE), {}, "silent-rank", (0,), f"rank 0 is in {IN_KERNEL}"),
@@ -131,6 +132,10 @@ NO_EARLY_VERDICT = {
     "an offload": (lambda: paced("--cpu-offload-gb 20"), None),
     "a deadline of the user's": (lambda: paced(rules="hangs: {engine-stall: {when: {unexplained_for: 5m}}}"), None),
     "a rule that the user has removed": (lambda: paced(rules="hangs: {engine-stall: null}"), None),
+    "another limit of the user's": (lambda: paced(rules="hangs: {silent-rank: {when: {rank_apart_for: 5m}}}"), None),
+    "a cause of the user's": (lambda: paced(rules="hangs: {engine-stall: {cause: shm-timeout}}"), None),
+    "a cause that gets no plain restart": (lambda: paced(rules="causes: {engine-stall: {restart: last}}"), None),
+    "an adapter that loads": (paced, blind(("stacks", engines(stack("vllm/lora/worker_manager.py:add_adapter") + KERNEL)))),
     "the patient policy": (lambda: paced(rules="patient"), None),
     "no stacks": (paced, blind(("ptrace", False))),
     "no metrics": (paced, blind(("stats", False))),
@@ -163,6 +168,14 @@ def test_an_engine_that_runs_empty_batches_for_its_peers_is_not_stuck():
         6, lambda: world.server.stacks.update(engines(places[int(world.now / 6) % 2]))
     )
     assert not world.run(100).incidents
+
+
+def test_an_engine_that_may_wait_for_one_that_we_do_not_sample_is_neither_hurried_nor_blamed():
+    world = paced("-dp 2")
+    world.server.fails_with = 401  # so that the other engine has no request that we know of
+    incident, seconds = hang(world, engines(DP_SYNC)).verdict()
+    assert (incident.cause, incident.ranks) == ("engine-stall", ())
+    assert seconds > 100
 
 
 def test_the_deadline_grows_with_the_batch_limit():
@@ -256,14 +269,14 @@ def test_a_stall_is_one_cause_also_when_the_shared_memory_warnings_come_first():
 def test_no_rank_of_a_stalled_engine_is_ok(flags, stacks, ptrace, expected):
     world = paced(flags)
     world.server.ptrace = ptrace
-    hang(world, stacks).run(10)
+    hang(world, stacks).run(10 if ptrace else 20)
     assert [(rank.state, rank.detail) for rank in world.status.ranks] == expected
 
 
 def starting(last_line, flags="-tp 2", work=None, **options):
     def plant(server):
         server.up_at = float("inf")
-        server.say(last_line, WORKER)
+        server.say(last_line)
         server.hang(1)
         server.stacks[API] = stack("utils.py:wait_for_engine_startup")
         if work:
@@ -275,8 +288,12 @@ def starting(last_line, flags="-tp 2", work=None, **options):
 CONNECTING = "world_size=2 rank=0 local_rank=0 backend=nccl"
 
 
-def test_a_rank_that_keeps_its_peers_from_connecting_within_90_s_and_then_by_the_full_deadline():
-    world = starting(CONNECTING)
+@pytest.mark.parametrize("flags", ["-tp 2", "-dp 2"])
+def test_a_rank_that_keeps_its_peers_from_connecting_within_90_s_and_then_in_180_s(flags):
+    def in_engines(server):
+        server.stacks |= engines(COLLECTIVE, KERNEL)
+
+    world = starting(CONNECTING, flags, in_engines if "dp" in flags else None)
     for shortest, longest, action in ((60, 90, "restart"), (160, 195, "fallback")):
         incident, seconds = world.verdict()
         assert (incident.cause, incident.ranks, incident.frame) == ("silent-rank", (1,), IN_KERNEL)
@@ -288,6 +305,7 @@ def test_a_rank_that_keeps_its_peers_from_connecting_within_90_s_and_then_by_the
     "make",
     [
         lambda: starting("Starting to load model"),
+        lambda: starting("Starting to load model", work=lambda s: s.say("NCCL INFO Channel 00/0")),
         lambda: starting(CONNECTING, work=lambda server: server.compile(1)),
         lambda: starting(CONNECTING, work=lambda server: server.hang(1, COLLECTIVE)),
         lambda: starting(CONNECTING, "-tp 2 --distributed-executor-backend ray"),
@@ -295,7 +313,14 @@ def test_a_rank_that_keeps_its_peers_from_connecting_within_90_s_and_then_by_the
             CONNECTING, rules="hangs: {nccl-init-hang: {when: {unexplained_for: 5m}}}"
         ),
     ],
-    ids=["loading alone", "compiling alone", "no rank apart", "other nodes", "the user's limit"],
+    ids=[
+        "loading alone",
+        "NCCL logs again",
+        "compiling alone",
+        "no rank apart",
+        "other nodes",
+        "the user's limit",
+    ],
 )
 def test_any_other_start_keeps_its_170_s(make):
     assert not make().run(165).incidents

@@ -41,8 +41,8 @@ from vllm_supervisor.recover.history import (
     after_cleared_stall,
     after_first_token,
     after_serving,
+    learn,
     patience,
-    recurs,
 )
 
 _UNREACHABLE = "no HTTP endpoint is in reach (see --url); watching its processes only"
@@ -152,11 +152,11 @@ def _update_warnings(
 
 
 def _is_stalled(instance: Instance, facts: Facts) -> bool:
-    """Without metrics, or before the first token, only a doubt tells a stall from a usual wait."""
-    is_counted = facts.state is Stage.SERVING and facts.has_metrics
+    """Without metrics and stacks, or before the first token, it takes a doubt to show a stall."""
+    is_seen = facts.state is Stage.SERVING and facts.has_metrics and facts.engine.stall.is_in_step
     unexplained = facts.seconds.get("unexplained_for", 0)
     is_long = unexplained >= instance.server.policy.probes.stacks_after
-    return is_long and (is_counted or instance.judgement.doubt is not None)
+    return is_long and (is_seen or instance.judgement.doubt is not None)
 
 
 def _hang_rules(
@@ -168,14 +168,16 @@ def _hang_rules(
     """
     history, policy = target.history, target.policy
 
-    def would_recur(name: str, rule: Hang) -> bool:
-        coming = nearest_hang({name: rule}, engines, {})
-        return bool(coming and recurs(diagnose_hang(server, coming[0], now), history, policy, now))
+    def would_blame_flags(name: str, rule: Hang) -> bool:
+        if (coming := nearest_hang({name: rule}, engines, {})) is None:
+            return False
+        diagnosis = diagnose_hang(server, coming[0], now)
+        return learn(diagnosis, history, policy, now).wants_remedy(policy)
 
-    rules = policy.active_hangs
-    if not history.cases:
-        return rules
-    return {name: r for name, r in rules.items() if not (r.early and would_recur(name, r))}
+    rules = policy.active_hangs.items()
+    return {
+        name: rule for name, rule in rules if not (rule.early and would_blame_flags(name, rule))
+    }
 
 
 def _patience(target: Target, server: ServerState, now: float) -> dict[Stage, float]:

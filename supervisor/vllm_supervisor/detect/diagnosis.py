@@ -269,9 +269,8 @@ def _rank_apart(
 
 def _stuck_process(server: ServerState, hang: Match) -> SuspectedCause:
     """Name a hang in which no rank is surely at fault. The evidence decides, and not the rule."""
-    # During start-up, ranks are often idle or in other code for reasons of their own.
-    is_up = hang.facts.state is not Stage.STARTING and not server.frontend_silent
-    if is_up and (behind := _rank_apart(server, _engines_from(server, hang), is_sure=False)):
+    behind = _rank_apart(server, _engines_from(server, hang), is_sure=False)
+    if behind and not server.frontend_silent:
         return behind
     instead = server.policy.causes[hang.cause].with_requests
     is_live = Probe.PROCESSES in server.probes  # a saved log only suggests that requests wait
@@ -300,11 +299,11 @@ def _where_it_stands(server: ServerState, match: Match) -> SuspectedCause:
     member, position = busy[0], positions[busy[0]]
     for_device = position.activity is Activity.DEVICE_WAIT or position.awaits_device
     verb = "waits for the device in" if for_device else "is in"
-    is_alone = member.is_rank and server.topology.sizes_known and not _has_peers(server)
+    may_wait_for_another = position.activity is Activity.COLLECTIVE or _has_peers(server)
     return SuspectedCause(
         match.cause,
         server.clean(f"{member.label} {verb} {position.frame}"),
-        ranks_of([member] if is_alone else []),
+        ranks_of([] if may_wait_for_another else [member]),
         frame=server.clean(position.frame),
     )
 
@@ -313,4 +312,5 @@ def _has_peers(server: ServerState) -> bool:
     """Whether a rank could be waiting for another, of its own engine or of one that has stalled."""
     stalled = [engine for engine in server.engines.values() if engine.stall.is_in_step]
     topology = server.topology
-    return topology.ranks_per_engine > 1 or topology.has_outside_peers or len(stalled) > 1
+    is_alone = topology.sizes_known and topology.ranks_per_engine == 1
+    return not is_alone or topology.has_outside_peers or len(stalled) > 1

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_supervisor.detect.answers import Streak
-from vllm_supervisor.detect.engine import REPEATS_NEEDED, EngineState, Trust
+from vllm_supervisor.detect.engine import REPEATS_NEEDED, EngineState, Stall, Trust
 from vllm_supervisor.detect.processes import ServerProcess
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import Quote
@@ -37,6 +37,7 @@ class Facts:
     has_metrics: bool
     has_processes: bool = True
     is_on_one_node: bool = True
+    is_furthest_phase: bool = True  # NCCL also connects later, and its lines turn the phase back
     step_limit: float = 0  # the least `same_step_for` that the engine's pace allows
     may_wait_for: str | None = None  # something that we cannot see, such as another server
     details: Mapping[str, str] = field(default_factory=dict)  # what was seen, for some facts
@@ -115,6 +116,8 @@ def seconds_until_match(rule: Rule, facts: Facts, patience: float) -> float | No
         return None
     if facts.state not in when.state or (when.phase and facts.phase not in when.phase):
         return None
+    if when.phase and isinstance(rule, Hang) and rule.early and not facts.is_furthest_phase:
+        return None
     if when.shm_warnings and len(facts.shm_warnings) < when.shm_warnings:
         return None
     least = max(
@@ -149,8 +152,7 @@ def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
     streaks = {} if server.paused else _streaks(server, engine, until)
     seconds |= {name: streak.seconds for name, streak in streaks.items()}
     details = {name: streak.detail for name, streak in streaks.items()}
-    is_in_step = engine.stall.is_in_step and "unexplained_for" in seconds
-    if longest_step := server.longest_step(engine) if is_in_step else None:
+    if longest_step := _longest_step(server, engine) if "unexplained_for" in seconds else None:
         seconds["same_step_for"] = min(seconds["unexplained_for"], until - engine.stall.moved_at)
         details["same_step_for"] = f"its largest batch should take {duration(longest_step)} at most"
     return Facts(
@@ -163,6 +165,7 @@ def facts_of(server: ServerState, engine: EngineState, now: float) -> Facts:
         has_metrics=has_metrics,
         has_processes=not seconds or _has_processes(server, engine),
         is_on_one_node=server.topology.all_local,
+        is_furthest_phase=server.is_furthest_phase,
         step_limit=server.policy.steps.margin * (longest_step or 0),
         may_wait_for=_may_wait_for(server, engine),
         details=details,
@@ -245,14 +248,27 @@ def _streaks(server: ServerState, engine: EngineState, until: float) -> dict[str
     return {name: streak for name, streak in streaks.items() if streak}
 
 
-def _explained_at(server: ServerState, engine: EngineState) -> list[float]:
-    """Return when this engine's stall, and those that began with it, were last explained.
+def _stalls_with(server: ServerState, engine: EngineState) -> list[Stall]:
+    """Return this engine's stall, and those of the engines that have not advanced since it began.
 
     Expert-parallel engines step together, so one may be waiting for another's slow work.
     """
     pending = server.pending_since(engine) or 0
-    stalls = (e.stall for e in server.engines.values() if e.advanced_at <= pending + _TOGETHER)
-    return [stall.explained_at for stall in stalls if stall.explained_at is not None]
+    return [e.stall for e in server.engines.values() if e.advanced_at <= pending + _TOGETHER]
+
+
+def _explained_at(server: ServerState, engine: EngineState) -> list[float]:
+    return [s.explained_at for s in _stalls_with(server, engine) if s.explained_at is not None]
+
+
+def _longest_step(server: ServerState, engine: EngineState) -> float | None:
+    """Return how long the present step should take, if stacks show an ordinary one in progress."""
+    if not engine.stall.is_in_step:
+        return None
+    samples = [stall.last_position.values() for stall in _stalls_with(server, engine)]
+    if not all(samples) or any(position.is_lengthy for each in samples for position in each):
+        return None
+    return server.longest_step(engine)
 
 
 def _may_wait_for(server: ServerState, engine: EngineState) -> str | None:

@@ -30,6 +30,7 @@ class Position:
     key: int  # equal for stacks that are at the same point
     frame: str  # the function with its file and line
     awaits_device: bool = False  # in another thread, while this one is elsewhere
+    is_lengthy: bool = False  # in a part of a step that the engine's pace says nothing of
 
     @property
     def waits(self) -> bool:
@@ -56,7 +57,7 @@ def position_of(threads: Threads, frames: Frames) -> Position:
     With asynchronous scheduling one waits for the GPU, and in a download one waits for a lock.
     """
     stack = model_thread(threads, frames)
-    main = _position(stack, frames)
+    main = replace(_position(stack, frames), is_lengthy=_is_any(stack, frames.lengthy))
     if main.activity not in (Activity.IDLE, Activity.ELSEWHERE):
         return main
     others = {p.activity: p for p in (_position(other, frames) for other in threads[:0:-1])}
@@ -75,7 +76,9 @@ def model_thread(threads: Threads, frames: Frames) -> Stack:
     return threads[0]
 
 
-def ranks_apart(own: Positions, stalled: Positions, *, data_parallel: bool) -> RanksApart | None:
+def ranks_apart(
+    own: Positions, stalled: Positions, *, data_parallel: bool, starting: bool
+) -> RanksApart | None:
     """Return the few ranks that an engine is waiting for, if that is clear.
 
     `own` has the engine's processes, and `stalled` those of all the engines that do not advance.
@@ -83,8 +86,8 @@ def ranks_apart(own: Positions, stalled: Positions, *, data_parallel: bool) -> R
     stages = _by_stage(own)
     found = [
         *(_behind_waiting_peers(stage, data_parallel) for stage in stages),
-        *(_behind_other_engines(stage, stalled) for stage in _by_stage(stalled)),
-        *(_behind_any_peers(stage) for stage in stages),
+        *(_behind_other_engines(stage, stalled, starting) for stage in _by_stage(stalled)),
+        *(_behind_any_peers(stage) for stage in stages if not starting),
     ]
     return next(filter(None, found), None)
 
@@ -157,13 +160,20 @@ def _behind_any_peers(stage: Positions) -> RanksApart | None:
     return _apart(stage, apart, [member for member in stage if member not in apart], is_sure=False)
 
 
-def _behind_other_engines(stage: Positions, stalled: Positions) -> RanksApart | None:
-    """Engines that share experts step together. The wait may be in a rank or in an engine."""
+def _behind_other_engines(
+    stage: Positions, stalled: Positions, starting: bool
+) -> RanksApart | None:
+    """Engines that share experts start and step together, though each has a batch of its own.
+
+    The wait may be in a rank or in an engine. Only a collective shows that it is for another.
+    """
     apart = in_host_code(stage)
     behind = {member.engine for member in apart}
     others = _doing(stalled, Activity.COLLECTIVE, Activity.DEVICE_WAIT)
     waiting = [member for member in others if member.engine not in behind]
-    return _apart(stalled, apart, waiting, is_sure=False)
+    if not set(waiting).intersection(_doing(stalled, Activity.COLLECTIVE)):
+        return None
+    return _apart(stalled, apart, waiting, is_sure=starting)
 
 
 def _apart(

@@ -151,6 +151,10 @@ class ServerState:
     def frontend_silent(self) -> bool:
         return self.up_at is not None and self.reach is not Reach.ANSWERED
 
+    @property
+    def is_furthest_phase(self) -> bool:
+        return self.startup_step not in list(self.policy.phases)[: max(self.furthest_phase - 1, 0)]
+
     def progress_at(self, stage: Stage) -> int:
         """Return how far the launch has come, as a number to compare with other launches."""
         if stage is Stage.STARTING:

@@ -199,7 +199,7 @@ def _note_stacks(server: ServerState, at: float, sample: seen.StacksSampled) -> 
         uncounted = server.stage is Stage.SERVING and not engine.metrics_fresh
         engine.note_positions(at, by_engine[index], uncounted=uncounted)
         own = {member: p for member, p in by_engine[index].items() if member.engine == index}
-        apart = ranks_apart(own, stalled, data_parallel=several)
+        apart = ranks_apart(own, stalled, data_parallel=several, starting=server.up_at is None)
         engine.note_ranks_apart(at, apart, sum(member.is_rank for member in own))
 
 

@@ -72,13 +72,14 @@ class Frames(Section):
     idle: Patterns
     stepping: Patterns
     joining: Patterns = {}
+    lengthy: Patterns = {}
 
     @cached_property
     def meanings(self) -> PatternSet[tuple[str, str]]:
         return PatternSet(
             ((meaning, name), pattern)
             for meaning in type(self).model_fields
-            if meaning not in ("stepping", "joining")
+            if meaning not in ("stepping", "joining", "lengthy")
             for name, pattern in getattr(self, meaning).items()
         )
 

@@ -181,7 +181,7 @@ class Doubt(Rule):
 class Hang(Doubt):
     cause: Id | None = None  # the rule's own id if absent
     early: bool = False  # it only ever leads to a plain restart
-    unless_lengthened: dict[Id, Interval] = {}
+    unless_changed: dict[Id, Interval] = {}
 
 
 class WarningRule(Doubt):
@@ -307,15 +307,17 @@ class Policy(Section):
 
     @cached_property
     def active_hangs(self) -> dict[str, Hang]:
-        """The hang rules, less those that would cut short a deadline that the user has set."""
+        """The hang rules, less those that would get ahead of one that the user has changed."""
 
-        def is_as_short(name: str, seconds: float) -> bool:
-            return name in self.hangs and (self.hangs[name].when.unexplained_for or 0) <= seconds
+        def is_unchanged(name: str, seconds: float) -> bool:
+            if (rule := self.hangs.get(name)) is None or rule.cause not in (None, name):
+                return False
+            return all(limit <= seconds for limit in rule.when.limits.values())
 
         return {
             name: rule
             for name, rule in self.hangs.items()
-            if all(is_as_short(*other) for other in rule.unless_lengthened.items())
+            if all(is_unchanged(*other) for other in rule.unless_changed.items())
         }
 
     def hooks_for(self, event: HookEvent, cause: str | None) -> tuple[str, ...]:

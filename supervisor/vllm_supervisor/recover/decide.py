@@ -57,7 +57,7 @@ def decide(
     step = next_remedies(
         case, diagnosis, history.remedies, command, policy, image, history.shared_ray
     )
-    wants_remedy = lesson.is_repeat or not plain_helps
+    wants_remedy = lesson.wants_remedy(policy)
     own_advice = policy.treatment(diagnosis.cause, diagnosis.signature).advice
     advice = (*step.advice, rollback_advice(history, policy, now), own_advice, cause.advice)
     outside = cause.outside or _points_to_a_peer(diagnosis, policy)

@@ -32,6 +32,12 @@ class Lesson:
     is_repeat: bool
     note: str | None = None
 
+    def wants_remedy(self, policy: Policy) -> bool:
+        """Whether a plain restart has been tried, or is unlikely to help."""
+        failure = self.case.failure
+        cause = policy.treatment(failure.cause, self.case.signature)
+        return self.is_repeat or not cause.restart_helps(failure.stage)
+
 
 def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> Lesson:
     """Record a failure, and take back the remedies that caused it or did not help against it."""
@@ -45,11 +51,6 @@ def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) ->
     )
     blamed = _blame_remedies(diagnosis, history, policy)
     return blamed or _judge_remedies(diagnosis, history, policy, now)
-
-
-def recurs(diagnosis: Diagnosis, history: History, policy: Policy, now: float) -> bool:
-    """Return whether this failure would count as a repeat, and so lead to a change of flags."""
-    return learn(diagnosis, history, policy, now).is_repeat
 
 
 def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:

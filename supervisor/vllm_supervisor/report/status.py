@@ -16,7 +16,7 @@ _COLOURS = {
     State.WARMING: Colour.CYAN,
     State.SERVING: Colour.GREEN,
 }
-AT_FAULT = (RankState.GONE, RankState.STOPPED, RankState.RAISED, RankState.APART, RankState.STALLED)
+AT_FAULT = (RankState.GONE, RankState.STOPPED, RankState.RAISED, RankState.APART)
 
 
 def status_text(report: Record, *, colour: bool) -> str:

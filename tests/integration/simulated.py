@@ -17,6 +17,8 @@ hangs:
 recovery: {backoff: {first: 0s}}
 stop: {unready_for: 0.3s, grace: 2s, failed_grace: 0.2s}
 """
+GPU = {"SIMULATED_GPU": "1"}
+MOE_ON_GPU = GPU | {"SIMULATED_MOE": "1"}
 
 
 def answers(port):

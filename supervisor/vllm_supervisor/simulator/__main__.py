@@ -6,7 +6,8 @@ import sys
 import threading
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
-from vllm_supervisor.simulator.engine import VERSION, run_headless
+from vllm_supervisor.simulator import gpu, lockstep
+from vllm_supervisor.simulator.engine import VERSION, Layout, run_headless
 from vllm_supervisor.simulator.frontend import EngineClient, serve
 from vllm_supervisor.simulator.worker import Nodes, become, log
 
@@ -28,6 +29,7 @@ def parse_arguments() -> Namespace:
         parser.add_argument(f"--{flag}")
     for flag in ("enforce-eager", "disable-custom-all-reduce", "async-scheduling"):
         parser.add_argument(f"--{flag}", action=BooleanOptionalAction)
+    parser.add_argument("--enable-expert-parallel", "-ep", action="store_true")
     parser.add_argument("--disable-log-stats", action="store_true")
     parser.add_argument("--nnodes", "-n", type=int, default=1)
     parser.add_argument("--node-rank", "-r", type=int, default=0)
@@ -39,6 +41,8 @@ def parse_arguments() -> Namespace:
         parser.error("--nnodes must be above --node-rank and divide --tensor-parallel-size")
     if args.headless != (args.node_rank > 0) or min(args.nnodes, args.data_parallel_size) > 1:
         parser.error("only tensor parallelism spans nodes here, with --headless on all but node 0")
+    if gpu.IN_USE and args.nnodes > 1:
+        parser.error("simulated GPUs do not span nodes")
     return args
 
 
@@ -54,7 +58,14 @@ def main() -> None:
     log(f"Using max model len {args.max_model_len}")
     log(f"Chunked prefill is enabled with max_num_batched_tokens={args.max_num_batched_tokens}.")
     ended = threading.Event()
-    engines = [EngineClient(index, args, nodes, ended) for index in range(args.data_parallel_size)]
+    count, ranks = args.data_parallel_size, args.tensor_parallel_size
+    layout = Layout(
+        ranks,
+        nodes,
+        async_scheduling=gpu.IN_USE and args.async_scheduling is not False,  # never on CPUs
+        lockstep=lockstep.Lockstep(count, ranks) if lockstep.IN_USE and count > 1 else None,
+    )
+    engines = [EngineClient(index, args, layout, ended) for index in range(count)]
     code = 0  # even when an engine has died
     try:
         for engine in engines:

@@ -7,17 +7,34 @@ import signal
 import threading
 import time
 import traceback
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 
+from vllm_supervisor.simulator import gpu
 from vllm_supervisor.simulator.faults import Damage
-from vllm_supervisor.simulator.scheduler import Request, Scheduler
-from vllm_supervisor.simulator.worker import Network, Nodes, Worker, become, log, worker_main
+from vllm_supervisor.simulator.lockstep import Lockstep
+from vllm_supervisor.simulator.scheduler import Batch, Request, Scheduler
+from vllm_supervisor.simulator.worker import Links, Network, Nodes, Worker, become, log, worker_main
 
 VERSION = os.environ.get("SIMULATED_VERSION", "0.32.0")
 SPAWN = multiprocessing.get_context("spawn")
 _ending = threading.RLock()  # so that a worker killed at shutdown is not reported as a death
+
+
+Pending = Callable[[], list[Damage]]  # waits for the result of a step
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int  # of each engine
+    nodes: Nodes
+    async_scheduling: bool = False
+    lockstep: Lockstep | None = None
 
 
 class WorkerFailed(Exception):
@@ -29,10 +46,14 @@ class StepTimedOut(Exception):
 
 
 class Executor:
-    def __init__(self, first_rank: int, size: int, nodes: Nodes) -> None:
+    def __init__(self, first_rank: int, layout: Layout) -> None:
+        size, nodes, lockstep = layout.ranks, layout.nodes, layout.lockstep
+        gpus = (lockstep.gpus if lockstep else gpu.Gpus(size)) if gpu.IN_USE else None
+        groups = lockstep.groups if lockstep else [None] * size
+        self._links = [Links(gpus, group, layout.async_scheduling) for group in groups]
         self._peers = SPAWN.Barrier(size)
         self._workers: list[Connection] = []
-        self._own = Worker(first_rank, self._peers) if size == 1 else None
+        self._own = Worker(first_rank, self._peers, self._links[0]) if size == 1 else None
         if self._own:
             self._own.init_device()
             self._own.load_model()
@@ -44,23 +65,26 @@ class Executor:
         for rank in range(first_rank, first_rank + share):
             ours, theirs = SPAWN.Pipe()
             peers = Network(rank, size, nodes) if nodes.count > 1 else self._peers
-            arguments, name = (rank, peers, theirs, self._queue.name), f"VllmWorker-{rank % size}"
+            arguments = rank, peers, self._links[rank % size], theirs, self._queue.name
+            name = f"VllmWorker-{rank % size}"
             self._processes.append(SPAWN.Process(target=worker_main, args=arguments, name=name))
             self._processes[-1].start()
             self._workers.append(ours)
         threading.Thread(target=self._monitor_workers, daemon=True).start()
-        self.dequeue()
+        self.dequeue(self._workers)
 
-    def step(self) -> list[Damage]:
+    def collective_rpc(self, method: str) -> Pending:
         if self._own:
-            return [self._own.execute_model()]
+            output = getattr(self._own, method)()
+            return lambda: [output.get_output()]
         for worker in self._workers:
-            worker.send(True)
-        return self.dequeue(int(os.environ.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "300")))
+            worker.send(method)
+        timeout = int(os.environ.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "300"))
+        return partial(self.dequeue, self._workers[:1] if gpu.IN_USE else self._workers, timeout)
 
-    def dequeue(self, timeout: float = math.inf) -> list[Damage]:
+    def dequeue(self, workers: list[Connection], timeout: float = math.inf) -> list[Damage]:
         interval = int(os.environ.get("VLLM_RINGBUFFER_WARNING_INTERVAL", "60"))
-        pending, deadline = list(self._workers), time.monotonic() + timeout
+        pending, deadline = list(workers), time.monotonic() + timeout
         results = []
         while pending:
             if not wait(pending, min(interval, deadline - time.monotonic())):
@@ -112,7 +136,7 @@ def run_headless(ranks: int, nodes: Nodes) -> None:
         f"{nodes.master[0]}:{nodes.master[1]} for torch.distributed process group."
     )
     try:
-        Executor(0, ranks, nodes)
+        Executor(0, Layout(ranks, nodes))
     except RuntimeError:
         traceback.print_exc()
         _shut_down(1)
@@ -120,13 +144,13 @@ def run_headless(ranks: int, nodes: Nodes) -> None:
 
 
 def engine_main(
-    index: int | None, ranks: int, nodes: Nodes, scheduler: Scheduler, frontend: Connection
+    index: int | None, layout: Layout, scheduler: Scheduler, frontend: Connection
 ) -> None:
     become("EngineCore" if index is None else f"EngineCore_DP{index}")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nor does vLLM's heed it while it hangs
     log(f"Initializing a V1 LLM engine (v{VERSION}) with config: simulated")
     try:
-        executor = Executor((index or 0) * ranks, ranks, nodes)
+        executor = Executor((index or 0) * layout.ranks, layout)
     except RuntimeError:
         log(f"EngineCore failed to start.\n{traceback.format_exc()}", "ERROR")
         os._exit(1)
@@ -134,7 +158,7 @@ def engine_main(
     frontend.send(None)
     try:
         with suppress(EOFError, OSError):
-            _run_busy_loop(executor, scheduler, frontend)
+            EngineCore(index or 0, layout, executor, scheduler, frontend).run_busy_loop()
     except WorkerFailed as error:
         log(f"EngineCore encountered a fatal error.\nRuntimeError: {error}", "ERROR")
         os._exit(1)
@@ -145,18 +169,60 @@ def engine_main(
         time.sleep(3600)
 
 
-def _run_busy_loop(executor: Executor, scheduler: Scheduler, frontend: Connection) -> None:
-    paused = False
-    while True:
-        while paused or not scheduler.requests or frontend.poll():
-            match _process_input_queue(frontend):
+@dataclass
+class EngineCore:
+    index: int
+    layout: Layout
+    executor: Executor
+    scheduler: Scheduler
+    frontend: Connection
+    paused: bool = False
+
+    def __post_init__(self) -> None:
+        self._under_way = deque[tuple[Batch, Pending]]()
+
+    def run_busy_loop(self) -> None:
+        lockstep = self.layout.lockstep
+        while True:
+            self._process_input_queue()
+            if lockstep:
+                lockstep.start_wave()
+            executed = self._step()
+            if lockstep:
+                if not executed:
+                    self._execute_dummy_batch()
+                lockstep.sync_dp_state(self.index, has_unfinished=self._has_work())
+
+    def _has_work(self) -> bool:
+        return bool(self._under_way or (self.scheduler.requests and not self.paused))
+
+    def _process_input_queue(self) -> None:
+        lockstep = self.layout.lockstep
+        while not (self._has_work() or (lockstep and lockstep.is_running)) or self.frontend.poll():
+            if lockstep and not self.frontend.poll(0.01):
+                continue  # another engine may have started a wave
+            match self.frontend.recv():
                 case "add", int(number), Request() as request:
-                    scheduler.requests[number] = request
+                    self.scheduler.requests[number] = request
                 case "pause", bool(paused):
+                    self.paused = paused
                     log(f"setting pause state to {'PAUSED_ALL' if paused else 'UNPAUSED'}")
-        batch = scheduler.schedule()
-        frontend.send(scheduler.update_from_output(batch, executor.step()))
 
+    def _step(self) -> bool:
+        """With async scheduling, a second step is launched before the first is waited for."""
+        batch = {} if self.paused else self.scheduler.schedule()
+        if batch:
+            self._under_way.append((batch, self.executor.collective_rpc("execute_model")))
+        if len(self._under_way) > (self.layout.async_scheduling and bool(batch)):
+            self._report_oldest_step()
+        return bool(batch)
 
-def _process_input_queue(frontend: Connection) -> object:
-    return frontend.recv()
+    def _execute_dummy_batch(self) -> None:
+        result = self.executor.collective_rpc("execute_dummy_batch")
+        while self._under_way:  # replies come in order
+            self._report_oldest_step()
+        result()
+
+    def _report_oldest_step(self) -> None:
+        batch, result = self._under_way.popleft()
+        self.frontend.send(self.scheduler.update_from_output(batch, result()))

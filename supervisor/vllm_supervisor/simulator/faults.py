@@ -4,7 +4,9 @@ PLANTED_FAULTS holds a JSON list with the fields of `Fault`. A fault prints noth
 gives no hint either.
 """
 
+import ctypes
 import json
+import math
 import os
 import signal
 import subprocess
@@ -26,16 +28,19 @@ while True:
         pass
     time.sleep(0.01)
 """
+_PR_SET_DUMPABLE = 4
 Moment = Literal["init", "load", "warm-up", "first-request", "step"]
 Spoiled = Literal["nan", "garbage", "error"]  # what becomes of every later answer
+Hang = Literal["spin", "sleep", "freeze", "device"]  # the last needs the simulator's GPU
+Harmless = Literal["compile", "read-weights", "no-ptrace"]
 
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["spin", "sleep", "freeze", "raise", "compile", "slow", "stuck"] | Spoiled
+    kind: Hang | Spoiled | Harmless | Literal["raise", "slow", "stuck"]
     at: Moment
     rank: int | None = 1  # global; None for every rank
-    seconds: float = 0  # of compiling, or that each step is slower by
+    seconds: float = 0  # of compiling or reading, or that each step is slower by
     unless: str = ""  # what cures it: NAME=VALUE, words of the command line, or both with " and "
     token: str = ""  # strikes only when this file exists, and removes it
     message: str = "the kernel returned an invalid result"  # to raise
@@ -47,6 +52,7 @@ class Damage:
 
     output: Spoiled | None = None
     delay: float = 0
+    device_delay: float = 0
     strands_requests: bool = False  # those in the next step never get another token
 
 
@@ -86,6 +92,8 @@ def _strike(fault: Fault) -> None:
                 time.sleep(3600)
         case "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
+        case "device":
+            damage.device_delay = math.inf
         case "raise":
             raise RuntimeError(fault.message)
         case "nan" | "garbage" | "error":
@@ -97,6 +105,18 @@ def _strike(fault: Fault) -> None:
         case "compile":
             with suppress(subprocess.TimeoutExpired):
                 subprocess.run([sys.executable, "-c", _NINJA], timeout=fault.seconds, check=True)
+        case "read-weights":
+            read_weights(fault.seconds)
+        case "no-ptrace":  # as under Yama, only CAP_SYS_PTRACE may now read this process
+            ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def read_weights(seconds: float) -> None:
+    """As from a slow disk: one frame, no output and hardly any CPU. Only the memory grows."""
+    weights, until = [], time.monotonic() + seconds
+    while time.monotonic() < until:
+        weights.append(b"w" * 2**20)
+        time.sleep(0.25)
 
 
 def launch_kernel() -> None:

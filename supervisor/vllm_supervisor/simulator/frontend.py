@@ -16,10 +16,10 @@ from socketserver import TCPServer
 from typing import Any
 
 from vllm_supervisor.simulator import model
-from vllm_supervisor.simulator.engine import SPAWN, VERSION, engine_main
+from vllm_supervisor.simulator.engine import SPAWN, VERSION, Layout, engine_main
 from vllm_supervisor.simulator.faults import Spoiled
 from vllm_supervisor.simulator.scheduler import BLOCK_SIZE, BLOCKS, Request, Scheduler, StepReport
-from vllm_supervisor.simulator.worker import Nodes, log
+from vllm_supervisor.simulator.worker import log
 
 
 class EngineDead(Exception):
@@ -27,7 +27,7 @@ class EngineDead(Exception):
 
 
 class EngineClient:
-    def __init__(self, index: int, args: Namespace, nodes: Nodes, ended: threading.Event) -> None:
+    def __init__(self, index: int, args: Namespace, layout: Layout, ended: threading.Event) -> None:
         self.index, self.last = index, StepReport()
         self.totals: dict[str, float] = dict.fromkeys(_totals_of(self.last), 0)
         self.is_dead = False
@@ -36,7 +36,7 @@ class EngineClient:
         self._pipe, theirs = SPAWN.Pipe()
         name = index if args.data_parallel_size > 1 else None
         scheduler = Scheduler(args.max_num_seqs, args.max_num_batched_tokens)
-        arguments = (name, args.tensor_parallel_size, nodes, scheduler, theirs)
+        arguments = (name, layout, scheduler, theirs)
         self.process = SPAWN.Process(target=engine_main, args=arguments)
         self.process.start()
 

@@ -7,6 +7,7 @@ import ctypes
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -14,10 +15,12 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 from multiprocessing.synchronize import Barrier
+from queue import SimpleQueue
 
 from setproctitle import setproctitle
 
 from vllm_supervisor.simulator import faults
+from vllm_supervisor.simulator.gpu import Gpus
 
 _PR_SET_PTRACER, _ANYONE = 0x59616D61, ctypes.c_ulong(-1)
 _name = "MainProcess"
@@ -101,9 +104,32 @@ class Network:
 STEP_SECONDS = float(os.environ.get("SIMULATED_STEP_SECONDS", "0.01"))
 
 
+@dataclass(frozen=True)
+class Links:
+    """What ties a rank to others, beyond its engine's collectives on the host."""
+
+    gpus: Gpus | None = None
+    other_engines: Barrier | None = None  # if they step together
+    async_scheduling: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    """That of a step, which a GPU may still be running."""
+
+    damage: faults.Damage
+    gpus: Gpus | None
+    step: int
+
+    def get_output(self) -> faults.Damage:
+        if self.gpus:
+            self.gpus.synchronize(self.step)
+        return self.damage
+
+
 class Worker:
-    def __init__(self, rank: int, peers: Barrier | Network) -> None:
-        self._rank, self._peers = rank, peers
+    def __init__(self, rank: int, peers: Barrier | Network, links: Links) -> None:
+        self._rank, self._peers, self._links = rank, peers, links
         self._tp_rank = rank % peers.parties
         self._first = True
 
@@ -112,37 +138,66 @@ class Worker:
         size, rank = self._peers.parties, self._tp_rank
         nodes = self._peers.nodes.count if isinstance(self._peers, Network) else 1
         log(f"world_size={size} rank={rank} local_rank={rank % (size // nodes)} backend=simulated")
-        self.all_reduce()
+        self._meet_other_engines()
+        self.all_reduce(self._peers)
 
     def load_model(self) -> None:
         log("Starting to load model...")
-        self.all_reduce()
+        self.all_reduce(self._peers)
         faults.reached("load", self._rank)
-        self.all_reduce()
+        self.all_reduce(self._peers)
         if self._tp_rank == 0:
             log("Dynamo bytecode transform time: 0.01 s")
         faults.reached("warm-up", self._rank)
-        self.all_reduce()
+        if gpus := self._links.gpus:
+            gpus.synchronize(gpus.launch(self._rank, 0))
+        else:
+            self.all_reduce(self._peers)
 
-    def execute_model(self) -> faults.Damage:
+    def execute_model(self) -> Output:
         first, self._first = self._first, False
         faults.reached("first-request" if first else "step", self._rank)
-        time.sleep(STEP_SECONDS + faults.damage.delay)
-        self.all_reduce()
+        return self._forward()
+
+    def execute_dummy_batch(self) -> Output:
+        return Output(self._forward().damage, None, 0)  # nobody waits for its kernels
+
+    def _forward(self) -> Output:
+        self._meet_other_engines()
+        gpus, step = self._links.gpus, 0
+        if gpus:
+            time.sleep(faults.damage.delay)
+            step = gpus.launch(self._rank, STEP_SECONDS + faults.damage.device_delay)
+        else:
+            time.sleep(STEP_SECONDS + faults.damage.delay)
+            self.all_reduce(self._peers)
         result, faults.damage.strands_requests = replace(faults.damage), False
-        return result
+        return Output(result, gpus, step)
 
-    def all_reduce(self) -> None:
-        self._peers.wait()
+    def _meet_other_engines(self) -> None:
+        if self._links.other_engines:  # on the host, even where the model runs on GPUs
+            self.all_reduce(self._links.other_engines)
+
+    def all_reduce(self, group: Barrier | Network) -> None:
+        group.wait()
 
 
-def worker_main(rank: int, peers: Barrier | Network, engine: Connection, queue_name: str) -> None:
+def async_output_busy_loop(outputs: SimpleQueue[Output], engine: Connection) -> None:
+    with suppress(OSError):  # the main thread, too, finds the engine gone
+        while True:
+            engine.send(outputs.get().get_output())
+
+
+def worker_main(
+    rank: int, peers: Barrier | Network, links: Links, engine: Connection, queue_name: str
+) -> None:
     become("Worker")
     queue = SharedMemory(queue_name)
-    worker = Worker(rank, peers)
+    worker = Worker(rank, peers, links)
     try:
         worker.init_device()
-        become(f"Worker_TP{rank % peers.parties}")
+        index, place = divmod(rank, peers.parties)
+        become(f"Worker_DP{index}_TP{place}" if links.other_engines else f"Worker_TP{place}")
         worker.load_model()
     except RuntimeError:
         log(f"WorkerProc failed to start.\n{traceback.format_exc()}", "ERROR")
@@ -152,28 +207,35 @@ def worker_main(rank: int, peers: Barrier | Network, engine: Connection, queue_n
     engine.send(None)
     network = peers if isinstance(peers, Network) else None
     remote = network if network and network.nodes.rank else None
-    while dequeue(engine, remote):
+    replies = not remote and (place == 0 or not links.gpus)
+    outputs = SimpleQueue[Output]()
+    if links.async_scheduling:
+        threading.Thread(target=async_output_busy_loop, args=(outputs, engine), daemon=True).start()
+    while method := dequeue(engine, remote):
         if network and rank == 0:
             network.pass_on_step()
         try:
-            result = worker.execute_model()
+            output = getattr(worker, method)()
         except RuntimeError as error:  # like vLLM's, it stays alive and sends no reply
             log(f"WorkerProc hit an exception.\n{traceback.format_exc()}", "ERROR")
             if rank == 0 and str(error) == PEER_LOST:
                 engine.send(PEER_LOST)
         else:
-            if not remote:
-                engine.send(result)
+            if replies and links.async_scheduling:
+                outputs.put(output)
+            elif replies:
+                engine.send(output.get_output())
     log("Parent process exited, terminating worker")
     queue.close()
 
 
-def dequeue(engine: Connection, remote: Network | None = None) -> bool:
+def dequeue(engine: Connection, remote: Network | None = None) -> str | None:
+    """Return the name of the method that the engine calls for."""
     # Like vLLM's, a rank on another node waits on when node 0 has gone, until its parent goes.
     with suppress(ConnectionError):
         if remote and engine not in wait([engine, remote.links[0]]) and remote.links[0].recv(1):
-            return True
+            return "execute_model"
     try:
-        return bool(engine.recv())
+        return str(engine.recv())
     except (EOFError, OSError):
-        return False
+        return None

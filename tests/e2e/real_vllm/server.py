@@ -80,6 +80,7 @@ class RealVllm(Daemon):
         options=(),
         port=None,
         in_script=False,
+        wrapper=(),
     ):
         self.port, self.model = port or free_port(), model
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -91,7 +92,9 @@ class RealVllm(Daemon):
         command = [as_script(folder, command)] if in_script else command
         env = ENV | encode(*faults) | (env or {})
         self._policy = ("--policy", folder / "policy.yaml") if policy else ()
-        super().__init__(folder, command, env=env, policy=policy, options=options, patience=600)
+        super().__init__(
+            folder, command, env=env, policy=policy, options=options, wrapper=wrapper, patience=600
+        )
 
     def call(self, path, body=None, headers=None, timeout=600):
         return request(self.port, path, body, self._headers | (headers or {}), timeout)

@@ -30,6 +30,7 @@ def parse_arguments() -> Namespace:
     for flag in ("enforce-eager", "disable-custom-all-reduce", "async-scheduling"):
         parser.add_argument(f"--{flag}", action=BooleanOptionalAction)
     parser.add_argument("--enable-expert-parallel", "-ep", action="store_true")
+    parser.add_argument("--watchdog-config")
     parser.add_argument("--disable-log-stats", action="store_true")
     parser.add_argument("--nnodes", "-n", type=int, default=1)
     parser.add_argument("--node-rank", "-r", type=int, default=0)

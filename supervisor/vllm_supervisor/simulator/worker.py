@@ -12,6 +12,8 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib.metadata import entry_points
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 from multiprocessing.synchronize import Barrier
@@ -32,6 +34,15 @@ def become(name: str, *, titled: bool = True) -> None:
     if titled:
         setproctitle(f"VLLM::{name}")
     allow_stack_reading()
+    load_general_plugins()
+
+
+@cache
+def load_general_plugins() -> None:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    for plugin in entry_points(group="vllm.general_plugins"):
+        if allowed is None or plugin.name in allowed.split(","):
+            plugin.load()()
 
 
 def allow_stack_reading() -> None:

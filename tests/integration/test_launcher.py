@@ -103,6 +103,17 @@ async def test_it_applies_an_order_passes_output_on_and_outlives_the_server(tmp_
         assert pod.process.poll() is None
 
 
+async def test_the_plugin_goes_last_on_the_python_path_and_is_no_part_of_the_launch(tmp_path):
+    async with running(tmp_path, 'echo "$PYTHONPATH"; [ -n "$STAY" ] && sleep 600') as pod:
+        await pod.start(env={"SUPERVISOR_PLUGIN": "0", "PYTHONPATH": "/alone"})
+        await pod.heard(seen.Exited)
+        await pod.start(env=(env := {"STAY": "1", "PYTHONPATH": "/theirs"}))
+        assert await wait_until(lambda: len(pod.lines) == 2, 30)
+        assert pod.lines == ["/alone", f"/theirs:{pod.volume.plugin}"]
+        await pod.new_sidecar()
+        assert (await pod.heard(seen.Discovered)).running.env == env
+
+
 async def test_a_flood_passes_whole_while_the_files_stay_bounded(tmp_path):
     async with running(tmp_path, f"echo first; yes {'x' * 999} | head -n 30000; echo last") as pod:
         await pod.start()

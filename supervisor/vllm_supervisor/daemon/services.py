@@ -143,6 +143,7 @@ class Services:
         )
 
     def _sidecar(self, target: Target, volume: Volume) -> Runtime:
+        self.tools.stacks.plugins.folders.add(volume.plugin)
         return SidecarRuntime(
             volume,
             lambda: target.policy,

@@ -1,4 +1,4 @@
-"""Read the Python stacks of other processes through py-spy."""
+"""Read the Python stacks of other processes through py-spy, or failing that from our plugin."""
 
 import asyncio
 import json
@@ -8,21 +8,23 @@ import sysconfig
 from collections.abc import Container, Sequence
 
 from vllm_supervisor.model.observations import Frame, StacksSampled, Threads
+from vllm_supervisor.probes.plugin.asking import Plugins, StackError
+from vllm_supervisor.probes.plugin.folder import folder_for_commands
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Children
 
 _AT_ONCE = 4
 _LONGEST_PAUSE = 1.0
-_PTRACE_HINT = "no right to read other processes; grant CAP_SYS_PTRACE (see docs/operations.md)"
-
-
-class StackError(Exception):
-    """A process's stacks cannot be read. The message says why."""
+_PTRACE_HINT = (
+    "the server has not loaded our plugin, and we may not read its memory; "
+    "grant CAP_SYS_PTRACE, or see docs/operations.md"
+)
 
 
 class StackReader:
     def __init__(self, children: Children, *, may_pause: bool = True) -> None:
         self._children, self._may_pause = children, may_pause
+        self.plugins = Plugins(folder_for_commands())
         # Our own environment is often not on PATH.
         folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
         self._py_spy = shutil.which("py-spy", path=os.pathsep.join(folders)) or "py-spy"
@@ -30,17 +32,28 @@ class StackReader:
     async def sample(
         self, pids: Sequence[int], seconds: float, unpaused: Container[int] = ()
     ) -> StacksSampled:
-        """Return the stacks that can be read within `seconds`. Never pause the `unpaused`."""
+        """Return the stacks that can be read within `seconds`.
+
+        Never pause or signal the `unpaused`.
+        """
         stacks: dict[int, Threads] = {}
         problems: dict[int, str] = {}
         slots = asyncio.Semaphore(_AT_ONCE)
 
         async def read(pid: int) -> None:
+            may_pause, plugin = self._may_pause and pid not in unpaused, self.plugins.socket_of(pid)
             try:
-                async with asyncio.timeout(seconds), slots:
-                    stacks[pid] = await self._read(pid, self._may_pause and pid not in unpaused)
+                async with asyncio.timeout(seconds):
+                    try:
+                        async with asyncio.timeout(seconds / 2 if plugin else None), slots:
+                            stacks[pid] = await self._read(pid, may_pause)
+                    except (StackError, TimeoutError):
+                        if not plugin:
+                            raise
+                        stacks[pid] = await self.plugins.ask(pid, plugin, may_signal=may_pause)
             except TimeoutError:
-                problems[pid] = "py-spy does not finish in time"
+                late = "our plugin does not answer" if plugin else "py-spy does not finish"
+                problems[pid] = f"{late} in time"
             except StackError as problem:
                 if procfs.stat(pid):
                     problems[pid] = str(problem)

@@ -19,7 +19,9 @@ from vllm_supervisor.model.diagnosis import CoreCause
 from vllm_supervisor.model.launch import Endpoint, Launch
 from vllm_supervisor.policy.schema import Stop
 from vllm_supervisor.probes.host import HostReader, oom_kills
+from vllm_supervisor.probes.plugin.folder import folder_for_commands, place
 from vllm_supervisor.runtimes.base import Listener, Runtime, Started
+from vllm_supervisor.runtimes.sidecar.launcher import python_path_with
 from vllm_supervisor.runtimes.tree import Resources
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Child, Children, open_reader
@@ -119,9 +121,12 @@ class ProcessRuntime(Runtime):
         token = secrets.token_hex(8)
         self._resources.expect(f"{MARKER}={token}")
         await self._settle()
+        env = {**DEFAULT_ENV, **launch.env, MARKER: token}
+        if place(plugin := folder_for_commands(), env):
+            env["PYTHONPATH"] = python_path_with(plugin, env.get("PYTHONPATH"))
         await self._children.wait_for_turn()
         try:
-            child = self._children.spawn(launch.argv, {**DEFAULT_ENV, **launch.env, MARKER: token})
+            child = self._children.spawn(launch.argv, env)
         except OSError as error:
             reason = f"{launch.argv[0]}: {error.strerror}"
             return seen.LaunchFailed(CoreCause.LAUNCH_FAILED.value, reason)

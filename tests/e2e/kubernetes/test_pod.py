@@ -114,11 +114,27 @@ def test_a_frozen_rank_is_named_and_the_container_lives_on(pods, values):
     assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
     frozen = next(process for process in incident["processes"] if process["rank"] == 1)
     assert (frozen["pid"], frozen["status"]) == (ranks[1], "stopped")
-    if "supervisor" in values:  # otherwise the kernel's ptrace_scope decides
+    if "supervisor" in values:  # only py-spy reads a stopped process, if ptrace_scope lets it
         assert any("worker_main" in frame for frame in frozen["stack"])
     assert pod.answers()
     assert [process.cmdline()[1] for process in alive(old)] == ["/vllm-supervisor/launcher.py"]
     assert pod.restarts() == {"vllm": 0, "supervisor": 0}
+
+
+def test_without_py_spy_a_spinning_rank_is_named_through_the_plugin(engine, pods):
+    """As in the default pod on a node with Yama."""
+    dockerfile = (
+        "FROM vllm-supervisor\nRUN rm /opt/vllm-supervisor/bin/py-spy && ! command -v py-spy"
+    )
+    engine.docker("build", "--network", "none", "--tag", "no-py-spy", "-", input=dockerfile)
+    fault = Fault("spin", "step", 1, token="/dev/shm/spin")
+    [pod] = pods({"supervisor": {"image": "no-py-spy"}}, faults=[fault])
+    pod.start().wait_for_ranks()
+    pod.exec("vllm", "touch", fault.token)
+    pod.wait_until("serving", restarts=1)
+    [incident] = pod.incidents()
+    assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
+    assert "launch_kernel" in incident["reason"]
 
 
 def test_a_remedy_goes_through_the_launcher_and_outlives_either_container(pods):

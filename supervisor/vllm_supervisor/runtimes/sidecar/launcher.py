@@ -6,6 +6,7 @@ to react to. It decides nothing. It talks to the sidecar through files in this f
     launcher.json   the launcher's status: its id, its command, and the result of the last order
     order.json      the sidecar's order to start the command, with these changes
     output-*        the server's output, in numbered pieces
+    plugin/         the sidecar's plugin for vLLM, which an order may put on the PYTHONPATH
 
 This file is copied into an image that is not ours. So it imports only the standard library, and
 runs on Python 3.8.
@@ -27,7 +28,7 @@ from pathlib import Path
 from typing import IO, Any
 
 FORMAT = 1
-STATUS, ORDER = "launcher.json", "order.json"
+STATUS, ORDER, PLUGIN = "launcher.json", "order.json", "plugin"
 PIECE = 2**20  # bytes of output in one file
 PIECES_KEPT = 8  # the latest ones; the first, which has the start-up, is kept too
 
@@ -48,6 +49,11 @@ def write_atomically(path: Path, content: bytes, mode: int) -> None:
         os.fchmod(file.fileno(), mode)
         file.write(content)
     draft.replace(path)
+
+
+def python_path_with(folder: Path, given: str | None) -> str:
+    """Add the folder last. An empty entry would stand for the working directory."""
+    return f"{given}{os.pathsep}{folder}" if given else str(folder)
 
 
 class Stream:
@@ -194,6 +200,8 @@ class Launcher:
         run = self._status["run"] = {"order": order, "output": f"output-{os.urandom(4).hex()}"}
         argv = order["argv"] or self._status["argv"]
         env = {**order["defaults"], **self._status["env"], **order["env"]}
+        if order.get("plugin"):
+            env["PYTHONPATH"] = python_path_with(self._folder / PLUGIN, env.get("PYTHONPATH"))
         try:
             self._server = server = subprocess.Popen(
                 argv,

@@ -15,6 +15,7 @@ from vllm_supervisor.model.launch import Endpoint, Launch
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.host import HostReader, machine_oom_kills, oom_kills
+from vllm_supervisor.probes.plugin.folder import place
 from vllm_supervisor.runtimes.base import Listener, SharedRuntime, Started
 from vllm_supervisor.runtimes.process import DEFAULT_ENV, MARKER, address_in_use, describe_conflict
 from vllm_supervisor.runtimes.sidecar.volume import (
@@ -232,7 +233,8 @@ class SidecarRuntime(SharedRuntime):
         names = sorted({*first.env, *launch.env})
         env = {n: launch.env.get(n) for n in names if launch.env.get(n) != first.env.get(n)}
         env[MARKER] = secrets.token_hex(8)
-        order = StartOrder(first.id, launch.argv, env, DEFAULT_ENV)
+        has_plugin = place(self._volume.plugin, launch.env)
+        order = StartOrder(first.id, launch.argv, env, DEFAULT_ENV, has_plugin)
 
         def has_answered() -> bool:
             now = self._read_status()

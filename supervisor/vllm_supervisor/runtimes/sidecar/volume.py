@@ -26,6 +26,7 @@ class StartOrder:
     argv: tuple[str, ...] = ()
     env: Mapping[str, str | None] = field(default_factory=dict)  # None removes one
     defaults: Mapping[str, str] = field(default_factory=dict)
+    plugin: bool = False  # an older launcher ignores it
     format: int = FORMAT
 
 
@@ -69,7 +70,7 @@ _STATUS_ADAPTER = TypeAdapter(LauncherStatus)
 
 class Volume:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.plugin = folder, folder / launcher.PLUGIN
         self._last: tuple[bytes, LauncherStatus] | None = None
 
     def place_launcher(self) -> Path:

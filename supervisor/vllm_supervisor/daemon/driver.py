@@ -23,6 +23,7 @@ from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.policy.schema import Probes
 from vllm_supervisor.probes.host import GpuReader
 from vllm_supervisor.probes.stacks import StackReader
+from vllm_supervisor.probes.vllm_dumps import VllmDumps
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.runtimes.base import Runtime, SharedRuntime
 from vllm_supervisor.runtimes.tree import RayWorkers
@@ -127,7 +128,7 @@ class Driver(BaseDriver):
         self._launching: set[asyncio.Task[None]] = set()
         self._probes: set[asyncio.Task[None]] = set()
         self._companions = CompanionReaders(self.feed, self._log)
-        self._ray_workers = RayWorkers()
+        self._ray_workers, self._dumps = RayWorkers(), VllmDumps()
         self._http: Connection | None = None
         self._ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._companions.follow(companions, target.policy.probes)
@@ -298,7 +299,8 @@ class Driver(BaseDriver):
 
     async def _gather(self, pids: tuple[int, ...]) -> seen.Event:
         seconds = self.target.policy.stop.evidence_timeout
-        stacks, gpus, tree, host, others = await asyncio.gather(
+        dumps, stacks, gpus, tree, host, others = await asyncio.gather(
+            self._dumps.of_this_stall(self.target.server, self._tools.clock(), seconds),
             self._sample_stacks(pids, seconds),
             self._tools.gpus.sample(seconds),
             self._sample_processes(()),
@@ -306,7 +308,7 @@ class Driver(BaseDriver):
             self._other_machines(seconds),
         )
         processes = None if tree.problem else tree.processes
-        return seen.EvidenceGathered(stacks.stacks, gpus.gpus, processes, host, others)
+        return seen.EvidenceGathered({**dumps, **stacks.stacks}, gpus.gpus, processes, host, others)
 
     async def _other_machines(self, seconds: float) -> tuple[seen.Machine, ...]:
         return await self._group.probes.machines(seconds) if self._group else ()

@@ -20,7 +20,7 @@ vllm:
 supervisor:
   image: ""  # built from deploy/Dockerfile
   observe: false
-  ptrace: false  # to read stacks on any node; the baseline Pod Security level refuses it
+  ptrace: false  # for stacks without our plugin; the baseline Pod Security level refuses it
   stateClaim: ""  # a PersistentVolumeClaim, for remedies that outlive the pod
   env: []
   volumeMounts: []

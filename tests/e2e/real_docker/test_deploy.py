@@ -201,7 +201,7 @@ def test_upgrading_the_sidecar_leaves_the_server_serving(engine, sidecar):
 def test_as_the_entrypoint_of_vllms_image(engine):
     image = build(engine, "entrypoint.Dockerfile", "lab-sim:1", "vllm-supervised")
     ports = [f"--publish=127.0.0.1:{port}:{port}" for port in (SERVER, SUPERVISOR)]
-    options = ["--name", "vllm", "--memory", "512m", "--cap-add", "SYS_PTRACE", *ports]
+    options = ["--name", "vllm", "--memory", "512m", *ports]
     engine.docker("run", "--detach", *options, image, "model", "--host", "0.0.0.0", "-tp", "2")
     supervisor = Supervised(engine, "vllm")
     ranks = supervisor.wait_for_ranks()

@@ -50,7 +50,7 @@ def test_what_a_server_may_do(host, unit):
     assert server["NoNewPrivs"] == "1"
     assert int(server["Seccomp_filters"]) > int(host.process(1)["Seccomp_filters"])
     assert not any(int(server[kind], 16) for kind in ("CapPrm", "CapInh", "CapAmb"))
-    granted = SYS_PTRACE if isinstance(unit, Template) else SYS_PTRACE | DAC_READ_SEARCH
+    granted = 0 if isinstance(unit, Template) else SYS_PTRACE | DAC_READ_SEARCH
     supervisor = host.process(unit["MainPID"])
     assert int(supervisor["CapAmb"], 16) == int(supervisor["CapBnd"], 16) == granted
 
@@ -59,8 +59,20 @@ def test_what_a_server_may_do(host, unit):
     assert not unit.show("DeviceAllow").get("DeviceAllow")
 
 
+def test_a_drop_in_gives_a_capability_to_the_supervisor_alone(host, template):
+    template.configure()
+    grant = "[Service]\nAmbientCapabilities=CAP_SYS_PTRACE\nCapabilityBoundingSet=CAP_SYS_PTRACE\n"
+    host.write("/etc/systemd/system/vllm@.service.d/ptrace.conf", grant)
+    host.sh("systemctl daemon-reload")
+    template.start()
+    server = host.process(template.wait_until("serving")["pid"])
+    assert int(host.process(template["MainPID"])["CapEff"], 16) == SYS_PTRACE
+    assert not int(server["CapPrm"], 16)
+
+
 def test_a_spinning_rank_is_named_and_cured(host, unit):
-    """The cure is a flag, so this also shows that flags are edited behind setpriv."""
+    """Without py-spy, as under Yama. The cure is a flag, which is edited behind setpriv."""
+    host.sh("rm /opt/vllm-supervisor/bin/py-spy; rm -f /usr/local/bin/py-spy")
     fault = Fault("spin", "first-request", unless="--disable-custom-all-reduce")
     unit.configure(**encode(fault))
     unit.start()

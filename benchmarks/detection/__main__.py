@@ -23,6 +23,7 @@ from benchmarks.detection.waiting import Waiter
 from benchmarks.detection.watchers import WATCHERS
 
 REAL_JOBS = 3
+SIMULATED_STARTS = 4  # at a time; with all at once the probes would time out on a small machine
 
 
 def parse_arguments() -> Namespace:
@@ -57,8 +58,8 @@ def measure(args: Namespace) -> Path:
         names -= {trial.name for trial in results.trials}
         names -= {OUTAGE} if results.outage else set()
 
-    # Real servers take turns at what is heavy or timed closely. Simulated ones are light.
-    cores = threading.Semaphore(1 if args.real else len(NAMES))
+    # Servers take turns at what is heavy or timed closely.
+    cores = threading.Semaphore(1 if args.real else SIMULATED_STARTS)
     lab = Lab(args.real, peers, stem.with_name(f"{stem.name}-logs"), Waiter(), cores)
     lab.logs.mkdir(parents=True, exist_ok=True)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -33,7 +33,9 @@ class Clients:
     def _ask(self, tokens: int, headers: dict[str, str] | None) -> bool:
         all_succeeded = True
         while not (self._is_stopped or self._server.has_ended):
+            asked_at = time.monotonic()
             if not self._server.completes(tokens, headers=headers):
                 all_succeeded = False
                 time.sleep(_RETRY_AFTER)
+            self._server.longest_wait = max(self._server.longest_wait, time.monotonic() - asked_at)
         return all_succeeded

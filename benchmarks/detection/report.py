@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from benchmarks.detection import scoring
 from benchmarks.detection.results import Results, Trial
-from benchmarks.detection.settings import US
+from benchmarks.detection.settings import SHORT_HORIZON, US
 
 _OUTCOMES = {True: "met", False: "MISSED", None: "not run"}
 
@@ -42,7 +42,8 @@ def _verdicts(results: Results) -> list[str]:
     def cell(trial: Trial, watcher: str) -> str:
         alert = scoring.verdict(trial, watcher, results.horizon)
         early = ", false kill before" if scoring.false_kill(trial, watcher) else ""
-        return (seconds(alert.at) if alert else "miss") + early
+        silence = f"> {trial.seconds:.0f}" if trial.is_cut_short and watcher != US else "miss"
+        return (seconds(alert.at) if alert else silence) + early
 
     def named(trial: Trial) -> str:
         if not (alert := scoring.verdict(trial, US, results.horizon)):
@@ -57,7 +58,9 @@ def _verdicts(results: Results) -> list[str]:
         ["Fault", *results.watchers, "We named"],
         rows,
         f"A miss is silence for {results.horizon:.0f} s, or until the server had exited and the "
-        "watcher could no longer fire.",
+        "watcher could no longer fire. Where vLLM's own timeout does not run, "
+        f"it is silence for {SHORT_HORIZON} s. A figure after > is where a watch was cut short, "
+        "which is no miss.",
     )
 
 
@@ -82,9 +85,10 @@ def _totals(results: Results) -> list[str]:
 
     def row(watcher: str) -> list[str]:
         right, wrong = scoring.ranks_named(results, watcher)
+        watched = scoring.watched_in_full(results, watcher)
         return [
             watcher,
-            f"{scoring.misses(results, watcher)} of {len(results.hung)}",
+            f"{scoring.misses(results, watcher)} of {len(watched)}",
             str(scoring.false_kills(results, watcher)),
             f"{right} of {with_rank}" + (f", {wrong} WRONG" if wrong else ""),
             results.watchers[watcher],

@@ -5,9 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-# The two faults that the targets and the chart single out.
+# The two faults that the chart singles out.
 FROZEN_RANK, SPINNING_RANK = "frozen-rank", "spinning-rank"
-# These have targets of their own too.
 NAN, NONSENSE, NONSENSE_ENGINE, SLOW = "nan", "nonsense", "nonsense-engine", "slow"
 
 
@@ -24,6 +23,8 @@ class Trial(BaseModel):
     rank: int | None = None  # the one at fault
     seconds: float  # for which it was watched
     alerts: dict[str, list[Alert]]  # by watcher, oldest first
+    is_cut_short: bool = False  # so a peer that was silent may yet have fired
+    longest_wait: float = 0  # of a client for its answer, up to our verdict
     warnings: list[Alert] = []  # ours, which kill nothing; `cause` is the warning's name
 
 

@@ -1,6 +1,6 @@
-"""The scenarios of `make test-vllm`, in the order in which they start."""
+"""The faults and the healthy work, in the order of the report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from benchmarks.detection import strikes, workloads
@@ -13,7 +13,9 @@ from benchmarks.detection.results import (
     SPINNING_RANK,
 )
 from benchmarks.detection.server import Server, Setup
-from vllm_supervisor.simulator.faults import Fault
+from benchmarks.detection.settings import GLIMPSE, HORIZON, SHORT_HORIZON
+from tests.integration.simulated import GPU, MOE_ON_GPU
+from vllm_supervisor.simulator.faults import Fault, Hang
 
 OUTAGE = "outage"
 
@@ -26,6 +28,8 @@ class Hung:
     rank: int | None = None  # the one at fault
     setup: Setup = field(default_factory=Setup)
     simulator_only: bool = False
+    # The peers get a glimpse only where another scenario shows them the same fault in full.
+    horizon: float = HORIZON
 
 
 @dataclass(frozen=True)
@@ -44,23 +48,33 @@ _NARROW = Setup(
     ("-tp", "2", "--max-num-seqs", "2", "--max-num-batched-tokens", "2"),
     real_flags=("--block-size", "32", "--enable-log-requests"),
     env={"VLLM_SERVER_DEV_MODE": "1"},
+    planted=Fault("read-weights", "init", 0, seconds=120),
 )
 _COMPILING = Setup(
     ("-tp", "2", "--max-num-seqs", "2", "--disable-log-stats"),
     planted=Fault("compile", "first-request", seconds=200),
 )
 _TWO_ENGINES = Setup(("-dp", "2"), ("--api-server-count", "1"), planted=Fault("spin", "step"))
+# vLLM for CPUs gives a lone rank a process of its own. This puts it in the engine, as on a GPU.
+_IN_THE_ENGINE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+# The simulator's pace where the verdict depends on it: a GPU's, and not that of our CPUs.
+_QUICK_STEPS = {"SIMULATED_STEP_SECONDS": "0.01"}
+
+
+def _one_rank(kind: Hang, env: Mapping[str, str]) -> Setup:
+    return Setup((), env={**env, **_QUICK_STEPS}, planted=Fault(kind, "step", 0))
+
+
+def _on_gpus(name: str, title: str, rank: int | None, setup: Setup) -> Hung:
+    strike = strikes.in_a_request_to_engine_1 if "-dp" in setup.flags else strikes.in_a_request
+    setup = replace(setup, env={**setup.env, **_QUICK_STEPS})
+    return Hung(name, f"Simulated GPUs: {title}", strike, rank, setup, simulator_only=True)
+
 
 HEALTHY = (
+    Healthy("slow-start", "Rank 0 loads alone for 120 s at start", workloads.slow_start, _NARROW),
     Healthy("overload", "Overload", workloads.overload, _NARROW, is_busy=True),
-    Healthy(
-        "prefill",
-        "Long chunked prefill",
-        workloads.long_prefill,
-        _NARROW,
-        is_busy=True,
-        real_only=True,
-    ),
+    Healthy("prefill", "Long chunked prefill", workloads.long_prefill, _NARROW, is_busy=True),
     Healthy("pause", f"Paused for {workloads.HOLD} s in a request", workloads.pause, _NARROW),
     Healthy("sleep", f"Asleep for {workloads.HOLD} s", workloads.sleep, _NARROW),
     Healthy(
@@ -82,12 +96,16 @@ HEALTHY = (
         workloads.slow_steps,
         Setup(planted=Fault("slow", "step", None, seconds=2)),
     ),
+    Healthy(
+        "always-slow",
+        "One rank, and every step takes 55 s",
+        workloads.always_slow,
+        Setup((), planted=Fault("slow", "first-request", 0, seconds=55)),
+    ),
 )
-# Those that spin or have traffic come late, as each takes a core from its neighbours. The short
-# ones come last.
 HUNG = (
     Hung(FROZEN_RANK, "Rank 1 frozen while idle", strikes.freeze_rank_1, 1),
-    Hung("frozen-engine", "Engine core frozen", strikes.freeze_engine),
+    Hung("frozen-engine", "Engine core frozen", strikes.freeze_engine, horizon=SHORT_HORIZON),
     Hung(
         "raising-rank",
         "Rank 1 raises and stays alive",
@@ -101,6 +119,7 @@ HUNG = (
         strikes.when_planted_fault_strikes,
         1,
         Setup(planted=Fault("sleep", "init")),
+        horizon=SHORT_HORIZON,
     ),
     Hung(
         "crawl",
@@ -127,7 +146,47 @@ HUNG = (
         "One of two engines spins",
         strikes.in_a_request_to_engine_1,
         1,
-        _TWO_ENGINES,
+        replace(_TWO_ENGINES, env=_QUICK_STEPS),
+    ),
+    Hung(
+        "no-ptrace",
+        "Rank 1 spins, and ptrace is denied",
+        strikes.in_a_request_without_ptrace,
+        1,
+        Setup(planted=Fault("spin", "step"), may_ptrace=False),
+        horizon=GLIMPSE,
+    ),
+    *(
+        Hung(
+            f"lone-{kind}",
+            f"The only rank {kind}s",
+            strikes.in_a_request,
+            0,
+            _one_rank(kind, {"SIMULATED_WORKER_PROCESS": "1"}),
+            horizon=GLIMPSE,
+        )
+        for kind in ("spin", "sleep")
+    ),
+    *(
+        Hung(
+            f"in-engine-{kind}",
+            f"The only rank {kind}s inside the engine",
+            strikes.in_a_request,
+            0,
+            _one_rank(kind, _IN_THE_ENGINE),
+            horizon=SHORT_HORIZON,
+        )
+        for kind in ("spin", "sleep")
+    ),
+    _on_gpus("gpu-rank-0", "rank 0 sleeps", 0, Setup(env=GPU, planted=Fault("sleep", "step", 0))),
+    _on_gpus("gpu-rank-1", "rank 1 sleeps", 1, Setup(env=GPU, planted=Fault("sleep", "step"))),
+    _on_gpus("gpu-device", "a kernel hangs", None, Setup(env=GPU, planted=Fault("device", "step"))),
+    _on_gpus("gpu-lone-device", "the only rank's kernel hangs", 0, _one_rank("device", GPU)),
+    _on_gpus(
+        "gpu-experts",
+        "one of two engines that step together sleeps",
+        1,
+        Setup(("-dp", "2"), env=MOE_ON_GPU, planted=Fault("sleep", "step")),
     ),
     # In real vLLM only an engine's first rank computes the logits.
     Hung(
@@ -135,12 +194,14 @@ HUNG = (
         "NaN under traffic",
         strikes.spoil_answers,
         setup=Setup(planted=Fault("nan", "step", 0)),
+        horizon=SHORT_HORIZON,
     ),
     Hung(
         NONSENSE,
         "Nonsense under traffic",
         strikes.spoil_answers,
         setup=Setup(planted=Fault("garbage", "step", 0)),
+        horizon=SHORT_HORIZON,
     ),
     Hung(
         NONSENSE_ENGINE,
@@ -148,6 +209,7 @@ HUNG = (
         strikes.spoil_answers_of_engine_1,
         1,
         replace(_TWO_ENGINES, planted=Fault("garbage", "step")),
+        horizon=SHORT_HORIZON,
     ),
     Hung(
         "failing",

@@ -11,10 +11,15 @@ from itertools import groupby
 from pathlib import Path
 
 from benchmarks.detection.results import Outage, Results, Trial, save
-from benchmarks.detection.scenarios import HEALTHY, HUNG, NAMES, OUTAGE
+from benchmarks.detection.scenarios import HEALTHY, HUNG, NAMES, OUTAGE, Hung
 from benchmarks.detection.server import Lab
 from benchmarks.detection.trials import run_healthy, run_hung, run_outage
 from benchmarks.detection.waiting import Stopped
+
+
+def _watched_for(scenario: Hung) -> float:
+    """Every watcher has had its say soon after a kill."""
+    return 0 if scenario.name.startswith("killed-") else scenario.horizon
 
 
 class Schedule:
@@ -33,14 +38,15 @@ class Schedule:
             self._results.real_only = [s.name for s in HEALTHY if s.real_only]
             healthy = [scenario for scenario in healthy if not scenario.real_only]
         save(self._results, self._path)
-        if OUTAGE in names:
-            self._carry_out([OUTAGE], run_outage(lab))
         with ThreadPoolExecutor(jobs) as pool:
             for _, group in groupby(healthy, lambda scenario: scenario.setup):
                 sharing = list(group)
                 pool.submit(self._carry_out, [s.name for s in sharing], run_healthy(lab, sharing))
-            for scenario in hung:
+            # The longest first, so that no slot is left waiting for one of them at the end.
+            for scenario in sorted(hung, key=_watched_for, reverse=True):
                 pool.submit(self._carry_out, [scenario.name], run_hung(lab, scenario))
+            if OUTAGE in names:
+                pool.submit(self._carry_out, [OUTAGE], run_outage(lab))
 
     def _carry_out(self, names: list[str], life: Iterator[Trial | Outage]) -> None:
         """A scenario that breaks takes only those on its own server with it."""

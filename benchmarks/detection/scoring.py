@@ -13,10 +13,43 @@ from benchmarks.detection.results import (
     Results,
     Trial,
 )
-from benchmarks.detection.settings import SLOW_WITHIN, US, VLLM_TIMEOUT, WRONG_OUTPUT_WITHIN
+from benchmarks.detection.settings import US
 
-SPEED_UPS = {FROZEN_RANK: 20, SPINNING_RANK: 10}  # over vLLM's own timeout
-OUTAGE_MARGIN = 25  # seconds, beyond the server's own start
+_VLLM, _GREP, _STEPS = "vLLM itself", "Log grep", "Step counter"
+# How many times sooner than which peer, in the same run.
+SPEED_UPS = {
+    FROZEN_RANK: (20, _VLLM),
+    SPINNING_RANK: (10, _VLLM),
+    "no-ptrace": (2, _GREP),
+    "lone-spin": (1, _GREP),
+    "lone-sleep": (1, _GREP),
+    # A rank inside its engine gives the grep no warning to find.
+    "in-engine-spin": (2, _STEPS),
+    "in-engine-sleep": (2, _STEPS),
+    "spinning-engine": (2, _STEPS),
+    "gpu-rank-0": (1, _GREP),
+    "gpu-rank-1": (2, _GREP),
+    "gpu-device": (1, _GREP),
+    "gpu-lone-device": (2, _STEPS),
+    "gpu-experts": (4, _STEPS),
+}
+# The manual's seconds hold on any machine where the policy's clock alone decides them.
+RANK_NAMED_WITHIN = {
+    "no-ptrace": 30,
+    "start-up": 90,
+    "gpu-rank-0": 45,
+    "gpu-rank-1": 30,
+    "gpu-experts": 30,
+}
+SLOW_WITHIN = 180
+# These wait for the server's pace, which is the same on every machine only for the simulator.
+BY_PACE = (
+    *("lone-spin", "lone-sleep", "in-engine-spin", "in-engine-sleep", "spinning-engine"),
+    *("gpu-device", "gpu-lone-device"),
+)
+BY_PACE_WITHIN = 45
+WRONG_OUTPUT_WITHIN, WRONG_OUTPUT_WAITS = 35, 3  # seconds, and a client's waits on top
+RELAUNCH_SPEED_UP = 12  # over a plain restart, which waits for vLLM to give up
 
 
 @dataclass(frozen=True)
@@ -37,7 +70,13 @@ def false_kill(trial: Trial, watcher: str) -> Alert | None:
 
 
 def misses(results: Results, watcher: str) -> int:
-    return sum(verdict(trial, watcher, results.horizon) is None for trial in results.hung)
+    trials = watched_in_full(results, watcher)
+    return sum(verdict(trial, watcher, results.horizon) is None for trial in trials)
+
+
+def watched_in_full(results: Results, watcher: str) -> list[Trial]:
+    """The faults in which its silence is a miss. None is cut short before our own verdict."""
+    return [trial for trial in results.hung if watcher == US or not trial.is_cut_short]
 
 
 def false_kills(results: Results, watcher: str) -> int:
@@ -59,8 +98,10 @@ def targets(results: Results) -> list[Target]:
     return [
         _none_of("No miss", misses(results, US), len(results.hung)),
         _none_of("No false kill", false_kills(results, US), len(results.trials)),
-        *(_sooner_than_vllm(results, name) for name in SPEED_UPS),
-        *(_ahead_of_peers(results, name) for name in SPEED_UPS),
+        *(_sooner(results, name) for name in SPEED_UPS if name not in results.simulator_only),
+        *(_ahead_of_peers(results, name) for name in (FROZEN_RANK, SPINNING_RANK)),
+        *(_named(results, n) for n in RANK_NAMED_WITHIN if n not in results.simulator_only),
+        *(_by_pace(results, name) for name in BY_PACE if not results.real),
         *(_wrong_output(results, name) for name in (NAN, NONSENSE, NONSENSE_ENGINE)),
         _slow_warning(results),
         _short_outage(results),
@@ -71,14 +112,40 @@ def _none_of(claim: str, count: int, scenarios: int) -> Target:
     return Target(claim, f"{count} in {scenarios}", count == 0) if scenarios else Target(claim)
 
 
-def _sooner_than_vllm(results: Results, name: str) -> Target:
-    claim = f"`{name}`: {SPEED_UPS[name]} times sooner than vLLM's {VLLM_TIMEOUT} s"
+def _time_of(trial: Trial, peer: str, horizon: float) -> float:
+    """A peer that stayed silent took at least as long as it was watched."""
+    alert = verdict(trial, peer, horizon)
+    return alert.at if alert else trial.seconds
+
+
+def _sooner(results: Results, name: str) -> Target:
+    times, peer = SPEED_UPS[name]
+    claim = f"`{name}`: {f'{times} times sooner' if times > 1 else 'sooner'} than {peer}"
     if not (trial := results.trial(name)):
         return Target(claim)
     if not (ours := verdict(trial, US, results.horizon)):
         return Target(claim, "no verdict", False)
-    limit = VLLM_TIMEOUT / SPEED_UPS[name]
-    return Target(claim, f"{ours.at:.1f} s, of {limit:.0f} s allowed", ours.at <= limit)
+    limit = _time_of(trial, peer, results.horizon) / times
+    return Target(claim, f"{ours.at:.1f} s, of {limit:.1f} s allowed", ours.at <= limit)
+
+
+def _named(results: Results, name: str) -> Target:
+    claim = f"`{name}`: the rank named within {RANK_NAMED_WITHIN[name]} s"
+    if not (trial := results.trial(name)):
+        return Target(claim)
+    if not (ours := verdict(trial, US, results.horizon)):
+        return Target(claim, "no verdict", False)
+    met = ours.ranks == [trial.rank] and ours.at <= RANK_NAMED_WITHIN[name]
+    return Target(claim, f"{ours.at:.1f} s, ranks {ours.ranks}", met)
+
+
+def _by_pace(results: Results, name: str) -> Target:
+    claim = f"`{name}`: a verdict within {BY_PACE_WITHIN} s"
+    if not (trial := results.trial(name)):
+        return Target(claim)
+    if not (ours := verdict(trial, US, results.horizon)):
+        return Target(claim, "no verdict", False)
+    return Target(claim, f"{ours.at:.1f} s", ours.at <= BY_PACE_WITHIN)
 
 
 def _ahead_of_peers(results: Results, name: str) -> Target:
@@ -96,13 +163,15 @@ def _ahead_of_peers(results: Results, name: str) -> Target:
 
 def _wrong_output(results: Results, name: str) -> Target:
     claim = f"`{name}`: `wrong-output` within {WRONG_OUTPUT_WITHIN} s"
+    claim += f" and {WRONG_OUTPUT_WAITS} of a client's waits"
     if not (trial := results.trial(name)):
         return Target(claim)
     if not (ours := verdict(trial, US, results.horizon)):
         return Target(claim, "no verdict", False)
     if ours.cause != "wrong-output":
         return Target(claim, f"`{ours.cause}` after {ours.at:.1f} s", False)
-    return Target(claim, f"{ours.at:.1f} s", ours.at <= WRONG_OUTPUT_WITHIN)
+    limit = WRONG_OUTPUT_WITHIN + WRONG_OUTPUT_WAITS * trial.longest_wait
+    return Target(claim, f"{ours.at:.1f} s, of {limit:.1f} s allowed", ours.at <= limit)
 
 
 def _slow_warning(results: Results) -> Target:
@@ -119,8 +188,11 @@ def _slow_warning(results: Results) -> Target:
 
 
 def _short_outage(results: Results) -> Target:
-    claim = f"Outage at most the server's own start plus {OUTAGE_MARGIN} s"
-    if not (outage := results.outage):
+    """The server's own start is left out, as a plain restart needs it too."""
+    claim = f"Outage: a relaunch {RELAUNCH_SPEED_UP} times sooner than {_VLLM} gives up"
+    outage, frozen = results.outage, results.trial(FROZEN_RANK)
+    if not (outage and frozen):
         return Target(claim)
-    beyond = outage.next_token - outage.own_start
-    return Target(claim, f"plus {beyond:.1f} s", beyond <= OUTAGE_MARGIN)
+    limit = _time_of(frozen, _VLLM, results.horizon) / RELAUNCH_SPEED_UP
+    seen = f"{outage.relaunch:.1f} s, of {limit:.1f} s allowed"
+    return Target(claim, seen, outage.relaunch <= limit)

@@ -1,5 +1,6 @@
 """A server, real or simulated, that the real daemon has launched on its default policy."""
 
+import os
 import signal
 import subprocess
 import threading
@@ -24,6 +25,7 @@ from vllm_supervisor.simulator.faults import Fault
 PATIENCE = 900  # only keeps a broken scenario from hanging
 # About the real model's pace on two cores, so that an overload lasts about as long.
 _SIMULATED_PACE = {"SIMULATED_STEP_SECONDS": "0.06"}
+WITHOUT_PTRACE = ("setpriv", "--bounding-set=-sys_ptrace") if os.geteuid() == 0 else ()
 
 
 class Broken(Exception):
@@ -36,6 +38,7 @@ class Setup:
     real_flags: tuple[str, ...] = ()  # which the simulator does not know
     env: Mapping[str, str] = field(default_factory=dict)
     planted: Fault | None = None  # in each of two ranks, if it names none
+    may_ptrace: bool = True
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,9 @@ class Server:
         if setup.planted and setup.planted.at != "step":
             self.arm()
         common = {"faults": faults, "policy": None, "options": [] if acting else ["--observe"]}
+        if not setup.may_ptrace:
+            common |= {"faults": [*faults, Fault("no-ptrace", "init", None)]}
+            common |= {"wrapper": WITHOUT_PTRACE}
         if lab.real:
             self.daemon = RealVllm(folder, *setup.flags, *setup.real_flags, env=setup.env, **common)
         else:
@@ -76,6 +82,7 @@ class Server:
         self.top: psutil.Process  # the API server, once launched
         self._seen: set[psutil.Process] = set()
         self.has_ended = False
+        self.longest_wait = 0.0  # of the steady clients
 
     def arm(self) -> None:
         """Let the planted fault strike at its next chance."""
@@ -138,6 +145,13 @@ class Server:
                 if process.cmdline()[:1] == [f"VLLM::{title}"]:
                     return process
         raise Broken(f"no process has the title {title}")
+
+    def give_way(self) -> None:
+        """Keep hung ranks, which spin for minutes, from slowing the start of other servers."""
+        for process in self.remember_processes():
+            with suppress(psutil.NoSuchProcess):
+                if process.name().startswith("VLLM::"):
+                    process.nice(19)
 
     def has_exited(self) -> bool:
         return not alive([self.top])

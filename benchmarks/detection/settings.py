@@ -5,7 +5,9 @@ from dataclasses import dataclass
 US = "vllm-supervisor"
 VLLM_TIMEOUT = 300  # the default of VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
 HORIZON = 400  # vLLM's timeout, its exit, and a turn for the slowest poller
-WRONG_OUTPUT_WITHIN, SLOW_WITHIN = 60, 180  # our targets, for the verdict and for the warning
+# Where vLLM's timeout does not run: a turn more than the most patient of the other watchers needs.
+SHORT_HORIZON = 140
+GLIMPSE = 70  # long enough for the canary and the grep
 SHM_WARNING = "No available shared memory broadcast block"
 
 

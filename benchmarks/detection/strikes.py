@@ -7,10 +7,11 @@ without clients, and none could: the Canary peer is a client too, as far as the 
 
 import json
 import signal
+import subprocess
 import time
 
 from benchmarks.detection.clients import Clients, pinned_to
-from benchmarks.detection.server import Broken, Server
+from benchmarks.detection.server import WITHOUT_PTRACE, Broken, Server
 from tests.e2e.real_vllm.server import MODEL
 
 _IDLE = 12  # after warm-up, so that the frequent pollers have seen a healthy server
@@ -42,6 +43,15 @@ def in_a_request(server: Server, headers: dict[str, str] | None = None) -> float
 
 def in_a_request_to_engine_1(server: Server) -> float:
     return in_a_request(server, pinned_to(1))
+
+
+def in_a_request_without_ptrace(server: Server) -> float:
+    server.wait_until_up()
+    read = ["head", "-c0", f"/proc/{server.titled('Worker_TP1').pid}/mem"]
+    attempt = subprocess.run([*WITHOUT_PTRACE, *read], capture_output=True, check=False)
+    if b"Permission denied" not in attempt.stderr:
+        raise Broken("the rank's memory was not closed to the supervisor")
+    return in_a_request(server)
 
 
 def spoil_answers(server: Server, engines: int = 1) -> float:

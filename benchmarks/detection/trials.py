@@ -7,11 +7,10 @@ from contextlib import ExitStack, nullcontext
 from benchmarks.detection.results import Alert, Outage, Trial
 from benchmarks.detection.scenarios import OUTAGE, Healthy, Hung
 from benchmarks.detection.server import PATIENCE, Broken, Lab, Server, Setup, launch
-from benchmarks.detection.settings import HORIZON, US
+from benchmarks.detection.settings import GLIMPSE, HORIZON, US
 from benchmarks.detection.strikes import freeze_rank_1
 from benchmarks.detection.watchers import Panel
 
-_QUIET = 30  # for so long after a fault, or until our verdict, no other server starts
 _AFTERMATH = 6  # an alert that comes this soon after healthy work still belongs to it
 
 
@@ -22,8 +21,12 @@ def run_hung(lab: Lab, scenario: Hung) -> Iterator[Trial]:
             panel = running.enter_context(Panel(server))
             struck_at = scenario.strike(server)
             server.remember_processes()
-            lab.waiter.until(lambda: panel.has_fired(US, struck_at), _QUIET)
-        lab.waiter.until(lambda: panel.has_said_all(struck_at), struck_at + HORIZON - time.time())
+        lab.waiter.until(lambda: panel.has_fired(US, struck_at), struck_at + HORIZON - time.time())
+        longest_wait = server.longest_wait
+        if not longest_wait:  # a server that still has clients must keep its speed
+            server.give_way()
+        left = struck_at + scenario.horizon - time.time()
+        lab.waiter.until(lambda: panel.has_said_all(struck_at), left)
         yield Trial(
             name=scenario.name,
             title=scenario.title,
@@ -31,6 +34,8 @@ def run_hung(lab: Lab, scenario: Hung) -> Iterator[Trial]:
             rank=scenario.rank,
             seconds=round(time.time() - struck_at, 1),
             alerts=panel.take_alerts(struck_at),
+            is_cut_short=scenario.horizon == GLIMPSE,
+            longest_wait=round(longest_wait, 1),
             warnings=_warnings(server, 0, struck_at),
         )
 
@@ -41,7 +46,10 @@ def run_healthy(lab: Lab, scenarios: Sequence[Healthy]) -> Iterator[Trial]:
         with lab.alone():
             server = running.enter_context(launch(lab, scenarios[0].name, scenarios[0].setup))
             panel = running.enter_context(Panel(server))
-            server.wait_until_up()
+            planted = scenarios[0].setup.planted
+            is_held_up = planted is not None and planted.at == "init"  # others may start meanwhile
+            server.wait_for(server.struck_at if is_held_up else server.is_healthy, "the start")
+        server.wait_until_up()
         for scenario in scenarios:
             with lab.alone() if scenario.is_busy else nullcontext():
                 called_at = time.time()
@@ -60,7 +68,7 @@ def run_healthy(lab: Lab, scenarios: Sequence[Healthy]) -> Iterator[Trial]:
 
 def run_outage(lab: Lab) -> Iterator[Outage]:
     """We act, with no peer beside us. The client tries again as soon as a request fails."""
-    with launch(lab, OUTAGE, Setup(), acting=True) as server:
+    with lab.alone(), launch(lab, OUTAGE, Setup(), acting=True) as server:
         struck_at = freeze_rank_1(server)
         if not lab.waiter.until(lambda: server.completes(1, timeout=30), PATIENCE):
             raise Broken("the server never came back")

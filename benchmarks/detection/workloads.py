@@ -6,12 +6,19 @@ One that first has to prepare the server returns the time at which the real work
 import time
 
 from benchmarks.detection import strikes
+from benchmarks.detection.scoring import SLOW_WITHIN
 from benchmarks.detection.server import Broken, Server
-from benchmarks.detection.settings import SLOW_WITHIN, STEP_COUNTER_GRACE
+from benchmarks.detection.settings import STEP_COUNTER_GRACE
 from tests.e2e.real_vllm.server import MODEL
 
 HOLD = STEP_COUNTER_GRACE + 20  # longer than the most patient watcher waits
 _FATAL = "\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
+
+
+def slow_start(server: Server) -> float:
+    """The work is over by now, and counts from when it began."""
+    server.wait_for_answers(server.submit(2))
+    return strikes.when_planted_fault_strikes(server)
 
 
 def overload(server: Server) -> None:
@@ -64,6 +71,13 @@ def slow_steps(server: Server) -> float:
     server.lab.waiter.sleep(struck_at + max(HOLD, SLOW_WITHIN) - time.time())
     clients.finish()
     return struck_at
+
+
+def always_slow(server: Server) -> None:
+    """Five steps of 55 s outlast the deadlines for a first request, a stall and a crawl."""
+    server.wait_for_answers(server.submit(5))
+    if server.struck_at() is None:
+        raise Broken("the steps were not slowed")
 
 
 def _hold(server: Server, hold: str, release: str) -> None:

@@ -9,20 +9,25 @@ import pytest
 
 from benchmarks.detection import chart, report, scoring
 from benchmarks.detection.results import Alert, Outage, Results, Trial, load, save
+from benchmarks.detection.scenarios import NAMES
 from benchmarks.detection.settings import US
 from benchmarks.detection.tail import Tail
 
 PEER = "a <peer>"
 
 
-def trial(name="frozen-rank", ours=(8,), peer=(33,), hung=True, named=(1,), cause=None):
+def trial(
+    name="frozen-rank", ours=(8,), peer=(33,), hung=True, named=(1,), cause=None, vllm=300, **fields
+):
     alerts = {
         US: [Alert(at=at, ranks=named, cause=cause) for at in ours],
         PEER: [Alert(at=at) for at in peer],
+        "vLLM itself": [Alert(at=vllm)],
+        "Log grep": [Alert(at=60)],
+        "Step counter": [],
     }
-    return Trial(
-        name=name, title=name, hung=hung, rank=1 if hung else None, seconds=400, alerts=alerts
-    )
+    fields = {"rank": 1 if hung else None, "seconds": 400} | fields
+    return Trial(name=name, title=name, hung=hung, alerts=alerts, **fields)
 
 
 def slowed(*warned_at, warning="slow", killed_at=()):
@@ -77,13 +82,21 @@ def test_naming_no_rank_is_neither_right_nor_wrong():
         (trial(ours=(15.1,)), ["20 times"]),
         (trial("spinning-rank", ours=(30,)), []),
         (trial("spinning-rank", ours=(30.1,)), ["10 times"]),
+        (trial(ours=(16,), vllm=320), []),
+        (trial(vllm=150), ["20 times"]),
+        (trial("no-ptrace", ours=(30,)), []),
+        (trial("no-ptrace", named=()), ["the rank named"]),
+        (trial("start-up", ours=(90.1,)), ["the rank named"]),
+        (trial("lone-spin", ours=(46,)), ["within 45 s"]),
+        (trial("lone-spin", ours=(61,)), ["than Log grep", "within 45 s"]),
+        (trial("in-engine-spin", ours=(40,), seconds=79), ["than Step counter"]),
         (trial(peer=(8,)), ["ahead"]),
         (trial("killed-worker", peer=(1,)), []),
         (trial(ours=(), peer=()), ["No miss", "20 times", "ahead"]),
         (trial(ours=(-1, 8)), ["No false kill"]),
         (trial("overload", hung=False), ["No false kill"]),
-        (trial("nan", ours=(60,), cause="wrong-output"), []),
-        (trial("nonsense", ours=(60.1,), cause="wrong-output"), ["`wrong-output` within"]),
+        (trial("nan", ours=(65,), cause="wrong-output", longest_wait=10), []),
+        (trial("nonsense", ours=(35.1,), cause="wrong-output"), ["`wrong-output` within"]),
         (trial("nonsense-engine", cause="engine-stall"), ["`wrong-output` within"]),
         (trial("nan", ours=()), ["No miss", "`wrong-output` within"]),
         (slowed(180), []),
@@ -98,10 +111,25 @@ def test_targets(one, claims):
     assert all(words in claim for words, claim in zip(claims, missed(results(one)), strict=True))
 
 
-@pytest.mark.parametrize(("relaunch", "misses"), [(25, 0), (26, 1)])
-def test_the_outage_may_exceed_the_servers_own_start_by_25_s(relaunch, misses):
+@pytest.mark.parametrize(("relaunch", "vllm", "misses"), [(25, 300, 0), (26, 300, 1), (26, 320, 0)])
+def test_an_outage_is_compared_with_a_plain_restart_of_the_same_run(relaunch, vllm, misses):
     outage = Outage(verdict=8, relaunch=relaunch, next_token=500)
-    assert len(missed(results(outage=outage))) == misses
+    assert len(missed(results(trial(vllm=vllm), outage=outage))) == misses
+
+
+def test_a_real_servers_pace_is_held_only_to_the_peers():
+    run = results(trial("lone-spin", ours=(46,)))
+    assert not missed(run.model_copy(update={"real": True}))
+
+
+def test_a_watch_that_was_cut_short_is_no_miss_of_a_peer():
+    run = results(trial("lone-spin", peer=(), seconds=70, is_cut_short=True))
+    assert scoring.misses(run, PEER) == 0
+    assert "> 70" in report.markdown(run)
+
+
+def test_every_target_is_about_a_scenario_that_exists():
+    assert {*scoring.SPEED_UPS, *scoring.RANK_NAMED_WITHIN, *scoring.BY_PACE} <= set(NAMES)
 
 
 def test_a_target_that_was_not_run_is_not_met():

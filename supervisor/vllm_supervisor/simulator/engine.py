@@ -23,6 +23,8 @@ from vllm_supervisor.simulator.worker import Links, Network, Nodes, Worker, beco
 
 VERSION = os.environ.get("SIMULATED_VERSION", "0.32.0")
 SPAWN = multiprocessing.get_context("spawn")
+# As in vLLM for CPUs, which gives even a lone rank a process of its own.
+_WORKER_PROCESS = os.environ.get("SIMULATED_WORKER_PROCESS") == "1"
 _ending = threading.RLock()  # so that a worker killed at shutdown is not reported as a death
 
 
@@ -53,7 +55,8 @@ class Executor:
         self._links = [Links(gpus, group, layout.async_scheduling) for group in groups]
         self._peers = SPAWN.Barrier(size)
         self._workers: list[Connection] = []
-        self._own = Worker(first_rank, self._peers, self._links[0]) if size == 1 else None
+        is_alone = size == 1 and not _WORKER_PROCESS
+        self._own = Worker(first_rank, self._peers, self._links[0]) if is_alone else None
         if self._own:
             self._own.init_device()
             self._own.load_model()

@@ -208,7 +208,8 @@ def worker_main(
     try:
         worker.init_device()
         index, place = divmod(rank, peers.parties)
-        become(f"Worker_DP{index}_TP{place}" if links.other_engines else f"Worker_TP{place}")
+        engine_part = f"_DP{index}" * bool(links.other_engines)
+        become(f"Worker{engine_part}" + f"_TP{place}" * (peers.parties > 1))
         worker.load_model()
     except RuntimeError:
         log(f"WorkerProc failed to start.\n{traceback.format_exc()}", "ERROR")

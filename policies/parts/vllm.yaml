@@ -177,7 +177,7 @@ frames:
     nccl: '/device_communicators/pynccl(_wrapper)?\.py:'
     data-parallel: 'vllm/v1/worker/(gpu/)?dp_utils\.py:' # on a GPU it waits as it reads the result
     deep-ep: '/deep_ep/buffer\.py:\w*(dispatch|combine)$'
-    by-name: ':(\w+_)?(all_reduce|all_gather|reduce_scatter|all_to_all|barrier|broadcast_tensor_dict)_?$'
+    by-name: ':(\w+_)?(all_reduce|all_gatherv?|reduce_scatterv?|all_to_all|barrier|broadcast_tensor_dict)_?$'
   # NCCL calls return at once; on a GPU the wait shows where results are fetched.
   device_wait:
     synchronize: ':(synchronize|_sync_device)$'

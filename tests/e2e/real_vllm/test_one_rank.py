@@ -5,13 +5,25 @@ import time
 
 import pytest
 
-from tests.e2e.real_vllm.server import RealVllm
+from tests.e2e.real_vllm.server import MODEL, RealVllm
 from tests.harness import cli, in_background
 from vllm_supervisor.simulator.faults import Fault
 
 IN_ENGINE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # where a GPU's only rank runs
 FRAMES = {"spin": "launch_kernel at faults.py:", "sleep": "_strike at faults.py:"}
 VARIANT = pytest.mark.variant
+TINY_MOE = {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "vocab_size": 50257,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+}
 
 
 def hang(server, token, **request):
@@ -60,6 +72,25 @@ def test_one_engine_of_two(tmp_path, report):
         report(f"verdict ({incident['reason']})", incident["at"] - hung_at)
         assert (incident["rule"], incident["ranks"]) == ("overdue-step", [1])
         assert server.complete(headers={"X-data-parallel-rank": "1"}) == 2
+
+
+@VARIANT
+def test_one_of_two_engines_that_share_experts(tmp_path, report):
+    token, model = tmp_path / "now", tmp_path / "model"
+    model.mkdir()
+    (model / "config.json").write_text(json.dumps(TINY_MOE))
+    flags = ["-dp", "2", "--api-server-count", "1", "--load-format", "dummy"]
+    flags += ["--tokenizer", MODEL, "--served-model-name", MODEL]
+    flags += ["--worker-extension-cls", "cpu_experts.Extension"]
+    fault = Fault("spin", "step", rank=1, token=str(token))
+    with RealVllm(tmp_path, *flags, model=str(model), faults=[fault]) as server:
+        server.wait_for_ranks(2)
+        for engine in "01":  # random weights get no check of answers, which would show the pace
+            server.complete(prompt=list(range(200)), headers={"X-data-parallel-rank": engine})
+        hung_at = hang(server, token, headers={"X-data-parallel-rank": "1"})
+        incident = server.wait_for_incident(1)
+        report(f"verdict ({incident['reason']})", incident["at"] - hung_at)
+        assert (incident["rule"], incident["ranks"]) == ("rank-behind", [1])
 
 
 @VARIANT

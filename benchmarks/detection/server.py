@@ -185,8 +185,10 @@ class Server:
         self.wait_for(lambda: not any(self.series("num_requests_running").values()), "idleness")
 
     def warm_up(self) -> None:
+        """With a prompt as long as a client's, since one word says little of the server's pace."""
         self.wait_until_up()
         self.wait_for_answers(self.submit(20))
+        self.wait_for_answers(self.submit(1, prompt="Once upon a time. " * 40))
 
     def remember_processes(self) -> list[psutil.Process]:
         """While they can be found: a killed server's orphans outlive the daemon."""

@@ -174,6 +174,7 @@ def _totals_of(step: StepReport) -> dict[str, float]:
         "inter_token_latency_seconds_sum": sum(step.latencies),
         "request_prefill_time_seconds_count": len(step.finished),
         "request_prefill_time_seconds_sum": step.prefill_seconds,
+        "request_prefill_kv_computed_tokens_sum": step.prefill_tokens,
     }
 
 

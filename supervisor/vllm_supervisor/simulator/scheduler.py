@@ -21,7 +21,8 @@ class StepReport:
     prompt_tokens: int = 0  # a whole prompt, with its first token
     tokens: int = 0
     latencies: tuple[float, ...] = ()  # since each request's last token
-    prefill_seconds: float = 0  # of the finished requests
+    prefill_seconds: float = 0  # of the finished requests, like the next
+    prefill_tokens: int = 0
     output: Spoiled | None = None
 
 
@@ -78,5 +79,6 @@ class Scheduler:
             tokens=len(served),
             latencies=latencies,
             prefill_seconds=sum(r.first_token_at - r.scheduled_at for r in finished.values()),
+            prefill_tokens=sum(each.prompt_tokens for each in finished.values()),
             output=next((result.output for result in results if result.output), None),
         )

@@ -94,6 +94,9 @@ class Server(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     server: Server
+    # Like uvicorn, it keeps a connection open until that has been idle for 5 s.
+    protocol_version, timeout = "HTTP/1.1", 5
+    wbufsize = -1  # a reply in two pieces would wait for the client's delayed ACK
 
     def do_GET(self) -> None:
         args = self.server.args
@@ -119,8 +122,17 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Length", str(len(content.encode())))
             self.end_headers()
             self.wfile.write(content.encode())
+            self.wfile.flush()
 
     do_POST = do_GET
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # the client has left
+            super().handle()
+
+    def finish(self) -> None:
+        with suppress(OSError):
+            super().finish()
 
     def log_message(self, format: str, *args: object) -> None:
         """The access log is printed above, in uvicorn's format."""

@@ -4,6 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,6 +19,7 @@ _ENCODINGS = frozenset(
 )
 # chardet reports a log with many colour codes or NULs as the last of these, with no encoding.
 _LOG_TYPES = (None, "text/plain", "application/octet-stream")
+_NOT_PLAIN = re.compile("[\0\ufffd]")  # archives and UTF-16 have NULs, or are not valid UTF-8
 # Two binary log formats hold enough plain text to get a wrong verdict if they are read as text.
 _JOURNAL_SIGNATURE = b"LPKSHHRH"
 _DOCKER_FRAME = re.compile(rb"[\x01\x02]\0\0\0\0(...)", re.DOTALL)  # the stream, the length
@@ -25,6 +27,24 @@ _DOCKER_FRAME = re.compile(rb"[\x01\x02]\0\0\0\0(...)", re.DOTALL)  # the stream
 
 def decode(chunks: Iterable[bytes]) -> Iterator[str]:
     """Decompress and decode a file, and yield its text in pieces of bounded size."""
+    stream = _ChunkStream(chunks)
+    head = stream.read(BLOCK) or b""
+    blocks: Iterator[bytes] = chain([head], iter(partial(stream.read, BLOCK), b""))
+    # The libraries for anything else take 4 MiB, and most logs do not need them.
+    encoding, blocks = ("utf-8", blocks) if _is_plain(head) else _unpack(blocks)
+    for text in codecs.iterdecode(blocks, encoding, "replace"):
+        # Rotation by copytruncate leaves NULs, and joined files have byte-order marks inside.
+        yield text.replace("\0", "").replace("\ufeff", "")
+
+
+def _is_plain(head: bytes) -> bool:
+    """Whether this is ordinary text in UTF-8, and long enough to tell."""
+    text = head.decode(errors="replace")[:-1]  # it may end within a character
+    return len(head) == BLOCK and not _NOT_PLAIN.search(text)
+
+
+def _unpack(chunks: Iterable[bytes]) -> tuple[str, Iterator[bytes]]:
+    """Return the encoding, and the bytes without compression or frames."""
     # This is `chardet.detect` without its guess at the language, whose models take 25 MiB.
     from chardet import EncodingEra
     from chardet.pipeline.orchestrator import _run_pipeline_core as detect
@@ -41,9 +61,7 @@ def decode(chunks: Iterable[bytes]) -> Iterator[str]:
     if (kind := found.mime_type) not in _LOG_TYPES:
         raise UsageError(f"it is binary data ({kind}), not a text log; unpack an archive first")
     encoding = (found.encoding or "ascii").replace("ascii", "utf-8")  # only its head was seen
-    for text in codecs.iterdecode(chain([head], blocks), encoding, "replace"):
-        # Rotation by copytruncate leaves NULs, and joined files have byte-order marks inside.
-        yield text.replace("\0", "").replace("\ufeff", "")
+    return encoding, chain([head], blocks)
 
 
 def _decompress(chunks: Iterable[bytes]) -> Iterator[bytes]:

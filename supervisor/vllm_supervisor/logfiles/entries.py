@@ -5,20 +5,17 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from vllm_supervisor.logfiles.decoding import decode, numbered_lines, split_overlong
-from vllm_supervisor.logfiles.envelopes import (
+from vllm_supervisor.logfiles.envelopes import MAY_BE_WRAPPED, Envelopes
+from vllm_supervisor.logfiles.text import (
     HEADER,
-    MAY_BE_WRAPPED,
     RECORD_START,
-    Envelopes,
-    Stamp,
-    Timeline,
     json_object,
     repaired,
     split_after_bars,
     split_json_record,
-    undated,
     without_invisibles,
 )
+from vllm_supervisor.logfiles.times import Stamp, Timeline, undated
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.vllm.lines import PROCESS, TIME, LineSplitter
 

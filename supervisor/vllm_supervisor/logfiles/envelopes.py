@@ -1,141 +1,13 @@
-"""Remove what other programs have added to a log line, and read the time that they give it.
+"""Take a log line out of its envelope.
 
 An envelope is the prefix or JSON object that Docker, Kubernetes or the journal puts around a line.
-Terminals, forums and word processors also change the text itself.
 """
 
-import html
-import json
 import re
-from collections.abc import Iterator
-from datetime import date, datetime
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-from vllm_supervisor.vllm.lines import LEVEL, PROCESS, TIME
-
-_DAY = 86400
-_LEAP_YEAR = 2000
-_LEAP_DAY = 60  # of the year
-_MAX_ORIGINS = 1024
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-
-
-class Stamp(NamedTuple):
-    """A reading of some clock. Only readings of the same clock can be compared."""
-
-    clock: str
-    seconds: float | None  # None if the date is impossible
-    day_of_year: int | None = None  # if the year is not shown; `seconds` is then since midnight
-
-
-def dated(text: str, zone: str = "local") -> Stamp:
-    """Parse an ISO 8601 time. If it has no offset, each zone name counts as a separate clock."""
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        return Stamp(zone, None)
-    if moment.tzinfo:
-        return Stamp("UTC", moment.timestamp())
-    return Stamp(zone, (moment - datetime(1970, 1, 1)).total_seconds())
-
-
-@lru_cache(maxsize=64)
-def undated(text: str, clock: str = "header") -> Stamp:
-    """Parse a time without a year, such as `12-31 23:59:00`, with or without a fraction."""
-    try:
-        at = datetime.fromisoformat(f"{_LEAP_YEAR}-{text}")
-    except ValueError:
-        return Stamp(clock, None)
-    seconds = at.hour * 3600 + at.minute * 60 + at.second + at.microsecond / 1e6
-    return Stamp(clock, seconds, at.toordinal() - date(_LEAP_YEAR - 1, 12, 31).toordinal())
-
-
-@lru_cache(maxsize=64)
-def syslog(month: str, day: str, time: str) -> Stamp | None:
-    """Parse a syslog time. A month in another language gives None, so vLLM's header is used."""
-    if month.lower() not in _MONTHS:
-        return None
-    return undated(f"{_MONTHS.index(month.lower()) + 1:02}-{day:0>2} {time}", "syslog")
-
-
-class _Calendar:
-    """Counts days without knowing the year: each date is the one nearest to the last."""
-
-    def __init__(self, day_of_year: int) -> None:
-        self._day_of_year = self._days = day_of_year
-        self._is_leap_year = day_of_year == _LEAP_DAY
-
-    def days_at(self, day_of_year: int) -> int:
-        if day_of_year != self._day_of_year:
-            self._is_leap_year |= day_of_year == _LEAP_DAY
-            step = (day_of_year - self._day_of_year + 183) % 366 - 183
-            first, last = sorted((self._day_of_year, self._day_of_year + step))
-            if not self._is_leap_year and any(first < _LEAP_DAY + n < last for n in (0, 366)):
-                step -= 1 if step > 0 else -1
-            if first < 1 or last > 366:
-                self._is_leap_year = day_of_year == _LEAP_DAY
-            self._day_of_year, self._days = day_of_year, self._days + step
-        return self._days
-
-
-class Timeline:
-    """Keeps one time scale for each origin. If its clock changes, time goes on without a jump."""
-
-    def __init__(self) -> None:
-        self._calendars: dict[str, _Calendar] = {}
-        self._latest: dict[str | None, tuple[str, float, float]] = {}  # clock, shift, time
-        self._last_input: tuple[Stamp, str | None] | None = None
-        self._last_result: float | None = None
-
-    def place(self, stamp: Stamp, origin: str | None) -> float | None:
-        if (stamp, origin) != self._last_input:  # a busy log has many lines a second
-            self._last_input, self._last_result = (stamp, origin), self._place(stamp, origin)
-        return self._last_result
-
-    def _place(self, stamp: Stamp, origin: str | None) -> float | None:
-        clock, seconds, day_of_year = stamp
-        if seconds is None:
-            return None
-        if day_of_year is not None:
-            if clock not in self._calendars:
-                self._calendars[clock] = _Calendar(day_of_year)
-            seconds += self._calendars[clock].days_at(day_of_year) * _DAY
-        last_clock, shift, last = self._latest.pop(origin, (clock, 0.0, seconds))
-        if clock != last_clock:
-            shift = last - seconds
-        self._latest[origin] = clock, shift, seconds + shift
-        if len(self._latest) > _MAX_ORIGINS:
-            del self._latest[next(iter(self._latest))]
-        return seconds + shift
-
-
-# What terminals, forums and word processors leave in a line.
-_ESCAPE = re.compile(
-    r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\r]*+(?:\x07|\x1b\\)|\([B0]|[78=>M])"
-)
-_PASTED_ESCAPE = re.compile(
-    r"(?:\^\[|\\\\?(?:x1[bB]|033|u001[bB]|e)|#033|␛|�|←|<0x1b>|ESC)\[[0-9;?]{0,32}+[mAKJGhl]"
-    r"|\[\d[0-9;]{0,32}+m(?!\])"  # "[5m]" is a duration
-)
-_PASTED_ESCAPE_HINT = re.compile(r"\[[0-9;?]{0,32}+(?:[mAKJG]|(?<=\d)[hl])")
-_ODD_SPACE = re.compile("[\xa0\u2007\u202f]")
-_ZERO_WIDTH = re.compile("[\u200b-\u200f\u2060]")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_CURLY_SINGLE = re.compile("[\u2018\u2019]")
-_CURLY_DOUBLE = re.compile("[\u201c-\u201e]")
-_ENTITY = re.compile(r"&(?:quot|apos|lt|gt|amp|#39|#34|#x27);")
-_MARKDOWN_ESCAPE = re.compile(r"(?<!\\)\\([_*\[\]<>])")
-_MARKDOWN_HINT = re.compile(r"(?<!\\)\\_|:\d\d \\\[")  # a regular expression has neither
-_FENCE = re.compile(r"(?:```+|~~~(?=[a-z]))[\w-]*")  # a row of "~" may underline a traceback
-
-# vLLM's own records and progress bars.
-RECORD_START = re.compile(rf"{PROCESS}|{LEVEL}(?: {TIME} |: )")
-HEADER = re.compile(rf"(?:{PROCESS}){{0,8}}+{LEVEL} {TIME}")
-_BAR = re.compile(  # a bar after a quotation mark is part of somebody's prompt
-    rf"(?:{PROCESS}){{0,8}}+(?!{LEVEL}[ :])[^'\"|]{{0,200}}?\d(?:% ?\||% Completed|it \[)"
-)
-_BAR_END = re.compile(rf"(?:it/s|s/it|B/s)[^\[\]]{{0,80}}+\] *|(?={RECORD_START.pattern})")
+from vllm_supervisor.logfiles.text import RECORD_START, json_object, repaired
+from vllm_supervisor.logfiles.times import Stamp, dated, since_epoch, syslog
 
 _MAX_PREFIXES = 1024
 _LONGEST_ORIGIN = 320
@@ -171,64 +43,6 @@ MAY_BE_WRAPPED = re.compile(
     r"[ \t]*+(?:[\d\[<{\x1e>&]|[a-z0-9]++-"
     r"|(?!INFO |DEBUG |WARNING |ERROR )[\w.@-]++ ++(?:[|\d]|exited))"
 )
-
-
-def without_invisibles(text: str) -> str:
-    """Remove escape sequences and unusual spaces, which would hide an envelope."""
-    if "\x1b" in text:
-        text = _ESCAPE.sub("", text)
-    if _PASTED_ESCAPE_HINT.search(text):
-        text = _PASTED_ESCAPE.sub("", text)
-    if not text.isascii():
-        text = _ZERO_WIDTH.sub("", _ODD_SPACE.sub(" ", text))
-    return text.replace("&nbsp;", " ") if "&" in text else text
-
-
-def repaired(text: str) -> str:
-    """Undo the changes of forums and word processors, such as curly quotes and entities.
-
-    Do not use it on valid JSON, where a straightened quote would end a string.
-    """
-    if not text.isprintable():
-        text = _CONTROL.sub("", text)
-    if not text.isascii():
-        text = _CURLY_DOUBLE.sub('"', _CURLY_SINGLE.sub("'", text))
-    if "&" in text:
-        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
-    if "\\" in text and _MARKDOWN_HINT.search(text):
-        text = _MARKDOWN_ESCAPE.sub(r"\1", text)
-    if "`" in text or "~" in text:
-        text = "" if _FENCE.fullmatch(text.strip()) else text.removeprefix("```")
-    return text.removesuffix("^M").removesuffix("#015")  # a "\r", after `cat -v` or rsyslog
-
-
-def split_after_bars(text: str) -> Iterator[str]:
-    """Split off progress bars, which have no line ending and so run into the next line."""
-    start = 0
-    while (bar := _BAR.match(text, start)) and (end := _BAR_END.search(text, bar.end())):
-        yield text[start : end.end()]
-        start = end.end()
-    yield text[start:]
-
-
-def json_object(text: str) -> dict[str, Any]:
-    """Return the fields of a JSON object, or none if the text is something else."""
-    if not text.startswith("{"):
-        return {}
-    try:
-        return dict(json.loads(text))
-    except (ValueError, RecursionError):
-        return {}
-
-
-def split_json_record(fields: dict[str, Any], longest: int) -> Iterator[str]:
-    """Yield one record for each line of a long one, which would not be JSON if cut short."""
-    keys = ("asctime", "levelname", "process", "processName")
-    kept = {key: fields[key] for key in keys if len(str(fields.get(key, " " * 80))) < 80}
-    for line in f"{fields['message']}\n{fields.get('exc_info') or ''}".rstrip("\n").split("\n"):
-        while len(record := json.dumps({**kept, "message": line})) > longest and line:
-            line = line[: len(line) // 2]
-        yield record
 
 
 class Unwrapped(NamedTuple):
@@ -372,7 +186,7 @@ def _json(text: str) -> Unwrapped | None:
 def _container_record(fields: dict[str, Any]) -> Unwrapped:
     """Parse Docker's json-file format, or fluent-bit's, which drops a whole line's newline."""
     text, time = fields["log"], _first_text(fields, "time", "@timestamp", "date")
-    stamp = dated(time) if time else _since_epoch(fields.get("date"), per_second=1)
+    stamp = dated(time) if time else since_epoch(fields.get("date"), per_second=1)
     origin = (_first_text(fields, "container_name") or "").lstrip("/") or None
     if isinstance(pod := fields.get("kubernetes"), dict):
         names = (_first_text(pod, "pod_name"), _first_text(pod, "container_name"))
@@ -393,7 +207,7 @@ def _journal_record(fields: dict[str, Any]) -> Unwrapped:
             message = "\n".join(part for part in message if isinstance(part, str))
     return Unwrapped(
         str(message),
-        _since_epoch(fields.get("__REALTIME_TIMESTAMP"), per_second=1_000_000),
+        since_epoch(fields.get("__REALTIME_TIMESTAMP"), per_second=1_000_000),
         _first_text(fields, "CONTAINER_NAME", "SYSLOG_IDENTIFIER", "_COMM", "_SYSTEMD_UNIT"),
         stream="",
         is_partial=fields.get("CONTAINER_PARTIAL_MESSAGE") == "true",
@@ -405,9 +219,3 @@ def _first_text(fields: dict[str, Any], *keys: str) -> str | None:
         if isinstance(value := fields.get(key), str) and value:
             return repaired(value[:_LONGEST_ORIGIN])
     return None
-
-
-def _since_epoch(value: object, per_second: int) -> Stamp | None:
-    if not re.fullmatch(r"\d{1,18}(?:\.\d+)?", digits := str(value)):
-        return None
-    return Stamp("UTC", float(digits) / per_second)

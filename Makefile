@@ -13,7 +13,7 @@ LAB ?= $(CACHE)/lab
 MONITORING ?= $(CACHE)/monitoring
 # Where `make test-kubernetes` keeps kube-apiserver, etcd, kubectl and Helm.
 KUBE_TOOLS ?= $(CACHE)/kubernetes
-# Where `make bench` keeps Monit, mtail, supervisord and superlance.
+# Where `make bench` keeps Monit, mtail, supervisord, superlance and the release it compares with.
 PEERS ?= $(CACHE)/peers
 # A Python that has torch, for `make test-gpu`.
 TORCH_PYTHON ?= python3
@@ -117,6 +117,7 @@ test-ray: $(READY)
 PARTS ?= detection cost
 bench: $(READY)
 	PYTHON="$(PYTHON)" benchmarks/install "$(PEERS)"
+	$(if $(filter cost,$(PARTS)),PYTHON="$(abspath $(BIN))/python" benchmarks/cost/install-release "$(PEERS)")
 	$(if $(REAL),$(if $(VLLM),,PYTHON="$(PYTHON)" tests/e2e/real_vllm/install "$(VLLM_VENV)"))
 	@$(BIN)/python -m compileall -q supervisor
 	@export PEERS="$(abspath $(PEERS))" VLLM="$(or $(VLLM),$(VLLM_VENV)/bin/vllm)"; status=0; \

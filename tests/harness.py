@@ -98,15 +98,24 @@ class Daemon:
     """`vllm-supervisor run OPTIONS -- COMMAND`, with its output in files."""
 
     def __init__(
-        self, folder, command, *, policy=None, env=None, options=(), wrapper=(), patience=40
+        self,
+        folder,
+        command,
+        *,
+        policy=None,
+        env=None,
+        options=(),
+        wrapper=(),
+        patience=40,
+        program=SUPERVISOR,
     ):
         self.folder, self.patience, self.listen = folder, patience, free_port()
-        self.state_dir = folder / "state"
+        self.program, self.state_dir = program, folder / "state"
         self.stdout, self.stderr = (folder / f"{self.listen}.{name}" for name in ("out", "err"))
         if policy is not None:
             (folder / "policy.yaml").write_text(policy)
             options = [*options, "--policy", folder / "policy.yaml"]
-        argv = [*wrapper, *SUPERVISOR, "run", "--state-dir", self.state_dir, *options]
+        argv = [*wrapper, *program, "run", "--state-dir", self.state_dir, *options]
         argv += ["--listen", f"127.0.0.1:{self.listen}", *(["--", *command] if command else [])]
         with self.stdout.open("wb") as out, self.stderr.open("wb") as err:
             self.process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""What the supervisor costs. Exits with 1 if a target is missed."""
+"""What the supervisor costs, beside a release and peers. Exits with 1 if a target is missed."""
 
 import signal
 import sys
@@ -7,7 +7,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from benchmarks import machine
-from benchmarks.cost import canaries, diagnosing, idle, intake, throughput
+from benchmarks.cost import canaries, diagnosing, idle, intake, release, throughput
 from benchmarks.cost.figures import Setting, table
 
 PARTS = {
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--real", action="store_true", help="real vLLM, and full lengths")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
+    release.programs()  # if it is missing, say so before anything has been measured
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     figures = []
     with tempfile.TemporaryDirectory() as folder:
@@ -31,7 +32,7 @@ def main() -> None:
             for figure in PARTS[name].measure(Setting(Path(folder), arguments.real)):
                 print(f"{figure.what}: {figure.measured}", file=sys.stderr)
                 figures.append(figure)
-    print(f"## Cost\n\n{machine.describe()}\n\n{table(figures)}")
+    print(f"## Cost\n\n{machine.describe()}. The release is {release.NAME}.\n\n{table(figures)}")
     sys.exit(any(figure.is_met is False for figure in figures))
 
 

@@ -1,15 +1,24 @@
-"""`diagnose` on a large log, and on a tenth of it."""
+"""`diagnose` on a large log beside the release, and on a tenth of it."""
 
 import json
+import os
 import statistics
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 
-from benchmarks.cost import logs
-from benchmarks.cost.figures import Figure, Setting, peak_mib, under
+from benchmarks.cost import logs, release
+from benchmarks.cost.figures import (
+    NO_WORSE,
+    Figure,
+    Setting,
+    against_release,
+    cpu_seconds,
+    peak_mib,
+)
 from tests.harness import SUPERVISOR
 
 FATAL = (
@@ -24,20 +33,26 @@ def measure(setting: Setting) -> Iterator[Figure]:
     megabytes = 1000 if setting.real else 100
     # The short runs are repeated, as the ratio multiplies their noise by ten.
     start, tenth = (
-        statistics.median(_diagnose(setting, size)[0] for _ in range(5))
-        for size in (0, megabytes // 10)
+        statistics.median(_diagnose(log, SUPERVISOR)[0] for _ in range(5))
+        for log in (_write_log(setting, 0), _write_log(setting, megabytes // 10))
     )
-    seconds, peak = _diagnose(setting, megabytes)
-    growth = (seconds - start) / (tenth - start)
+    log = _write_log(setting, megabytes)
+    seconds, peaks = zip(
+        *release.side_by_side(lambda _, program: _diagnose(log, program)), strict=True
+    )
+    growth = (seconds[0] - start) / (tenth - start)
     what = f"`diagnose` on {megabytes:,} MB"
-    measured = f"{seconds:.0f} s, {growth:.1f} times that for a tenth"
-    yield Figure(f"{what}: time", measured, "linear: 11 times at most", growth <= 11)
-    yield under(f"{what}: peak memory", peak, 150, " MiB")
+    yield against_release(f"{what}: CPU", seconds, " s", NO_WORSE)
+    yield against_release(f"{what}: peak memory", peaks, " MiB", NO_WORSE)
+    # Two programs at once slow each other down, which the short runs are spared.
+    yield Figure(
+        f"{what}: growth", f"{growth:.1f} times a tenth's CPU", "at most 15 times", growth <= 15
+    )
 
 
-def _diagnose(setting: Setting, megabytes: int) -> tuple[float, float]:
-    """Its seconds and its peak memory. The cause is in the last lines."""
-    path, left = setting.folder / "saved.log", megabytes * 10**6
+def _write_log(setting: Setting, megabytes: int) -> Path:
+    """The cause is in the last lines."""
+    path, left = setting.folder / f"{megabytes}.log", megabytes * 10**6
     mixed = chain.from_iterable(
         zip(*(mix(logs.Pids()) for mix in logs.MIXES.values()), strict=True)
     )
@@ -45,16 +60,19 @@ def _diagnose(setting: Setting, megabytes: int) -> tuple[float, float]:
         while left > 0:
             left -= file.write("{}{}\n".format(*next(mixed)))
         file.write(FATAL)
-    began, peak = time.monotonic(), 0.0
-    command = [*SUPERVISOR, "diagnose", "--json", path]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        while process.poll() is None:  # its rusage would count our own size before the exec
+    return path
+
+
+def _diagnose(log: Path, program: release.Program) -> tuple[float, float]:
+    """Its CPU seconds and its peak memory."""
+    peak = 0.0
+    with subprocess.Popen([*program, "diagnose", "--json", log], stdout=subprocess.PIPE) as process:
+        # It is left unreaped, so that its CPU time can still be read.
+        while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             with suppress(IndexError):  # it has just ended
-                peak = peak_mib(process.pid)
+                peak = peak_mib(process.pid)  # its rusage would count our own size before the exec
             time.sleep(0.02)
-        answer = process.communicate()[0]
-    seconds = time.monotonic() - began
-    path.unlink()
+        seconds, answer = cpu_seconds(process.pid), process.communicate()[0]
     if json.loads(answer)["ranks"] != [1]:
         raise RuntimeError(f"the diagnosis is wrong: {answer!r}")
     return seconds, peak

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, stdev
 
+import psutil
+
+NO_WORSE = 1.1  # as a ratio; two runs of the same program differ by several percent
 PAIRS = 12
 _STUDENT = 2.201  # for 95% and that many pairs
 _RESULTS = {True: "met", False: "MISSED", None: ""}
@@ -24,9 +27,11 @@ class Figure:
     is_met: bool | None
 
 
-def under(what: str, value: float, limit: float, unit: str) -> Figure:
-    digits = 0 if value >= 30 else 1 if value >= 1 else 2
-    return Figure(what, f"{value:.{digits}f}{unit}", f"under {limit:g}{unit}", value < limit)
+def against_release(what: str, values: Iterable[float], unit: str, most: float) -> Figure:
+    """`values` are ours and the release's, and `most` is the highest ratio that passes."""
+    ours, theirs = values
+    measured = f"{ours:.3g}{unit}, {ours / theirs:.2f} times the release's {theirs:.3g}"
+    return Figure(what, measured, f"at most {most:g} times", ours <= most * theirs)
 
 
 def mean_and_noise(differences: Sequence[float]) -> tuple[float, float]:
@@ -38,6 +43,11 @@ def mean_and_noise(differences: Sequence[float]) -> tuple[float, float]:
 def table(figures: Iterable[Figure]) -> str:
     rows = (f"| {f.what} | {f.measured} | {f.target} | {_RESULTS[f.is_met]} |" for f in figures)
     return "\n".join(["| What | Measured | Target | |", "|---|--:|---|---|", *rows])
+
+
+def cpu_seconds(pid: int) -> float:
+    """With those of helpers that have ended, such as py-spy."""
+    return sum(psutil.Process(pid).cpu_times()[:4])
 
 
 def peak_mib(pid: int) -> float:

@@ -1,17 +1,29 @@
-"""What the daemon takes while nothing is wrong, with one target and with a hundred."""
+"""What the daemon takes while nothing is wrong, with one target and with a hundred.
 
+The release runs beside it throughout, with servers of its own.
+"""
+
+import operator
 import signal
 import statistics
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 
-import psutil
-
-from benchmarks.cost import servers
-from benchmarks.cost.figures import PAIRS, Figure, Setting, mean_and_noise, peak_mib, under
-from tests.harness import SUPERVISOR, Daemon, request
+from benchmarks.cost import release, servers
+from benchmarks.cost.figures import (
+    NO_WORSE,
+    PAIRS,
+    Figure,
+    Setting,
+    against_release,
+    cpu_seconds,
+    mean_and_noise,
+    peak_mib,
+)
+from tests.harness import Daemon, request
 from vllm_supervisor.control.recorder import WINDOW
 
 FLEET = 100
@@ -21,26 +33,36 @@ SCRAPE_INTERVAL = 15  # Prometheus is part of the load
 def measure(setting: Setting) -> Iterator[Figure]:
     # Memory is steady only once the recordings have reached their full length.
     seconds = WINDOW + 120 if setting.real else 60
+    programs = release.programs()
     with ExitStack() as stack:
-        one = stack.enter_context(servers.one_server(setting, "one"))
-        one.wait_for_ranks(2)
-        many = stack.enter_context(servers.fleet(servers.new_folder(setting, "many"), FLEET))
-        many.wait_for(lambda: _has_settled(many))
+        ones = [
+            stack.enter_context(servers.one_server(setting, f"one-{name}", program))
+            for name, program in programs.items()
+        ]
+        for one in ones:
+            one.wait_for_ranks(2)
+        fleets = [
+            stack.enter_context(servers.fleet(servers.new_folder(setting, name), FLEET, program))
+            for name, program in programs.items()
+        ]
+        for fleet in fleets:
+            fleet.wait_for(partial(_has_settled, fleet))
+        time.sleep(SCRAPE_INTERVAL)  # a start asks every prompt once, to learn the right answers
 
-        shares = _shares_of_a_core([one, many], seconds)
-        if one.incidents() or many.incidents():
+        shares = _shares_of_a_core([*ones, *fleets], seconds)
+        if any(daemon.incidents() for daemon in (*ones, *fleets)):
             raise RuntimeError("an idle server was restarted")
-        yield under("Idle with one target: CPU", shares[0], 1, "% of a core")
-        yield under("Idle with one target: peak memory", peak_mib(one.process.pid), 80, " MiB")
-        yield under(f"{FLEET} simulated targets: CPU", shares[1], 15, "% of a core")
-        yield under(
-            f"{FLEET} simulated targets: peak memory", peak_mib(many.process.pid), 200, " MiB"
-        )
-        yield under("`status`, one target", _status_seconds(one), 0.3, " s")
-        yield under(f"`status`, {FLEET} targets", _status_seconds(many), 0.3, " s")
+        for what, daemons, cpu, most_cpu, most_memory in (
+            ("one target", ones, shares[:2], NO_WORSE, NO_WORSE),
+            (f"{FLEET} simulated targets", fleets, shares[2:], 0.5, 1),
+        ):
+            peaks = (peak_mib(daemon.process.pid) for daemon in daemons)
+            yield against_release(f"Idle with {what}: CPU", cpu, "% of a core", most_cpu)
+            yield against_release(f"Idle with {what}: peak memory", peaks, " MiB", most_memory)
+            yield against_release(f"`status` with {what}", _status_seconds(daemons), " s", NO_WORSE)
 
         alone = stack.enter_context(servers.simulated(servers.new_folder(setting, "alone")))
-        yield _verdicts(alone, many)
+        yield from _verdicts(alone, *fleets)
 
 
 def _has_settled(many: Daemon) -> bool:
@@ -50,8 +72,8 @@ def _has_settled(many: Daemon) -> bool:
 
 
 def _shares_of_a_core(daemons: Sequence[Daemon], seconds: int) -> list[float]:
-    def spent() -> list[float]:  # with that of helpers such as py-spy
-        return [sum(psutil.Process(daemon.process.pid).cpu_times()[:4]) for daemon in daemons]
+    def spent() -> list[float]:
+        return [cpu_seconds(daemon.process.pid) for daemon in daemons]
 
     before, began = spent(), time.monotonic()
     for _ in range(seconds // SCRAPE_INTERVAL):
@@ -62,32 +84,36 @@ def _shares_of_a_core(daemons: Sequence[Daemon], seconds: int) -> list[float]:
     return [100 * (now - then) / took for then, now in zip(before, spent(), strict=True)]
 
 
-def _status_seconds(daemon: Daemon) -> float:
-    def once() -> float:
+def _status_seconds(daemons: Sequence[Daemon]) -> list[float]:
+    """They take turns. The fastest run of each counts, as other work can only slow one down."""
+
+    def once(daemon: Daemon) -> float:
         began = time.monotonic()
-        command = [*SUPERVISOR, "status", "--state-dir", daemon.state_dir]
+        command = [*daemon.program, "status", "--state-dir", daemon.state_dir]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return time.monotonic() - began
 
-    return statistics.median(once() for _ in range(11))
+    rounds = [[once(daemon) for daemon in daemons] for _ in range(15)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def _verdicts(alone: Daemon, many: Daemon) -> Figure:
+def _verdicts(alone: Daemon, ours: Daemon, theirs: Daemon) -> Iterator[Figure]:
     """A rank is frozen in each at the same moments, which fall anywhere between two probes."""
-    times: tuple[list[float], list[float]] = [], []
+    times: dict[Daemon, list[float]] = {alone: [], ours: [], theirs: []}
     for number in range(PAIRS):
-        ranks = alone.wait_for_ranks(2)[1], many.wait_for_ranks(2, f"t{number}")[1]
+        ranks = [each.wait_for_ranks(2, None if each is alone else f"t{number}") for each in times]
         time.sleep(2 * number / PAIRS)
-        for rank in ranks:
+        for _, rank in ranks:
             rank.send_signal(signal.SIGSTOP)
         frozen_at = time.time()
-        for daemon, seconds in zip((alone, many), times, strict=True):
+        for daemon, seconds in times.items():
             seconds.append(daemon.wait_for_incident(number + 1)["at"] - frozen_at)
         alone.ask("reset")  # or its back-off would grow
-    later, noise = mean_and_noise([many - one for one, many in zip(*times, strict=True)])
-    return Figure(
-        f"{FLEET} simulated targets: verdict on a frozen rank",
-        f"{statistics.mean(times[1]):.1f} s, {later:+.1f} s ± {noise:.1f} s against one target",
-        "no later, within the noise",
-        later <= noise,
-    )
+    for name, other in (("one target", alone), ("the release", theirs)):
+        later, noise = mean_and_noise(list(map(operator.sub, times[ours], times[other])))
+        yield Figure(
+            f"Verdict on a frozen rank among {FLEET} targets, against {name}",
+            f"{statistics.mean(times[ours]):.1f} s, {later:+.1f} s ± {noise:.1f} s",
+            "no later, within the noise",
+            later <= noise,
+        )

@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.cost.figures import Setting
+from benchmarks.cost.release import Program
 from tests.e2e.real_vllm.server import RealVllm
-from tests.harness import Daemon, free_port, request
+from tests.harness import SUPERVISOR, Daemon, free_port, request
 from tests.integration.simulated import Simulated
 
 
@@ -19,13 +20,17 @@ def new_folder(setting: Setting, name: str) -> Path:
     return folder
 
 
-def one_server(setting: Setting, name: str) -> RealVllm | Simulated:
+def one_server(setting: Setting, name: str, program: Program = SUPERVISOR) -> RealVllm | Simulated:
     folder = new_folder(setting, name)
-    return RealVllm(folder, "-tp", "2") if setting.real else simulated(folder)
+    return (
+        RealVllm(folder, "-tp", "2", program=program)
+        if setting.real
+        else simulated(folder, program)
+    )
 
 
-def simulated(folder: Path) -> Simulated:
-    return Simulated(folder, "-tp", "2", policy=None, patience=300)
+def simulated(folder: Path, program: Program = SUPERVISOR) -> Simulated:
+    return Simulated(folder, "-tp", "2", policy=None, patience=300, program=program)
 
 
 def counted(server: RealVllm | Simulated, name: str) -> float:
@@ -34,7 +39,7 @@ def counted(server: RealVllm | Simulated, name: str) -> float:
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
-def fleet(folder: Path, size: int) -> Daemon:
+def fleet(folder: Path, size: int, program: Program) -> Daemon:
     targets = (f"  t{n}: {{command: {simulator_command(free_port())}}}\n" for n in range(size))
     (config := folder / "config.yaml").write_text(f"version: 1\ntargets:\n{''.join(targets)}")
-    return Daemon(folder, (), options=["--config", config], patience=900)
+    return Daemon(folder, (), options=["--config", config], patience=900, program=program)

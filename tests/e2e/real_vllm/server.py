@@ -80,7 +80,7 @@ class RealVllm(Daemon):
         options=(),
         port=None,
         in_script=False,
-        wrapper=(),
+        **more,
     ):
         self.port, self.model = port or free_port(), model
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -93,7 +93,7 @@ class RealVllm(Daemon):
         env = ENV | encode(*faults) | (env or {})
         self._policy = ("--policy", folder / "policy.yaml") if policy else ()
         super().__init__(
-            folder, command, env=env, policy=policy, options=options, wrapper=wrapper, patience=600
+            folder, command, env=env, policy=policy, options=options, patience=600, **more
         )
 
     def call(self, path, body=None, headers=None, timeout=600):

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.timeline import SHM_WARNING, WORKER, World
@@ -27,9 +26,7 @@ def headline(world):
 
 def exposition(world):
     reading = Reading(world.status, world.target.counters, world.target.policy, world.now)
-    return generate_latest(
-        Metrics(lambda: [reading], lambda: Vitals(0, True, {}, True)).registry
-    ).decode()
+    return Metrics(lambda: [reading], lambda: Vitals(0, True, {}, True)).text().decode()
 
 
 def samples(world):

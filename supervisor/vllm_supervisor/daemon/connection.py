@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.settings import stated_endpoint
@@ -50,6 +50,7 @@ class Connection:
         self._connections, self._has_seen_files = ClientConnections(), False
         self._model: str | None = None  # a digest of its files
         self._endpoint: Endpoint | None = None
+        self._endpoint_of = lru_cache(1)(endpoint_of)  # every scrape needs it
         stated = stated_endpoint(command)
         self._stated = stated and runtime.reach(stated)
         self._connect(self._stated, command)
@@ -63,7 +64,12 @@ class Connection:
         if not self._clients[-1].url:
             return seen.Scraped(seen.Reach.REFUSED, problem=_NO_ADDRESS)
         self._scraper.policy = self._target.policy
-        clients = self._client_ports()  # first, or our own connection would be among them
+        pids = self._api_servers()
+        clients = self._client_ports(pids)  # first, or our own connection would be among them
+        is_idle = clients == () and len(pids) == 1 and self._is_direct and not self._has_requests()
+        # Only a fresh connection shows that a crowded server still accepts clients, and only
+        # fresh ones reach each of several API servers in turn.
+        await self._clients[-1].keep_connection(is_idle)
         scraped = await self._scraper.scrape()
         if not self._has_answered and scraped.reach is seen.Reach.ANSWERED:
             server = self._target.server
@@ -92,16 +98,27 @@ class Connection:
         pids = (m.pid for m in server.live_members() if m.role is Role.FRONTEND and not m.node)
         return [server.host_pids.get(pid, pid) for pid in pids]
 
-    def _client_ports(self) -> tuple[int, ...] | None:
+    @property
+    def _is_direct(self) -> bool:
+        """Whether the server sees our own port, by which we tell our connection from a client's."""
+        is_tcp = self._endpoint is not None and not self._endpoint.unix_socket
+        return is_tcp and not self._url and not self._target.launch.container
+
+    def _has_requests(self) -> bool:
+        server = self._target.server
+        return server is not None and all(engine.requests for engine in server.engines.values())
+
+    def _client_ports(self, pids: Sequence[int]) -> tuple[int, ...] | None:
         server = self._target.server
         if not server or server.up_at is None:
             return None
-        if all(engine.requests for engine in server.engines.values()):
+        if self._has_requests():
             return ()  # the gauges show these clients, and there may be thousands
-        endpoint = endpoint_of(server.command or self._given)
+        endpoint = self._endpoint_of(server.command or self._given)
         if endpoint and server.logged_port:
             endpoint = replace(endpoint, port=server.logged_port)
-        return self._connections.read(self._api_servers(), endpoint) if endpoint else None
+        own_port = self._clients[-1].kept_port
+        return self._connections.read(pids, endpoint, own_port) if endpoint else None
 
     async def _model_digest(self) -> str | None:
         """Look once, as the server keeps the weights that it has loaded whatever the files do."""

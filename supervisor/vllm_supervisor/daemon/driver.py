@@ -28,6 +28,7 @@ from vllm_supervisor.report.events import Log
 from vllm_supervisor.runtimes.base import Runtime, SharedRuntime
 from vllm_supervisor.runtimes.tree import RayWorkers
 from vllm_supervisor.store.store import Store
+from vllm_supervisor.system.waiting import shared_timer
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor
 
@@ -130,6 +131,7 @@ class Driver(BaseDriver):
         self._companions = CompanionReaders(self.feed, self._log)
         self._ray_workers, self._dumps = RayWorkers(), VllmDumps()
         self._http: Connection | None = None
+        self._is_running = False
         self._ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._companions.follow(companions, target.policy.probes)
         self._tools.hooks.warn_of_missing(target)
@@ -141,19 +143,23 @@ class Driver(BaseDriver):
             watching = self._persist(partial(self._shared.watch, self.feed), "watching the server")
             self._tasks.add(asyncio.create_task(watching))
         try:
+            self._is_running = True
             self._tick()
             return await self._ending
         finally:
-            self._next_tick.cancel()
+            self._is_running = False
             self._companions.follow((), self.target.policy.probes)
             for task in (*self._tasks, *self._launching):
                 task.cancel()
             await self._disconnect()
 
-    def _tick(self) -> None:
+    def _tick(self, _: object = None) -> None:
         """On a grid that all targets share, as waking up costs more than a tick."""
+        if not self._is_running:
+            return
         loop, period = asyncio.get_running_loop(), min(0.5, self.target.policy.probes.interval / 2)
-        self._next_tick = loop.call_at((loop.time() // period + 1) * period + _SLACK, self._tick)
+        due_at = (loop.time() // period + 1) * period + _SLACK
+        shared_timer(loop, due_at).add_done_callback(self._tick)
         self.feed(_TICK)
 
     def reconfigure(self, spec: TargetSpec, companions: Sequence[Companion]) -> None:

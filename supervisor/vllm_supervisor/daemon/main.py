@@ -230,10 +230,10 @@ class _Daemon:
         self, public: socket.socket, private: socket.socket | None
     ) -> dict[socket.socket, web.Application]:
         fleet = self.fleet
-        registry = Metrics(fleet.readings, self._vitals).registry
-        apps = {public: application(partial(self._status, fleet.public_statuses), registry)}
+        metrics = Metrics(fleet.readings, self._vitals).text
+        apps = {public: application(partial(self._status, fleet.public_statuses), metrics)}
         if private:
-            apps[private] = application(partial(self._status, fleet.statuses), registry)
+            apps[private] = application(partial(self._status, fleet.statuses), metrics)
             add_controls(apps[private], fleet, self._tools)
         return apps
 

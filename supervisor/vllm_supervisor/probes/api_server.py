@@ -16,18 +16,34 @@ class ClientConnections:
     """Lists the connections that clients hold to one server. Nothing here can block.
 
     The kernel's table of connections is slow to read on a large machine, so it is read only when
-    there is a new socket.
+    there is a new socket. A server without clients is not searched for sockets at all, until it
+    opens or closes a file.
     """
 
     def __init__(self) -> None:
         self._ports: dict[int, int | None] = {}  # by inode: the client's, or None for other sockets
         self._listeners: set[int] = set()
+        self._open: tuple[list[list[str]], int | None] = [], None  # descriptors, and our port
+        self._looks_without_clients = 0  # since those last changed
 
-    def read(self, pids: Sequence[int], endpoint: Endpoint) -> tuple[int, ...] | None:
+    def read(
+        self, pids: Sequence[int], endpoint: Endpoint, own_port: int | None = None
+    ) -> tuple[int, ...] | None:
         """Return a number for each connection, or None if these processes do not show them.
 
         The number is the client's port. On a Unix socket, which has none, it is the inode.
         """
+        if (now_open := ([procfs.descriptors_of(pid) for pid in pids], own_port)) != self._open:
+            self._open, self._looks_without_clients = now_open, 0
+        # One look is not enough: a client may take the number of a file that was open briefly.
+        if self._looks_without_clients >= 2:
+            return ()
+        ports = self._search(pids, endpoint)
+        clients = None if ports is None else tuple(sorted(ports - {own_port or 0}))
+        self._looks_without_clients = self._looks_without_clients + 1 if clients == () else 0
+        return clients
+
+    def _search(self, pids: Sequence[int], endpoint: Endpoint) -> set[int] | None:
         sockets = {inode for pid in pids for inode in procfs.sockets_of(pid)}
         if not sockets or len(sockets) > _MOST_SOCKETS:
             return None
@@ -36,7 +52,7 @@ class ClientConnections:
             self._ports = {inode: clients.get(inode) for inode in sockets}
         if self._listeners.isdisjoint(sockets):
             return None
-        return tuple(sorted(port for inode in sockets if (port := self._ports.get(inode))))
+        return {port for inode in sockets if (port := self._ports.get(inode))}
 
 
 def model_digest(pid: int, model: str, command: Command) -> str | None:

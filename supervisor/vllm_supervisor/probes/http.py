@@ -61,22 +61,44 @@ class Client:
         if api_key and api_key.isprintable():
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._tls = _tls(endpoint, self.url)
-        # A fresh connection each time: reusing one races with the server's keep-alive timeout.
+        # A fresh connection each time, which also shows that the server still accepts clients.
         connector: aiohttp.BaseConnector
         if endpoint and endpoint.unix_socket and not url:
             connector = _UnixConnector(endpoint.unix_socket, self._tls)
         else:
             connector = aiohttp.TCPConnector(force_close=True, limit=0)
-        limits = aiohttp.ClientTimeout(connect=connect_seconds)
-        self._session = aiohttp.ClientSession(
+        self._limits = aiohttp.ClientTimeout(connect=connect_seconds)
+        self._session = self._session_on(connector)
+        self._kept: aiohttp.ClientSession | None = None
+
+    def _session_on(self, connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
             connector=connector,
-            timeout=limits,
+            timeout=self._limits,
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
+    async def keep_connection(self, is_wanted: bool) -> None:
+        """Say whether scrapes share one TCP connection, which halves their cost.
+
+        If the server closes it under a request, aiohttp repeats the request on a new one.
+        """
+        if is_wanted and not self._kept and not self._session.closed:
+            self._kept = self._session_on(_KeepingConnector())
+        elif not is_wanted and (kept := self._kept):
+            self._kept = None
+            await kept.close()
+
+    @property
+    def kept_port(self) -> int | None:
+        """The port at our end of the connection that is kept."""
+        connector = self._kept and self._kept.connector
+        return connector.port if isinstance(connector, _KeepingConnector) else None
+
     async def close(self) -> None:
         await self._session.close()
+        await self.keep_connection(False)
 
     async def stream(
         self,
@@ -84,14 +106,17 @@ class Client:
         take: Callable[[bytes], bool],
         body: object = None,
         headers: dict[str, str] | None = None,
+        *,
+        is_scrape: bool = False,
     ) -> int:
         """GET, or POST if there is a body, and return the status.
 
         `take` gets the response in pieces, until it returns False.
         """
         is_form = isinstance(body, aiohttp.FormData)
+        session = self._kept if self._kept and is_scrape else self._session
         try:
-            async with self._session.request(
+            async with session.request(
                 "GET" if body is None else "POST",
                 self.url + path,
                 data=body if is_form else None,
@@ -135,6 +160,18 @@ def _tls(endpoint: Endpoint | None, url: str) -> ssl.SSLContext | None:
     return context
 
 
+class _KeepingConnector(aiohttp.TCPConnector):
+    """Keeps its connection open, and notes the port at our end."""
+
+    port: int | None = None
+
+    async def connect(self, req: Any, traces: Any, timeout: Any) -> Any:
+        connection = await super().connect(req, traces, timeout)
+        if connection.transport and (address := connection.transport.get_extra_info("sockname")):
+            self.port = address[1]
+        return connection
+
+
 class _UnixConnector(aiohttp.UnixConnector):
     """Adds TLS on a Unix socket, which vLLM offers and aiohttp does not."""
 
@@ -170,10 +207,10 @@ class Scraper:
         began, least = time.monotonic(), self.policy.probes.timeout
         try:
             async with asyncio.timeout(min(max(least, 3 * self._took), _MOST_TIMEOUTS * least)):
-                status = await self._client.stream(self._path, take)
+                status = await self._client.stream(self._path, take, is_scrape=True)
                 if status == HTTPStatus.TEMPORARY_REDIRECT:  # old versions
                     self._path, series = "/metrics/", SeriesFilter(self.policy.metrics)
-                    status = await self._client.stream(self._path, take)
+                    status = await self._client.stream(self._path, take, is_scrape=True)
         except TimeoutError:
             if series.size > _LARGE:
                 slow = "/metrics is too large to read within probes.timeout"

@@ -5,12 +5,13 @@ that output. So no text is copied from the full status. It is written anew, from
 and the policy's own words. A field that is not named here keeps its default.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, generate_latest
 
 from vllm_supervisor.control.phases import Draining, Exited, Running
 from vllm_supervisor.control.target import Target
@@ -146,9 +147,9 @@ def _named(cause: str, policy: Policy) -> str:
     return f"{cause}: {known.summary.rstrip('.')}" if known else cause
 
 
-def application(look: Callable[[], Status], registry: CollectorRegistry) -> web.Application:
+def application(look: Callable[[], Status], metrics_text: Callable[[], bytes]) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(registry), headers={"Content-Type": _EXPOSITION})
+        return web.Response(body=metrics_text(), headers={"Content-Type": _EXPOSITION})
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -163,7 +164,7 @@ def application(look: Callable[[], Status], registry: CollectorRegistry) -> web.
         return web.Response(status=200 if all(t.ready for t in targets) else 503, text=text)
 
     async def status(_: web.Request) -> web.Response:
-        return web.json_response(asdict(look()))
+        return web.json_response(look(), dumps=partial(json.dumps, default=vars))
 
     app = web.Application()
     app.router.add_get("/metrics", metrics)

@@ -6,9 +6,10 @@ engines. Times are ages, so that a rule does not depend on two clocks agreeing.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, product
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -71,6 +72,12 @@ _HISTOGRAMS = {
     "time_to_detect_seconds": "From the first sign of a failure to its verdict.",
     "time_to_recover_seconds": "From an outage's first verdict until the target serves again.",
 }
+_HELP = _GAUGES | _COUNTERS | _HISTOGRAMS
+_KINDS = {
+    name: kind
+    for kind, names in (("gauge", _GAUGES), ("counter", _COUNTERS), ("histogram", _HISTOGRAMS))
+    for name in names
+}
 
 Sample = tuple[str, dict[str, object], float | Durations]  # a metric's name, labels and value
 
@@ -98,43 +105,63 @@ class Vitals:
     state_saved: bool
 
 
-class Metrics(Collector):
+class Metrics:
     def __init__(
         self, readings: Callable[[], Sequence[Reading]], vitals: Callable[[], Vitals]
     ) -> None:
         self._readings, self._vitals = readings, vitals
-        self.registry = CollectorRegistry(auto_describe=False)
-        self.registry.register(self)
-        ProcessCollector(namespace=NAMESPACE, registry=self.registry)
+        self._process = ProcessCollector(namespace=NAMESPACE, registry=None)
+        self._written: dict[str, tuple[int, bytes]] = {}  # by name: a hash of its samples, its text
 
-    def collect(self) -> list[Metric]:
-        kinds = {"gauge": _GAUGES, "counter": _COUNTERS, "histogram": _HISTOGRAMS}
-        metrics = {
-            name: Metric(f"{NAMESPACE}_{name}", text, kind)
-            for kind, texts in kinds.items()
-            for name, text in texts.items()
-        }
+    def text(self) -> bytes:
+        """Return them in Prometheus' format. Writing is slow, and most are as they were before."""
+        families = {name: _Family(name) for name in _KINDS}
         for name, labels, value in _own_samples(self._vitals()):
-            _add(metrics[name], labels, value)
+            families[name].add(None, labels, value)
         for reading in self._readings():
             for name, labels, value in _target_samples(reading):
-                _add(metrics[name], {"target": reading.status.name, **labels}, value)
-        return list(metrics.values())
+                families[name].add(reading.status.name, labels, value)
+        for name, family in families.items():
+            mark = hash(tuple(family.samples))
+            if name not in self._written or self._written[name][0] != mark:
+                self._written[name] = mark, generate_latest(family)
+        texts = (text for _, text in self._written.values())
+        return b"".join([*texts, generate_latest(self._process)])
 
 
-def _add(metric: Metric, labels: Mapping[str, object], value: float | Durations) -> None:
-    texts = {label: str(each) for label, each in labels.items()}
-    if isinstance(value, Durations):
-        bounds = [*map(floatToGoString, value.bounds), "+Inf"]
-        counts = accumulate(value.counts[place] for place in range(len(bounds)))
-        for bound, count in zip(bounds, counts, strict=True):
-            metric.add_sample(f"{metric.name}_bucket", {**texts, "le": bound}, count)
-        metric.add_sample(f"{metric.name}_count", texts, value.counts.total())
-        metric.add_sample(f"{metric.name}_sum", texts, value.seconds)
-    else:
-        metric.add_sample(
-            metric.name + ("_total" if metric.type == "counter" else ""), texts, value
-        )
+class _Family(Collector):
+    """The samples of one metric."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._kind = name, _KINDS[name]
+        # The end of its name, its target, its other labels and its value.
+        self.samples: list[tuple[str, str | None, tuple[tuple[str, object], ...], float]] = []
+
+    def add(self, target: str | None, labels: dict[str, object], value: float | Durations) -> None:
+        pairs = tuple(labels.items())
+        if isinstance(value, Durations):
+            bounds = _bucket_names(value.bounds)
+            counts = accumulate(value.counts[place] for place in range(len(bounds)))
+            for bound, count in zip(bounds, counts, strict=True):
+                self.samples.append(("_bucket", target, (*pairs, ("le", bound)), count))
+            self.samples.append(("_count", target, pairs, value.counts.total()))
+            self.samples.append(("_sum", target, pairs, value.seconds))
+        else:
+            self.samples.append(("_total" if self._kind == "counter" else "", target, pairs, value))
+
+    def collect(self) -> list[Metric]:
+        metric = Metric(f"{NAMESPACE}_{self._name}", _HELP[self._name], self._kind)
+        for end, target, pairs, value in self.samples:
+            labels = {label: str(each) for label, each in pairs}
+            metric.add_sample(
+                metric.name + end, labels | ({"target": target} if target else {}), value
+            )
+        return [metric]
+
+
+@cache
+def _bucket_names(bounds: tuple[float, ...]) -> tuple[str, ...]:
+    return *map(floatToGoString, bounds), "+Inf"
 
 
 def _own_samples(vitals: Vitals) -> Iterator[Sample]:

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGTERM
 
 from vllm_supervisor.model.history import ResourceRecord
-from vllm_supervisor.model.observations import ProcessesSampled
+from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import Pattern
 from vllm_supervisor.probes.host import GpuReader, oom_kills, wait_for_gpu_memory
@@ -34,6 +34,29 @@ async def sample_in_time(
         return ProcessesSampled((), PROC_STUCK)
 
 
+class Snapshot:
+    """The machine's processes at one moment. Targets share one, as it is the same for them all."""
+
+    def __init__(self) -> None:
+        self.pids = procfs.all_pids()
+
+    @cached_property
+    def oom_kills(self) -> int | None:
+        return oom_kills()
+
+
+@lru_cache(1)
+def _shared_snapshot(_moment: float) -> Snapshot:
+    """It may be a little stale, as it only finds new processes."""
+    return Snapshot()
+
+
+@lru_cache(8)
+def _newcomers(before: Snapshot | None, now: Snapshot) -> list[Stat]:
+    pids = now.pids - before.pids if before else now.pids
+    return [stat for pid in pids if (stat := procfs.stat(pid))]
+
+
 class ProcessTree:
     """The processes of one server.
 
@@ -48,18 +71,17 @@ class ProcessTree:
         self.session = session
         self.known = dict(known)
         self.marker, self._reaper = marker, reaper or os.getpid()
-        self._seen: set[int] = set()
+        self._seen: Snapshot | None = None
 
-    def scan(self, *, thorough: bool = False, among: set[int] | None = None) -> list[Stat]:
+    def scan(self, *, thorough: bool = False, among: Snapshot | None = None) -> list[Stat]:
         """Return the live members. Only a thorough scan rereads processes rejected earlier."""
-        pids = among or procfs.all_pids()
-        unseen = pids if thorough else pids - self._seen
-        self._seen = pids
-        stats = [stat for pid in unseen | self.known.keys() if (stat := procfs.stat(pid))]
+        before, self._seen = None if thorough else self._seen, among or Snapshot()
+        stats = [stat for pid in self.known if (stat := procfs.stat(pid))]
+        stats += (stat for stat in _newcomers(before, self._seen) if stat.pid not in self.known)
         members = {s.pid: s for s in stats if self.known.get(s.pid) == s.started}
         others = [stat for stat in stats if stat.pid not in members]
         members |= {stat.pid: stat for stat in others if self._is_our_orphan(stat)}
-        while True:
+        while others:
             # A session's id is not given out again while one process is in it.
             session_is_ours = any(stat.session == self.session for stat in members.values())
             joining = [
@@ -153,11 +175,16 @@ class ShmFiles:
         """Consider existing files too, for a server that was running before we started."""
         self.older, self._settled_at = (), None
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether `claim` has nothing to do."""
+        return self._settled_at is not None and self._settled_at == _stamp()
+
     def claim(self, pids: Iterable[int]) -> None:
         """Find the files that these processes map. That is slow, so each gets only a few tries."""
-        if (stamp := _stamp()) and stamp == self._settled_at:
+        if self.is_settled:
             return
-        listing, older = self._listing(), set(self.older)
+        stamp, listing, older = _stamp(), self._listing(), set(self.older)
         owned = {name: inode for name, inode in self.owned.items() if listing.get(name) == inode}
         new = [name for name, inode in listing.items() if name not in owned and inode not in older]
         self._tries = {name: self._tries.get(name, 0) + 1 for name in new}
@@ -204,6 +231,38 @@ def _mapped_by(pids: Iterable[int]) -> set[int]:
     return {inode for pid in pids for inode in procfs.mapped_inodes(pid, folder)}
 
 
+_REREAD_AFTER_TICKS = 10  # of CPU time, usually 10 ms each
+_REREAD_AFTER_SAMPLES = 10
+
+
+class Commands:
+    """Remembers the command lines of processes at rest.
+
+    Reading one can block, so it needs a thread, which costs more than the rest of a sample.
+    """
+
+    def __init__(self) -> None:
+        self._last: list[tuple[Stat, str]] = []
+        self._uses_left = 0
+
+    def remember(self, stats: Sequence[Stat], samples: Sequence[ProcessSample]) -> None:
+        self._last = [(stat, sample.command) for stat, sample in zip(stats, samples, strict=True)]
+        self._uses_left = _REREAD_AFTER_SAMPLES
+
+    def recall(self, stats: Sequence[Stat]) -> list[str] | None:
+        """Return the command of each process, or None if they have to be read again."""
+        self._uses_left -= 1
+        if self._uses_left < 0 or len(stats) != len(self._last):
+            return None
+        for now, (then, _) in zip(stats, self._last, strict=True):
+            is_same = (now.pid, now.started, now.name) == (then.pid, then.started, then.name)
+            has_worked = now.cpu_ticks - then.cpu_ticks >= _REREAD_AFTER_TICKS
+            # One that is exiting has no memory, and no command any more.
+            if not is_same or has_worked or now.state not in "SR" or not now.resident_pages:
+                return None
+        return [command for _, command in self._last]
+
+
 class Resources:
     def __init__(
         self,
@@ -224,7 +283,7 @@ class Resources:
             policy.processes.shm_files, leftovers.shm_files, leftovers.older_shm_files
         )
         self._trackers: set[int] = set()
-        self._blocking = BlockingCalls()
+        self._blocking, self._commands = BlockingCalls(), Commands()
 
     def expect(self, marker: str) -> None:
         """Save the marker before the launch, so that the server is found even if we die."""
@@ -250,8 +309,11 @@ class Resources:
         return sorted(self.tree.pids(thorough=True))
 
     async def sample(self) -> ProcessesSampled:
-        moment = time.monotonic() // (self._policy.probes.interval / 4)
-        stats = self.tree.scan(among=_recent_pids(moment))
+        machine = _shared_snapshot(time.monotonic() // (self._policy.probes.interval / 4))
+        stats = self.tree.scan(among=machine)
+        if self._shm.is_settled and (commands := self._commands.recall(stats)):
+            samples = tuple(map(procfs.sample, stats, commands))
+            return ProcessesSampled(samples, oom_kills=machine.oom_kills)
 
         def read() -> ProcessesSampled:
             self._shm.claim(stat.pid for stat in stats)
@@ -259,6 +321,7 @@ class Resources:
 
         sampled = await sample_in_time(self._blocking, read, self._policy.probes.timeout)
         if not sampled.problem:
+            self._commands.remember(stats, sampled.processes)
             tracker = self._policy.processes.resource_tracker
             self._trackers = {p.pid for p in sampled.processes if tracker.matches(p.command)}
             self._save()
@@ -321,12 +384,6 @@ class Resources:
         if record != self._remembered:
             self._remembered = record
             self._remember(record)
-
-
-@lru_cache(1)
-def _recent_pids(_moment: float) -> set[int]:
-    """List pids once per moment for all targets. It may be stale, as it only finds new ones."""
-    return procfs.all_pids()
 
 
 def _has_owner(record: ResourceRecord) -> bool:

@@ -31,6 +31,7 @@ class Stat(NamedTuple):
     state: str
     cpu_ticks: int
     resident_pages: int
+    name: bytes  # the first 15 bytes of its program's name, or of its title
 
 
 def all_pids() -> set[int]:
@@ -43,7 +44,13 @@ def boot_id() -> str:
 
 def stat(pid: int) -> Stat | None:
     """Read /proc/PID/stat, which cannot block. Returns None if it has ended, reaped or not."""
-    fields = _read_short(f"{pid}/stat").rpartition(b") ")[2].split()
+    return _stat(pid, _read_short(f"{pid}/stat"))
+
+
+@lru_cache(1024)  # that of a process at rest stays the same
+def _stat(pid: int, text: bytes) -> Stat | None:
+    head, _, rest = text.rpartition(b") ")
+    fields = rest.split()
     # A zombie whose other threads still run holds its memory and its GPU.
     if len(fields) < 22 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
@@ -55,6 +62,7 @@ def stat(pid: int) -> Stat | None:
         state=fields[0].decode(),
         cpu_ticks=sum(map(int, fields[11:15])),
         resident_pages=int(fields[21]),
+        name=head.partition(b"(")[2],
     )
 
 
@@ -64,8 +72,10 @@ def is_alive(pid: int, started: int) -> bool:
     return now is not None and now.started == started
 
 
-def sample(process: Stat) -> ProcessSample:
-    return _sample(process, _read_short(f"{process.pid}/io"), command(process.pid))
+def sample(process: Stat, known_command: str | None = None) -> ProcessSample:
+    """May block, unless the command is given."""
+    words = command(process.pid) if known_command is None else known_command
+    return _sample(process, _read_short(f"{process.pid}/io"), words)
 
 
 @lru_cache(1024)  # so that a recording holds one copy of a process that is at rest
@@ -89,7 +99,7 @@ def _sample(process: Stat, counters: bytes, command: str) -> ProcessSample:
 
 
 def command(pid: int) -> str:
-    """Return the command line, which is empty once the process begins to exit."""
+    """Return the command line, which is empty once the process begins to exit. May block."""
     return _words(_read_short(f"{pid}/cmdline", 512))
 
 
@@ -151,6 +161,14 @@ def connections_to(endpoint: Endpoint, pid: int) -> tuple[set[int], dict[int, in
     rows = _tcp_rows(endpoint.port, str(pid))
     clients = {int(row[9]): int(row[2][-4:], 16) for row in rows if row[3] == _ESTABLISHED}
     return {int(row[9]) for row in rows if row[3] == _LISTEN}, clients
+
+
+def descriptors_of(pid: int) -> list[str]:
+    """Return the numbers of the process's open files, which is faster than seeing what they are."""
+    try:
+        return os.listdir(f"/proc/{pid}/fd")  # noqa: PTH208 - faster
+    except OSError:
+        return []
 
 
 def sockets_of(pid: int) -> set[int]:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import lru_cache
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -31,6 +32,14 @@ async def wait_for_event(wakeup: asyncio.Event, seconds: float) -> None:
         async with asyncio.timeout(seconds):
             await wakeup.wait()
     wakeup.clear()
+
+
+@lru_cache(16)
+def shared_timer(loop: asyncio.AbstractEventLoop, when: float) -> asyncio.Future[None]:
+    """Return a future that is done at that time. Others have it too, so never cancel it."""
+    timer: asyncio.Future[None] = loop.create_future()
+    loop.call_at(when, timer.set_result, None)
+    return timer
 
 
 class BlockingCalls:

@@ -19,7 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_supervisor.cli.common import ask_supervisor
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.store.database import StateDirectory, read_incidents
+from vllm_supervisor.store.database import read_incidents
+from vllm_supervisor.store.directory import StateDirectory
 
 SUPERVISOR = [sys.executable, "-m", "vllm_supervisor"]
 _ports = iter(range(20000, 32000))

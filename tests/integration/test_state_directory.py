@@ -12,7 +12,7 @@ from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Retention
 from vllm_supervisor.runtimes.sidecar.launcher import ORDER, STATUS
 from vllm_supervisor.runtimes.sidecar.volume import StartOrder, Volume
-from vllm_supervisor.store.database import StateDirectory
+from vllm_supervisor.store.directory import StateDirectory
 from vllm_supervisor.store.store import Store
 
 EARLIER = ["state.db", "state.db-journal", "state.db.corrupt-1", "state.db.corrupt-1-journal", "lock", "last-good-policy.yaml"]  # fmt: skip

@@ -15,7 +15,7 @@ from vllm_supervisor import __version__
 from vllm_supervisor.cli import controls, demo, offline, run
 from vllm_supervisor.cli.common import EXIT_USAGE, complain, give_up_output
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.store.database import DISK_TROUBLE
+from vllm_supervisor.store.directory import DISK_TROUBLE
 
 app = typer.Typer(
     help="Keeps vLLM servers answering: finds hangs, names the rank, restarts or falls back.",

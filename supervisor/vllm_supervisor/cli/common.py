@@ -13,7 +13,7 @@ import typer
 
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
-from vllm_supervisor.store.database import StateDirectory
+from vllm_supervisor.store.directory import StateDirectory
 
 EXIT_FOUND_FAILURE = 1
 EXIT_USAGE = 2

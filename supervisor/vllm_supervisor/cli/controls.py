@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -29,17 +28,15 @@ from vllm_supervisor.model.history import (
     Control,
     ControlRecord,
     History,
-    Hold,
 )
-from vllm_supervisor.model.states import State, UsageError
-from vllm_supervisor.model.status import Status, TargetStatus
+from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.status import status_text
-from vllm_supervisor.report.text import printable, timestamp, wants_colour
-from vllm_supervisor.store.database import Document, StateDirectory, read_histories, read_incidents
+from vllm_supervisor.report.text import Record, printable, timestamp, wants_colour
+from vllm_supervisor.store.directory import StateDirectory
 
 _INTERVAL = 1  # seconds
 
-_Fetch = Callable[[], Document]
+_Fetch = Callable[[], Record]
 
 
 def status(
@@ -63,33 +60,14 @@ def status(
         print(status_text(report, colour=wants_colour(sys.stdout)))
 
 
-def _report(directory: StateDirectory, only: str | None) -> Document:
+def _report(directory: StateDirectory, only: str | None) -> Record:
     if (report := ask_supervisor(directory)) is None:
-        histories = read_histories(directory.database).items()
-        gave_up = any(past["gave_up"] for _, past in histories)
-        incidents = read_incidents(directory.database) if gave_up else []
-        advice = {each["target"]: tuple(each["advice"]) for each in incidents}  # the latest
-        targets = tuple(_unsupervised(name, past, advice.get(name, ())) for name, past in histories)
-        report = asdict(Status(targets, time.time(), running=False))
+        from vllm_supervisor.cli.stored_status import stored_status
+
+        report = stored_status(directory)
     if only is not None:
         choose(only, [each["name"] for each in report["targets"]])
     return {**report, "targets": [t for t in report["targets"] if only in (None, t["name"])]}
-
-
-def _unsupervised(name: str, history: Document, advice: tuple[str, ...]) -> TargetStatus:
-    remedies, hold = history["remedies"], history.get("hold")
-    return TargetStatus(
-        name=name,
-        state=State.FAILED if history["gave_up"] else State.STOPPED,
-        reason="; ".join(filter(None, [history["gave_up"], "no supervisor is running"])),
-        restarts=history["restarts"],
-        remedies=tuple(dict.fromkeys(applied["remedy"] for applied in remedies)),
-        last_cause=history["last_cause"],
-        advice=advice if history["gave_up"] else (),
-        hold=Hold(**hold) if hold and hold["until"] > time.time() else None,
-        vllm_version=history["version"],
-        on_probation=tuple(applied["remedy"] for applied in remedies if not applied["proven"]),
-    )
 
 
 def _stream(fetch: _Fetch) -> None:
@@ -192,6 +170,7 @@ def _reset_unsupervised(target: str | None, note: str | None, directory: StateDi
     from vllm_supervisor.daemon.containers import restore
     from vllm_supervisor.policy.loading import load_policy
     from vllm_supervisor.recover.history import reset_history
+    from vllm_supervisor.store.database import read_histories
     from vllm_supervisor.store.ownership import OwnershipFiles
     from vllm_supervisor.store.store import Store
 

@@ -16,7 +16,6 @@ import typer
 
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import wants_colour
-from vllm_supervisor.simulator.faults import Fault, encode
 
 INTRODUCTION = """\
 The server in this demo is simulated: four ranks, no GPU and no vLLM. The supervisor is the real
@@ -76,6 +75,8 @@ def _show_until(last: str, events: Iterator[dict[str, Any]]) -> None:
 
 @contextmanager
 def _daemon(folder: Path, port: int) -> Iterator[Iterator[dict[str, Any]]]:
+    from vllm_supervisor.simulator.faults import Fault, encode
+
     cold_cache = folder / "cold-cache"
     cold_cache.touch()
     faults = encode(

@@ -22,8 +22,7 @@ from vllm_supervisor.cli.common import (
 from vllm_supervisor.model.diagnosis import LogReport, StartReport, Verdict
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
-from vllm_supervisor.store import database
-from vllm_supervisor.store.database import StateDirectory
+from vllm_supervisor.store.directory import StateDirectory
 
 _CHUNK = 2**16
 _PROGRESS_AFTER = 4 * 2**20  # bytes, which take about a second to read
@@ -133,6 +132,7 @@ def incidents(
     """List past failures, oldest first, with what was done about each."""
     from vllm_supervisor.report import incident as report
     from vllm_supervisor.report.incident import completed
+    from vllm_supervisor.store import database
 
     if markdown and as_json:
         raise UsageError("give either --markdown or --json, not both")
@@ -164,6 +164,7 @@ def replay(
     from vllm_supervisor.policy.loading import load_policy
     from vllm_supervisor.report.diagnosis import comparison, replay_text
     from vllm_supervisor.report.incident import completed
+    from vllm_supervisor.store import database
     from vllm_supervisor.store.recordings import decode
 
     rules, path = load_policy(policy), StateDirectory.at(state_dir).database

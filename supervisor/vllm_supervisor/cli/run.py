@@ -12,7 +12,7 @@ import typer
 from vllm_supervisor.cli.common import BUILT_IN_POLICIES, POLICY_HELP, StateDir
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
-from vllm_supervisor.store.database import StateDirectory
+from vllm_supervisor.store.directory import StateDirectory
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:

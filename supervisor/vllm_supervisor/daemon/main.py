@@ -35,7 +35,7 @@ from vllm_supervisor.report.events import Log, capture_library_logs, event_log
 from vllm_supervisor.report.http import application
 from vllm_supervisor.report.metrics import Metrics, Vitals
 from vllm_supervisor.report.text import printable, wants_colour
-from vllm_supervisor.store.database import StateDirectory
+from vllm_supervisor.store.directory import StateDirectory
 from vllm_supervisor.store.ownership import NoOwnership, OwnershipFiles
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children

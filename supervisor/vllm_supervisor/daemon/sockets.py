@@ -11,7 +11,7 @@ from contextlib import suppress
 from vllm_supervisor.model.launch import Membership
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.loading import host_and_port
-from vllm_supervisor.store.database import DISK_TROUBLE, StateDirectory
+from vllm_supervisor.store.directory import DISK_TROUBLE, StateDirectory
 
 DEFAULT_LISTEN = "127.0.0.1:9847"
 

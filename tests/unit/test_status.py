@@ -181,3 +181,20 @@ def test_a_rank_that_two_processes_have_had_is_one_series():
     world.server.add(WORKER + 7, 200, "VLLM::Worker_PP0_TP1")
     assert samples(world.run(4))["rank_state", "1", "ok"] == 1
     assert [rank.pid for rank in world.status.ranks] == [WORKER, WORKER + 7]
+
+
+def test_metrics_that_are_asked_for_again_show_what_has_changed():
+    world = World()
+
+    def readings():
+        return [Reading(world.status, world.target.counters, world.target.policy, world.now)]
+
+    metrics = Metrics(readings, lambda: Vitals(0, True, {}, True))
+    metrics.text()
+    world.target.counters.canary.add(0.3)
+    world.target.counters.shm_warnings += 1
+    again, afresh = (
+        [line for line in each.splitlines() if "_process_" not in line]
+        for each in (metrics.text().decode(), exposition(world))
+    )
+    assert again == afresh

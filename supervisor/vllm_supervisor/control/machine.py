@@ -292,6 +292,11 @@ def _watch(target: Target, phase: Watched, gap: float, now: float) -> Actions:
     instance = phase.instance
     if now < instance.quiet_until:
         return
+    if instance.quiet_until and gap <= target.policy.probes.longest_gap:
+        # Nothing has been seen since the server was found well. The next tick judges the answers.
+        instance.quiet_until = 0
+        yield from probing.send_probes(target, instance, (), now)
+        return
     engines = yield from running.judge_server(target, instance, gap, now)
     hang = instance.judgement.hang
     if isinstance(phase, Draining):

@@ -160,7 +160,14 @@ class Driver(BaseDriver):
         loop, period = asyncio.get_running_loop(), min(0.5, self.target.policy.probes.interval / 2)
         due_at = (loop.time() // period + 1) * period + _SLACK
         shared_timer(loop, due_at).add_done_callback(self._tick)
-        self.feed(_TICK)
+        if not self._may_skip_tick():
+            self.feed(_TICK)
+
+    def _may_skip_tick(self) -> bool:
+        """The core would only record it. Too many skipped would look as if we had been away."""
+        instance, now = self.target.instance, self._tools.clock()
+        is_quiet = instance is not None and now < instance.quiet_until
+        return is_quiet and now - self.ticked_at < self.target.policy.probes.longest_gap / 5
 
     def reconfigure(self, spec: TargetSpec, companions: Sequence[Companion]) -> None:
         self._url = spec.url

@@ -4,6 +4,7 @@ Requests that change things, such as `restart`, are taken on the private socket 
 """
 
 import asyncio
+import gc
 import math
 import os
 import signal
@@ -105,7 +106,7 @@ _EXTENSION = 30  # seconds more that systemd grants a start or a stop, renewed w
 _LONGEST_STATUS = 300
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
-_TICK = 0.25  # seconds
+_TICK = 0.5  # seconds; a change of state does not wait for it
 _LAST_NOTIFICATIONS = 5  # seconds left for notification hooks once we are told to stop
 
 
@@ -177,6 +178,10 @@ def systemd_status(targets: Sequence[TargetStatus]) -> str:
 
 async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Ending:
     """Run the daemon. Raises UsageError, but only before anything is launched."""
+    # What has been imported stays. Without it a full collection is quick, and can come more often,
+    # or the garbage of every refused connection during a start would stay for hours.
+    gc.freeze()
+    gc.set_threshold(gc.get_threshold()[0], 2, 2)
     writers = standard_writers()
     readable, colour = os.isatty(2), wants_colour(sys.stderr)
     log = event_log(writers[1].write_line, readable=readable, colour=colour)

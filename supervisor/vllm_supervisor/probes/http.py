@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,7 +15,8 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from vllm_supervisor.model.launch import Endpoint
-from vllm_supervisor.model.observations import Reach, Scraped
+from vllm_supervisor.model.observations import EngineMetrics, Reach, Replies, Scraped
+from vllm_supervisor.policy.grammar import Metrics
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.vllm.metrics import SeriesFilter, parse_metrics, parse_replies
 
@@ -125,9 +127,9 @@ class Client:
                 ssl=self._tls or True,
                 allow_redirects=False,
             ) as response:
-                async for piece in response.content.iter_chunked(2**16):
-                    if not take(piece):
-                        break
+                content = response.content
+                while not content.at_eof() and take(await content.read(2**16)):
+                    pass
                 return response.status
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise NoResponse(str(error)[:200] or type(error).__name__) from None
@@ -188,12 +190,17 @@ class _UnixConnector(aiohttp.UnixConnector):
         return protocol
 
 
+def _parse(text: str, names: Metrics) -> tuple[dict[int, EngineMetrics], Replies | None]:
+    return parse_metrics(text, names), parse_replies(text, names)
+
+
 class Scraper:
     """Reads /metrics, which also shows whether the API server responds at all."""
 
     def __init__(self, client: Client, policy: Policy) -> None:
         self._client, self.policy = client, policy
         self._path = "/metrics"
+        self._parse = lru_cache(1)(_parse)  # an idle server's numbers stay the same
         self._version_tries = _VERSION_TRIES
         self._took = 0.0  # by the last scrape; a slow API server gets more time for the next
 
@@ -226,10 +233,9 @@ class Scraper:
         if series.size > _LARGEST:  # a part would give sums that are too low
             large = f"/metrics is larger than {_LARGEST // _MIB} MiB, the most that is read"
             return Scraped(Reach.ANSWERED, {}, large, version)
-        text, names = series.text(), self.policy.metrics
-        engines = parse_metrics(text, names)
+        engines, replies = self._parse(series.text(), self.policy.metrics)
         problem = None if engines else "/metrics has no engine series; drop --disable-log-stats"
-        return Scraped(Reach.ANSWERED, engines, problem, version, parse_replies(text, names))
+        return Scraped(Reach.ANSWERED, engines, problem, version, replies)
 
     async def _version(self) -> str | None:
         """Ask for vLLM's version. A failure says nothing about the server's health."""

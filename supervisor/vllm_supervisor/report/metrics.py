@@ -4,10 +4,10 @@ Labels hold only a target's name, ids from its policy, fixed words and the numbe
 engines. Times are ages, so that a rule does not depend on two clocks agreeing.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate, product
+from typing import Any, NamedTuple
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
@@ -79,7 +79,23 @@ _KINDS = {
     for name in names
 }
 
-Sample = tuple[str, dict[str, object], float | Durations]  # a metric's name, labels and value
+
+class _Each(NamedTuple):
+    """One series for each value of a label. Those without a number are 0."""
+
+    label: str
+    keys: tuple[object, ...]
+    numbers: tuple[tuple[object, float], ...]
+
+
+class _Histogram(NamedTuple):
+    bounds: tuple[float, ...]
+    counts: tuple[int, ...]
+    seconds: float
+
+
+Value = float | _Each | _Histogram
+Sample = tuple[str, dict[str, object], Value]  # a metric's name, labels and value
 
 
 @dataclass(frozen=True)
@@ -117,10 +133,10 @@ class Metrics:
         """Return them in Prometheus' format. Writing is slow, and most are as they were before."""
         families = {name: _Family(name) for name in _KINDS}
         for name, labels, value in _own_samples(self._vitals()):
-            families[name].add(None, labels, value)
+            families[name].samples.append((None, tuple(labels.items()), value))
         for reading in self._readings():
             for name, labels, value in _target_samples(reading):
-                families[name].add(reading.status.name, labels, value)
+                families[name].samples.append((reading.status.name, tuple(labels.items()), value))
         for name, family in families.items():
             mark = hash(tuple(family.samples))
             if name not in self._written or self._written[name][0] != mark:
@@ -134,34 +150,36 @@ class _Family(Collector):
 
     def __init__(self, name: str) -> None:
         self._name, self._kind = name, _KINDS[name]
-        # The end of its name, its target, its other labels and its value.
-        self.samples: list[tuple[str, str | None, tuple[tuple[str, object], ...], float]] = []
-
-    def add(self, target: str | None, labels: dict[str, object], value: float | Durations) -> None:
-        pairs = tuple(labels.items())
-        if isinstance(value, Durations):
-            bounds = _bucket_names(value.bounds)
-            counts = accumulate(value.counts[place] for place in range(len(bounds)))
-            for bound, count in zip(bounds, counts, strict=True):
-                self.samples.append(("_bucket", target, (*pairs, ("le", bound)), count))
-            self.samples.append(("_count", target, pairs, value.counts.total()))
-            self.samples.append(("_sum", target, pairs, value.seconds))
-        else:
-            self.samples.append(("_total" if self._kind == "counter" else "", target, pairs, value))
+        self.samples: list[tuple[str | None, tuple[tuple[str, object], ...], Value]] = []
 
     def collect(self) -> list[Metric]:
         metric = Metric(f"{NAMESPACE}_{self._name}", _HELP[self._name], self._kind)
-        for end, target, pairs, value in self.samples:
+        name = metric.name + ("_total" if self._kind == "counter" else "")
+        for target, pairs, value in self.samples:
             labels = {label: str(each) for label, each in pairs}
-            metric.add_sample(
-                metric.name + end, labels | ({"target": target} if target else {}), value
-            )
+            labels |= {"target": target} if target else {}
+            if isinstance(value, _Each):
+                numbers = dict(value.numbers)
+                for key in value.keys:
+                    metric.add_sample(name, {**labels, value.label: str(key)}, numbers.get(key, 0))
+            elif isinstance(value, _Histogram):
+                bounds = [*map(floatToGoString, value.bounds), "+Inf"]
+                for bound, count in zip(bounds, accumulate(value.counts), strict=True):
+                    metric.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
+                metric.add_sample(f"{name}_count", labels, sum(value.counts))
+                metric.add_sample(f"{name}_sum", labels, value.seconds)
+            else:
+                metric.add_sample(name, labels, value)
         return [metric]
 
 
-@cache
-def _bucket_names(bounds: tuple[float, ...]) -> tuple[str, ...]:
-    return *map(floatToGoString, bounds), "+Inf"
+def _each(label: str, keys: Iterable[object], numbers: Mapping[Any, float]) -> _Each:
+    return _Each(label, tuple(keys), tuple(numbers.items()))
+
+
+def _histogram(durations: Durations) -> _Histogram:
+    counts = (durations.counts.get(place, 0) for place in range(len(durations.bounds) + 1))
+    return _Histogram(durations.bounds, tuple(counts), durations.seconds)
 
 
 def _own_samples(vitals: Vitals) -> Iterator[Sample]:
@@ -188,8 +206,7 @@ def _target_samples(reading: Reading) -> Iterator[Sample]:
 
 def _status_samples(reading: Reading) -> Iterator[Sample]:
     status, age = reading.status, reading.age
-    for state in State:
-        yield "state", {"state": state}, state is status.state
+    yield "state", {}, _each("state", State, {status.state: 1})
     yield "state_duration_seconds", {}, age(status.since)
     yield "ready", {}, status.ready
     yield "observing", {}, status.observing
@@ -198,41 +215,35 @@ def _status_samples(reading: Reading) -> Iterator[Sample]:
         {},
         max(status.hold.until - reading.now, 0) if status.hold else 0,
     )
-    for phase in reading.policy.phases:
-        yield "phase", {"phase": phase}, phase == status.phase
+    yield "phase", {}, _each("phase", reading.policy.phases, {status.phase: 1})
     yield "phase_duration_seconds", {}, age(status.phase_since)
     yield "startup_duration_seconds", {}, age(status.starting_since)
     for engine in status.engines:
         yield "last_advance_age_seconds", {"engine": engine.engine}, age(engine.advanced_at)
     for rank in status.ranks:
-        for rank_state in RankState:
-            yield "rank_state", {"rank": rank.rank, "state": rank_state}, rank_state is rank.state
+        yield "rank_state", {"rank": rank.rank}, _each("state", RankState, {rank.state: 1})
         yield "rank_silence_seconds", {"rank": rank.rank}, age(rank.silent_since)
     if outage := status.outage:
         labels: dict[str, object] = {"cause": outage.cause, "verdict": outage.verdict}
         yield "outage_duration_seconds", labels, age(outage.since)
     yield "restart_budget_remaining", {}, status.restarts_left or 0
-    for warning in reading.policy.warnings:
-        yield "warning", {"warning": warning}, any(each.id == warning for each in status.warnings)
-    for remedy in reading.policy.remedies:
-        yield "remedy_active", {"remedy": remedy}, remedy in status.remedies
+    warnings = {each.id: 1 for each in status.warnings}
+    yield "warning", {}, _each("warning", reading.policy.warnings, warnings)
+    remedies = dict.fromkeys(status.remedies, 1)
+    yield "remedy_active", {}, _each("remedy", reading.policy.remedies, remedies)
     for name, probe in status.probes.items():
         if probe.working is not None:
             yield "probe_available", {"probe": name}, probe.working
 
 
 def _counted_samples(counters: Counters, policy: Policy) -> Iterator[Sample]:
-    for cause in policy.causes:
-        yield "incidents", {"cause": cause}, counters.incidents[cause]
-    for reason in RestartReason:
-        yield "restarts", {"reason": reason}, counters.restarts[reason]
+    yield "incidents", {}, _each("cause", policy.causes, counters.incidents)
+    yield "restarts", {}, _each("reason", RestartReason, counters.restarts)
     yield "shm_warnings", {}, counters.shm_warnings
-    for reply in Reply:
-        yield "canaries", {"reply": reply}, counters.canaries[reply]
-    for control in Control:
-        yield "controls", {"control": control}, counters.controls[control]
+    yield "canaries", {}, _each("reply", Reply, counters.canaries)
+    yield "controls", {}, _each("control", Control, counters.controls)
     for hook, result in product(policy.hooks, HookResult):
         yield "hook_runs", {"hook": hook, "result": result}, counters.hook_runs[hook, result]
-    yield "canary_duration_seconds", {}, counters.canary
-    yield "time_to_detect_seconds", {}, counters.to_detect
-    yield "time_to_recover_seconds", {}, counters.to_recover
+    yield "canary_duration_seconds", {}, _histogram(counters.canary)
+    yield "time_to_detect_seconds", {}, _histogram(counters.to_detect)
+    yield "time_to_recover_seconds", {}, _histogram(counters.to_recover)

@@ -8,6 +8,7 @@ import ipaddress
 import os
 import re
 import struct
+import time
 from contextlib import ExitStack, suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -75,7 +76,20 @@ def is_alive(pid: int, started: int) -> bool:
 def sample(process: Stat, known_command: str | None = None) -> ProcessSample:
     """May block, unless the command is given."""
     words = command(process.pid) if known_command is None else known_command
-    return _sample(process, _read_short(f"{process.pid}/io"), words)
+    return _sample(process, _io_counters(process, _run_time(process.pid)), words)
+
+
+def _run_time(pid: int) -> int:
+    """Return the nanoseconds that the process has run, or else a number that keeps changing."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)  # the clock that clock_getcpuclockid(3) gives
+    except OSError:
+        return time.monotonic_ns()
+
+
+@lru_cache(1024)  # a process that has not run has done no I/O
+def _io_counters(process: Stat, _run_time: int) -> bytes:
+    return _read_short(f"{process.pid}/io")
 
 
 @lru_cache(1024)  # so that a recording holds one copy of a process that is at rest

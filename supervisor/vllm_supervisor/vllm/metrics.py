@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import islice
-
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
+from typing import TYPE_CHECKING
 
 from vllm_supervisor.model.observations import EngineMetrics, Replies
 from vllm_supervisor.policy.grammar import Metrics
+
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
 
 MAX_ENGINES = 1024
 _MOST_SERIES = 32 * MAX_ENGINES
@@ -86,7 +87,7 @@ def _cache_sizes(labels: Mapping[str, str]) -> dict[str, float]:
 
 
 @lru_cache(1)  # both parsers read each text
-def _samples(text: str, names: Metrics) -> list[Sample]:
+def _samples(text: str, names: Metrics) -> "list[Sample]":
     lines = islice(_lines_of(names).finditer(f"\n{text}"), _MOST_SERIES)
     return [sample for line in lines if (sample := _sample(line[1]))]
 
@@ -126,7 +127,10 @@ def _lines_of(names: Metrics) -> re.Pattern[str]:
 
 
 @lru_cache(4096)  # the parser is slow, and gauges mostly repeat
-def _sample(line: str) -> Sample | None:
+def _sample(line: str) -> "Sample | None":
+    # Imported here because it brings a web server with it, which `diagnose` has no use for.
+    from prometheus_client.parser import text_string_to_metric_families
+
     try:
         sample = next(iter(text_string_to_metric_families(line))).samples[0]
         return sample if abs(sample.value) < _LARGEST else None

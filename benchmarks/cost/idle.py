@@ -27,6 +27,7 @@ from tests.harness import Daemon, request
 from vllm_supervisor.control.recorder import WINDOW
 
 FLEET = 100
+_AT_ONCE = 10
 SCRAPE_INTERVAL = 15  # Prometheus is part of the load
 
 
@@ -42,11 +43,10 @@ def measure(setting: Setting) -> Iterator[Figure]:
         for one in ones:
             one.wait_for_ranks(2)
         fleets = [
-            stack.enter_context(servers.fleet(servers.new_folder(setting, name), FLEET, program))
+            stack.enter_context(servers.Fleet(servers.new_folder(setting, name), program))
             for name, program in programs.items()
         ]
-        for fleet in fleets:
-            fleet.wait_for(partial(_has_settled, fleet))
+        _fill(fleets)
         time.sleep(SCRAPE_INTERVAL)  # a start asks every prompt once, to learn the right answers
 
         shares = _shares_of_a_core([*ones, *fleets], seconds)
@@ -65,10 +65,18 @@ def measure(setting: Setting) -> Iterator[Figure]:
         yield from _verdicts(alone, *fleets)
 
 
-def _has_settled(many: Daemon) -> bool:
-    """In the crowd of the start py-spy may time out, and is then tried again."""
-    targets = many.targets().values()
-    return sum(t["ready"] and t["probes"]["stacks"]["working"] is True for t in targets) == FLEET
+def _fill(fleets: Sequence[servers.Fleet]) -> None:
+    """A few at a time, as a slow machine that started them all would make them look hung."""
+    for size in range(_AT_ONCE, FLEET + 1, _AT_ONCE):
+        for fleet in fleets:
+            fleet.wait_for(partial(_all_serve, fleet))
+            fleet.grow_to(size)
+    for fleet in fleets:
+        fleet.settle()
+
+
+def _all_serve(fleet: servers.Fleet) -> bool:
+    return sum(target["ready"] for target in fleet.targets().values()) == fleet.size
 
 
 def _shares_of_a_core(daemons: Sequence[Daemon], seconds: int) -> list[float]:

@@ -1,5 +1,6 @@
 """Two-rank servers under the real daemon, on the default policy."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -39,7 +40,31 @@ def counted(server: RealVllm | Simulated, name: str) -> float:
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
-def fleet(folder: Path, size: int, program: Program) -> Daemon:
-    targets = (f"  t{n}: {{command: {simulator_command(free_port())}}}\n" for n in range(size))
-    (config := folder / "config.yaml").write_text(f"version: 1\ntargets:\n{''.join(targets)}")
-    return Daemon(folder, (), options=["--config", config], patience=900, program=program)
+class Fleet(Daemon):
+    """Simulated servers named t0, t1 and so on, under one daemon."""
+
+    def __init__(self, folder: Path, program: Program) -> None:
+        self._config, self.size = folder / "config.yaml", 0
+        self._config.write_text("version: 1\ntargets:\n")
+        self._append(1)
+        options = ["--config", self._config]
+        super().__init__(folder, (), options=options, patience=600, program=program)
+
+    def grow_to(self, size: int) -> None:
+        self._append(size - self.size)
+        self.process.send_signal(signal.SIGHUP)
+
+    def settle(self) -> None:
+        """On a busy machine py-spy may time out, and is then tried again."""
+
+        def settled() -> int:
+            targets = self.targets().values()
+            return sum(t["ready"] and t["probes"]["stacks"]["working"] is True for t in targets)
+
+        self.wait_for(lambda: settled() == self.size)
+
+    def _append(self, count: int) -> None:
+        with self._config.open("a") as file:
+            for number in range(self.size, self.size + count):
+                file.write(f"  t{number}: {{command: {simulator_command(free_port())}}}\n")
+        self.size += count

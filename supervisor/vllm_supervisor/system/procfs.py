@@ -45,26 +45,20 @@ def boot_id() -> str:
 
 def stat(pid: int) -> Stat | None:
     """Read /proc/PID/stat, which cannot block. Returns None if it has ended, reaped or not."""
-    return _stat(pid, _read_short(f"{pid}/stat"))
+    fields = _stat_fields(_read_short(f"{pid}/stat"))
+    return Stat(pid, *fields) if fields else None
 
 
-@lru_cache(1024)  # that of a process at rest stays the same
-def _stat(pid: int, text: bytes) -> Stat | None:
+@lru_cache(1024)  # those of a process at rest stay the same
+def _stat_fields(text: bytes) -> tuple[int, int, int, str, int, int, bytes] | None:
     head, _, rest = text.rpartition(b") ")
     fields = rest.split()
     # A zombie whose other threads still run holds its memory and its GPU.
     if len(fields) < 22 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
-    return Stat(
-        pid,
-        parent=int(fields[1]),
-        session=int(fields[3]),
-        started=int(fields[19]),
-        state=fields[0].decode(),
-        cpu_ticks=sum(map(int, fields[11:15])),
-        resident_pages=int(fields[21]),
-        name=head.partition(b"(")[2],
-    )
+    parent, session, started, resident_pages = (int(fields[place]) for place in (1, 3, 19, 21))
+    state, cpu_ticks = fields[0].decode(), sum(map(int, fields[11:15]))
+    return parent, session, started, state, cpu_ticks, resident_pages, head.partition(b"(")[2]
 
 
 def is_alive(pid: int, started: int) -> bool:
@@ -76,7 +70,7 @@ def is_alive(pid: int, started: int) -> bool:
 def sample(process: Stat, known_command: str | None = None) -> ProcessSample:
     """May block, unless the command is given."""
     words = command(process.pid) if known_command is None else known_command
-    return _sample(process, _io_counters(process, _run_time(process.pid)), words)
+    return _sample(process, _io_counters(process.pid, _run_time(process.pid)), words)
 
 
 def _run_time(pid: int) -> int:
@@ -88,8 +82,8 @@ def _run_time(pid: int) -> int:
 
 
 @lru_cache(1024)  # a process that has not run has done no I/O
-def _io_counters(process: Stat, _run_time: int) -> bytes:
-    return _read_short(f"{process.pid}/io")
+def _io_counters(pid: int, _run_time: int) -> bytes:
+    return _read_short(f"{pid}/io")
 
 
 @lru_cache(1024)  # so that a recording holds one copy of a process that is at rest

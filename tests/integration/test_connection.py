@@ -11,7 +11,7 @@ from tests.harness import free_port
 from tests.integration.test_probes import server  # noqa: F401
 from tests.timeline import command, policy
 from vllm_supervisor.daemon.connection import Connection
-from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample, Reach
+from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample, Reach, Reply
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.system.waiting import wait_until
 
@@ -46,7 +46,7 @@ async def watched():
     await web.TCPSite(runner, "127.0.0.1", port).start()
     launch = command(f"vllm serve m --port {port}")
     members = [SimpleNamespace(pid=os.getpid(), role=Role.FRONTEND, node=0)]
-    engine = SimpleNamespace(requests=0)
+    engine = SimpleNamespace(requests=0, canary_reply=Reply.ANSWERED)
     view = SimpleNamespace(logged_port=None, up_at=0, command=launch, host_pids={})
     view.engines, view.live_members = {0: engine}, lambda: members
     target = SimpleNamespace(policy=policy(), server=view, launch=launch.launch)
@@ -91,10 +91,12 @@ async def test_a_client_is_seen_at_the_next_scrape_and_ends_the_sharing(watched)
     client.close()
 
 
-@pytest.mark.parametrize("reason", ["requests", "two API servers"])
+@pytest.mark.parametrize("reason", ["requests", "a lost canary", "two API servers"])
 async def test_a_fresh_connection_is_used_where_it_shows_more(watched, reason):
     if reason == "requests":
         watched.engine.requests = 1
+    elif reason == "a lost canary":
+        watched.engine.canary_reply = Reply.UNANSWERED
     else:
         watched.members *= 2
     await watched.scrape()

@@ -68,8 +68,9 @@ class Connection:
         clients = self._client_ports(pids)  # first, or our own connection would be among them
         is_idle = clients == () and len(pids) == 1 and self._is_direct and not self._has_requests()
         # Only a fresh connection shows that a crowded server still accepts clients, and only
-        # fresh ones reach each of several API servers in turn.
-        await self._clients[-1].keep_connection(is_idle)
+        # fresh ones reach each of several API servers in turn. And if canaries cannot connect,
+        # scrapes that still work would put the blame on the engine.
+        await self._clients[-1].keep_connection(is_idle and not self._has_lost_a_canary())
         scraped = await self._scraper.scrape()
         if not self._has_answered and scraped.reach is seen.Reach.ANSWERED:
             server = self._target.server
@@ -107,6 +108,10 @@ class Connection:
     def _has_requests(self) -> bool:
         server = self._target.server
         return server is not None and all(engine.requests for engine in server.engines.values())
+
+    def _has_lost_a_canary(self) -> bool:
+        engines = self._target.server.engines.values() if self._target.server else ()
+        return any(engine.canary_reply is seen.Reply.UNANSWERED for engine in engines)
 
     def _client_ports(self, pids: Sequence[int]) -> tuple[int, ...] | None:
         server = self._target.server

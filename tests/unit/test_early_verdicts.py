@@ -178,6 +178,12 @@ def test_an_engine_that_may_wait_for_one_that_we_do_not_sample_is_neither_hurrie
     assert seconds > 100
 
 
+def test_an_early_verdict_waits_for_a_rank_that_is_about_to_be_named():
+    rules = "hangs: {overdue-step: {when: {same_step_for: 4s}}}"
+    world = hang(paced("-tp 2", BATCH.format(64), rules=rules), ranks(COLLECTIVE, KERNEL))
+    assert world.verdict()[0].ranks == (1,)
+
+
 def test_the_deadline_grows_with_the_batch_limit():
     def deadline(tokens):
         return hang(paced("", BATCH.format(tokens)), engines(DEVICE_WAIT)).verdict()[1]

@@ -263,9 +263,10 @@ def _explained_at(server: ServerState, engine: EngineState) -> list[float]:
 
 def _longest_step(server: ServerState, engine: EngineState) -> float | None:
     """Return how long the present step should take, if stacks show an ordinary one in progress."""
-    if not engine.stall.is_in_step:
+    stall = engine.stall
+    if not stall.is_in_step or stall.apart != stall.confirmed_apart:  # the rank gives the cause
         return None
-    samples = [stall.last_position.values() for stall in _stalls_with(server, engine)]
+    samples = [each.last_position.values() for each in _stalls_with(server, engine)]
     if not all(samples) or any(position.is_lengthy for each in samples for position in each):
         return None
     return server.longest_step(engine)

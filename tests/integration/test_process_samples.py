@@ -11,7 +11,7 @@ import pytest
 
 from tests.timeline import policy
 from vllm_supervisor.probes.host import GpuReader
-from vllm_supervisor.runtimes import tree
+from vllm_supervisor.runtimes import shm, tree
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import wait_until
 
@@ -43,7 +43,7 @@ class Server:
 
 @pytest.fixture
 async def at_rest(tmp_path, monkeypatch):
-    monkeypatch.setattr(tree, "SHM", tmp_path)  # other tests' files would cause a full look
+    monkeypatch.setattr(shm, "SHM", tmp_path)  # other tests' files would cause a full look
     with ExitStack() as stack:
 
         async def start():

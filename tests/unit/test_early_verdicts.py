@@ -19,6 +19,7 @@ from tests.timeline import (
     policy,
     stack,
 )
+from vllm_supervisor.model.actions import SendCanary
 from vllm_supervisor.model.incident import Checkpoint
 from vllm_supervisor.offline.replay import replay
 
@@ -229,6 +230,30 @@ def test_steps_of_55_s_of_which_two_pass_before_one_is_reported():
         engine.metrics = replace(engine.metrics, tokens=engine.metrics.tokens + 1)
     assert not world.incidents
     assert world.status.canaries == {"unanswered": 1}  # the first, before any step was seen
+
+
+@pytest.mark.parametrize(
+    ("slow_checks", "checks", "is_early"), [(0, 1, True), (2, 3, True), (9, 3, False)]
+)
+def test_a_first_check_that_compiles_is_timed_again_without_the_cache(
+    slow_checks, checks, is_early
+):
+    def full_checks():
+        return [a for a in world.actions if isinstance(a, SendCanary) and len(a.prompts) > 1]
+
+    def plant(server):
+        def compile_meanwhile():
+            server.step_seconds = 0.9 if len(full_checks()) <= slow_checks else 0.01
+
+        server.say(BATCH.format(1024))
+        server.advance = lambda step=server.advance: (compile_meanwhile(), step())
+
+    world = AnsweringWorld("", on_launch=plant)
+    assert len(world.serving() and full_checks()) == checks
+    assert len({check.cache_salt for check in full_checks()}) == checks
+    assert world.run(35).count(SendCanary) > checks + 1
+    assert [a for a in world.actions if isinstance(a, SendCanary)][-1].cache_salt is None
+    assert (hang(world, engines(KERNEL)).verdict()[1] <= 45) == is_early
 
 
 def test_a_slow_first_request_delays_no_verdict_once_the_server_is_quick():

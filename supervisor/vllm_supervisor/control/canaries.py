@@ -23,7 +23,7 @@ def send_canaries(instance: Instance, answered: str | None, now: float) -> Actio
     waiting = server.traffic.waiting_since(server.scraped_at, timing.keep_alive)
     is_awaited = bool(waiting) or instance.health[0] is not State.SERVING
     # Once weights change, what the prefix cache has of our prompts may be nonsense.
-    salt = None if server.known.weights_changed_at is None else f"vllm-supervisor-{now:.0f}"
+    is_cache_stale = server.known.weights_changed_at is not None
     for place, (index, engine) in enumerate(sorted(server.engines.items())):
         is_free = now >= instance.probes_due_by.get(index, now)
         if not is_free or not _is_due(server, engine, is_awaited, now):
@@ -43,6 +43,8 @@ def send_canaries(instance: Instance, answered: str | None, now: float) -> Actio
         prompts = () if is_plain else server.known.prompts_for(engine.answers, server.policy)
         if prompts:
             engine.answers.asked_at = engine.answers.asked_at or now
+        is_timed = engine.step_times.is_retiming  # so all its tokens must be computed
+        salt = f"vllm-supervisor-{now:.1f}" if is_cache_stale or is_timed else None
         yield SendCanary(index, pin, timeout, answered, prompts, salt)
 
 

@@ -13,6 +13,8 @@ from vllm_supervisor.policy.schema import Steps
 
 BATCH_LIMIT = "--max-num-batched-tokens"
 _ENCODER_LIMIT = "--max-num-encoder-input-tokens"
+_SHORT_ENOUGH = 5  # seconds; a shorter estimate would hasten no verdict
+_RETIMINGS = 2
 _QUICK_CANARY = 5  # seconds
 _QUICK_STEPS = 4  # between two scrapes; fewer may have been slow ones that were reported together
 
@@ -23,6 +25,8 @@ class StepTimes:
 
     token_seconds: float = math.inf  # the least that a canary has taken for each of its tokens
     slow_step: float = 0  # the longest unexplained wait since the engine last was quick
+    retimings: int = 0  # checks of answers that were repeated for their time alone
+    is_retiming: bool = False  # the next check is such a one
 
     def note_wait(self, seconds: float) -> None:
         self.slow_step = max(self.slow_step, seconds)
@@ -32,10 +36,17 @@ class StepTimes:
             self.slow_step = 0
 
     def note_answer(self, seconds: float, tokens: int | None) -> None:
+        self.is_retiming = False
         if tokens:
             self.token_seconds = min(self.token_seconds, seconds / tokens)
         if seconds < _QUICK_CANARY:
             self.slow_step = 0
+
+    def retime(self, longest: float | None) -> None:
+        """Decide whether to time another check. vLLM often compiles during the first ones."""
+        is_long = longest is not None and longest > _SHORT_ENOUGH
+        self.is_retiming = is_long and not self.slow_step and self.retimings < _RETIMINGS
+        self.retimings += self.is_retiming
 
     def longest(
         self, metrics: EngineMetrics, settings: Mapping[str, float], rule: Steps

@@ -1,4 +1,4 @@
-"""Track the processes and shared-memory files of one launch, and free them when it ends.
+"""Track the processes of one launch, and free all that it holds when it ends.
 
 Only processes that provably belong to the server are ever signalled.
 """
@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGTERM
 
 from vllm_supervisor.model.history import ResourceRecord
 from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.policy.values import Pattern
 from vllm_supervisor.probes.host import GpuReader, oom_kills, wait_for_gpu_memory
+from vllm_supervisor.runtimes.shm import ShmFiles
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.procfs import Stat
 from vllm_supervisor.system.waiting import BlockingCalls, wait_until
@@ -149,86 +148,7 @@ class RayWorkers:
         return ProcessesSampled(tuple(map(procfs.sample, self._tree.scan(thorough=bool(new)))))
 
 
-SHM = Path("/dev/shm")
 _TRACKER_GRACE = 5  # seconds
-
-Stamp = tuple[int, int] | None
-
-
-class ShmFiles:
-    """The /dev/shm files that a server would leave behind if its resource tracker were killed.
-
-    A file is ours if it is new since the launch, has a known name, and our server mapped it.
-    """
-
-    def __init__(
-        self, names: Pattern, owned: Mapping[str, int], older: tuple[int, ...] | None = None
-    ) -> None:
-        """`older` are the inodes that predate the launch; by default, all."""
-        self._names = names
-        self.owned = dict(owned)
-        self.older = tuple(self._listing().values()) if older is None else older
-        self._tries: dict[str, int] = {}  # name -> how often it was not found mapped
-        self._settled_at: Stamp = None
-
-    def count_older_files(self) -> None:
-        """Consider existing files too, for a server that was running before we started."""
-        self.older, self._settled_at = (), None
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether `claim` has nothing to do."""
-        return self._settled_at is not None and self._settled_at == _stamp()
-
-    def claim(self, pids: Iterable[int]) -> None:
-        """Find the files that these processes map. That is slow, so each gets only a few tries."""
-        if self.is_settled:
-            return
-        stamp, listing, older = _stamp(), self._listing(), set(self.older)
-        owned = {name: inode for name, inode in self.owned.items() if listing.get(name) == inode}
-        new = [name for name, inode in listing.items() if name not in owned and inode not in older]
-        self._tries = {name: self._tries.get(name, 0) + 1 for name in new}
-        if any(tries <= 3 for tries in self._tries.values()):
-            mapped = _mapped_by(pids)
-            owned |= {name: listing[name] for name in new if listing[name] in mapped}
-        else:
-            self._settled_at = stamp
-        self.owned = owned
-
-    def remove(self) -> None:
-        """Delete our files once the server has ended, except those that another process uses."""
-        left = self.owned.items() & self._listing().items()
-        in_use = _mapped_by(procfs.all_pids()) if left else set()
-        for name, inode in left:
-            if inode not in in_use:
-                with suppress(OSError):
-                    (SHM / name).unlink()
-        self.owned = {}
-
-    def _listing(self) -> dict[str, int]:
-        with suppress(OSError), os.scandir(SHM) as entries:
-            inodes = {entry.name: entry.inode() for entry in entries}
-            return {name: inodes[name] for name in _known(self._names, tuple(inodes))}
-        return {}
-
-
-# All targets list the same files. A cache by name would keep files that are long gone.
-@lru_cache(8)
-def _known(names: Pattern, files: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(filter(names.matches, files))
-
-
-def _stamp() -> Stamp:
-    """Return a value that changes with the listing, as tmpfs's size does even if mtime lags."""
-    with suppress(OSError):
-        folder = SHM.stat()
-        return folder.st_mtime_ns, folder.st_size
-    return None
-
-
-def _mapped_by(pids: Iterable[int]) -> set[int]:
-    folder = SHM.resolve()
-    return {inode for pid in pids for inode in procfs.mapped_inodes(pid, folder)}
 
 
 _REREAD_AFTER_TICKS = 10  # of CPU time, usually 10 ms each

@@ -21,7 +21,8 @@ from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample
 from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.runtimes.process import address_in_use
-from vllm_supervisor.runtimes.tree import SHM, ProcessTree, RayWorkers, ShmFiles
+from vllm_supervisor.runtimes.shm import SHM, ShmFiles
+from vllm_supervisor.runtimes.tree import ProcessTree, RayWorkers
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import wait_until
 

@@ -290,3 +290,12 @@ def test_the_reference_explains_every_key_and_its_examples_load(load):
 
 def test_the_causes_page_is_current():
     assert (DOCS / "causes.md").read_text() == page(), "run `make docs`"
+
+
+def test_reading_an_unchanged_policy_again_makes_no_second_copy(tmp_path):
+    path = tmp_path / "policy.yaml"
+    path.write_text("{version: 1, probes: {interval: 3s}}")
+    first = load_policy(str(path))
+    assert load_policy(str(path)) is first
+    path.write_text("{version: 1, probes: {interval: 4s}}")
+    assert load_policy(str(path)).probes.interval == 4

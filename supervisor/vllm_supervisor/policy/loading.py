@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
 
 from pydantic import AfterValidator, ValidationError, model_validator
 
@@ -152,6 +153,8 @@ MAX_FILES = 32
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries policies/ inside the package; in a checkout it is at the top.
 BUILT_IN = (_PACKAGE if (_PACKAGE / "policies").is_dir() else _PACKAGE.parents[1]) / "policies"
+# A running server holds on to its policy, which takes megabytes. So equal ones are one object.
+_IN_USE: WeakValueDictionary[str, Policy] = WeakValueDictionary()
 
 
 def load_policy(name_or_path: str = "default", folder: Path = Path()) -> Policy:
@@ -180,7 +183,7 @@ def read_policy(path: Path, files: set[Path]) -> tuple[Policy, dict[str, object]
         note(size_mistakes(policy, merged))
     if mistakes:
         raise PolicyError(*mistakes)
-    return policy, merged.data
+    return _IN_USE.setdefault(repr(merged.data), policy), merged.data
 
 
 def _locate(name: str, folder: Path) -> Path:

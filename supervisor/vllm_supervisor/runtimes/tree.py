@@ -229,7 +229,7 @@ class Resources:
         return sorted(self.tree.pids(thorough=True))
 
     async def sample(self) -> ProcessesSampled:
-        machine = _shared_snapshot(time.monotonic() // (self._policy.probes.interval / 4))
+        machine = _shared_snapshot(time.monotonic() // (self._policy.probes.interval / 2))
         stats = self.tree.scan(among=machine)
         if self._shm.is_settled and (commands := self._commands.recall(stats)):
             samples = tuple(map(procfs.sample, stats, commands))

@@ -4,6 +4,7 @@ docs/config.md explains each key of the latter.
 """
 
 import os
+import pickle
 from collections.abc import Iterator
 from contextlib import suppress
 from difflib import get_close_matches
@@ -154,7 +155,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries policies/ inside the package; in a checkout it is at the top.
 BUILT_IN = (_PACKAGE if (_PACKAGE / "policies").is_dir() else _PACKAGE.parents[1]) / "policies"
 # A running server holds on to its policy, which takes megabytes. So equal ones are one object.
-_IN_USE: WeakValueDictionary[str, Policy] = WeakValueDictionary()
+_IN_USE: WeakValueDictionary[bytes, Policy] = WeakValueDictionary()
 
 
 def load_policy(name_or_path: str = "default", folder: Path = Path()) -> Policy:
@@ -183,7 +184,7 @@ def read_policy(path: Path, files: set[Path]) -> tuple[Policy, dict[str, object]
         note(size_mistakes(policy, merged))
     if mistakes:
         raise PolicyError(*mistakes)
-    return _IN_USE.setdefault(repr(merged.data), policy), merged.data
+    return _IN_USE.setdefault(pickle.dumps(merged.data), policy), merged.data
 
 
 def _locate(name: str, folder: Path) -> Path:

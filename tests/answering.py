@@ -5,6 +5,7 @@ from random import Random
 
 from tests.timeline import Server, World
 from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.actions import Scrape
 from vllm_supervisor.model.history import Answer
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.simulator import model
@@ -76,6 +77,15 @@ class AnsweringServer(Server):
         self.replies = replace(
             old, succeeded=old.succeeded + (status == 200), failed=old.failed + (status >= 500)
         )
+
+    def answer(self, action, age):
+        if action == Scrape(is_optional=True) and self.connections == () and not self.has_clients:
+            return seen.ScrapeSkipped()
+        return super().answer(action, age)
+
+    @property
+    def has_clients(self):
+        return any(engine.requests for engine in self.engines.values()) or self.stuck
 
     def _scraped(self, age):
         scraped = super()._scraped(age)

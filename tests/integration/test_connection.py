@@ -11,7 +11,13 @@ from tests.harness import free_port
 from tests.integration.test_probes import server  # noqa: F401
 from tests.timeline import command, policy
 from vllm_supervisor.daemon.connection import Connection
-from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample, Reach, Reply
+from vllm_supervisor.model.observations import (
+    ProcessesSampled,
+    ProcessSample,
+    Reach,
+    Reply,
+    ScrapeSkipped,
+)
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.system.waiting import wait_until
 
@@ -73,6 +79,15 @@ async def watched():
 async def test_an_idle_server_is_scraped_on_one_connection_which_is_no_client(watched):
     assert [(await watched.scrape()).connections for _ in range(4)] == [()] * 4
     assert len(set(watched.scrapes)) == 1
+
+
+async def test_an_optional_scrape_is_left_out_until_a_client_connects(watched):
+    assert await watched.scrape(is_optional=True) == ScrapeSkipped()
+    assert len(watched.scrapes) == 1
+    _, client = await asyncio.open_connection("127.0.0.1", watched.port)
+    await watched.holds(2)
+    assert len((await watched.scrape(is_optional=True)).connections) == 1
+    client.close()
 
 
 async def test_a_kept_connection_that_the_server_closes_is_no_failure(watched):

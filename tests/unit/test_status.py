@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.answering import AnsweringWorld
 from tests.timeline import SHM_WARNING, WORKER, World
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.status import Status
@@ -198,3 +199,20 @@ def test_metrics_that_are_asked_for_again_show_what_has_changed():
         for each in (metrics.text().decode(), exposition(world))
     )
     assert again == afresh
+
+
+@pytest.mark.parametrize("offset", [0, 1, 2, 3])
+def test_an_idle_server_is_scraped_every_other_round_and_a_freeze_is_found_as_soon(offset):
+    def scrapes_and_verdict(connections):
+        world = AnsweringWorld().serving()
+        world.server.connections = connections
+        world.run(20 + offset).server.freeze(WORKER)
+        scrapes = sum(
+            type(each.event).__name__ == "Scraped" and each.at > world.now - 12
+            for each in world.observations
+        )
+        return scrapes, world.verdict()[1]
+
+    (few, soon), (many, usual) = scrapes_and_verdict(()), scrapes_and_verdict(None)
+    assert (few, many) == (3, 6)
+    assert soon <= usual

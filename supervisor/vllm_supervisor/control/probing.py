@@ -7,7 +7,7 @@ from dataclasses import replace
 from vllm_supervisor.control.canaries import send_canaries
 from vllm_supervisor.control.phases import Draining, Instance
 from vllm_supervisor.control.target import Actions, Target
-from vllm_supervisor.detect.engine import EngineState
+from vllm_supervisor.detect.engine import COUNTER_LAG, EngineState
 from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.first_error import fatal_error
 from vllm_supervisor.detect.rules import Facts
@@ -29,6 +29,7 @@ _ANSWERS: dict[type, type] = {
     seen.StacksSampled: do.SampleStacks,
     seen.GpusSampled: do.SampleGpus,
     seen.Scraped: do.Scrape,
+    seen.ScrapeSkipped: do.Scrape,
     seen.PauseChecked: do.CheckPaused,
 }
 
@@ -114,7 +115,7 @@ def send_probes(
     ray_workers = () if target.launch.container else server.outside_workers()
     wanted: list[do.ProbeAction] = [do.SampleProcesses(ray_workers), do.SampleGpus()]
     if server.has_http:
-        wanted.append(do.Scrape())
+        wanted.append(do.Scrape(is_optional=_is_known_to_idle(instance, now)))
     if server.paused:
         wanted.append(do.CheckPaused())
     stacks_tried_at = instance.probes_sent_at.get(do.SampleStacks, 0)
@@ -131,6 +132,21 @@ def send_probes(
     takes_requests = server.up_at is not None and not server.paused
     if takes_requests and target.sends_canaries and not isinstance(target.phase, Draining):
         yield from send_canaries(instance, target.history.canary, now)
+
+
+def _is_known_to_idle(instance: Instance, now: float) -> bool:
+    """Whether the last round's scrape showed no work, and nothing has happened since."""
+    server = instance.server
+
+    def idles(engine: EngineState) -> bool:
+        is_counted = max(engine.advanced_at, engine.canary_returned_at or 0) + COUNTER_LAG
+        is_asked = engine.asked_at is not None or engine.canary_sent_at is not None
+        has_work = engine.requests != 0 or is_asked
+        return is_counted < server.scraped_at and not has_work and not engine.errors
+
+    is_recent = now - server.scraped_at < 1.5 * server.policy.probes.interval
+    is_well = instance.health[0] is State.SERVING and not server.stopped_since and not server.gone
+    return is_recent and is_well and all(map(idles, server.engines.values()))
 
 
 def next_probe_at(instance: Instance, now: float) -> float:

@@ -60,12 +60,14 @@ class Connection:
         for client in self._clients:
             await client.close()
 
-    async def scrape(self) -> seen.Scraped:
+    async def scrape(self, *, is_optional: bool = False) -> seen.Scraped | seen.ScrapeSkipped:
         if not self._clients[-1].url:
             return seen.Scraped(seen.Reach.REFUSED, problem=_NO_ADDRESS)
         self._scraper.policy = self._target.policy
         pids = self._api_servers()
         clients = self._client_ports(pids)  # first, or our own connection would be among them
+        if is_optional and clients == ():
+            return seen.ScrapeSkipped()
         is_idle = clients == () and len(pids) == 1 and self._is_direct and not self._has_requests()
         # Only a fresh connection shows that a crowded server still accepts clients, and only
         # fresh ones reach each of several API servers in turn. And if canaries cannot connect,

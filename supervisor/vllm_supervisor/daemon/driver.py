@@ -247,8 +247,8 @@ class Driver(BaseDriver):
                 return self._sample_stacks(pids, timeout)
             case do.SampleGpus():
                 return self._tools.gpus.sample(timeout)
-            case do.Scrape():
-                return self._http.scrape()
+            case do.Scrape(is_optional):
+                return self._http.scrape(is_optional=is_optional)
             case do.CheckPaused():
                 return self._http.check_paused()
             case do.SendCanary():

@@ -63,7 +63,9 @@ class SampleGpus:
 
 @dataclass(frozen=True)
 class Scrape:
-    """Answered by Scraped."""
+    """Answered by Scraped, or by ScrapeSkipped if it is optional and no client is connected."""
+
+    is_optional: bool = False
 
 
 @dataclass(frozen=True)

@@ -294,6 +294,11 @@ class Scraped:
     connections: tuple[int, ...] | None = None  # by the clients' ports; None if out of sight
 
 
+@dataclass(frozen=True)
+class ScrapeSkipped:
+    """No client is connected, so an optional scrape was left out."""
+
+
 OVERLOADED = (429, 503)  # the statuses with which a server says that its queue is full
 
 
@@ -394,6 +399,7 @@ Finding = (
     | ProcessesSampled
     | StacksSampled
     | Scraped
+    | ScrapeSkipped
     | CanaryReturned
     | PauseChecked
     | GpusSampled

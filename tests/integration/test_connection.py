@@ -106,12 +106,12 @@ async def test_a_client_is_seen_at_the_next_scrape_and_ends_the_sharing(watched)
     client.close()
 
 
-@pytest.mark.parametrize("reason", ["requests", "a lost canary", "two API servers"])
+@pytest.mark.parametrize("reason", ["requests", Reply.UNANSWERED, Reply.FAILED, "two API servers"])
 async def test_a_fresh_connection_is_used_where_it_shows_more(watched, reason):
     if reason == "requests":
         watched.engine.requests = 1
-    elif reason == "a lost canary":
-        watched.engine.canary_reply = Reply.UNANSWERED
+    elif isinstance(reason, Reply):
+        watched.engine.canary_reply = reason
     else:
         watched.members *= 2
     await watched.scrape()

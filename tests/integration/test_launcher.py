@@ -20,6 +20,7 @@ from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.probes.host import GpuReader
 from vllm_supervisor.runtimes.sidecar import launcher
+from vllm_supervisor.runtimes.sidecar.launcher import python_path_with
 from vllm_supervisor.runtimes.sidecar.runtime import SidecarRuntime
 from vllm_supervisor.runtimes.sidecar.volume import Volume
 from vllm_supervisor.runtimes.tree import Resources
@@ -87,7 +88,7 @@ def test_it_needs_only_the_standard_library_of_an_old_python():
     tree = ast.parse(Path(launcher.__file__).read_text(), feature_version=(3, 8))
     modules = {n.module for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)}
     modules |= {n.names[0].name for n in ast.walk(tree) if isinstance(n, ast.Import)}
-    assert modules <= sys.stdlib_module_names
+    assert {name.partition(".")[0] for name in modules} <= sys.stdlib_module_names
 
 
 async def test_it_applies_an_order_passes_output_on_and_outlives_the_server(tmp_path):
@@ -112,6 +113,24 @@ async def test_the_plugin_goes_last_on_the_python_path_and_is_no_part_of_the_lau
         assert pod.lines == ["/alone", f"/theirs:{pod.volume.plugin}"]
         await pod.new_sidecar()
         assert (await pod.heard(seen.Discovered)).running.env == env
+
+
+@pytest.mark.parametrize("line", ["PYTHONPATH=$PYTHONPATH:/x", "PYTHONPATH=${PYTHONPATH:-/x}", ""])
+def test_an_unset_python_path_stays_so_for_a_script_that_reads_it(tmp_path, line):
+    script = tmp_path / "start.sh"
+    script.write_text(f"#!/bin/sh\n{line}\nexec vllm serve m\n")
+    script.chmod(0o755)
+    for argv in (
+        ["start.sh"],
+        ["sh", str(script)],
+        ["sh", "-c", f"{script} -v"],
+        ["sh", "-c", line],
+    ):
+        added = python_path_with(tmp_path, argv, {"PATH": str(tmp_path)})
+        assert added == ({} if line else {"PYTHONPATH": str(tmp_path)})
+        assert python_path_with(tmp_path, argv, {"PYTHONPATH": "/a"}) == {
+            "PYTHONPATH": f"/a:{tmp_path}"
+        }
 
 
 async def test_a_flood_passes_whole_while_the_files_stay_bounded(tmp_path):

@@ -256,6 +256,12 @@ def test_a_first_check_that_compiles_is_timed_again_without_the_cache(
     assert (hang(world, engines(KERNEL)).verdict()[1] <= 45) == is_early
 
 
+def test_a_first_check_that_is_too_slow_to_repeat_is_timed_again_once_the_server_is_quick():
+    world = paced(step_seconds=3)
+    world.server.step_seconds = 0.01
+    assert hang(world.run(40), engines(KERNEL)).verdict()[1] <= 45
+
+
 def test_a_slow_first_request_delays_no_verdict_once_the_server_is_quick():
     def plant(server):
         server.say(BATCH.format(2048))

@@ -113,7 +113,7 @@ class Connection:
 
     def _has_lost_a_canary(self) -> bool:
         engines = self._target.server.engines.values() if self._target.server else ()
-        return any(engine.canary_reply is seen.Reply.UNANSWERED for engine in engines)
+        return any(e.canary_reply in (seen.Reply.UNANSWERED, seen.Reply.FAILED) for e in engines)
 
     def _client_ports(self, pids: Sequence[int]) -> tuple[int, ...] | None:
         server = self._target.server

@@ -320,7 +320,7 @@ def _note_canary(server: ServerState, at: float, canary: seen.CanaryReturned) ->
     # engines, only the metrics prove which one answered.
     sure = len(server.engines) == 1 or not engine.metrics_fresh
     engine.canary_returned(at, canary, surely_this_engine=sure)
-    if len(canary.answers) > 1 and not engine.answers.is_undecided:
+    if canary.answers and not engine.answers.is_undecided:
         engine.step_times.retime(server.longest_step(engine))
         engine.answers.wants_all |= engine.step_times.is_retiming
     if canary.reply is Reply.HELD:

@@ -123,7 +123,7 @@ class ProcessRuntime(Runtime):
         await self._settle()
         env = {**DEFAULT_ENV, **launch.env, MARKER: token}
         if place(plugin := folder_for_commands(), env):
-            env["PYTHONPATH"] = python_path_with(plugin, env.get("PYTHONPATH"))
+            env |= python_path_with(plugin, launch.argv, env)
         await self._children.wait_for_turn()
         try:
             child = self._children.spawn(launch.argv, env)

@@ -24,10 +24,11 @@ def folder_for_commands() -> Path:
     """Return the folder that all supervisors with our user and our pids share.
 
     It is not in the state directory, as each import of the server would then wait for that disk.
+    Its name tells the machine too, since several may share their temporary files.
     """
     pids = Path("/proc/self/ns/pid").stat().st_ino
     temporary = Path(os.environ.get("TMPDIR") or "/tmp").absolute()
-    return temporary / f"vllm-supervisor-{os.geteuid()}-{pids}"
+    return temporary / f"vllm-supervisor-{os.geteuid()}-{pids}-{procfs.boot_id()[:8]}"
 
 
 def place(folder: Path, env: Mapping[str, str]) -> bool:

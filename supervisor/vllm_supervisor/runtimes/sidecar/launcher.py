@@ -18,11 +18,14 @@ import ctypes
 import fcntl
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -51,9 +54,25 @@ def write_atomically(path: Path, content: bytes, mode: int) -> None:
     draft.replace(path)
 
 
-def python_path_with(folder: Path, given: str | None) -> str:
-    """Add the folder last. An empty entry would stand for the working directory."""
-    return f"{given}{os.pathsep}{folder}" if given else str(folder)
+def python_path_with(folder: Path, argv: Sequence[str], env: Mapping[str, Any]) -> dict[str, str]:
+    """Return the variable that has the folder last, or nothing if that could break the command.
+
+    A script may rely on an unset PYTHONPATH: for its default, or for the working directory, which
+    an empty entry stands for.
+    """
+    if given := env.get("PYTHONPATH"):
+        return {"PYTHONPATH": f"{given}{os.pathsep}{folder}"}
+    # Only what may be a script is opened, as the model's folder may be on a disk that hangs.
+    scripts = [word for word in " ".join(argv).split() if word.endswith(".sh")]
+    scripts += argv[1:2] if argv[0].endswith("sh") else ()
+    texts = [os.fsencode(word) for word in argv]
+    for name in (shutil.which(argv[0], path=env.get("PATH")) or "", *scripts):
+        with suppress(OSError, ValueError):
+            if Path(name).is_file():
+                with Path(name).open("rb") as file:
+                    texts.append(file.read(_CHUNK))
+    is_read = any(re.search(rb"\$\{?PYTHONPATH\b", text) for text in texts)
+    return {} if is_read else {"PYTHONPATH": str(folder)}
 
 
 class Stream:
@@ -201,7 +220,7 @@ class Launcher:
         argv = order["argv"] or self._status["argv"]
         env = {**order["defaults"], **self._status["env"], **order["env"]}
         if order.get("plugin"):
-            env["PYTHONPATH"] = python_path_with(self._folder / PLUGIN, env.get("PYTHONPATH"))
+            env.update(python_path_with(self._folder / PLUGIN, argv, env))
         try:
             self._server = server = subprocess.Popen(
                 argv,

@@ -68,7 +68,7 @@ def test_slow_steps_are_a_warning_and_no_kill(tmp_path, report):
 
 @pytest.mark.variant
 def test_a_crawl_is_a_hang_though_clients_keep_coming(tmp_path, report):
-    with slowed_under_traffic(tmp_path, seconds=40) as (server, struck_at):
+    with slowed_under_traffic(tmp_path, seconds=25) as (server, struck_at):  # no step is overdue
         with steady_traffic(server, clients=4):  # each takes a block of the cache
             incident = server.wait_for_incident(1)
         report("the verdict", incident["at"] - struck_at)

@@ -47,10 +47,10 @@ def test_wrong_output_is_found_and_a_restart_cures_it(tmp_path, report, model, f
 
 
 @contextmanager
-def slowed_under_traffic(folder, seconds):
+def slowed_under_traffic(folder, seconds, policy=None):
     """A server that has had its usual pace, and the time from which each step takes longer."""
     fault = Fault("slow", "step", 0, seconds=seconds, token=str(folder / "slow"))
-    with RealVllm(folder, faults=[fault]) as server, steady_traffic(server):
+    with RealVllm(folder, faults=[fault], policy=policy) as server, steady_traffic(server):
         server.wait_until("serving")
         server.wait_for(lambda: server.metric("client_requests_total") >= 10)
         (folder / "slow").touch()
@@ -68,7 +68,8 @@ def test_slow_steps_are_a_warning_and_no_kill(tmp_path, report):
 
 @pytest.mark.variant
 def test_a_crawl_is_a_hang_though_clients_keep_coming(tmp_path, report):
-    with slowed_under_traffic(tmp_path, seconds=25) as (server, struck_at):  # no step is overdue
+    policy = "{version: 1, hangs: {overdue-step: null}}"  # or the first step would get the verdict
+    with slowed_under_traffic(tmp_path, seconds=40, policy=policy) as (server, struck_at):
         with steady_traffic(server, clients=4):  # each takes a block of the cache
             incident = server.wait_for_incident(1)
         report("the verdict", incident["at"] - struck_at)

@@ -133,6 +133,30 @@ def test_an_unset_python_path_stays_so_for_a_script_that_reads_it(tmp_path, line
         }
 
 
+@pytest.mark.parametrize(
+    ("line", "is_added"),
+    [
+        ("source $HOME/reads", False),
+        ('[ -f ~/reads ] && . "${HOME}/reads"', False),
+        ("if true; then . ~/sources; fi", False),
+        ("exec DIR/inner.sh", False),
+        ('source "$(dirname "$0")/plain"', False),  # only the shell can find it
+        ("cd /somewhere; . ./plain", False),
+        ("source DIR/plain", True),  # as a virtual environment is activated
+        ("[ -f /no/such/file ] && . /no/such/file", True),
+        (". DIR/start.sh", True),
+        ("# . ~/reads\ncp a . && find . -name b", True),
+    ],
+)
+def test_an_unset_python_path_stays_so_for_a_file_that_a_script_leads_to(tmp_path, line, is_added):
+    reads = "PYTHONPATH=${PYTHONPATH:-/x}"
+    files = {"reads": reads, "inner.sh": reads, "sources": ". ~/reads", "plain": "PATH=/x:$PATH"}
+    for name, text in (files | {"start.sh": line.replace("DIR", str(tmp_path))}).items():
+        (tmp_path / name).write_text(text)
+    added = python_path_with(tmp_path, ["bash", f"{tmp_path}/start.sh"], {"HOME": str(tmp_path)})
+    assert added == ({"PYTHONPATH": str(tmp_path)} if is_added else {})
+
+
 async def test_a_flood_passes_whole_while_the_files_stay_bounded(tmp_path):
     async with running(tmp_path, f"echo first; yes {'x' * 999} | head -n 30000; echo last") as pod:
         await pod.start()

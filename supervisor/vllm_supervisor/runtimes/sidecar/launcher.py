@@ -28,6 +28,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from string import Template
 from typing import IO, Any
 
 FORMAT = 1
@@ -40,6 +41,8 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _PR_SET_CHILD_SUBREAPER = 36
 _CHUNK = 2**16
+_SOURCED = re.compile(r"(?m)(?:^|[;&|({]|\b(?:then|do|else))[ \t]*(?:source|\.) +([^\s;&|]+)")
+_COMMENT = re.compile(r"(?m)^[ \t]*#.*")
 _MOST_HELD = 2**23  # bytes for a reader that has stalled; the rest is dropped
 _TICK = 0.1  # seconds
 _MOMENT = 0.5  # seconds for the last output to arrive, and for the sidecar to read our status
@@ -62,17 +65,41 @@ def python_path_with(folder: Path, argv: Sequence[str], env: Mapping[str, Any]) 
     """
     if given := env.get("PYTHONPATH"):
         return {"PYTHONPATH": f"{given}{os.pathsep}{folder}"}
-    # Only what may be a script is opened, as the model's folder may be on a disk that hangs.
-    scripts = [word for word in " ".join(argv).split() if word.endswith(".sh")]
-    scripts += argv[1:2] if argv[0].endswith("sh") else ()
-    texts = [os.fsencode(word) for word in argv]
-    for name in (shutil.which(argv[0], path=env.get("PATH")) or "", *scripts):
-        with suppress(OSError, ValueError):
-            if Path(name).is_file():
-                with Path(name).open("rb") as file:
-                    texts.append(file.read(_CHUNK))
-    is_read = any(re.search(rb"\$\{?PYTHONPATH\b", text) for text in texts)
-    return {} if is_read else {"PYTHONPATH": str(folder)}
+    return {} if _may_read_python_path(argv, env) else {"PYTHONPATH": str(folder)}
+
+
+def _may_read_python_path(argv: Sequence[str], env: Mapping[str, Any]) -> bool:
+    """Search the command and the scripts that it leads to. One that cannot be found may do it."""
+    program = shutil.which(argv[0], path=env.get("PATH")) or ""
+    opened = {program, *(argv[1:2] if argv[0].endswith("sh") else ())}
+    texts = ["\n".join(argv), *map(_script, opened)]
+    for text in texts:  # the list grows meanwhile
+        sourced = {_expanded(word, env) for word in _SOURCED.findall(text)}
+        is_lost = any(not name.startswith("/") and not _script(name) for name in sourced)
+        if is_lost or re.search(r"\$\{?PYTHONPATH\b", text):
+            return True
+        # Only what may be a script is opened, as the model's folder may be on a disk that hangs.
+        names = sourced | {word for word in text.split() if word.endswith(".sh")}
+        texts += map(_script, names - opened)
+        opened |= names
+    return False
+
+
+def _expanded(word: str, env: Mapping[str, Any]) -> str:
+    """Return the path that a shell's word stands for, or nothing if only the shell can tell."""
+    word = re.sub("^~/", "$HOME/", re.sub("[\"']", "", word))
+    path = Template(word).safe_substitute({name: value for name, value in env.items() if value})
+    return "" if re.search("[$`*]", path) else path
+
+
+def _script(name: str) -> str:
+    """Return the start of a text file without its comments, and nothing for anything else."""
+    with suppress(OSError, ValueError):
+        if Path(name).is_file():
+            with Path(name).open("rb") as file:
+                content = file.read(_CHUNK)
+            return "" if b"\0" in content else _COMMENT.sub("", os.fsdecode(content))
+    return ""
 
 
 class Stream:

@@ -60,7 +60,7 @@ class Instance:
     health: tuple[State, str]  # at the last tick, with the reason
     pid: int | None = None  # on the host; 0 if it runs and the pid is unknown
     suspension: str | None = None  # somebody has paused its container, or is stopping it
-    judgement: Judgement = field(default_factory=lambda: Judgement(None, None))
+    judgement: Judgement = field(default_factory=Judgement)
     stalled: set[int] = field(default_factory=set)  # the engines, by index
     coming_hang: Match | None = None  # the rule that the present doubt is heading for
     forecast: Next | None = None  # and what we would do then

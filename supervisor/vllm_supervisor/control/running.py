@@ -64,7 +64,7 @@ def judge_server(
         _forget_stalls(server)
     else:
         yield from _remember_cleared_stalls(target, engines, now)
-    instance.judgement = Judgement(None, None)
+    instance.judgement = Judgement()
     if ailing := [facts for facts in engines if facts.seconds or facts.shm_warnings]:
         hangs, least = _hang_rules(target, server, ailing, now), _patience(target, server, now)
         instance.judgement = judge(target.policy.doubts, hangs, ailing, least)
@@ -104,7 +104,7 @@ def carry_on(target: Target, instance: Instance, engines: Sequence[Facts], now: 
     yield from _announce_explanation(instance.server, engines)
     yield from send_probes(target, instance, engines, now)
     cut_recording(target, instance, now)
-    _look_ahead(target, instance, engines, now)
+    _look_ahead(target, instance, now)
     if target.published.state is State.SERVING and not target.history.hold:
         has_symptoms = any(facts.seconds or facts.shm_warnings for facts in engines)
         instance.quiet_until = 0 if has_symptoms else next_probe_at(instance, now)
@@ -193,7 +193,7 @@ def _patience(target: Target, server: ServerState, now: float) -> dict[Stage, fl
     return stages
 
 
-def _look_ahead(target: Target, instance: Instance, engines: Sequence[Facts], now: float) -> None:
+def _look_ahead(target: Target, instance: Instance, now: float) -> None:
     """Forecast the verdict that a doubt is heading for, so that `status` can show it."""
     server, policy, doubt = instance.server, target.policy, instance.judgement.doubt
     last, last_hang, instance.forecast = instance.forecast, instance.coming_hang, None
@@ -202,8 +202,7 @@ def _look_ahead(target: Target, instance: Instance, engines: Sequence[Facts], no
     instance.coming_hang = None
     if not doubt or (isinstance(target.phase, Running) and target.phase.verdict):
         return
-    hangs = _hang_rules(target, server, engines, now)
-    if nearest := nearest_hang(hangs, engines, _patience(target, server, now)):
+    if nearest := instance.judgement.nearest:
         instance.coming_hang, seconds = nearest
         if target.is_blocked:
             return

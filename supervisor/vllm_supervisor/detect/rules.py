@@ -60,8 +60,9 @@ class Match:
 
 @dataclass(frozen=True)
 class Judgement:
-    doubt: Match | None  # a hang is also a doubt
-    hang: Match | None
+    doubt: Match | None = None  # a hang is also a doubt
+    hang: Match | None = None
+    nearest: tuple[Match, float] | None = None  # the hang that a doubt is heading for, in seconds
 
 
 def judge(
@@ -73,7 +74,8 @@ def judge(
     """Return the first doubt rule and the first hang rule that match any engine."""
     hang = first_match(hangs, engines, patience)
     # Patience delays a kill, not the doubt: clients should go elsewhere meanwhile.
-    return Judgement(hang or first_match(doubts, engines, {}), hang)
+    doubt = hang or first_match(doubts, engines, {})
+    return Judgement(doubt, hang, nearest_hang(hangs, engines, patience) if doubt else None)
 
 
 def nearest_hang(

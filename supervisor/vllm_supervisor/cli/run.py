@@ -81,6 +81,8 @@ def run(
     if node_rank and (url or companion_log or companion_container):
         raise UsageError("--url and companions are for node 0, which does the judging")
 
+    # The daemon draws nothing, but structlog would load rich for it, and that costs 3 MiB.
+    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     import asyncio
 
     from vllm_supervisor.daemon import settings

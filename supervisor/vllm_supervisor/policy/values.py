@@ -125,6 +125,7 @@ class PatternSet(Generic[T]):
             self._set.Compile()
         except re2.error:
             raise ValueError("the patterns together are too large; use smaller repeats") from None
+        self._match = getattr(self._set, "_set", self._set).Match  # the wrapper is a third slower
 
     @property
     def sources(self) -> list[str]:
@@ -132,17 +133,16 @@ class PatternSet(Generic[T]):
 
     def summarizer(self, summarize: Callable[[list[T]], U]) -> Callable[[str], U]:
         """Return a quicker search, for results that depend only on which labels match."""
-        match = getattr(self._set, "_set", self._set).Match  # the wrapper is a third slower
 
         @lru_cache(1024)
         def summary(*hits: int) -> U:
             return summarize([self._entries[index][0] for index in hits])
 
-        return lambda text: summary(*match(text.encode("utf-8", "replace")) or ())
+        return lambda text: summary(*self._match(text.encode("utf-8", "replace")) or ())
 
     def search(self, text: str) -> list[tuple[T, dict[str, str]]]:
         """Return the label and named groups of each pattern that matches, in the order given."""
-        if not (hits := self._set.Match(_encode(text))):
+        if not (hits := self._match(_encode(text))):
             return []
         entries = (self._entries[index] for index in sorted(hits))
         return [

@@ -34,7 +34,7 @@ async def scraper_of(pieces, *, ends=True, patience="60s"):
     runner = web.ServerRunner(web.Server(handle, handler_cancellation=True))
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", port := free_port()).start()
-    client = Client(None, f"http://127.0.0.1:{port}", None)
+    client = Client(None, f"http://127.0.0.1:{port}", None, connect_seconds=30)
     try:
         yield Scraper(client, policy(f"probes: {{timeout: {patience}}}"))
     finally:

@@ -48,7 +48,7 @@ async def server():
     runner = web.ServerRunner(web.Server(handle, handler_cancellation=True))
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", port := free_port()).start()
-    stub.client = Client(None, f"http://127.0.0.1:{port}", "key")
+    stub.client = Client(None, f"http://127.0.0.1:{port}", "key", connect_seconds=30)
     stub.canary = CanarySender(stub.client, POLICY)
     stub.ask = lambda pin=None, seconds=30: stub.canary.send(SendCanary(0, pin, seconds))
     yield stub

@@ -1,6 +1,5 @@
 """An HTTP client for one vLLM server that limits what it reads, and the scraper of /metrics."""
 
-import asyncio
 import json
 import ssl
 import time
@@ -18,6 +17,7 @@ from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import EngineMetrics, Reach, Replies, Scraped
 from vllm_supervisor.policy.grammar import Metrics
 from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.system.waiting import reply_timeout
 from vllm_supervisor.vllm.metrics import SeriesFilter, parse_metrics, parse_replies
 
 MAX_BODY = 16 * 2**20
@@ -44,6 +44,16 @@ class HttpResponse:
         return None
 
 
+class _Connector(aiohttp.BaseConnector):
+    """Limits the time to connect. aiohttp's own limit also runs while we get no CPU."""
+
+    seconds: float
+
+    async def connect(self, req: Any, traces: Any, timeout: Any) -> Any:
+        async with reply_timeout(self.seconds):
+            return await super().connect(req, traces, timeout)
+
+
 class Client:
     """Sends requests to one server. Each caller sets its own time limit.
 
@@ -56,7 +66,7 @@ class Client:
         endpoint: Endpoint | None,
         url: str | None,
         api_key: str | None,
-        connect_seconds: float | None = None,
+        connect_seconds: float,
     ) -> None:
         self.url = url or (endpoint.url if endpoint else "")
         self._headers = {"User-Agent": "vllm-supervisor", "Accept-Encoding": "identity"}
@@ -64,19 +74,20 @@ class Client:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._tls = _tls(endpoint, self.url)
         # A fresh connection each time, which also shows that the server still accepts clients.
-        connector: aiohttp.BaseConnector
+        connector: _Connector
         if endpoint and endpoint.unix_socket and not url:
             connector = _UnixConnector(endpoint.unix_socket, self._tls)
         else:
-            connector = aiohttp.TCPConnector(force_close=True, limit=0)
-        self._limits = aiohttp.ClientTimeout(connect=connect_seconds)
+            connector = _TcpConnector(force_close=True, limit=0)
+        self._connect_seconds = connect_seconds
         self._session = self._session_on(connector)
         self._kept: aiohttp.ClientSession | None = None
 
-    def _session_on(self, connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
+    def _session_on(self, connector: _Connector) -> aiohttp.ClientSession:
+        connector.seconds = self._connect_seconds
         return aiohttp.ClientSession(
             connector=connector,
-            timeout=self._limits,
+            timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -87,7 +98,7 @@ class Client:
         If the server closes it under a request, aiohttp repeats the request on a new one.
         """
         if is_wanted and not self._kept and not self._session.closed:
-            self._kept = self._session_on(_KeepingConnector())
+            self._kept = self._session_on(_TcpConnector())
         elif not is_wanted and (kept := self._kept):
             self._kept = None
             await kept.close()
@@ -96,7 +107,7 @@ class Client:
     def kept_port(self) -> int | None:
         """The port at our end of the connection that is kept."""
         connector = self._kept and self._kept.connector
-        return connector.port if isinstance(connector, _KeepingConnector) else None
+        return connector.port if isinstance(connector, _TcpConnector) else None
 
     async def close(self) -> None:
         await self._session.close()
@@ -162,8 +173,8 @@ def _tls(endpoint: Endpoint | None, url: str) -> ssl.SSLContext | None:
     return context
 
 
-class _KeepingConnector(aiohttp.TCPConnector):
-    """Keeps its connection open, and notes the port at our end."""
+class _TcpConnector(_Connector, aiohttp.TCPConnector):
+    """Notes the port at our end of its latest connection."""
 
     port: int | None = None
 
@@ -174,7 +185,7 @@ class _KeepingConnector(aiohttp.TCPConnector):
         return connection
 
 
-class _UnixConnector(aiohttp.UnixConnector):
+class _UnixConnector(_Connector, aiohttp.UnixConnector):
     """Adds TLS on a Unix socket, which vLLM offers and aiohttp does not."""
 
     def __init__(self, path: str, tls: ssl.SSLContext | None) -> None:
@@ -213,7 +224,7 @@ class Scraper:
 
         began, least = time.monotonic(), self.policy.probes.timeout
         try:
-            async with asyncio.timeout(min(max(least, 3 * self._took), _MOST_TIMEOUTS * least)):
+            async with reply_timeout(min(max(least, 3 * self._took), _MOST_TIMEOUTS * least)):
                 status = await self._client.stream(self._path, take, is_scrape=True)
                 if status == HTTPStatus.TEMPORARY_REDIRECT:  # old versions
                     self._path, series = "/metrics/", SeriesFilter(self.policy.metrics)
@@ -241,7 +252,7 @@ class Scraper:
         """Ask for vLLM's version. A failure says nothing about the server's health."""
         self._version_tries -= 1
         with suppress(TimeoutError, NoResponse):
-            async with asyncio.timeout(self.policy.probes.timeout / 2):
+            async with reply_timeout(self.policy.probes.timeout / 2):
                 version = (await self._client.request("/version")).field("version")
             self._version_tries = 0
             return version[:64] if isinstance(version, str) else None

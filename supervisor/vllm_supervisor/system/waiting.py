@@ -4,14 +4,39 @@ import asyncio
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_STEPS = 50  # more than the turns of the event loop that a canary with all its requests needs
+
+
+@asynccontextmanager
+async def reply_timeout(seconds: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but time in which we got no CPU does not count against the peer.
+
+    The limit runs down in small steps, and each begins only when the event loop has run the last.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def count_down(steps: int) -> None:
+        nonlocal timer
+        if steps:
+            timer = loop.call_later(seconds / _STEPS, count_down, steps - 1)
+        else:
+            limit.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as limit:
+        count_down(_STEPS)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 async def wait_until(condition: Callable[[], object], seconds: float) -> bool:

@@ -22,7 +22,7 @@ PATIENT, HASTY = policy("probes: {timeout: 30s}"), policy("probes: {timeout: 0.3
 
 @pytest.fixture
 async def client(server):
-    client = Client(None, server.start().url, None)
+    client = Client(None, server.start().url, None, connect_seconds=30)
     yield client
     await client.close()
 

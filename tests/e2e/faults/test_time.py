@@ -1,4 +1,4 @@
-"""A wall clock that jumps, and a supervisor that is suspended."""
+"""A wall clock that jumps, and a supervisor that is suspended or starved of CPU."""
 
 import time
 from contextlib import contextmanager
@@ -14,6 +14,14 @@ import os, time
 def shift(real=time.time_ns):
     return real() + int(os.readlink(os.environ["CLOCK_SHIFT"])) * 10**9
 time.time_ns, time.time = shift, lambda: shift() / 1e9
+"""
+SLOW_LOOP = """
+import os, selectors, time
+def select(self, timeout=None, real=selectors.EpollSelector.select):
+    if os.path.exists(os.environ["STARVED"]):
+        time.sleep(0.3)  # a request takes several turns, and so longer than its time limit
+    return real(self, timeout)
+selectors.EpollSelector.select = select
 """
 # The short suspension outlasts each probe's time limit, and the long one the deadlines too.
 SHORT, LONG = 1.5, 5
@@ -78,3 +86,16 @@ def test_a_suspended_supervisor_blames_nobody(server, case):
         assert daemon.logged("gap")
         assert not daemon.events("patience")  # our own absence was no stall of the server's
         daemon.cures_a_hang()
+
+
+def test_a_supervisor_that_is_starved_of_cpu_blames_nobody_and_still_finds_a_hang(tmp_path, server):
+    env = planted(tmp_path, "sitecustomize", SLOW_LOOP) | {"STARVED": tmp_path / "starved"}
+    with Supervised(server, TIGHT.replace("4s", "12s"), env=env, patience=90) as daemon:
+        daemon.wait_until("serving")
+        (tmp_path / "starved").touch()
+        daemon.leaves_the_server_alone(canaries=3)
+        assert daemon.states()[-1] == "serving"
+        assert not daemon.events("gap")  # that would restart the deadlines, and hide a fault here
+        (server / "hang").touch()
+        assert daemon.logged("verdict")[0]["cause"] in ("engine-stall", "silent-rank")
+        (tmp_path / "starved").unlink()

@@ -273,6 +273,19 @@ def test_errors_for_nearly_all_clients_and_for_us_are_a_verdict(has_worked):
     assert (incident.cause, seconds <= 50) == ("requests-failing", True)
 
 
+def test_clients_that_were_served_before_our_first_request_got_through_hide_no_errors():
+    def crowd(server):
+        server.clients(4)
+        server.queue_seconds = 100
+
+    world = busy(on_launch=crowd)
+    assert world.status.ready
+    assert not world.target.history.canary
+    world.server.queue_seconds = 0
+    world.server.fails_with = world.server.client_status = 500
+    assert world.verdict()[0].cause == "requests-failing"
+
+
 @pytest.mark.parametrize("status", [400, 500])
 def test_the_bad_requests_of_the_only_client_are_no_verdict(status):
     world = busy()

@@ -34,7 +34,8 @@ class Traffic:
     requests: _Share = field(default_factory=_Share)
     tokens: _Share = field(default_factory=_Share)
     served_at: float = 0  # when a client's request last advanced, or got its reply
-    has_succeeded: bool = False  # some client's request, ever
+    has_failed_a_canary: bool = False  # with a server error
+    has_succeeded: bool = False  # some client's request, since then
     weight_updates: float = 0
     # When each open connection was first seen, by the client's port. None if they cannot be seen.
     connections: dict[int, float] | None = None
@@ -68,7 +69,7 @@ class Traffic:
             if new != Replies():
                 self._replies.append((at, new))
                 self.served_at = at
-                self.has_succeeded |= new.succeeded > 0
+                self.has_succeeded |= self.has_failed_a_canary and new.succeeded > 0
         while self._replies and at - self._replies[0][0] > _MEMORY:
             self._replies.popleft()
 

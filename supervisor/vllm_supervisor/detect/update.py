@@ -339,7 +339,8 @@ def _in_context(
         return replace(canary, reply=Reply.FAILED)
     is_server_error = status >= HTTPStatus.INTERNAL_SERVER_ERROR and status not in OVERLOADED
     # Once the server is unready its clients leave, so their errors need not go on. But if it has
-    # served one, then a canary that has never worked is known not to fit.
+    # served one since it first failed a canary that has never worked, that is known not to fit.
+    traffic.has_failed_a_canary |= is_server_error
     has_company = (traffic.mostly_fails(share) or engine.failing) and not traffic.has_succeeded
     is_unfit = status == HTTPStatus.NOT_IMPLEMENTED
     if canary.reply is Reply.UNAVAILABLE and is_server_error and has_company and not is_unfit:

@@ -1,5 +1,8 @@
 """Where the simulator must count and fail as vLLM does, with no supervisor to step in."""
 
+from contextlib import closing
+from http.client import HTTPConnection
+
 from tests.harness import alive, request
 from tests.integration.simulated import Simulated
 from vllm_supervisor.simulator.faults import Damage, Fault
@@ -33,3 +36,12 @@ def test_a_step_that_outlasts_vllms_own_timeout_fails_its_request_and_ends_the_s
         assert "TimeoutError: RPC call to execute_model timed out." in daemon.stdout.read_text()
         assert "exited with code 0" in daemon.incidents()[0]["reason"]
         assert not alive(ranks)
+
+
+def test_an_upload_to_a_model_that_takes_none_is_refused_as_by_vllm(tmp_path):
+    with Simulated(tmp_path) as daemon:
+        daemon.wait_until("serving")
+        with closing(HTTPConnection("127.0.0.1", daemon.port, timeout=30)) as connection:
+            form = {"Content-Type": "multipart/form-data; boundary=x"}
+            connection.request("POST", "/v1/audio/transcriptions", b"--x\r\n\xa0\r\n--x--", form)
+            assert connection.getresponse().status == 404

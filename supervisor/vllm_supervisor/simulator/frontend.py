@@ -94,13 +94,14 @@ class Server(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     server: Server
-    # Like uvicorn, it keeps a connection open until that has been idle for 5 s.
-    protocol_version, timeout = "HTTP/1.1", 5
+    protocol_version = "HTTP/1.1"
     wbufsize = -1  # a reply in two pieces would wait for the client's delayed ACK
 
     def do_GET(self) -> None:
         args = self.server.args
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers.get_content_type() == "multipart/form-data":  # no route takes a file
+            body = b""
         key = args.api_key or os.environ.get("VLLM_API_KEY")
         if key and self.path.startswith("/v1") and self.headers["Authorization"] != f"Bearer {key}":
             status, answer = 401, {"error": "Unauthorized"}
@@ -123,6 +124,7 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(content.encode())
             self.wfile.flush()
+            self.connection.settimeout(5)  # uvicorn's keep-alive, which only a reply starts
 
     do_POST = do_GET
 

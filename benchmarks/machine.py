@@ -21,3 +21,9 @@ def _processor() -> str:
         if key.strip() == "model name":
             return " ".join(value.split())
     return "an unnamed processor"  # as on ARM
+
+
+def busy_share(seconds: float) -> float:
+    """The share of our cores' time that goes to work which does not give way."""
+    times, cores = psutil.cpu_times_percent(seconds, percpu=True), os.sched_getaffinity(0)
+    return sum(times[core].user + times[core].system for core in cores) / 100 / len(cores)

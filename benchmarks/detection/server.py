@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from http.client import HTTPException
@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import machine
 from benchmarks.detection.waiting import GLANCE, Waiter
 from tests.e2e.real_vllm.server import MODEL, RealVllm
 from tests.harness import alive, in_background, request
@@ -25,6 +26,8 @@ from vllm_supervisor.simulator.faults import Fault
 PATIENCE = 900  # only keeps a broken scenario from hanging
 # About the real model's pace on two cores, so that an overload lasts about as long.
 _SIMULATED_PACE = {"SIMULATED_STEP_SECONDS": "0.06"}
+_GAUGE, _MOST_BUSY = 2, 0.7  # seconds, and a share of the cores
+_LONGEST_TURN = 120  # seconds to wait for that, as other programs may never leave room
 WITHOUT_PTRACE = ("setpriv", "--bounding-set=-sys_ptrace") if os.geteuid() == 0 else ()
 
 
@@ -51,8 +54,12 @@ class Lab:
     waiter: Waiter
     cores: threading.Semaphore  # held for work that needs, or must not meet, a busy machine
 
-    def alone(self) -> AbstractContextManager[None]:
-        return self.waiter.holding(self.cores)
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Wait for a turn, and for the machine to have room: a slower one runs less at a time."""
+        with self.waiter.holding(self.cores):
+            self.waiter.until(lambda: machine.busy_share(_GAUGE) < _MOST_BUSY, _LONGEST_TURN)
+            yield
 
 
 def _by_rank(fault: Fault, triggers: Path) -> list[Fault]:
@@ -147,7 +154,8 @@ class Server:
         raise Broken(f"no process has the title {title}")
 
     def give_way(self) -> None:
-        """Keep hung ranks, which spin for minutes, from slowing the start of other servers."""
+        """Keep ranks that spin for minutes, and our reading of their stacks, out of the way."""
+        psutil.Process(self.daemon.process.pid).nice(19)
         for process in self.remember_processes():
             with suppress(psutil.NoSuchProcess):
                 if process.name().startswith("VLLM::"):

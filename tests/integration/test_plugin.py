@@ -227,3 +227,20 @@ def test_it_is_not_placed_where_it_is_unwanted_or_unsafe(folder, tmp_path, monke
     assert not place(folder, {"SUPERVISOR_PLUGIN": "0"})
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
     assert not place(folder, {})
+
+
+async def test_many_stalled_servers_do_not_flood_the_machine_with_py_spy(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    (tmp_path / "py-spy").write_text("#!/bin/sh\nexec sleep 600")
+    with Children() as children:
+        reader, us = StackReader(children), psutil.Process()
+        others = set(us.children())
+        samples = [asyncio.create_task(reader.sample([us.pid] * 8, 600)) for _ in range(20)]
+        assert await wait_until(lambda: len(set(us.children()) - others) >= 8, 30)
+        for _ in range(100):
+            await children.wait_for_turn()  # any that is due has been started after these
+        assert len(set(us.children()) - others) == 8
+        for sample in samples:
+            sample.cancel()
+        await asyncio.wait(samples)
+        assert await wait_until(lambda: set(us.children()) <= others, 30)

@@ -13,7 +13,7 @@ from vllm_supervisor.probes.plugin.folder import folder_for_commands
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Children
 
-_AT_ONCE = 4
+_AT_ONCE = 4  # py-spy processes for one server
 _LONGEST_PAUSE = 1.0
 _PTRACE_HINT = (
     "the server has not loaded our plugin, and we may not read its memory; "
@@ -25,6 +25,8 @@ class StackReader:
     def __init__(self, children: Children, *, may_pause: bool = True) -> None:
         self._children, self._may_pause = children, may_pause
         self.plugins = Plugins(folder_for_commands())
+        # On an overloaded machine every server seems to stall, and py-spy must not add to the load.
+        self._shared_slots = asyncio.Semaphore(max(2 * _AT_ONCE, len(os.sched_getaffinity(0))))
         # Our own environment is often not on PATH.
         folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
         self._py_spy = shutil.which("py-spy", path=os.pathsep.join(folders)) or "py-spy"
@@ -45,7 +47,8 @@ class StackReader:
             try:
                 async with asyncio.timeout(seconds):
                     try:
-                        async with asyncio.timeout(seconds / 2 if plugin else None), slots:
+                        limit = asyncio.timeout(seconds / 2 if plugin else None)
+                        async with limit, slots, self._shared_slots:
                             stacks[pid] = await self._read(pid, may_pause)
                     except (StackError, TimeoutError):
                         if not plugin:

@@ -10,7 +10,6 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 from benchmarks.cost import release, servers
 from benchmarks.cost.figures import (
@@ -67,16 +66,12 @@ def measure(setting: Setting) -> Iterator[Figure]:
 
 def _fill(fleets: Sequence[servers.Fleet]) -> None:
     """A few at a time, as a slow machine that started them all would make them look hung."""
+    for fleet in fleets:
+        fleet.settle()  # it cannot be told to reload before it has started
     for size in range(_AT_ONCE, FLEET + 1, _AT_ONCE):
         for fleet in fleets:
-            fleet.wait_for(partial(_all_serve, fleet))
             fleet.grow_to(size)
-    for fleet in fleets:
-        fleet.settle()
-
-
-def _all_serve(fleet: servers.Fleet) -> bool:
-    return sum(target["ready"] for target in fleet.targets().values()) == fleet.size
+            fleet.settle()
 
 
 def _shares_of_a_core(daemons: Sequence[Daemon], seconds: int) -> list[float]:

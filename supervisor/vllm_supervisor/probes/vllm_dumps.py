@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm_supervisor.detect.state import ServerState
-from vllm_supervisor.model.observations import Frame, Threads
+from vllm_supervisor.model.observations import Frame, Stack, Threads
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls
 
@@ -21,7 +21,10 @@ _TAIL = 2**20  # bytes; dumps are appended
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW  # the server chooses what is there
 _START, _END = "\n>>> Call stack dump #", f"\n{'=' * 64}\n"
 _THREAD = re.compile(r"^--- (\(Main\))?thread \d+ ---$", re.MULTILINE)
-_FRAME = re.compile(r'^  File "(.{0,4096})", line (\d{1,9}), in (.{0,500})$', re.MULTILINE)
+# From Python 3.14 on, the thread's name follows its number.
+_FAULTHANDLER_THREAD = re.compile(r"^(?:Current t|T)hread 0x[0-9a-f]+ .*:$", re.MULTILINE)
+# faulthandler puts no comma after the line. Each format has its own word for an unknown line.
+_FRAME = re.compile(r'^  File "(.{0,4096})", line ([^\s,]{1,9}),? in (.{0,503})$', re.MULTILINE)
 
 
 class VllmDumps:
@@ -73,11 +76,33 @@ def _files(folder: str, pid: int, on_host: int) -> Iterator[Path]:
 
 def _last_dump(text: str) -> Threads:
     _, begun, dump = text.rpartition(_START)
+    if not begun or not dump.endswith(_END):
+        return ()
+    return _from_traceback(dump) or _from_faulthandler(dump)
+
+
+def _from_traceback(dump: str) -> Threads:
+    """From 0.35 on, the main thread is marked and the innermost frame is last."""
     _, *parts = _THREAD.split(dump)
     marks, stacks = parts[::2], parts[1::2]
-    if not begun or not dump.endswith(_END) or not any(marks):
+    if not any(marks):
         return ()
     return tuple(
-        tuple(Frame(file, name, int(line)) for file, line, name in reversed(_FRAME.findall(stack)))
+        _frames(stack)[::-1]
         for _, stack in sorted(zip(marks, stacks, strict=True), key=lambda each: not each[0])
+    )
+
+
+def _from_faulthandler(dump: str) -> Threads:
+    """In 0.33 and 0.34 no thread is marked, but the newest is first, so the main one is last."""
+    if "\n...\n" in dump:  # it stopped after 100 threads, before it came to the main one
+        return ()
+    _, *stacks = _FAULTHANDLER_THREAD.split(dump)
+    return tuple(map(_frames, reversed(stacks)))
+
+
+def _frames(stack: str) -> Stack:
+    return tuple(
+        Frame(file, name, int(line) if line.isdecimal() else 0)
+        for file, line, name in _FRAME.findall(stack)
     )

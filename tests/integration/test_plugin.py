@@ -229,18 +229,19 @@ def test_it_is_not_placed_where_it_is_unwanted_or_unsafe(folder, tmp_path, monke
     assert not place(folder, {})
 
 
-async def test_many_stalled_servers_do_not_flood_the_machine_with_py_spy(tmp_path, monkeypatch):
+async def test_stalled_servers_take_turns_at_their_stacks_and_none_is_left_out(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
-    (tmp_path / "py-spy").write_text("#!/bin/sh\nexec sleep 600")
-    with Children() as children:
-        reader, us = StackReader(children), psutil.Process()
-        others = set(us.children())
-        samples = [asyncio.create_task(reader.sample([us.pid] * 8, 600)) for _ in range(20)]
-        assert await wait_until(lambda: len(set(us.children()) - others) >= 8, 30)
-        for _ in range(100):
-            await children.wait_for_turn()  # any that is due has been started after these
-        assert len(set(us.children()) - others) == 8
-        for sample in samples:
-            sample.cancel()
-        await asyncio.wait(samples)
-        assert await wait_until(lambda: set(us.children()) <= others, 30)
+    reader, entered, done = StackReader(Children()), [], asyncio.Event()
+
+    async def server(name, seconds):
+        async with reader.turn(seconds):
+            entered.append(name)
+            await done.wait()
+
+    servers = [asyncio.create_task(server(number, 600)) for number in range(20)]
+    servers.append(asyncio.create_task(server("overdue", 0.01)))
+    assert await wait_until(lambda: "overdue" in entered, 30)
+    assert entered == [0, 1, 2, 3, "overdue"]
+    done.set()
+    await asyncio.gather(*servers)
+    assert entered[5:] == list(range(4, 20))

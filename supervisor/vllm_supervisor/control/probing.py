@@ -22,7 +22,7 @@ from vllm_supervisor.model.status import ProbeStatus
 
 _EARLY = 0.95  # or the jitter of ticks would add a tick to every other interval
 _RETRY_STACKS = 60  # seconds
-_LOST_AFTER = 6  # times probes.timeout; every probe has a shorter limit of its own
+_LOST_AFTER = 6  # times probes.timeout; a probe's limits, its wait for a turn included, are less
 _OPTIONAL_PROBES = {Probe.GPUS, Probe.ANSWERS}  # many servers lack them, so that is no warning
 _ANSWERS: dict[type, type] = {
     seen.ProcessesSampled: do.SampleProcesses,

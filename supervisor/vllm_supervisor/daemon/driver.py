@@ -157,7 +157,7 @@ class Driver(BaseDriver):
         """On a grid that all targets share, as waking up costs more than a tick."""
         if not self._is_running:
             return
-        loop, period = asyncio.get_running_loop(), min(0.5, self.target.policy.probes.interval / 2)
+        loop, period = asyncio.get_running_loop(), self.target.policy.probes.tick
         due_at = (loop.time() // period + 1) * period + _SLACK
         shared_timer(loop, due_at).add_done_callback(self._tick)
         if not self._may_skip_tick():
@@ -244,7 +244,7 @@ class Driver(BaseDriver):
             case do.SampleProcesses(ray_workers):
                 return self._sample_processes(ray_workers)
             case do.SampleStacks(pids):
-                return self._sample_stacks(pids, timeout)
+                return self._sample_stacks_in_turn(pids, timeout)
             case do.SampleGpus():
                 return self._tools.gpus.sample(timeout)
             case do.Scrape(is_optional):
@@ -296,6 +296,10 @@ class Driver(BaseDriver):
         if self._http:
             await self._http.search(own.processes)
         return await self._ray_workers.added_to(own, ray_workers, self.target.policy)
+
+    async def _sample_stacks_in_turn(self, pids: Sequence[int], seconds: float) -> seen.Event:
+        async with self._tools.stacks.turn(seconds):
+            return await self._sample_stacks(pids, seconds)
 
     async def _sample_stacks(self, pids: Sequence[int], seconds: float) -> seen.StacksSampled:
         """The core knows a container's processes by their own pids, and py-spy by the host's."""

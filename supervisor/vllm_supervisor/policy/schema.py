@@ -86,6 +86,11 @@ class Probes(Section):
     gpu_interval: Interval
     longest_gap: Interval
 
+    @property
+    def tick(self) -> float:
+        """The seconds between two looks at a target."""
+        return min(0.5, self.interval / 2)
+
 
 class Work(Section):
     compiler_cpu: Annotated[float, Field(gt=0)]

@@ -5,7 +5,8 @@ import json
 import os
 import shutil
 import sysconfig
-from collections.abc import Container, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from vllm_supervisor.model.observations import Frame, StacksSampled, Threads
 from vllm_supervisor.probes.plugin.asking import Plugins, StackError
@@ -13,7 +14,8 @@ from vllm_supervisor.probes.plugin.folder import folder_for_commands
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Children
 
-_AT_ONCE = 4  # py-spy processes for one server
+_AT_ONCE = 4  # of a server's processes, and of servers on a small machine
+_LONGEST_TURN = 3  # times a sample's own limit
 _LONGEST_PAUSE = 1.0
 _PTRACE_HINT = (
     "the server has not loaded our plugin, and we may not read its memory; "
@@ -25,11 +27,22 @@ class StackReader:
     def __init__(self, children: Children, *, may_pause: bool = True) -> None:
         self._children, self._may_pause = children, may_pause
         self.plugins = Plugins(folder_for_commands())
-        # On an overloaded machine every server seems to stall, and py-spy must not add to the load.
-        self._shared_slots = asyncio.Semaphore(max(2 * _AT_ONCE, len(os.sched_getaffinity(0))))
+        self._turns = asyncio.Semaphore(max(_AT_ONCE, len(os.sched_getaffinity(0))))
         # Our own environment is often not on PATH.
         folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
         self._py_spy = shutil.which("py-spy", path=os.pathsep.join(folders)) or "py-spy"
+
+    @asynccontextmanager
+    async def turn(self, seconds: float) -> AsyncIterator[None]:
+        """Wait for other servers' samples, but not for ever, as stacks can prevent a kill.
+
+        On an overloaded machine every server seems to stall, and py-spy would add to the load.
+        """
+        async with AsyncExitStack() as stack:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LONGEST_TURN * seconds):
+                    await stack.enter_async_context(self._turns)
+            yield
 
     async def sample(
         self, pids: Sequence[int], seconds: float, unpaused: Container[int] = ()
@@ -47,8 +60,7 @@ class StackReader:
             try:
                 async with asyncio.timeout(seconds):
                     try:
-                        limit = asyncio.timeout(seconds / 2 if plugin else None)
-                        async with limit, slots, self._shared_slots:
+                        async with asyncio.timeout(seconds / 2 if plugin else None), slots:
                             stacks[pid] = await self._read(pid, may_pause)
                     except (StackError, TimeoutError):
                         if not plugin:

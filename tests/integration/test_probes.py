@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pynvml
@@ -216,8 +217,16 @@ async def test_a_scrape_tells_silence_from_refusal_and_from_missing_series(serve
     assert (await Scraper(server.client, POLICY).scrape()).reach is Reach.REFUSED
 
 
-async def test_an_address_that_drops_our_packets_is_not_a_silent_server():
-    rules = policy("probes: {timeout: 1s}")
+@pytest.mark.parametrize("lag", [0, 0.03], ids=["with CPU to spare", "starved"])
+async def test_an_address_that_drops_our_packets_is_not_a_silent_server(lag):
+    rules, loop = policy("probes: {timeout: 1s}"), asyncio.get_running_loop()
+
+    def hold_up_the_loop():
+        if deaf.fileno() >= 0:
+            time.sleep(lag)
+            loop.call_later(0.001, hold_up_the_loop)
+
+    loop.call_soon(hold_up_the_loop)
     with socket.create_server(("127.0.0.1", 0), backlog=0) as deaf:
         address = deaf.getsockname()
         with socket.create_connection(address):  # fills its queue

@@ -197,6 +197,18 @@ def test_a_stall_that_cleared_lengthens_the_deadline_and_is_remembered():
     assert second.verdict()[1] <= 15
 
 
+def test_a_starved_supervisor_sends_no_second_canary_while_the_first_may_be_out():
+    world = World().serving()
+    world.server.engines[0].stalled = True
+    engine = world.target.server.engines[0]
+    world.until(lambda: engine.canary_sent_at)
+    sent_at = engine.canary_sent_at
+    for _ in range(20):  # longer than its limit, which stands still while the ticks are late
+        world.now += 4
+        world.feed(Tick())
+    assert engine.canary_sent_at == sent_at
+
+
 def test_time_in_which_the_supervisor_was_suspended_does_not_count():
     world = World().serving()
     world.server.stall()

@@ -58,6 +58,8 @@ def judge_server(
     if gap > target.policy.probes.longest_gap:
         server.restart_clocks(now)
         yield Announce("gap", f"we saw nothing for {duration(gap)}; deadlines restart", "warning")
+    if (late := gap - target.policy.probes.tick) > 0:  # the probes' own limits stood still too
+        instance.probes_due_by = {probe: at + late for probe, at in instance.probes_due_by.items()}
     forget_idle_errors(server, now)
     engines = [facts_of(server, engine, now) for engine in server.engines.values()]
     if target.history.hold or server.unseen_nodes:

@@ -17,7 +17,7 @@ from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import EngineMetrics, Reach, Replies, Scraped
 from vllm_supervisor.policy.grammar import Metrics
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.system.waiting import reply_timeout
+from vllm_supervisor.system.waiting import REPLY_STEPS, reply_timeout
 from vllm_supervisor.vllm.metrics import SeriesFilter, parse_metrics, parse_replies
 
 MAX_BODY = 16 * 2**20
@@ -50,7 +50,7 @@ class _Connector(aiohttp.BaseConnector):
     seconds: float
 
     async def connect(self, req: Any, traces: Any, timeout: Any) -> Any:
-        async with reply_timeout(self.seconds):
+        async with reply_timeout(self.seconds, REPLY_STEPS // 2):
             return await super().connect(req, traces, timeout)
 
 

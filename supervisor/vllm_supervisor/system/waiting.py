@@ -12,27 +12,28 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_STEPS = 50  # more than the turns of the event loop that a canary with all its requests needs
+REPLY_STEPS = 50  # more than the turns of the event loop that a canary with all its requests needs
 
 
 @asynccontextmanager
-async def reply_timeout(seconds: float) -> AsyncIterator[None]:
+async def reply_timeout(seconds: float, steps: int = REPLY_STEPS) -> AsyncIterator[None]:
     """Like `asyncio.timeout`, but time in which we got no CPU does not count against the peer.
 
     The limit runs down in small steps, and each begins only when the event loop has run the last.
+    So of two limits, the one that must run out first needs fewer `steps` too.
     """
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 
-    def count_down(steps: int) -> None:
+    def count_down(left: int) -> None:
         nonlocal timer
-        if steps:
-            timer = loop.call_later(seconds / _STEPS, count_down, steps - 1)
+        if left:
+            timer = loop.call_later(seconds / steps, count_down, left - 1)
         else:
             limit.reschedule(loop.time())
 
     async with asyncio.timeout(None) as limit:
-        count_down(_STEPS)
+        count_down(steps)
         try:
             yield
         finally:

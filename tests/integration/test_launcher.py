@@ -140,8 +140,13 @@ def test_an_unset_python_path_stays_so_for_a_script_that_reads_it(tmp_path, line
         ('[ -f ~/reads ] && . "${HOME}/reads"', False),
         ("if true; then . ~/sources; fi", False),
         ("exec DIR/inner.sh", False),
-        ('source "$(dirname "$0")/plain"', False),  # only the shell can find it
-        ("cd /somewhere; . ./plain", False),
+        ('exec "$HOME/inner.sh"', False),
+        ("if ! .\t~/reads>/dev/null; then exit; fi", False),
+        ('bash -c "source ~/reads && vllm"', False),
+        ('source "DIR/also reads"', False),
+        ('source "$(dirname "$0")/reads"', False),
+        ('cd "$(dirname "$0")"; . ./reads', False),
+        ("source $VENV/bin/activate; source activate vllm", True),
         ("source DIR/plain", True),  # as a virtual environment is activated
         ("[ -f /no/such/file ] && . /no/such/file", True),
         (". DIR/start.sh", True),
@@ -151,7 +156,8 @@ def test_an_unset_python_path_stays_so_for_a_script_that_reads_it(tmp_path, line
 def test_an_unset_python_path_stays_so_for_a_file_that_a_script_leads_to(tmp_path, line, is_added):
     reads = "PYTHONPATH=${PYTHONPATH:-/x}"
     files = {"reads": reads, "inner.sh": reads, "sources": ". ~/reads", "plain": "PATH=/x:$PATH"}
-    for name, text in (files | {"start.sh": line.replace("DIR", str(tmp_path))}).items():
+    files |= {"also reads": reads, "start.sh": line.replace("DIR", str(tmp_path))}
+    for name, text in files.items():
         (tmp_path / name).write_text(text)
     added = python_path_with(tmp_path, ["bash", f"{tmp_path}/start.sh"], {"HOME": str(tmp_path)})
     assert added == ({"PYTHONPATH": str(tmp_path)} if is_added else {})

@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from signal import SIGKILL
 from typing import IO
@@ -26,7 +27,7 @@ from vllm_supervisor.runtimes.tree import Resources
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.children import Child, Children, open_reader
 from vllm_supervisor.system.output import Sink
-from vllm_supervisor.system.waiting import wait_until
+from vllm_supervisor.system.waiting import BlockingCalls, wait_until
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.lines import LineSplitter
 from vllm_supervisor.vllm.settings import read_config
@@ -38,6 +39,7 @@ DEFAULT_ENV = {
     "RAY_DEDUP_LOGS": "0",  # or Ray would hold back the lines that tell its workers' ranks
 }
 _OUTPUT_AFTER_EXIT = 0.5  # seconds to wait for it, as orphans may keep the pipes open
+_SCRIPTS_TIMEOUT = 10  # seconds
 _LAST_OUTPUT = 5  # seconds to read what an ended server left in the pipes
 
 
@@ -123,7 +125,9 @@ class ProcessRuntime(Runtime):
         await self._settle()
         env = {**DEFAULT_ENV, **launch.env, MARKER: token}
         if place(plugin := folder_for_commands(), env):
-            env |= python_path_with(plugin, launch.argv, env)
+            with suppress(TimeoutError):  # a script may be on a disk that hangs
+                search = partial(python_path_with, plugin, launch.argv, dict(env))
+                env |= await BlockingCalls().run(search, _SCRIPTS_TIMEOUT)
         await self._children.wait_for_turn()
         try:
             child = self._children.spawn(launch.argv, env)

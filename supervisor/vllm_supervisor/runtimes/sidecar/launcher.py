@@ -41,7 +41,8 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _PR_SET_CHILD_SUBREAPER = 36
 _CHUNK = 2**16
-_SOURCED = re.compile(r"(?m)(?:^|[;&|({]|\b(?:then|do|else))[ \t]*(?:source|\.) +([^\s;&|]+)")
+_SOURCED = re.compile(r"""(?<![\w./-])(?:source|\.)[ \t]+((?:\$\(.*?\)|"[^"\n]*"|[^\s;&|<>)])+)""")
+_SHELL_SCRIPT = re.compile(r"""(?<![^\s"'])[^\s"']+\.sh\b""")
 _COMMENT = re.compile(r"(?m)^[ \t]*#.*")
 _MOST_HELD = 2**23  # bytes for a reader that has stalled; the rest is dropped
 _TICK = 0.1  # seconds
@@ -69,27 +70,26 @@ def python_path_with(folder: Path, argv: Sequence[str], env: Mapping[str, Any]) 
 
 
 def _may_read_python_path(argv: Sequence[str], env: Mapping[str, Any]) -> bool:
-    """Search the command and the scripts that it leads to. One that cannot be found may do it."""
+    """Search the command, and the scripts that it leads to as far as they can be found."""
     program = shutil.which(argv[0], path=env.get("PATH")) or ""
     opened = {program, *(argv[1:2] if argv[0].endswith("sh") else ())}
-    texts = ["\n".join(argv), *map(_script, opened)]
-    for text in texts:  # the list grows meanwhile
-        sourced = {_expanded(word, env) for word in _SOURCED.findall(text)}
-        is_lost = any(not name.startswith("/") and not _script(name) for name in sourced)
-        if is_lost or re.search(r"\$\{?PYTHONPATH\b", text):
+    scripts = [("", "\n".join(argv)), *((name, _script(name)) for name in opened)]
+    for path, text in scripts:  # the list grows meanwhile
+        if re.search(r"\$\{?PYTHONPATH\b", text):
             return True
         # Only what may be a script is opened, as the model's folder may be on a disk that hangs.
-        names = sourced | {word for word in text.split() if word.endswith(".sh")}
-        texts += map(_script, names - opened)
+        words = _SOURCED.findall(text) + _SHELL_SCRIPT.findall(text)
+        names = {name for word in words for name in _places(word, path, env)} - opened
+        scripts += ((name, _script(name)) for name in names)
         opened |= names
     return False
 
 
-def _expanded(word: str, env: Mapping[str, Any]) -> str:
-    """Return the path that a shell's word stands for, or nothing if only the shell can tell."""
+def _places(word: str, script: str, env: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the path that a word stands for. Failing that, it is often beside the script."""
     word = re.sub("^~/", "$HOME/", re.sub("[\"']", "", word))
     path = Template(word).safe_substitute({name: value for name, value in env.items() if value})
-    return "" if re.search("[$`*]", path) else path
+    return path, path if path.startswith("/") else str(Path(script).parent / Path(path).name)
 
 
 def _script(name: str) -> str:

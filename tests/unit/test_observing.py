@@ -96,3 +96,15 @@ def test_a_server_that_is_killed_while_in_doubt_stays_unready_and_its_stall_is_n
         "engine-stall",
         True,
     )
+
+
+def test_after_its_verdict_it_reads_stacks_seldom_until_the_server_comes_back():
+    world = World(observing=True).serving()
+    world.server.hang(0)
+    world.verdict()
+    at_the_verdict = world.count(do.SampleStacks)
+    assert world.run(300).count(do.SampleStacks) - at_the_verdict == 5
+    world.server.cure()
+    world.serving().server.hang(0)
+    in_the_next_hang = world.count(do.SampleStacks)
+    assert world.run(60).count(do.SampleStacks) - in_the_next_hang > 10

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_supervisor.control.canaries import send_canaries
-from vllm_supervisor.control.phases import Draining, Instance
+from vllm_supervisor.control.phases import Draining, Instance, Running
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.engine import COUNTER_LAG, EngineState
 from vllm_supervisor.detect.errors import errors_of
@@ -121,9 +121,12 @@ def send_probes(
     stacks_tried_at = instance.probes_sent_at.get(do.SampleStacks, 0)
     if pids := _stacks_wanted(server, engines, stacks_tried_at, now):
         wanted.append(do.SampleStacks(pids))
+    intervals: dict[type, float] = {do.SampleGpus: timing.gpu_interval}
+    if target.observing and isinstance(target.phase, Running) and target.phase.verdict:
+        intervals[do.SampleStacks] = _RETRY_STACKS  # they decide nothing more, and cost the most
     for action in wanted:
         kind, sent_at = type(action), instance.probes_sent_at.get(type(action))
-        interval = timing.gpu_interval if kind is do.SampleGpus else timing.interval
+        interval = intervals.get(kind, timing.interval)
         is_due = sent_at is None or now - sent_at >= _EARLY * interval
         if is_due and now >= instance.probes_due_by.get(kind, now):
             instance.probes_due_by[kind] = now + _LOST_AFTER * timing.timeout

@@ -3,6 +3,7 @@
 Exits with 1 if a target is missed, and with 2 if a component is missing or a scenario broke.
 """
 
+import os
 import signal
 import sys
 import threading
@@ -23,7 +24,7 @@ from benchmarks.detection.waiting import Waiter
 from benchmarks.detection.watchers import WATCHERS
 
 REAL_JOBS = 3
-SIMULATED_STARTS = 4  # at a time; with all at once the probes would time out on a small machine
+SIMULATED_STARTS = 2  # at a time for each core; with all at once the probes would time out
 
 
 def parse_arguments() -> Namespace:
@@ -59,7 +60,7 @@ def measure(args: Namespace) -> Path:
         names -= {OUTAGE} if results.outage else set()
 
     # Servers take turns at what is heavy or timed closely.
-    cores = threading.Semaphore(1 if args.real else SIMULATED_STARTS)
+    cores = threading.Semaphore(1 if args.real else SIMULATED_STARTS * len(os.sched_getaffinity(0)))
     lab = Lab(args.real, peers, stem.with_name(f"{stem.name}-logs"), Waiter(), cores)
     lab.logs.mkdir(parents=True, exist_ok=True)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -154,8 +154,7 @@ class Server:
         raise Broken(f"no process has the title {title}")
 
     def give_way(self) -> None:
-        """Keep ranks that spin for minutes, and our reading of their stacks, out of the way."""
-        psutil.Process(self.daemon.process.pid).nice(19)
+        """Keep hung ranks, which spin for minutes, from slowing the start of other servers."""
         for process in self.remember_processes():
             with suppress(psutil.NoSuchProcess):
                 if process.name().startswith("VLLM::"):

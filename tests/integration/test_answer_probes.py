@@ -15,6 +15,7 @@ from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import Replies, Reply
 from vllm_supervisor.probes.api_server import ClientConnections, model_digest
 from vllm_supervisor.probes.canary import CanarySender
+from vllm_supervisor.system import procfs
 from vllm_supervisor.vllm.metrics import parse_metrics, parse_replies
 
 NAN_ERROR = {"error": {"message": "Out of range float values are not JSON compliant: nan"}}
@@ -106,6 +107,26 @@ def test_connections_are_those_that_the_server_has_accepted(tmp_path, is_unix):
             (port,) = reader.read([os.getpid()], endpoint)
             assert is_unix or port == client.getsockname()[1]
         assert reader.read([os.getpid()], endpoint) == ()
+
+
+def test_our_own_connections_cost_no_read_of_the_kernel_s_table_and_hide_no_client(monkeypatch):
+    endpoint, reader, reads = Endpoint("127.0.0.1", free_port()), ClientConnections(), []
+    read_table = procfs.connections_to
+    monkeypatch.setattr(procfs, "connections_to", lambda *a: reads.append(a) or read_table(*a))
+    with ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server((endpoint.host, endpoint.port)))
+        ours, theirs = (stack.enter_context(socket.socket()) for _ in range(2))
+
+        def connect(end):
+            end.connect((endpoint.host, endpoint.port))
+            stack.enter_context(listener.accept()[0])
+            return end.getsockname()[1]
+
+        assert reader.read([os.getpid()], endpoint) == ()
+        own_ports = [connect(ours)]
+        assert (reader.read([os.getpid()], endpoint, own_ports), len(reads)) == ((), 1)
+        client = connect(theirs)
+        assert reader.read([os.getpid()], endpoint, own_ports) == (client,)
 
 
 @pytest.mark.parametrize("on_hub", [False, True])

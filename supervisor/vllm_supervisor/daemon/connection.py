@@ -124,8 +124,8 @@ class Connection:
         endpoint = self._endpoint_of(server.command or self._given)
         if endpoint and server.logged_port:
             endpoint = replace(endpoint, port=server.logged_port)
-        own_port = self._clients[-1].kept_port
-        return self._connections.read(pids, endpoint, own_port) if endpoint else None
+        own_ports = self._clients[-1].own_ports if self._is_direct else []
+        return self._connections.read(pids, endpoint, own_ports) if endpoint else None
 
     async def _model_digest(self) -> str | None:
         """Look once, as the server keeps the weights that it has loaded whatever the files do."""

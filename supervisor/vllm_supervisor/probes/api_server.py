@@ -16,38 +16,41 @@ class ClientConnections:
     """Lists the connections that clients hold to one server. Nothing here can block.
 
     The kernel's table of connections is slow to read on a large machine, so it is read only when
-    there is a new socket. A server without clients is not searched for sockets at all, until it
-    opens or closes a file.
+    there is a new socket that our own connections do not account for. A server without clients is
+    not searched for sockets at all, until it opens or closes a file.
     """
 
     def __init__(self) -> None:
         self._ports: dict[int, int | None] = {}  # by inode: the client's, or None for other sockets
         self._listeners: set[int] = set()
-        self._open: tuple[list[list[str]], int | None] = [], None  # descriptors, and our port
+        self._open: tuple[list[list[str]], Sequence[int]] = [], ()  # descriptors, and our ports
         self._looks_without_clients = 0  # since those last changed
 
     def read(
-        self, pids: Sequence[int], endpoint: Endpoint, own_port: int | None = None
+        self, pids: Sequence[int], endpoint: Endpoint, own_ports: Sequence[int] = ()
     ) -> tuple[int, ...] | None:
         """Return a number for each connection, or None if these processes do not show them.
 
         The number is the client's port. On a Unix socket, which has none, it is the inode.
         """
-        if (now_open := ([procfs.descriptors_of(pid) for pid in pids], own_port)) != self._open:
+        if (now_open := ([procfs.descriptors_of(pid) for pid in pids], own_ports)) != self._open:
             self._open, self._looks_without_clients = now_open, 0
         # One look is not enough: a client may take the number of a file that was open briefly.
         if self._looks_without_clients >= 2:
             return ()
-        ports = self._search(pids, endpoint)
-        clients = None if ports is None else tuple(sorted(ports - {own_port or 0}))
+        ports = self._search(pids, endpoint, len(own_ports))
+        clients = None if ports is None else tuple(sorted(ports.difference(own_ports)))
         self._looks_without_clients = self._looks_without_clients + 1 if clients == () else 0
         return clients
 
-    def _search(self, pids: Sequence[int], endpoint: Endpoint) -> set[int] | None:
+    def _search(self, pids: Sequence[int], endpoint: Endpoint, own: int) -> set[int] | None:
         sockets = {inode for pid in pids for inode in procfs.sockets_of(pid)}
         if not sockets or len(sockets) > _MOST_SOCKETS:
             return None
         if not sockets <= self._ports.keys():
+            may_be_connections = sum(self._ports.get(inode, 0) is not None for inode in sockets)
+            if may_be_connections == own and self._listeners & sockets:
+                return set()
             self._listeners, clients = procfs.connections_to(endpoint, pids[0])
             self._ports = {inode: clients.get(inode) for inode in sockets}
         if self._listeners.isdisjoint(sockets):

@@ -19,7 +19,7 @@ from vllm_supervisor.policy.grammar import Canary, Check
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.answers import NOT_FINITE, read_answer, tokens_used
 from vllm_supervisor.probes.http import Client, HttpResponse, NoResponse
-from vllm_supervisor.system.waiting import reply_timeout
+from vllm_supervisor.system.waiting import ReplyTimeout
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import digest
 from vllm_supervisor.vllm.settings import has_flag
@@ -45,7 +45,7 @@ class CanarySender:
                 detail = f"none is sent, as it would crash a server with this {harmed.flag}"
                 return CanaryReturned(order.engine, Reply.UNAVAILABLE, detail)
         try:
-            async with reply_timeout(order.timeout):
+            async with ReplyTimeout(order.timeout):
                 return await self._send_unless_held(order)
         except (TimeoutError, NoResponse) as error:
             detail, has_worked = str(error) or "timed out", self._proven(order) is not None
@@ -53,7 +53,7 @@ class CanarySender:
 
     async def check_paused(self) -> PauseChecked:
         try:
-            async with reply_timeout(self.policy.probes.timeout):
+            async with ReplyTimeout(self.policy.probes.timeout):
                 return PauseChecked(await self._is_held())
         except (TimeoutError, NoResponse):
             return PauseChecked(None, silent=True)

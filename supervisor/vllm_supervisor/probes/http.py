@@ -1,5 +1,6 @@
 """An HTTP client for one vLLM server that limits what it reads, and the scraper of /metrics."""
 
+import asyncio
 import json
 import ssl
 import time
@@ -17,7 +18,7 @@ from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import EngineMetrics, Reach, Replies, Scraped
 from vllm_supervisor.policy.grammar import Metrics
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.system.waiting import REPLY_STEPS, reply_timeout
+from vllm_supervisor.system.waiting import REPLY_STEPS, ReplyTimeout
 from vllm_supervisor.vllm.metrics import SeriesFilter, parse_metrics, parse_replies
 
 MAX_BODY = 16 * 2**20
@@ -45,13 +46,20 @@ class HttpResponse:
 
 
 class _Connector(aiohttp.BaseConnector):
-    """Limits the time to connect. aiohttp's own limit also runs while we get no CPU."""
+    """Knows its connections, and limits the time to connect as `ReplyTimeout` does."""
 
     seconds: float
+    transports: tuple[asyncio.Transport, ...] = ()
 
     async def connect(self, req: Any, traces: Any, timeout: Any) -> Any:
-        async with reply_timeout(self.seconds, REPLY_STEPS // 2):
-            return await super().connect(req, traces, timeout)
+        async with ReplyTimeout(self.seconds, REPLY_STEPS // 2):
+            connection = await super().connect(req, traces, timeout)
+        if connection.transport and connection.transport not in self.transports:
+            self.transports = (*self.open_transports(), connection.transport)
+        return connection
+
+    def open_transports(self) -> list[asyncio.Transport]:
+        return [transport for transport in self.transports if not transport.is_closing()]
 
 
 class Client:
@@ -104,10 +112,14 @@ class Client:
             await kept.close()
 
     @property
-    def kept_port(self) -> int | None:
-        """The port at our end of the connection that is kept."""
-        connector = self._kept and self._kept.connector
-        return connector.port if isinstance(connector, _TcpConnector) else None
+    def own_ports(self) -> list[int]:
+        """The port at our end of each TCP connection that is open."""
+        connectors = (session.connector for session in (self._session, self._kept) if session)
+        transports = (
+            t for c in connectors if isinstance(c, _Connector) for t in c.open_transports()
+        )
+        addresses = (transport.get_extra_info("sockname") for transport in transports)
+        return [address[1] for address in addresses if isinstance(address, tuple)]
 
     async def close(self) -> None:
         await self._session.close()
@@ -174,15 +186,7 @@ def _tls(endpoint: Endpoint | None, url: str) -> ssl.SSLContext | None:
 
 
 class _TcpConnector(_Connector, aiohttp.TCPConnector):
-    """Notes the port at our end of its latest connection."""
-
-    port: int | None = None
-
-    async def connect(self, req: Any, traces: Any, timeout: Any) -> Any:
-        connection = await super().connect(req, traces, timeout)
-        if connection.transport and (address := connection.transport.get_extra_info("sockname")):
-            self.port = address[1]
-        return connection
+    pass
 
 
 class _UnixConnector(_Connector, aiohttp.UnixConnector):
@@ -224,7 +228,7 @@ class Scraper:
 
         began, least = time.monotonic(), self.policy.probes.timeout
         try:
-            async with reply_timeout(min(max(least, 3 * self._took), _MOST_TIMEOUTS * least)):
+            async with ReplyTimeout(min(max(least, 3 * self._took), _MOST_TIMEOUTS * least)):
                 status = await self._client.stream(self._path, take, is_scrape=True)
                 if status == HTTPStatus.TEMPORARY_REDIRECT:  # old versions
                     self._path, series = "/metrics/", SeriesFilter(self.policy.metrics)
@@ -252,7 +256,7 @@ class Scraper:
         """Ask for vLLM's version. A failure says nothing about the server's health."""
         self._version_tries -= 1
         with suppress(TimeoutError, NoResponse):
-            async with reply_timeout(self.policy.probes.timeout / 2):
+            async with ReplyTimeout(self.policy.probes.timeout / 2):
                 version = (await self._client.request("/version")).field("version")
             self._version_tries = 0
             return version[:64] if isinstance(version, str) else None

@@ -4,9 +4,9 @@ import asyncio
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -15,29 +15,32 @@ T = TypeVar("T")
 REPLY_STEPS = 50  # more than the turns of the event loop that a canary with all its requests needs
 
 
-@asynccontextmanager
-async def reply_timeout(seconds: float, steps: int = REPLY_STEPS) -> AsyncIterator[None]:
+class ReplyTimeout:
     """Like `asyncio.timeout`, but time in which we got no CPU does not count against the peer.
 
     The limit runs down in small steps, and each begins only when the event loop has run the last.
     So of two limits, the one that must run out first needs fewer `steps` too.
     """
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
 
-    def count_down(left: int) -> None:
-        nonlocal timer
-        if left:
-            timer = loop.call_later(seconds / steps, count_down, left - 1)
+    def __init__(self, seconds: float, steps: int = REPLY_STEPS) -> None:
+        self._step, self._steps_left = seconds / steps, steps
+        self._limit = asyncio.timeout(None)
+
+    async def __aenter__(self) -> None:
+        await self._limit.__aenter__()
+        self._count_down()
+
+    async def __aexit__(self, *error: Any) -> None:
+        self._timer.cancel()
+        await self._limit.__aexit__(*error)
+
+    def _count_down(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._steps_left:
+            self._steps_left -= 1
+            self._timer = loop.call_later(self._step, self._count_down)
         else:
-            limit.reschedule(loop.time())
-
-    async with asyncio.timeout(None) as limit:
-        count_down(steps)
-        try:
-            yield
-        finally:
-            timer.cancel()
+            self._limit.reschedule(loop.time())
 
 
 async def wait_until(condition: Callable[[], object], seconds: float) -> bool:

@@ -96,7 +96,7 @@ def _status_seconds(daemons: Sequence[Daemon]) -> list[float]:
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return time.monotonic() - began
 
-    rounds = [[once(daemon) for daemon in daemons] for _ in range(15)]
+    rounds = [[once(daemon) for daemon in daemons] for _ in range(40)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
 

@@ -57,6 +57,8 @@ def in_a_request_without_ptrace(server: Server) -> float:
 def spoil_answers(server: Server, engines: int = 1) -> float:
     """Under traffic on every engine. The fault is on the last one."""
     server.warm_up()
+    # A server that was never seen to answer well has no past to be compared with.
+    server.wait_for(lambda: server.daemon.status()["probes"]["answers"]["working"], "a check")
     Clients(server, engines)
     server.lab.waiter.sleep(_IDLE)
     headers = pinned_to(engines - 1) if engines > 1 else None

@@ -11,6 +11,7 @@ from benchmarks.detection.settings import GLIMPSE, HORIZON, US
 from benchmarks.detection.strikes import freeze_rank_1
 from benchmarks.detection.watchers import Panel
 
+_CLOSELY_TIMED = 45  # seconds after a fault
 _AFTERMATH = 6  # an alert that comes this soon after healthy work still belongs to it
 
 
@@ -21,6 +22,8 @@ def run_hung(lab: Lab, scenario: Hung) -> Iterator[Trial]:
             panel = running.enter_context(Panel(server))
             struck_at = scenario.strike(server)
             server.remember_processes()
+            if not lab.real:  # dozens are waiting, and their starts would crowd this one out
+                lab.waiter.until(lambda: panel.has_fired(US, struck_at), _CLOSELY_TIMED)
         lab.waiter.until(lambda: panel.has_fired(US, struck_at), struck_at + HORIZON - time.time())
         longest_wait = server.longest_wait
         if not longest_wait:  # a server that still has clients must keep its speed

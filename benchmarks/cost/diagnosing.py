@@ -19,7 +19,6 @@ from benchmarks.cost.figures import (
     cpu_seconds,
     peak_mib,
 )
-from tests.harness import SUPERVISOR
 
 FATAL = (
     "(Worker_TP1 pid=301) ERROR 03-14 23:59:59 [multiproc_executor.py:949] "
@@ -33,18 +32,14 @@ def measure(setting: Setting) -> Iterator[Figure]:
     megabytes = 1000 if setting.real else 100
     # The short runs are repeated, as the ratio multiplies their noise by ten.
     start, tenth = (
-        statistics.median(_diagnose(log, SUPERVISOR)[0] for _ in range(5))
+        statistics.median(_side_by_side(log)[0][0] for _ in range(5))
         for log in (_write_log(setting, 0), _write_log(setting, megabytes // 10))
     )
-    log = _write_log(setting, megabytes)
-    seconds, peaks = zip(
-        *release.side_by_side(lambda _, program: _diagnose(log, program)), strict=True
-    )
+    seconds, peaks = zip(*_side_by_side(_write_log(setting, megabytes)), strict=True)
     growth = (seconds[0] - start) / (tenth - start)
     what = f"`diagnose` on {megabytes:,} MB"
     yield against_release(f"{what}: CPU", seconds, " s", NO_WORSE)
     yield against_release(f"{what}: peak memory", peaks, " MiB", NO_WORSE)
-    # Two programs at once slow each other down, which the short runs are spared.
     yield Figure(
         f"{what}: growth", f"{growth:.1f} times a tenth's CPU", "at most 15 times", growth <= 15
     )
@@ -61,6 +56,11 @@ def _write_log(setting: Setting, megabytes: int) -> Path:
             left -= file.write("{}{}\n".format(*next(mixed)))
         file.write(FATAL)
     return path
+
+
+def _side_by_side(log: Path) -> list[tuple[float, float]]:
+    """Two programs at once slow each other down, so the short runs have company too."""
+    return release.side_by_side(lambda _, program: _diagnose(log, program))
 
 
 def _diagnose(log: Path, program: release.Program) -> tuple[float, float]:

@@ -18,6 +18,7 @@ from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import Frame, ProcessSample, Reach, Reply
+from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.loading import load_policy
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import topology_of
@@ -229,17 +230,21 @@ class World:
             self._tick(1 if hurry else TICK)
         return self
 
-    def until(self, condition, limit=4 * 3600):
+    def until(self, condition, limit=4 * 3600, hurry=lambda: False):
         """The seconds that it took."""
         began = self.now
         while not condition():
             assert self.now - began < limit, f"not within {limit} s: {self.status}"
             assert self.finished is None, f"supervision has ended: {self.status}"
-            self._tick()
+            self._tick(1 if hurry() and self.now % 1 == 0 else TICK)
         return self.now - began
 
     def serving(self):
-        self.until(lambda: self.status.ready)
+        """Nearly every timeline begins with this, so the server's start passes in whole seconds."""
+        self.until(
+            lambda: self.target.published.state is State.SERVING and self.status.ready,
+            hurry=lambda: self.server and self.now < self.server.up_at - 2,
+        )
         return self
 
     def given_up(self):

@@ -168,9 +168,11 @@ async def test_a_slow_scrape_gets_longer_the_next_time(server):
         await asyncio.sleep(0.6)
         return web.Response(text="vllm:prompt_tokens_total 3\n")
 
-    server.routes["/metrics"] = slow
     scraper = Scraper(server.client, policy("probes: {timeout: 0.5s}"))
-    assert [(await scraper.scrape()).reach for _ in range(2)] == [Reach.SILENT, Reach.ANSWERED]
+    server.routes["/metrics"] = never
+    assert (await scraper.scrape()).reach is Reach.SILENT
+    server.routes["/metrics"] = slow
+    assert (await scraper.scrape()).reach is Reach.ANSWERED
 
 
 async def test_headers_alone_are_no_answer(server):

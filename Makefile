@@ -21,7 +21,7 @@ CASES ?= ../shared/cases
 
 .PHONY: demo test lint format docs test-cases test-scenarios test-install test-vllm lock
 .PHONY: lab test-docker test-systemd test-monitoring kube-tools test-kubernetes test-ray picture
-.PHONY: test-faults test-gpu bench
+.PHONY: test-long test-faults test-gpu bench
 
 demo: $(READY)
 	@$(BIN)/vllm-supervisor demo
@@ -30,6 +30,9 @@ demo: $(READY)
 test: $(READY)
 	@$(BIN)/python -m compileall -q supervisor
 	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
+
+test-long: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/long $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -18,3 +18,4 @@ jobs:
           cache: pip
           cache-dependency-path: requirements.lock
       - run: make lint test
+      - run: make test-long

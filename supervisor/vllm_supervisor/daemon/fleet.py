@@ -135,8 +135,8 @@ class Fleet:
         if spec is before:
             return
         if spec and spec.identity == before.identity:
+            member.spec = spec  # even an equal one, or the two would be compared at every call
             if spec != before:
-                member.spec = spec
                 driver.reconfigure(spec, self._services.companions_of(spec))
             return
         # A container may be missing because we are recreating it.

@@ -106,7 +106,7 @@ _EXTENSION = 30  # seconds more that systemd grants a start or a stop, renewed w
 _LONGEST_STATUS = 300
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
-_TICK = 0.5  # seconds; a change of state does not wait for it
+_TICK = 1  # seconds; a change of state does not wait for it
 _LAST_NOTIFICATIONS = 5  # seconds left for notification hooks once we are told to stop
 
 
@@ -145,7 +145,7 @@ class SystemdNotifier:
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self.is_enabled = bool(address)
         watchdog = os.environ.get("WATCHDOG_USEC", "")
-        self._every = min(int(watchdog) / 4e6, 5) if watchdog.isdecimal() else 5
+        self.period = min(int(watchdog) / 4e6, 5) if watchdog.isdecimal() else 5
         self._last: list[str] = []
         self._sent_at = 0.0
 
@@ -157,7 +157,7 @@ class SystemdNotifier:
         if stopping or not ready:
             fields.append(f"EXTEND_TIMEOUT_USEC={_EXTENSION * 10**6}")
         now = time.monotonic()
-        if fields != self._last or now - self._sent_at >= self._every:
+        if fields != self._last or now - self._sent_at >= self.period:
             self._last, self._sent_at = fields, now
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
                 manager.setblocking(False)
@@ -252,7 +252,7 @@ class _Daemon:
         reloader = asyncio.create_task(self._reloader.run())
         fleet.tend()
         while not fleet.is_finished or self._awaits_hooks():
-            await wait_for_event(fleet.changed, _TICK)
+            await wait_for_event(fleet.changed, min(_TICK, self._notifier.period))
             self._notify()  # first, so that systemd is left with a finished target's last state
             fleet.tend()
         reloader.cancel()

@@ -237,10 +237,37 @@ recovery:
   backoff: {first: 1s, factor: 2, longest: 2m, jitter: 0.2}
   recurrence: 24h
   probation: 10m
+  loan: 24h # then the next launch goes without the remedy; each relapse doubles it
   retry_after: 5m
   # The pause leaves vLLM time for its imports, so that there is a try in every minute.
   outside: {retry_after: 20s, remedy_after: 2m}
   last_resort: [roll-back-image] # the end of every ladder
+
+# There is no maintenance window unless you give one, so a healthy server is never restarted:
+# maintenance: {days: [sat, sun], start: "03:00", length: 1h, timezone: UTC, restart_every: 7d}
+
+# The warning is raised when this many crashes in a row share the shape of a request, or when each
+# comes within this time of the first token.
+deadly_request:
+  summary: A client's request may be what crashes the server
+  crashes: 2
+  within: 30s
+  forget_after: 1h
+  # So many requests have these that sharing one says nothing.
+  everyday_settings:
+    - max_tokens
+    - temperature
+    - top_p
+    - top_k
+    - min_p
+    - seed
+    - stop
+    - stop_token_ids
+    - presence_penalty
+    - frequency_penalty
+    - repetition_penalty
+    - skip_special_tokens
+    - ignore_eos
 
 # When this many targets, and this share of all, fail within the window, they take turns.
 breaker: {targets: 3, share: 0.5, window: 5m, turn: 10m}

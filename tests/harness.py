@@ -9,10 +9,10 @@ import subprocess
 import sys
 import time
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
-from threading import Thread
+from threading import Event, Thread
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -78,6 +78,31 @@ def in_background(function, *arguments, **options):
     return future
 
 
+@contextmanager
+def steady(ask):
+    """Ask again and again, and give the outcomes so far. One that fails, fails the test."""
+    outcomes, enough = [], Event()
+
+    def keep_asking():
+        while not enough.wait(0.01):
+            outcomes.append(ask())
+
+    def wait_for_more(count):
+        wanted = len(outcomes) + count
+        while len(outcomes) < wanted and not asking.done():
+            time.sleep(0.01)
+
+    asking = in_background(keep_asking)
+    try:
+        wait_for_more(1)
+        yield outcomes
+        wait_for_more(5)
+    finally:
+        enough.set()
+    asking.result(60)
+    assert all(outcomes)
+
+
 def alive(processes):
     def is_alive(process):
         with suppress(psutil.NoSuchProcess):
@@ -118,11 +143,13 @@ class Daemon:
             options = [*options, "--policy", folder / "policy.yaml"]
         argv = [*wrapper, *program, "run", "--state-dir", self.state_dir, *options]
         argv += ["--listen", f"127.0.0.1:{self.listen}", *(["--", *command] if command else [])]
-        with self.stdout.open("wb") as out, self.stderr.open("wb") as err:
-            self.process = subprocess.Popen(
-                list(map(str, argv)), stdout=out, stderr=err, env=os.environ | (env or {})
-            )
-        self._seen = set()
+        self._argv, self._env, self._seen = list(map(str, argv)), os.environ | (env or {}), set()
+        self.run()
+
+    def run(self):
+        """Again, if the last one has been killed. Its output is added to the same files."""
+        with self.stdout.open("ab") as out, self.stderr.open("ab") as err:
+            self.process = subprocess.Popen(self._argv, stdout=out, stderr=err, env=self._env)
 
     def __enter__(self):
         return self
@@ -217,6 +244,8 @@ class Daemon:
         with suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
                 processes = psutil.Process(self.process.pid).children(recursive=True)
+                for adopted in alive(self._seen - set(processes)):
+                    processes += {adopted, *adopted.children(recursive=True)} - set(processes)
                 self._seen.update(processes)
                 return processes
         return []

@@ -26,6 +26,11 @@ logs:
     access: '^(\S+ )?- "[A-Z]+ .* HTTP/[\d.]+" \d+'
     body: '^response_body=|^Input prompt:|^Convert(ed)? (to OpenAI request|Cohere)|^LLMatcher error:'
     dump: '^Dumping scheduler output'
+    # What is left of a dump after a carriage return in a request's id.
+    dump-end: ',prompt_token_ids_len=\d|\}, total_num_scheduled_tokens=\d'
+  # One of the lines above, from which an incident takes the requests of the step that failed.
+  step_dump:
+    scheduler: '^Dumping scheduler output for model execution: (?P<step>.*)'
   # The traceback below one of these may echo a client.
   request_error:
     http: '^Exception in ASGI application|(Exception|Error) caught\. Request id:'
@@ -223,6 +228,7 @@ processes:
       role: helper
   unnamed_child: 'from multiprocessing\.spawn import spawn_main'
   frontend_files: '^(serving\w*|api_server|chat_utils|protocol|harmony\w*|\w*(tool|reasoning)_parser|(request_)?logger)\.py:'
+  dump_files: '(^|/)dump_input\.py:' # where a line of logs.step_dump must come from
   compilers:
     build-tool: '^(\S*/)?(?P<name>ninja|make|cmake)( |$)'
     cuda: '^(\S*/)?(?P<name>nvcc|cicc|ptxas|cudafe\+\+|fatbinary|nvlink|hipcc)( |$)'
@@ -363,6 +369,40 @@ http:
   hold_checks:
     /is_sleeping: is_sleeping
     /is_paused: is_paused
+  # The settings of a request that an incident shows, unless they have the value given here.
+  request_defaults:
+    n: 1
+    presence_penalty: 0
+    frequency_penalty: 0
+    repetition_penalty: 1
+    temperature: 1
+    top_p: 1
+    top_k: [0, -1]
+    min_p: 0
+    min_tokens: 0
+    watermarking: 'False'
+    ignore_eos: 'False'
+    include_stop_str_in_output: 'False'
+    skip_special_tokens: 'True'
+    spaces_between_special_tokens: 'True'
+    max_tokens: None
+    seed: None
+    logprobs: None
+    prompt_logprobs: None
+    thinking_token_budget: None
+    truncate_prompt_tokens: None
+    stop: None
+    stop_token_ids: None
+    bad_words: None
+    logit_bias: None
+    structured_outputs: None
+    guided_decoding: None
+    extra_args: None
+    mm_features: None
+    mm_kwargs: None
+    mm_inputs: None
+    lora_request: None
+    prompt_embeds_shape: None
 
 command_line:
   aliases:

@@ -11,19 +11,17 @@ from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.driver import Driver, Tools
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.states import Ending
+from vllm_supervisor.runtimes import base
 from vllm_supervisor.system.waiting import wait_until
 
 
-class Runtime:
+class Runtime(base.Runtime):
     def __init__(self):
         self.start = AsyncMock(return_value=seen.Launched(100))
         self.stop = AsyncMock(return_value=seen.ServerStopped())
         self.processes = AsyncMock(return_value=seen.ProcessesSampled(()))
         self.host = AsyncMock(return_value=seen.Host())
         self.read_config = AsyncMock(return_value={})
-
-    def reach(self, endpoint, **_):
-        return endpoint
 
 
 @pytest.mark.parametrize("broken", ["save_incident", "host", "stop"])

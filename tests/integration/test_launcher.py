@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,10 +20,10 @@ from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import StopServer
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.probes.host import GpuReader
-from vllm_supervisor.runtimes.sidecar import launcher
-from vllm_supervisor.runtimes.sidecar.launcher import python_path_with
-from vllm_supervisor.runtimes.sidecar.runtime import SidecarRuntime
-from vllm_supervisor.runtimes.sidecar.volume import Volume
+from vllm_supervisor.runtimes.launcher import program as launcher
+from vllm_supervisor.runtimes.launcher.program import python_path_with
+from vllm_supervisor.runtimes.launcher.sidecar import SidecarRuntime
+from vllm_supervisor.runtimes.launcher.volume import Volume
 from vllm_supervisor.runtimes.tree import Resources
 from vllm_supervisor.system.waiting import wait_until
 
@@ -38,13 +39,23 @@ class Pod:
             )
         self.watching = None
 
+    async def lose_sidecar(self):
+        if self.watching:
+            self.watching.cancel()
+            await asyncio.wait([self.watching])
+
+    async def adopt(self):
+        """The earlier output, as a new sidecar gets it."""
+        await self.new_sidecar()
+        assert (await self.heard(seen.Discovered)).running
+        await self.runtime.attach(self.events.append)
+        return await self.heard(seen.EarlierOutput)
+
     async def new_sidecar(self, observing=False, rules="default"):
         def holdings():
             return Resources(policy(), GpuReader(), lambda _: None)
 
-        if self.watching:
-            self.watching.cancel()
-            await asyncio.wait([self.watching])
+        await self.lose_sidecar()
         self.events, self.warnings = [], []
         self.runtime = SidecarRuntime(
             self.volume, lambda: policy(rules), holdings, self.warnings.append, observing=observing
@@ -97,8 +108,8 @@ async def test_it_applies_an_order_passes_output_on_and_outlives_the_server(tmp_
         await pod.start(env={"PATH": os.environ["PATH"], "KEPT": "1", "ADDED": "$(2)"})
         assert (await pod.heard(seen.Exited)).code == 7
         assert sorted(pod.lines) == ["1 $(2) gone ", "last"]
-        assert "1 $(2) gone \n" in pod.log.read_text()
-        assert (pod.volume.folder / launcher.STATUS).stat().st_mode & 0o077 == 0
+        assert await wait_until(lambda: "1 $(2) gone \n" in pod.log.read_text(), 30)
+        assert (pod.volume.folder / launcher.SOCKET).stat().st_mode & 0o077 == 0
         failure = await pod.start(argv=("no-such-program",))
         assert failure.reason == "no-such-program: No such file or directory"
         assert pod.process.poll() is None
@@ -163,14 +174,57 @@ def test_an_unset_python_path_stays_so_for_a_file_that_a_script_leads_to(tmp_pat
     assert added == ({"PYTHONPATH": str(tmp_path)} if is_added else {})
 
 
-async def test_a_flood_passes_whole_while_the_files_stay_bounded(tmp_path):
+async def test_a_flood_passes_whole(tmp_path):
     async with running(tmp_path, f"echo first; yes {'x' * 999} | head -n 30000; echo last") as pod:
         await pod.start()
         await pod.heard(seen.Exited)
-        assert (pod.lines[0], pod.lines[-1]) == ("first", "last")
-        assert set(pod.lines[1:-1]) == {"x" * 999}
-        assert pod.log.read_bytes().count(b"x" * 999 + b"\n") == 30000
-        assert sum(file.stat().st_size for file in pod.volume.folder.iterdir()) < 10 * 2**20
+        assert pod.lines == ["first", *["x" * 999] * 30000, "last"]
+        assert await wait_until(lambda: b"last\n" in pod.log.read_bytes(), 30)
+        # Its own line about the end goes to the other stream, and may land anywhere in the file.
+        printed = re.sub(rb"vllm-supervisor launcher: .*\n", b"", pod.log.read_bytes())
+        assert printed.count(b"x" * 999 + b"\n") == 30000
+
+
+def after(gate, script):
+    return f"echo first; until [ -e {gate} ]; do sleep .02; done; {script}"
+
+
+async def test_a_new_sidecar_gets_the_output_that_was_missed_and_the_end(tmp_path):
+    async with running(tmp_path, after(tmp_path / "go", "echo missed; exit 4")) as pod:
+        await pod.start()
+        await pod.heard(seen.Printed)
+        await pod.lose_sidecar()
+        (tmp_path / "go").touch()
+        assert await wait_until(lambda: "code 4" in pod.log.read_text(), 30)
+        assert await pod.adopt() == seen.EarlierOutput(("first", "missed"), False, missed=1)
+        assert (await pod.heard(seen.Exited)).code == 4
+
+
+async def test_of_a_flood_that_nobody_reads_the_start_and_the_end_are_kept(tmp_path):
+    flood = f"yes {'x' * 999} | head -n 60000; echo last; touch {tmp_path}/done; exec sleep 600"
+    async with running(tmp_path, after(tmp_path / "go", flood), output=subprocess.DEVNULL) as pod:
+        await pod.start()
+        await pod.heard(seen.Printed)
+        await pod.lose_sidecar()
+        (tmp_path / "go").touch()
+        assert await wait_until((tmp_path / "done").exists, 30)
+        assert psutil.Process(pod.process.pid).memory_info().rss < 40 * 2**20
+        past = await pod.adopt()
+        assert await wait_until(lambda: "last" in (*past.lines, *pod.lines), 30)
+        assert (past.lines[0], past.has_gap) == ("first", True)
+        assert set(past.lines[1:]) - {"last"} == {"x" * 999}  # no line that has lost its start
+        assert "more than it can keep" in pod.warnings[0]
+
+
+async def test_a_stop_whose_sidecar_goes_away_is_seen_through(tmp_path):
+    async with running(tmp_path, "(setsid sleep 600 &); echo up; exec sleep 600") as pod:
+        await pod.start()
+        await pod.heard(seen.Printed)
+        processes = psutil.Process(pod.process.pid).children()
+        pod.runtime.expect_stop(True)
+        await pod.new_sidecar()
+        assert not (await pod.heard(seen.Discovered)).running
+        assert await wait_until(lambda: not alive(processes), 30)
 
 
 async def test_a_new_sidecar_takes_the_server_up_and_can_end_all_of_it(tmp_path):
@@ -199,7 +253,6 @@ async def test_what_a_server_left_while_no_sidecar_ran_goes_before_the_next_star
         await pod.new_sidecar()
         assert isinstance(await pod.start(argv=("sleep", "600")), seen.Launched)
         assert alive([orphan]) == []
-        assert pod.warnings == ["the last server ended before our time, with code 1"]
 
 
 async def test_the_kubelet_s_stop_reaches_the_server_and_is_no_failure(tmp_path):
@@ -233,12 +286,12 @@ async def test_a_second_supervisor_is_refused_even_if_it_only_observes(tmp_path)
     async with running(tmp_path, "true") as pod:
         with pytest.raises(UsageError, match="another supervisor has the launcher"):
             SidecarRuntime(pod.volume, policy, lambda: None, print, observing=True)
-        assert not (pod.volume.folder / launcher.ORDER).exists()
+        assert not (pod.volume.folder / launcher.OBSERVERS_ORDER).exists()
 
 
 async def test_an_observer_that_cannot_write_its_order_names_the_volume(tmp_path):
     volume = Volume(tmp_path)
-    (tmp_path / launcher.ORDER).with_suffix(".draft").mkdir()
+    (tmp_path / launcher.OBSERVERS_ORDER).with_suffix(".draft").mkdir()
     with pytest.raises(UsageError, match=f"cannot write to {tmp_path}"):
         SidecarRuntime(volume, policy, lambda: None, print, observing=True)
 
@@ -258,7 +311,7 @@ async def test_a_new_launcher_s_command_is_told_before_a_relaunch_is_allowed(tmp
 
 async def test_a_server_that_we_have_ordered_is_not_also_found(tmp_path, monkeypatch):
     # So that the runtime is the first to see it.
-    monkeypatch.setattr("vllm_supervisor.runtimes.sidecar.runtime._POLL_INTERVAL", 0)
+    monkeypatch.setattr("vllm_supervisor.runtimes.launcher.sidecar._POLL_INTERVAL", 0)
     async with running(tmp_path, "exec sleep 600") as pod:
         await pod.start()
         assert [found for found in pod.all(seen.Discovered) if found.running] == []
@@ -268,12 +321,11 @@ async def test_no_process_seems_to_go_first_when_the_container_is_killed(tmp_pat
     async with running(tmp_path, "sleep 600 & echo up; exec sleep 600") as pod:
         await pod.start()
         await pod.heard(seen.Printed)
-        pod.watching.cancel()  # as if the sample came before the next look
         before = await pod.runtime.processes()
         child = psutil.Process(max(before.processes, key=lambda p: p.parent != pod.process.pid).pid)
         pod.process.kill()
         child.kill()
-        assert await wait_until(lambda: pod.process.poll() and not alive([child]), 30)
+        pod.process.wait()  # without a turn for the runtime, as if the sample came first
         assert await pod.runtime.processes() == before
 
 
@@ -291,11 +343,11 @@ async def test_under_an_observer_it_needs_no_sidecar_and_exits_with_the_server(t
         assert await pod.exit_code() == 128 + signal.SIGKILL
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"format": 1}', '{"format": 2}'])
-async def test_facts_that_cannot_be_read_are_no_sign_that_the_server_has_ended(tmp_path, content):
-    async with running(tmp_path, "exec sleep 600") as pod:
-        await pod.start()
-        pod.events.clear()
-        (pod.volume.folder / launcher.STATUS).write_text(content)
-        assert (await pod.heard(seen.Blocked)).reason
-        assert pod.all(seen.Exited) == []
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"format": 2}', b'{"format": 3}'])
+async def test_a_launcher_whose_status_cannot_be_read_is_an_obstacle(tmp_path, content):
+    def greet(_, writer):
+        writer.write(launcher.frame(launcher.STATUS, content))
+
+    async with await asyncio.start_unix_server(greet, tmp_path / launcher.SOCKET):
+        with pytest.raises(UsageError, match="of another version"):
+            await Volume(tmp_path).connect(30)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -59,6 +60,15 @@ async def server():
 
 async def never(_):
     await asyncio.Event().wait()
+
+
+async def test_each_canary_has_an_id_of_its_own_that_marks_it_as_ours(server):
+    server.routes["/v1/completions"] = ANSWER
+    await server.ask()
+    await server.ask()
+    ids = {headers["X-Request-Id"] for _, headers, body in server.seen if body}
+    assert len(ids) == 2
+    assert all(re.fullmatch("vllm-supervisor-[0-9a-f]{32}", each) for each in ids)
 
 
 async def test_the_canary_is_two_pinned_tokens(server):

@@ -31,7 +31,7 @@ class Server:
         stack.callback(self.process.kill)
         self.process.stdout.readline()
         self.resources = tree.Resources(policy(), GpuReader(), lambda _: None)
-        self.resources.own(self.process.pid)
+        self.resources.adopt(procfs.identity(self.process.pid), "", reaper=0)
 
     def do(self, code):
         print(code, file=self.process.stdin, flush=True)

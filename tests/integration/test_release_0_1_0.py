@@ -1,4 +1,4 @@
-"""What release 0.1.0 has stored still opens, and its launchers and group members still fit.
+"""What release 0.1.0 has stored still opens, and its group members still fit.
 
 The files in release-0.1.0/ were written by that release's own code (commit 9891beb). Never edit
 them or write them again: a test that fails here means that an upgrade would break.
@@ -10,7 +10,7 @@ them or write them again: a test that fails here means that an upgrade would bre
 - last-good-policy.yaml.gz: what `--watch-policy` kept of a policy with a budget of 5 restarts.
 - group-messages.jsonl: every kind of message, numbered by its line. group-link.json: the bytes
   that each side sent on a connection with fixed challenges.
-- launcher-*.json, order.json and output-*: a volume, as its launcher obeyed one order.
+- launcher-waiting.json: what its launcher wrote into the shared volume.
 """
 
 import asyncio
@@ -20,8 +20,7 @@ import os
 import secrets
 import shutil
 import sqlite3
-import subprocess
-import sys
+import time
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -34,12 +33,11 @@ from typer.testing import CliRunner
 from tests.harness import Daemon, free_port
 from vllm_supervisor.cli import app
 from vllm_supervisor.group import protocol
-from vllm_supervisor.model.states import State
+from vllm_supervisor.model.states import State, UsageError
 from vllm_supervisor.policy.loading import load_policy
-from vllm_supervisor.runtimes.sidecar.volume import OutputReader, StartOrder, Volume
+from vllm_supervisor.runtimes.launcher.volume import Volume
 from vllm_supervisor.store import recordings
 from vllm_supervisor.store.store import Store
-from vllm_supervisor.system.waiting import wait_until
 
 RELEASE = Path(__file__).with_name("release-0.1.0")
 REPLAYS = [json.loads(line) for line in (RELEASE / "replays.jsonl").read_text().splitlines()]
@@ -177,6 +175,7 @@ def test_a_run_keeps_the_remedies_and_the_records(state, tmp_path, monkeypatch):
         assert not daemon.events("store")
     (remedy,) = documents(state, "histories", "target")["vllm"]["remedies"]
     assert (remedy["remedy"], remedy["proven"]) == ("no-p2p", True)
+    assert remedy["due_at"] == pytest.approx(time.time() + 86400, abs=600)
     assert_kept(incidents, documents(state, "incidents"))
     assert rows(state, "SELECT count(*) FROM recordings") == [(5,)]
 
@@ -189,7 +188,8 @@ def test_each_group_message_decodes_and_is_sent_with_all_that_the_release_needs(
 def test_we_send_no_kind_of_message_and_no_state_that_the_release_does_not_know():
     messages = [json.loads(line) for line in MESSAGES]
     assert {protocol._TAGS[kind] for kind in get_args(protocol.Message)} == {m[0] for m in messages}
-    assert set(State) == {fields["state"] for kind, _, fields in messages if kind == "News"}
+    known = {fields["state"] for kind, _, fields in messages if kind == "News"}
+    assert set(State) - {State.UNSUPERVISED} == known
     assert messages[0][2]["protocol"] == protocol.PROTOCOL
 
 
@@ -208,41 +208,7 @@ async def test_a_connection_is_opened_and_signed_as_it_was(we, they, monkeypatch
     assert written == sent[we]
 
 
-@pytest.mark.parametrize("name", ["launcher-waiting.json", "launcher-ended.json"])
-def test_what_its_launcher_says_is_read_whole(name, tmp_path):
-    shutil.copy(RELEASE / name, tmp_path / "launcher.json")
-    read = json.loads(json.dumps(asdict(Volume(tmp_path).status())))
-    assert_kept(document(name), {"format": 1, **read})
-
-
-def test_its_launcher_s_output_is_found(tmp_path):
-    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
-    shutil.copy(RELEASE / "launcher-ended.json", tmp_path / "launcher.json")
-    volume = Volume(tmp_path)
-    assert OutputReader(volume, volume.status().run).read() == ("added default dropped",)
-
-
-def test_an_order_has_all_that_its_launcher_needs(tmp_path):
-    order = document("order.json")
-    Volume(tmp_path).write_order(
-        StartOrder(order["launcher"], order["argv"], order["env"], order["defaults"])
-    )
-    assert_kept(order, json.loads((tmp_path / "order.json").read_text()))
-
-
-async def test_our_launcher_obeys_its_order_and_answers_as_its_own_did(tmp_path):
-    then, volume = document("launcher-ended.json"), Volume(tmp_path)
-    argv = [sys.executable, "-I", "-S", volume.place_launcher(), *then["argv"]]
-    with subprocess.Popen(argv, env=then["env"]) as launcher:  # noqa: ASYNC220
-        try:
-            assert await wait_until(volume.status, 30)
-            order = then["run"]["order"] = document("order.json") | {"launcher": volume.status().id}
-            (tmp_path / "order.json").write_text(json.dumps(order))
-            assert await wait_until(lambda: (run := volume.status().run) and run.code, 30)
-            now = json.loads((tmp_path / "launcher.json").read_text())
-        finally:
-            launcher.terminate()
-    then |= {key: now[key] for key in ("id", "process")}
-    then["run"] |= {key: now["run"][key] for key in ("output", "process")}
-    assert_kept(then, now)
-    assert (tmp_path / f"{now['run']['output']}.0").read_text() == "added default dropped\n"
+async def test_its_launcher_is_known_by_its_file_and_named_as_the_obstacle(tmp_path):
+    shutil.copy(RELEASE / "launcher-waiting.json", tmp_path / "launcher.json")
+    with pytest.raises(UsageError, match="of another version"):
+        await Volume(tmp_path).connect(1)

@@ -3,8 +3,10 @@
 from contextlib import closing
 from http.client import HTTPConnection
 
+import pytest
+
 from tests.harness import alive, request
-from tests.integration.simulated import Simulated
+from tests.integration.simulated import GPU, Simulated
 from vllm_supervisor.simulator.faults import Damage, Fault
 from vllm_supervisor.simulator.scheduler import Request, Scheduler
 
@@ -36,6 +38,22 @@ def test_a_step_that_outlasts_vllms_own_timeout_fails_its_request_and_ends_the_s
         assert "TimeoutError: RPC call to execute_model timed out." in daemon.stdout.read_text()
         assert "exited with code 0" in daemon.incidents()[0]["reason"]
         assert not alive(ranks)
+
+
+@pytest.mark.parametrize(("ranks", "env"), [(1, {}), (2, {}), (2, GPU)])
+def test_a_poisoned_prompt_crashes_the_engine_which_logs_the_request(tmp_path, ranks, env):
+    poison = Fault("crash", "poison", rank=None, prompt_tokens=3)
+    with Simulated(tmp_path, "-tp", ranks, faults=[poison], env=env) as daemon:
+        daemon.wait_until("serving")
+        assert daemon.answers()
+        body = {"prompt": "one two three", "max_tokens": 5, "stop": ["CONFIDENTIAL"]}
+        assert request(daemon.port, "/v1/completions", body, {"X-Request-Id": "mine"})[0] == 500
+        incident = daemon.wait_for_incident(1)
+        (named,) = incident["requests"]
+        assert named["id"].startswith("cmpl-mine-0-")
+        assert (named["prompt_tokens"], named["sampling"]) == (3, {"stop": True, "max_tokens": 5})
+        assert incident["cause"] == "cuda-illegal-access"
+        assert "cmpl-mine" not in str(daemon.public_status())
 
 
 def test_an_upload_to_a_model_that_takes_none_is_refused_as_by_vllm(tmp_path):

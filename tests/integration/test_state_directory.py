@@ -10,8 +10,6 @@ import pytest
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.schema import Retention
-from vllm_supervisor.runtimes.sidecar.launcher import ORDER, STATUS
-from vllm_supervisor.runtimes.sidecar.volume import StartOrder, Volume
 from vllm_supervisor.store.directory import StateDirectory
 from vllm_supervisor.store.store import Store
 
@@ -99,9 +97,3 @@ def test_another_user_s_database_in_a_directory_like_tmp_is_refused(folder):
     os.chown(folder / "state.db", 12345, 12345)
     with pytest.raises(UsageError, match="another user"), StateDirectory(folder).claimed():
         pass
-
-
-def test_an_order_to_a_launcher_of_our_own_user_is_private(folder):
-    (folder / STATUS).touch()
-    Volume(folder).write_order(StartOrder("a-launcher", env={"CACHE_TOKEN": "of a remedy"}))
-    assert mode(folder / ORDER) == 0o600

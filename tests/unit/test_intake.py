@@ -18,6 +18,7 @@ HEADS = [
     f"(EngineCore pid={ENGINE}) DEBUG {STAMP} [core.py:1] ",
     f"\x1b[0;36m(Worker_TP0 pid={WORKER})\x1b[0m ERROR {STAMP} [worker.py:1] ",
     f"(Worker_TP1 pid=999) INFO {STAMP} [worker.py:1] ",
+    f"(EngineCore pid={ENGINE}) ERROR {STAMP} [dump_input.py:1] ",
     f"(APIServer pid=999) INFO {STAMP} [worker.py:1] ",
 ]
 TEXTS = [
@@ -25,6 +26,7 @@ TEXTS = [
     *('10.0.0.1:5 - "GET /health HTTP/1.1" 200 OK', "Received request a: prompt: 'unfinished"),
     *("Exception in ASGI application", "Traceback (most recent call last):", "see prompt='secret'"),
     *("torch.OutOfMemoryError: CUDA out of memory.", "world_size=2 rank=1 local_rank=1"),
+    "Dumping scheduler output for model execution: SchedulerOutput(",
     '{"message": "a step", "process": 300}',
 ]
 

@@ -191,7 +191,7 @@ def test_remedies_never_oscillate(kinds, random):
     for now in range(80):
         cause, stage, served = random.choice(kinds)
         if stage is Stage.SERVING:
-            history = after_serving(history, served)
+            history = after_serving(history, served, served)
         diagnosis = Diagnosis(cause, "", stage, 1 + list(Stage).index(stage), served)
         decision = decide(diagnosis, history, base, rules, now)
         if decision.response == "fallback":

@@ -116,16 +116,6 @@ def test_only_tokens_prove_a_remedy():
     assert world.serving().run(3600).status.on_probation == ("piecewise-graphs",)
 
 
-def test_a_proven_remedy_stays_when_the_failure_returns():
-    world = World()
-    for after in (30, 30, 700, 30):
-        freeze_and_recover(world, after)
-    assert remedies_tried(world)[2:] == [
-        ["piecewise-graphs"],
-        ["piecewise-graphs", "enforce-eager"],
-    ]
-
-
 def test_a_later_different_failure_keeps_the_remedy_and_adds():
     world = World(on_launch=hangs_at_first_request(unless=p2p_is_off))
     freeze_and_recover(world)

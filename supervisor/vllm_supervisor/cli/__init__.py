@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from vllm_supervisor import __version__
-from vllm_supervisor.cli import controls, demo, offline, run
+from vllm_supervisor.cli import controls, demo, offline, run, upgrade
 from vllm_supervisor.cli.common import EXIT_USAGE, complain, give_up_output
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.store.directory import DISK_TROUBLE
@@ -33,6 +33,7 @@ for command in (
     controls.resume,
     controls.restart,
     controls.reset,
+    upgrade.upgrade,
     offline.check,
     run.place_launcher,
     demo.demo,

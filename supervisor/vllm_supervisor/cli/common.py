@@ -34,13 +34,22 @@ POLICY_HELP = "A file, or default, patient or no-fallback."
 PolicyName = Annotated[str, typer.Option("--policy", metavar="FILE|NAME", help=POLICY_HELP)]
 
 
-def ask_supervisor(directory: StateDirectory, request: object = None) -> Any:
-    """Send a control request, or else ask for the status. Return None if no supervisor runs."""
+class NoAnswer(UsageError):
+    """The supervisor runs, and may be frozen."""
+
+
+def ask_supervisor(
+    directory: StateDirectory,
+    request: object = None,
+    route: str = "control",
+    seconds: float = _TIMEOUT,
+) -> Any:
+    """Send a request, or else ask for the status. Return None if no supervisor runs."""
     body = b"" if request is None else json.dumps(request).encode()
-    line = "GET /api/v1/status" if request is None else "POST /api/v1/control"
+    line = "GET /api/v1/status" if request is None else f"POST /api/v1/{route}"
     try:
         with directory.socket_address() as address, socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(_TIMEOUT)
+            connection.settimeout(seconds)
             connection.connect(address)
             head = f"{line} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n"
             connection.sendall(head.encode() + body)
@@ -49,7 +58,7 @@ def ask_supervisor(directory: StateDirectory, request: object = None) -> Any:
     except (FileNotFoundError, ConnectionError, ValueError):
         return None
     except TimeoutError:
-        raise UsageError(f"the supervisor in {directory.path} runs but does not answer") from None
+        raise NoAnswer(f"the supervisor in {directory.path} runs but does not answer") from None
     except OSError as error:
         raise UsageError(f"cannot use {directory.path}: {error.strerror}") from None
 

@@ -16,6 +16,7 @@ import typer
 from vllm_supervisor.cli.common import (
     EXIT_USAGE,
     AsJson,
+    NoAnswer,
     StateDir,
     ask_supervisor,
     choose,
@@ -61,7 +62,15 @@ def status(
 
 
 def _report(directory: StateDirectory, only: str | None) -> Record:
-    if (report := ask_supervisor(directory)) is None:
+    try:
+        report = ask_supervisor(directory)
+    except NoAnswer as error:
+        from vllm_supervisor.cli.stored_status import running_servers
+
+        servers = running_servers(directory).items()
+        left = (f"; {name} is running unsupervised, as pid {pid}" for name, pid in servers)
+        raise UsageError(f"{error}{''.join(left)}") from None
+    if report is None:
         from vllm_supervisor.cli.stored_status import stored_status
 
         report = stored_status(directory)

@@ -54,6 +54,7 @@ def run(
     ),
     nnodes: int | None = _option("N", "The group's size.  [default: vLLM's]"),
     node_rank: int | None = _option("N", "This node's rank.  [default: vLLM's]"),
+    preflight: bool = typer.Option(False, "--preflight", hidden=True),  # for `upgrade`
 ) -> None:
     """Keep vLLM answering. Exits with 3 if the command that it was given cannot work."""
     if sys.platform != "linux":
@@ -85,14 +86,14 @@ def run(
     sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     import asyncio
 
-    from vllm_supervisor.daemon import settings
+    from vllm_supervisor.daemon import settings, upgrade
     from vllm_supervisor.daemon.main import supervise
     from vllm_supervisor.daemon.settings import WatchedPolicy
     from vllm_supervisor.policy.loading import Entry
     from vllm_supervisor.system.output import fill_standard_descriptors
 
     fill_standard_descriptors()
-    state = StateDirectory.at(state_dir)
+    handover, state = upgrade.Handover.take(), StateDirectory.at(state_dir)
     if config is not None:
         read = partial(settings.from_file, Path(config))
     else:
@@ -123,6 +124,9 @@ def run(
         folder = state_dir if is_on_command_line else given.state_dir or state_dir
         return replace(given, listen=given.listen if listen is None else listen, state_dir=folder)
 
+    if preflight:
+        print(upgrade.preflight(read_settings()))
+        return
     try:
         initial = read_settings()
     except UsageError as error:
@@ -132,7 +136,7 @@ def run(
             initial = replace(read_settings(str(watched.last_good)), problem=str(error))
         except UsageError:  # there is no good copy either
             raise error from None
-    exit_code = asyncio.run(supervise(initial, read_settings))
+    exit_code = asyncio.run(supervise(initial, read_settings, handover))
     # Output is already flushed. A normal exit would abort if a thread were in RE2, as in a reload.
     os._exit(exit_code)
 
@@ -149,7 +153,7 @@ def _container_name(reference: str, state: StateDirectory) -> str:
 
 def place_launcher(folder: Annotated[str, typer.Argument(metavar="DIR")]) -> None:
     """Put the launcher into a volume that vLLM's container shares with `run --sidecar`."""
-    from vllm_supervisor.runtimes.sidecar.volume import Volume
+    from vllm_supervisor.runtimes.launcher.volume import Volume
 
     path = Volume(Path(folder)).place_launcher()
     print(printable(f"start vLLM with: python3 {path} vllm serve MODEL"))

@@ -1,6 +1,6 @@
 """From a failure to a verdict, and the record of it: incidents, their evidence and their hooks."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import replace
 from random import Random
 
@@ -30,6 +30,8 @@ from vllm_supervisor.model.incident import (
 )
 from vllm_supervisor.model.observations import EvidenceGathered, Host
 from vllm_supervisor.model.states import HookEvent, Role, Stage, State, duration
+from vllm_supervisor.model.status import DEADLY_REQUEST, TargetWarning
+from vllm_supervisor.recover.deadly import deadly_request
 from vllm_supervisor.recover.decide import Decision, Retry, decide, pause_before
 from vllm_supervisor.recover.history import as_running
 from vllm_supervisor.vllm.secrets import without_secrets
@@ -45,10 +47,44 @@ def give_verdict(
     if diagnosis.cause not in target.policy.causes:  # a reload has removed it during a hold
         diagnosis = replace(diagnosis, cause=CoreCause.UNKNOWN.value, signature=None)
     diagnosis = _since_the_doubt(target, diagnosis, now)
+    diagnosis = replace(diagnosis, had_clients=_had_clients(target.server, diagnosis))
     _note_failed_check(target, diagnosis, now)
     decision = decide(diagnosis, target.history, target.command, target.policy, now)
     record = _record_observed if target.observing else _record
-    return (yield from record(target, diagnosis, decision, now))
+    verdict = yield from record(target, diagnosis, decision, now)
+    yield from update_deadly_request(target, now)
+    return verdict
+
+
+def update_deadly_request(target: Target, now: float) -> Actions:
+    """Raise or clear the warning. Unlike the others, it lasts from one launch to the next."""
+    summary = deadly_request(target.history, target.policy.deadly_request, now)
+    found = {DEADLY_REQUEST: summary} if summary else {}
+    target.warnings = yield from changed_warnings(target.warnings, found, now)
+
+
+def changed_warnings(
+    before: Mapping[str, TargetWarning], summaries: Mapping[str, str], now: float
+) -> Generator[Action, None, dict[str, TargetWarning]]:
+    """Announce the warnings that begin or end, and return those that hold now."""
+    warnings = {}
+    for name, summary in summaries.items():
+        warnings[name] = TargetWarning(name, summary, before[name].since if name in before else now)
+        if name not in before:
+            yield Announce("warning", summary, "warning", {"warning": name})
+    for name in sorted(before.keys() - warnings.keys()):
+        lasted = f"it is over, after {duration(now - before[name].since)}"
+        yield Announce("warning-cleared", lasted, details={"warning": name})
+    return warnings
+
+
+def note_changed_relaunch(target: Target) -> Actions:
+    """The incident says what the next launch has, and a loan may have ended since."""
+    if target.outage and target.outage[-1].outcome is Outcome.PENDING:
+        history, last = target.history, target.outage[-1]
+        launch = target.shown(history.remedies)
+        target.outage[-1] = replace(last, remedies=history.remedy_names, launch_after=launch)
+        yield SaveIncident(target.outage[-1])
 
 
 def note_unkillable(target: Target, reason: str, now: float) -> Generator[Action, None, Restart]:
@@ -84,6 +120,7 @@ def restore_history(target: Target, before: History) -> None:
         failed_starts=before.failed_starts,
         remedies=before.remedies,
         cases=before.cases,
+        crashes=before.crashes,
     )
 
 
@@ -177,6 +214,18 @@ def _note_failed_check(target: Target, diagnosis: Diagnosis, now: float) -> None
         target.history = replace(target.history, failed_checks=0)
 
 
+def _had_clients(server: ServerState | None, diagnosis: Diagnosis) -> bool:
+    """A request can crash a server before any probe has seen it. One that hangs it is seen."""
+    if not server or diagnosis.stage is Stage.STARTING:
+        return False
+    has_crashed = diagnosis.stage is Stage.SERVING and not diagnosis.rule
+    is_busy = any((engine.requests or 0) > 1 for engine in server.engines.values())  # one is ours
+    traffic = server.traffic
+    return bool(
+        has_crashed or is_busy or diagnosis.requests or traffic.served_at or traffic.connections
+    )
+
+
 def _since_the_doubt(target: Target, diagnosis: Diagnosis, now: float) -> Diagnosis:
     """Deadlines start again after a hold, but the outage does not."""
     since, server = target.published.since or now, target.server
@@ -214,6 +263,8 @@ def _open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now
         launch_after=None if is_last else target.shown(decision.history.remedies),
         outage_began_at=_outage_began_at(target, diagnosis, now),
         observed=target.observing,
+        requests=diagnosis.requests,
+        unlisted_requests=diagnosis.unlisted_requests,
     )
     target.outage = [*target.outage[:1], *target.outage[1:][2 - MAX_IN_OUTAGE :], incident]
     yield SaveIncident(incident)

@@ -4,13 +4,14 @@ import shlex
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field, replace
 
-from vllm_supervisor.control.incidents import close_incident
-from vllm_supervisor.control.phases import Instance, Restart
+from vllm_supervisor.control.incidents import close_incident, note_changed_relaunch
+from vllm_supervisor.control.phases import Instance, Pending, Restart
 from vllm_supervisor.control.recorder import Recorder
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.answers import KnownAnswers
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.actions import Action, Announce
+from vllm_supervisor.model.history import History
 from vllm_supervisor.model.incident import Checkpoint, Outcome
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import Discovered
@@ -18,7 +19,14 @@ from vllm_supervisor.model.states import HookEvent, State
 from vllm_supervisor.model.status import RestartReason
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.decide import spend_restart, spends_budget
-from vllm_supervisor.recover.history import adopt, as_running, reset_history, with_secrets_restored
+from vllm_supervisor.recover.history import (
+    adopt,
+    as_running,
+    reset_history,
+    start_afresh,
+)
+from vllm_supervisor.recover.loans import repay, repay_all
+from vllm_supervisor.recover.stored import with_secrets_restored
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import Redactor, launch_id
 from vllm_supervisor.vllm.settings import endpoint_of, states_its_address, topology_of
@@ -39,6 +47,13 @@ def new_instance(
     target: Target, follows: Restart | None, found: Command | None, now: float
 ) -> Generator[Action, None, Instance]:
     """Announce a launch, or the attachment to a server that was `found`, and return its data."""
+    if not found:
+        yield from _repay_loans(target, now)
+    is_older = found is not None and isinstance(target.phase, Pending)  # than this supervisor
+    launched_at = target.history.launched_at if is_older else None
+    # A container may have been restarted since our history was written.
+    is_same = is_older and not target.launch.container
+    first_token_at = target.history.first_token_at if is_same else None
     command = found or target.remedied
     redact = Redactor(command, target.policy)
     server = ServerState(
@@ -54,7 +69,9 @@ def new_instance(
     )
     server.use_flags(command)
     server.known = _known_answers(target)
-    target.history = replace(target.history, gave_up=None)
+    target.history = replace(
+        target.history, gave_up=None, launched_at=launched_at or now, first_token_at=first_token_at
+    )
 
     launch, remedies = command.launch, list(target.history.remedy_names)
     added = [f"{k}={v}" for k, v in launch.env.items() if target.launch.env.get(k) != v]
@@ -65,7 +82,33 @@ def new_instance(
     yield Announce("attach" if found else "launch", reason, details=details)
     began = "the server was found running" if found else "the server has been launched"
     recorder = Recorder(now, Checkpoint(target.history))
-    return Instance(launch, server, recorder, follows, (State.STARTING, began))
+    instance = Instance(launch, server, recorder, follows, (State.STARTING, began))
+    instance.has_served, target.was_ready = is_older and target.was_ready, False
+    note_earlier_service(instance, first_token_at)
+    return instance
+
+
+def note_earlier_service(instance: Instance, first_token_at: float | None) -> None:
+    """An adopted server that has served gets the deadlines and the drain of one that serves."""
+    instance.was_serving = first_token_at is not None
+    for engine in instance.server.engines.values():
+        engine.first_token_at = first_token_at
+
+
+def note_discovery(instance: Instance, event: Discovered, cured: History | None) -> None:
+    instance.is_outdated, instance.cured_history = event.is_outdated and not event.is_kept, cured
+    server = instance.server
+    if event.exactly and server.command:  # it may have secrets that we no longer have
+        server.script = Command(event.exactly, server.policy.command_line)
+        server.redact = Redactor(server.command, server.policy, server.script)
+
+
+def _repay_loans(target: Target, now: float) -> Actions:
+    before, target.history = target.history, repay(target.history, target.policy, now)
+    if names := [name for name in before.remedy_names if name not in target.history.remedy_names]:
+        reason = f"this launch goes without {' and '.join(names)}; a relapse brings that back"
+        yield Announce("remedies-repaid", reason, details={"remedies": names})
+        yield from note_changed_relaunch(target)
 
 
 def _known_answers(target: Target) -> KnownAnswers:
@@ -84,7 +127,8 @@ def count_restart(target: Target, restart: Restart, now: float) -> Actions:
         target.next_launch = None
         yield from use_launch(target, changed, now)
     target.history = replace(target.history, restarts=target.history.restarts + 1)
-    reason = RestartReason.OPERATOR if restart.by_operator else RestartReason.FAILURE
+    reason = RestartReason.OPERATOR if restart.is_requested else RestartReason.FAILURE
+    reason = RestartReason.MAINTENANCE if restart.is_maintenance else reason
     target.counters.restarts[reason] += 1
     if restart.retry and spends_budget(restart.retry, target.history):
         target.history = spend_restart(target.history, target.policy.recovery.budget, now)
@@ -101,7 +145,7 @@ def use_launch(target: Target, launch: Launch, now: float) -> Actions:
     target.launch = launch
     before = with_secrets_restored(target.history, target.command, target.policy)
     target.history = adopt(before, launch_id(target.command), target.policy, now)
-    if dropped := [a.remedy for a in before.remedies if a not in target.history.remedies]:
+    if dropped := [name for name in before.remedy_names if name not in target.history.remedy_names]:
         same_launch = before.launch_id == target.history.launch_id
         why = "the policy no longer permits them" if same_launch else "the launch has changed"
         yield Announce("remedies-forgotten", why, details={"remedies": dropped})
@@ -146,17 +190,36 @@ def needs_a_group(target: Target, launch: Launch) -> bool:
 
 def adopt_discovered(
     target: Target, event: Discovered, now: float
-) -> Generator[Action, None, Command | None]:
-    """Take the discovered launch as the user's. Returns the command that runs, if one does."""
+) -> Generator[Action, None, tuple[Command | None, History | None]]:
+    """Take the discovered launch as the user's. Returns the command that runs, if one does.
+
+    A container that the user has made again lacks its remedies. Then the history that has them is
+    returned too, in case it is not too late to put them back.
+    """
+    if event.is_outdated:  # the history is that of the earlier launch, until it is replaced
+        target.next_launch = target.launch
+        when = "applies from the next restart" if event.is_kept else "replaces it after a drain"
+        yield Announce("reload", f"a server is running, and the changed command {when}")
     yield from use_launch(target, event.launch, now)
+    cured = None
     if event.is_new and not target.observing:
         yield from close_incident(target, Outcome.INTERRUPTED, now)
-        if names := list(target.history.remedy_names):
-            reason = "the container has been replaced"
-            yield Announce("remedies-forgotten", reason, details={"remedies": names})
-        target.history = reset_history(target.history)
+        target.history = replace(start_afresh(target.history), launched_at=None)
+        if event.definition != target.history.definition:  # any edit may be the user's own cure
+            if names := list(target.history.remedy_names):
+                reason = "the container's definition has changed"
+                yield Announce("remedies-forgotten", reason, details={"remedies": names})
+            target.history = reset_history(target.history)
+        elif event.running and target.history.remedies:
+            is_due = not repay(target.history, target.policy, now).remedies
+            cured = None if is_due else target.history
+            names = list(target.history.remedy_names)
+            target.history = repay_all(target.history, target.policy, now)
+            reason = "the container has been made again, without them"
+            yield Announce("remedies-repaid", reason, details={"remedies": names})
     if not event.running:
-        return None
+        return None, None
+    target.history = replace(target.history, definition=event.definition)
     running = Command(event.running, target.policy.command_line, target.command.version)
     target.history = as_running(target.history, running)
-    return running
+    return running, cured

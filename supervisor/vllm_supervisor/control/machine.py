@@ -30,6 +30,7 @@ from vllm_supervisor.control.phases import (
     is_edge,
     time_limit,
 )
+from vllm_supervisor.control.planned import MaintenanceTurn, planned_restart
 from vllm_supervisor.control.status import publish
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.diagnosis import diagnose_hang
@@ -44,7 +45,7 @@ from vllm_supervisor.recover.decide import Retry
 from vllm_supervisor.recover.history import reset_history
 from vllm_supervisor.vllm.command import Command
 
-Event = seen.Event | Reloaded
+Event = seen.Event | Reloaded | MaintenanceTurn
 _ServerEnded = seen.Exited | seen.NodeEnded | seen.Vanished
 _NoServer = Pending | Backoff | RunningHooks | GaveUp | StoppedByOthers
 # A finding is recorded once it has been read. The others hold secrets, or are not evidence.
@@ -56,6 +57,7 @@ _NOT_RECORDED = (
     | seen.LogChecked
     | seen.StopFailed
     | Reloaded
+    | MaintenanceTurn
 )
 
 
@@ -162,6 +164,8 @@ def _react(target: Target, event: Event, now: float) -> Actions:
         case _, seen.Blocked(blocker, reason):
             target.blockers.pop(blocker, None)
             target.blockers |= {blocker: reason} if reason else {}
+        case _, MaintenanceTurn(is_granted):
+            target.has_maintenance_turn = is_granted
         case _, seen.ConfigChanged(config):
             yield from launches.config_changed(target, config, now)
         case _, seen.LogChecked(problem):
@@ -176,6 +180,8 @@ def _tick(target: Target, now: float) -> Actions:
     target.ticked_at = now
     if target.history.hold and now >= target.history.hold.until:
         yield from requests.resume(target, "the hold has run out", now)
+    if target.history.crashes or target.warnings:
+        yield from incidents.update_deadly_request(target, now)
     if target.unreachable or gap > target.policy.probes.longest_gap:
         target.waiting_since = now  # no answer could have come meanwhile
 
@@ -191,7 +197,9 @@ def _tick(target: Target, now: float) -> Actions:
     elif target.requests.reset:
         yield from _reset(target, now)
     elif target.requests.restart is not None and not isinstance(phase, StoppedByOthers):
-        yield from _restart(target, "restart by the operator", target.requests.restart, now)
+        yield from _restart(
+            target, Restart("restart by the operator"), target.requests.restart, now
+        )
     elif isinstance(phase, Watched):
         yield from _watch(target, phase, gap, now)
     elif isinstance(phase, Exited) and not target.history.hold:
@@ -269,9 +277,8 @@ def _launched(target: Target, instance: Instance, event: seen.Launched, now: flo
     instance.pid, instance.server.top = event.host_pid or event.pid, event.pid
     instance.server.restart_clocks(now)  # clearing leftovers may have taken a while
     yield from _move(target, Running(instance), now)
-    if target.requests.stop_signal and not target.attached:
-        order = do.StopServer(target.requests.stop_signal, target.grace)
-        yield from _stop(target, order, None, now)
+    if target.is_ending_its_server:
+        yield from _drain_and_end(target, instance, now)
 
 
 def _launch_failed(target: Target, failure: Diagnosis, now: float, *, may_run: bool) -> Actions:
@@ -299,6 +306,11 @@ def _watch(target: Target, phase: Watched, gap: float, now: float) -> Actions:
         return
     engines = yield from running.judge_server(target, instance, gap, now)
     hang = instance.judgement.hang
+    if isinstance(phase, Running) and (plan := planned_restart(target, instance, now)):
+        if (cured := instance.cured_history) and not plan.is_maintenance:
+            incidents.restore_history(target, cured)
+        yield from _restart(target, plan, target.policy.stop.drain, now)
+        return
     if isinstance(phase, Draining):
         yield from _keep_draining(target, phase, now)
         if isinstance(target.phase, Watched):
@@ -331,7 +343,9 @@ def _ended(target: Target, instance: Instance, failure: Diagnosis, now: float) -
     """The server has ended without being asked to."""
     phase = target.phase
     verdict = phase.verdict if isinstance(phase, Running) else None
-    if verdict and target.observing:
+    if target.is_ending_its_server:
+        yield from _end_own_server(target, now)
+    elif verdict and target.observing:
         yield from _observed_end(target, verdict, now)
     elif target.history.hold and (target.attached or not target.observing):
         if isinstance(phase, Draining):
@@ -457,7 +471,26 @@ def _stop_requested(target: Target, signal: int, now: float) -> Actions:
         yield do.Announce("kill", f"asked to stop by {Signals(signal).name} again", "warning")
         yield from _stop(target, do.StopServer(SIGKILL, 0), None, now)
     elif isinstance(phase, Running | Draining | Exited):
-        yield from _stop(target, do.StopServer(signal, target.grace), None, now)
+        yield from _drain_and_end(target, phase.instance, now)
+
+
+def _drain_and_end(target: Target, instance: Instance, now: float) -> Actions:
+    if not requests.drains_before_stop(target):
+        yield from _end_own_server(target, now)
+        return
+    target.requests.restart, target.requests.reset = None, False
+    instance.probes_sent_at.pop(do.Scrape, None)  # so that an idle server need not wait
+    until = now + target.policy.stop.grace
+    yield from _move(target, Draining(instance, Restart("stop"), now, until), now)
+
+
+def _end_own_server(target: Target, now: float) -> Actions:
+    """Requests and the server's own shutdown share one grace, as our own is limited too."""
+    phase, grace = target.phase, target.grace
+    if isinstance(phase, Draining) and requests.drains_before_stop(target):
+        grace = max(grace - (now - phase.since), min(target.policy.stop.failed_grace, grace))
+    order = do.StopServer(target.requests.stop_signal or SIGTERM, grace)
+    yield from _stop(target, order, None, now)
 
 
 def _let_go(target: Target, now: float) -> Actions:
@@ -479,7 +512,8 @@ def _reset(target: Target, now: float) -> Actions:
     """A server that runs as the user gave it is not disturbed."""
     before, details = target.history, {"remedies": list(target.history.remedy_names)}
     target.requests.reset, target.history = False, reset_history(before)
-    if server := target.server:
+    if target.latest:
+        target.latest.cured_history, server = None, target.latest.server
         server.known.baseline, server.known.is_harmful = None, False
         for engine in server.engines.values():
             engine.answers.start_afresh()
@@ -490,14 +524,18 @@ def _reset(target: Target, now: float) -> Actions:
     if isinstance(target.phase, StoppedByOthers):  # by the operator, so it stays stopped
         yield from _stop(target, do.RestoreOriginal(), target.phase, now)
     else:
-        yield from _restart(target, "reset by the operator", target.policy.stop.drain, now, before)
+        restart = Restart("reset by the operator")
+        yield from _restart(target, restart, target.policy.stop.drain, now, before)
 
 
 def _restart(
-    target: Target, why: str, drain: float, now: float, history_before: History | None = None
+    target: Target,
+    restart: Restart,
+    drain: float,
+    now: float,
+    history_before: History | None = None,
 ) -> Actions:
-    phase, restart = target.phase, Restart(why)
-    target.requests.restart = None
+    phase, target.requests.restart = target.phase, None
     if isinstance(phase, RunningHooks):
         yield from _move(target, replace(phase, restart=restart), now)
     elif not isinstance(phase, Running | Draining | Exited):
@@ -514,12 +552,15 @@ def _restart(
 
 
 def _keep_draining(target: Target, phase: Draining, now: float) -> Actions:
-    if target.unreachable:
+    if target.unreachable and not target.is_ending_its_server:
         yield do.Announce("drained", f"the restart is called off: {target.unreachable}", "warning")
         yield from _call_off_restart(target, now)
     elif end := requests.end_of_drain(target, phase, now):
         yield end
-        yield from _replace_server(target, phase.restart, now)
+        if target.is_ending_its_server:
+            yield from _end_own_server(target, now)
+        else:
+            yield from _replace_server(target, phase.restart, now)
     else:
         yield from publish(target, now)
 
@@ -541,11 +582,11 @@ def _call_off_restart(target: Target, now: float) -> Actions:
         yield from _move(target, Running(phase.instance), now)
 
 
-# Servers that others start too.
+# Servers that we have not started ourselves.
 
 
 def _discovered(target: Target, event: seen.Discovered, now: float) -> Actions:
-    """A container or a launcher's server has been found, either running or ready to start."""
+    """A container or a launcher's server has been found, running or ready to start."""
     phase, restart = target.phase, target.restart
     if not event.running and not isinstance(phase, Pending | Launching):
         yield from launches.note_changed_launch(target, event.launch, now)
@@ -566,5 +607,7 @@ def _discovered(target: Target, event: seen.Discovered, now: float) -> Actions:
     elif event.running or (
         isinstance(phase, Pending | StoppedByOthers) and seen.Blocker.GROUP not in target.blockers
     ):
-        found = yield from launches.adopt_discovered(target, event, now)
+        found, cured = yield from launches.adopt_discovered(target, event, now)
         yield from _launch(target, None, now, found)
+        if target.instance:
+            launches.note_discovery(target.instance, event, cured)

@@ -29,12 +29,14 @@ class Restart:
     """A request to launch again. Every relaunch begins as one of these."""
 
     reason: str
-    retry: Retry | None = None  # the pace after a failure; None if the operator has asked
+    retry: Retry | None = None  # the pace after a failure; None if nothing has failed
     pause: float | None = 0  # seconds from the stop to the launch; None if there is to be none
     gave_up: bool = False  # we have called for help
+    is_maintenance: bool = False
 
     @property
-    def by_operator(self) -> bool:
+    def is_requested(self) -> bool:
+        """By the operator, directly or by way of the command or the policy."""
         return self.retry is None
 
 
@@ -67,6 +69,9 @@ class Instance:
     forecast_made_at: float = 0
     warnings: dict[str, TargetWarning] = field(default_factory=dict)  # by id
     quiet_until: float = 0  # ticks before this have nothing to do, unless something else comes
+    is_outdated: bool = False  # it was adopted with an earlier command, and is to be replaced
+    cured_history: History | None = None  # with the remedies that its new container lacks
+    was_serving: bool = False  # under an earlier supervisor
     has_served: bool = False
     is_in_history: bool = False  # as a launch that has served
     probes_sent_at: dict[type, float] = field(default_factory=dict)  # by the type of their action
@@ -99,7 +104,7 @@ class Running:
 
 @dataclass(frozen=True)
 class Draining:
-    """The operator has asked for a restart, and requests may finish first."""
+    """A restart or a stop is due that no failure has caused, and requests may finish first."""
 
     instance: Instance
     restart: Restart
@@ -205,13 +210,13 @@ EDGES: dict[type[Phase], dict[type[Phase], str]] = {
     Running: {
         Collecting: "it exits, or it hangs and is not only observed",
         Exited: "it exits during a hold",
-        Draining: "restart or reset",
-        Stopping: "a stop signal, a restart with nothing to drain, or it still hangs after a hold",
+        Draining: "restart, reset, SIGTERM, a changed command, or the maintenance window",
+        Stopping: "a stop or a restart with nothing to drain, or it still hangs after a hold",
         Launching: "a container's restart with nothing to drain",
         GaveUp: "a server that we launched under `--observe` ends after its verdict",
     },
     Draining: {
-        Stopping: "it is idle or stalled, the time is up, or a stop signal",
+        Stopping: "it is idle or stalled, the time is up, or a second stop signal",
         Launching: "a container is idle or stalled, or the time is up",
         Running: "a hold calls it off, or the runtime is away",
         Collecting: "it exits",

@@ -42,6 +42,8 @@ def receive(target: Target, instance: Instance, finding: seen.Finding, now: floa
     if isinstance(finding, seen.CanaryReturned):
         instance.probes_due_by.pop(finding.engine, None)
         _note_canary(target, server, finding, now)
+    if isinstance(finding, seen.EarlierOutput) and finding.has_gap:
+        finding = replace(finding, came_up=instance.was_serving or target.observing)
     probes, phase, warnings = dict(server.probes), server.startup_step, server.shm_warning_count
     requests, tokens = server.traffic.requests.total, server.traffic.tokens.total
     kept = observe(server, now, finding)
@@ -115,7 +117,8 @@ def send_probes(
     ray_workers = () if target.launch.container else server.outside_workers()
     wanted: list[do.ProbeAction] = [do.SampleProcesses(ray_workers), do.SampleGpus()]
     if server.has_http:
-        wanted.append(do.Scrape(is_optional=_is_known_to_idle(instance, now)))
+        may_skip = _is_known_to_idle(instance, now) and not isinstance(target.phase, Draining)
+        wanted.append(do.Scrape(is_optional=may_skip))
     if server.paused:
         wanted.append(do.CheckPaused())
     stacks_tried_at = instance.probes_sent_at.get(do.SampleStacks, 0)

@@ -1,6 +1,7 @@
 """An operator's requests: which are refused, what the operator is told, holds, and draining."""
 
 from dataclasses import replace
+from signal import SIGTERM
 
 from vllm_supervisor.control.phases import (
     Collecting,
@@ -109,17 +110,32 @@ def may_have_requests(target: Target) -> bool:
     """Whether requests could finish. In a stall or a pause there is nothing to wait for."""
     match target.phase:
         case Running(instance, verdict=None) | Draining(instance):
-            return (
-                instance.has_served and not instance.judgement.doubt and not instance.server.paused
-            )
+            server, is_down = instance.server, instance.server.refuses_connections
+            has_served = instance.has_served or (instance.was_serving and not is_down)
+            return has_served and not instance.judgement.doubt and not server.paused
     return False
+
+
+def drains_before_stop(target: Target) -> bool:
+    """Ctrl-C means now. And an observed server ends as it would without us."""
+    is_gentle = target.requests.stop_signal == SIGTERM and not target.observing
+    return is_gentle and may_have_requests(target)
 
 
 def end_of_drain(target: Target, drain: Draining, now: float) -> Announce | None:
     """Why the drain is over, or None if it goes on."""
     server = drain.instance.server
-    balancers_know = server.scraped_at >= drain.since + target.policy.stop.unready_for
-    if balancers_know and all(engine.requests == 0 for engine in server.engines.values()):
+    counts = {engine.requests for engine in server.engines.values()}
+    if target.is_ending_its_server:
+        # With no time to wait for balancers, look for requests that the gauges do not show yet.
+        clients = server.traffic.connections
+        is_idle = not clients and counts <= ({0} if clients is None else {0, None})
+        is_idle &= server.scraped_at > drain.since
+    else:
+        is_idle = (
+            counts == {0} and server.scraped_at >= drain.since + target.policy.stop.unready_for
+        )
+    if is_idle:
         return Announce("drained", "no request is left")
     if not may_have_requests(target):
         return Announce("drained", "its requests do not advance", "warning")

@@ -5,7 +5,12 @@ Nothing here changes the phase. `machine.py` does that with what is found.
 
 from collections.abc import Generator, Sequence
 
-from vllm_supervisor.control.incidents import end_outage, in_words, notify_after_takeover
+from vllm_supervisor.control.incidents import (
+    changed_warnings,
+    end_outage,
+    in_words,
+    notify_after_takeover,
+)
 from vllm_supervisor.control.phases import Instance, Running, Verdict
 from vllm_supervisor.control.probing import cut_recording, next_probe_at, send_probes
 from vllm_supervisor.control.target import Actions, Target
@@ -34,7 +39,7 @@ from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.launch import IMAGE
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import Stage, State, duration, waits_for
-from vllm_supervisor.model.status import Next, TargetWarning
+from vllm_supervisor.model.status import Next
 from vllm_supervisor.policy.schema import Hang
 from vllm_supervisor.recover.decide import decide
 from vllm_supervisor.recover.history import (
@@ -44,6 +49,7 @@ from vllm_supervisor.recover.history import (
     learn,
     patience,
 )
+from vllm_supervisor.recover.loans import after_serving_without
 
 _UNREACHABLE = "no HTTP endpoint is in reach (see --url); watching its processes only"
 _CHECKING = "checking its answers"
@@ -140,17 +146,13 @@ def diagnose_end(
 def _update_warnings(
     target: Target, instance: Instance, engines: Sequence[Facts], now: float
 ) -> Actions:
-    before, instance.warnings = instance.warnings, {}
-    for name, rule in target.policy.warnings.items() if any(f.seconds for f in engines) else ():
-        if match := first_match({name: rule}, engines, {}):
-            summary = f"{rule.summary.rstrip('.')}: {describe(instance.server, match)}"
-            since = before[name].since if name in before else now
-            instance.warnings[name] = TargetWarning(name, summary, since)
-            if name not in before:
-                yield Announce("warning", summary, "warning", {"warning": name})
-    for name in sorted(before.keys() - instance.warnings.keys()):
-        lasted = f"it is over, after {duration(now - before[name].since)}"
-        yield Announce("warning-cleared", lasted, details={"warning": name})
+    rules = target.policy.warnings if any(facts.seconds for facts in engines) else {}
+    summaries = {
+        name: f"{rule.summary.rstrip('.')}: {describe(instance.server, match)}"
+        for name, rule in rules.items()
+        if (match := first_match({name: rule}, engines, {}))
+    }
+    instance.warnings = yield from changed_warnings(instance.warnings, summaries, now)
 
 
 def _is_stalled(instance: Instance, facts: Facts) -> bool:
@@ -349,15 +351,18 @@ def _note_serving(target: Target, instance: Instance, now: float) -> Actions:
         instance.is_in_history = True
         command, image = target.shown(target.history.remedies), instance.launch.container.get(IMAGE)
         target.history = after_first_token(target.history, command, image, now)
+        target.history = after_serving_without(target.history)
     on_probation = [applied.remedy for applied in target.history.remedies if not applied.proven]
     if on_probation or target.history.failed_starts:
+        load = server.traffic.served_for
         spans = [
             engine.last_token_at - engine.first_token_at
             for engine in server.engines.values()
             if engine.last_token_at is not None and engine.first_token_at is not None
         ]
-        target.history = after_serving(target.history, min(spans, default=0))
+        target.history = after_serving(target.history, min(spans, default=0), load)
     for applied in target.history.remedies:
         if applied.proven and applied.remedy in on_probation:
-            reason = f"the server has served for {duration(applied.probation)} with it"
+            whom = " clients" * applied.needs_load
+            reason = f"the server has served{whom} for {duration(applied.probation)} with it"
             yield Announce("remedy-proven", reason, details={"remedy": applied.remedy})

@@ -5,6 +5,7 @@ from dataclasses import replace
 from signal import Signals
 
 from vllm_supervisor.control import phases
+from vllm_supervisor.control.planned import next_maintenance
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.engine import Trust
 from vllm_supervisor.detect.processes import ServerProcess
@@ -14,6 +15,7 @@ from vllm_supervisor.model.diagnosis import Diagnosis, Verdict
 from vllm_supervisor.model.states import Probe, RankState, State
 from vllm_supervisor.model.status import (
     EngineStatus,
+    Loan,
     Next,
     Outage,
     ProbeStatus,
@@ -32,7 +34,10 @@ def publish(target: Target, now: float) -> Actions:
 
 def _public_state(target: Target) -> tuple[State, str]:
     if target.is_ending_its_server:
-        return State.STOPPED, f"asked to stop by {Signals(target.requests.stop_signal or 0).name}"
+        reason = f"asked to stop by {Signals(target.requests.stop_signal or 0).name}"
+        if isinstance(target.phase, phases.Draining):
+            reason += f"; draining, {requests_left(target.phase.instance.server)}"
+        return State.STOPPED, reason
     if target.suspension:
         return State.HELD, target.suspension
     match target.phase:
@@ -59,7 +64,7 @@ def _public_state(target: Target) -> tuple[State, str]:
     return target.published.state, target.published.reason  # Done keeps the last
 
 
-def _next_step(target: Target) -> Next | None:
+def _next_step(target: Target, now: float) -> Next | None:
     """What happens next, if nothing changes."""
     phase, restart, hold = target.phase, target.restart, target.history.hold
     if target.published.state is State.STOPPED or isinstance(phase, phases.Pending | phases.Done):
@@ -71,7 +76,7 @@ def _next_step(target: Target) -> Next | None:
     if target.is_blocked or target.suspension:
         return None
     if isinstance(phase, phases.Running):
-        return None if phase.verdict else phase.instance.forecast
+        return None if phase.verdict else phase.instance.forecast or _maintenance(target, now)
     if target.observing or not restart or isinstance(phase, phases.Launching):
         return None
     if restart.pause is None:
@@ -83,6 +88,11 @@ def _next_step(target: Target) -> Next | None:
     if isinstance(phase, phases.Collecting | phases.Stopping):
         return Next("relaunch once it has stopped")
     return Next("relaunch", phase.until if isinstance(phase, phases.Backoff) else None)
+
+
+def _maintenance(target: Target, now: float) -> Next | None:
+    at = next_maintenance(target, now)
+    return None if at is None else Next("restart for maintenance", at)
 
 
 def requests_left(server: ServerState) -> str:
@@ -105,7 +115,7 @@ def status_of(target: Target, now: float) -> TargetStatus:
         ready=target.published.state is State.SERVING,
         observing=target.observing,
         since=target.published.since,
-        next=_next_step(target),
+        next=_next_step(target, now),
         outage=_outage(target),
         advice=target.outage[-1].advice if target.outage and needs_help else (),
         hold=history.hold,
@@ -114,6 +124,8 @@ def status_of(target: Target, now: float) -> TargetStatus:
         incidents=dict(target.counters.incidents),
         canaries=dict(target.counters.canaries),
         on_probation=tuple(applied.remedy for applied in history.remedies if not applied.proven),
+        loans=tuple({a.remedy: Loan(a.remedy, a.due_at) for a in history.remedies}.values()),
+        warnings=tuple(target.warnings.values()),
         probes=_probes(target),
     )
     if instance and instance.pid is not None:
@@ -144,7 +156,7 @@ def _with_server(
             for engine in engines
         ),
         ranks=_rank_statuses(instance, now),
-        warnings=tuple(instance.warnings.values()),
+        warnings=(*status.warnings, *instance.warnings.values()),
     )
 
 

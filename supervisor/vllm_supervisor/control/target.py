@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from vllm_supervisor.control.phases import (
     Backoff,
     Collecting,
+    Done,
     Draining,
     Exited,
     GaveUp,
@@ -27,7 +28,7 @@ from vllm_supervisor.model.incident import Incident, Response
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import Blocker
 from vllm_supervisor.model.states import State
-from vllm_supervisor.model.status import Counters, ProbeStatus
+from vllm_supervisor.model.status import Counters, ProbeStatus, TargetWarning
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.recover.ladder import with_remedies
 from vllm_supervisor.vllm.command import Command, parse_version
@@ -79,10 +80,11 @@ class Target:
     history: History = field(default_factory=History)
     stays_alive: bool = False  # with a launch that cannot work: wait unready, rather than finish
     has_url: bool = False  # the user said where to find the server
-    attached: bool = False  # the server outlives us, and others start and stop it too
+    attached: bool = False  # we leave the server running, and others start and stop it too
     observing: bool = False  # decide and record, but never act
     nodes: int = 1  # in our group, of which we are the leader
     sends_canaries: bool = True  # a replay takes them from its recording instead
+    was_ready: bool = False  # a moment ago, under the version that we have taken over from
     next_launch: Launch | None = None  # the user's new one, for when this server has ended
 
     phase: Phase = field(default_factory=Pending)  # only `machine._move` assigns it
@@ -97,6 +99,8 @@ class Target:
 
     outage: list[Incident] = field(default_factory=list)  # those since the server last served
     taken_over: Incident | None = None  # the last of an outage that the operator has taken over
+    warnings: dict[str, TargetWarning] = field(default_factory=dict)  # that outlast a launch
+    has_maintenance_turn: bool = True  # in a fleet, one target has it at a time
     counters: Counters = field(default_factory=Counters)
     log_probe: ProbeStatus | None = None  # it outlasts a launch, as the file does
 
@@ -128,7 +132,7 @@ class Target:
 
     @property
     def restarts_on_request(self) -> bool:
-        return self.restart is not None and self.restart.by_operator
+        return self.restart is not None and self.restart.is_requested
 
     @property
     def suspension(self) -> str | None:
@@ -156,8 +160,18 @@ class Target:
 
     @property
     def is_ending_its_server(self) -> bool:
-        """We have been told to stop, and the server is our child, which ends with us."""
+        """We have been told to stop, and the server is our own command, which ends with us."""
         return self.requests.stop_signal is not None and not self.attached
+
+    @property
+    def expects_stop(self) -> bool | None:
+        """Whether the present server is as good as stopped. None where the phase does not say."""
+        if self.attached and self.observing:
+            return None
+        is_over = isinstance(self.phase, GaveUp | Done) and not self.attached
+        if self.is_ending_its_server or is_over or isinstance(self.phase, Collecting | Stopping):
+            return True
+        return False if isinstance(self.phase, Running) else None
 
     # The launch.
 

@@ -9,6 +9,7 @@ from typing import Protocol, assert_never
 
 from vllm_supervisor.control.launches import Reloaded
 from vllm_supervisor.control.machine import Event, step
+from vllm_supervisor.control.phases import Busy, Draining, RunningHooks
 from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.connection import Connection
@@ -99,6 +100,11 @@ class BaseDriver:
         server = self.target.server
         return self.state is State.SERVING or bool(server and server.unreachable)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether something is under way that another supervisor could not carry on with."""
+        return isinstance(self.target.phase, Busy | Draining | RunningHooks)
+
     async def _persist(self, job: Callable[[], Awaitable[None]], doing: str) -> None:
         """Run the job again until it returns: a fault of ours must not end supervision."""
         while True:
@@ -135,6 +141,8 @@ class Driver(BaseDriver):
         self._ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._companions.follow(companions, target.policy.probes)
         self._tools.hooks.warn_of_missing(target)
+        if found := runtime.left_running():  # at once, or a stop could pass it by
+            self.feed(found)
 
     async def run(self, on_change: Callable[[], None]) -> Ending:
         """Until the core is finished with the target."""
@@ -189,6 +197,8 @@ class Driver(BaseDriver):
                 self.ticked_at = self._tools.clock()
         except Exception:
             self._log.exception("internal-error", reason=f"while handling {type(event).__name__}")
+        if actions and (is_expected := self.target.expects_stop) is not None:
+            self.runtime.expect_stop(is_expected)
         for action in actions:
             try:
                 self._carry_out(action)
@@ -283,8 +293,8 @@ class Driver(BaseDriver):
         self._ray_workers = RayWorkers()
         listener = partial(self.feed, generation=target.generation)
         started: seen.Event
-        if self._shared and isinstance(order, do.AttachServer):
-            started = await self._shared.attach(listener)
+        if isinstance(order, do.AttachServer):
+            started = await runtime.attach(listener)
         else:
             started = await runtime.start(order.launch, stated_endpoint(command), listener)
         if isinstance(started, seen.Launched):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from vllm_supervisor.control.breaker import Breaker
+from vllm_supervisor.control.planned import MaintenanceTurn, whose_turn
 from vllm_supervisor.daemon.containers import Selection
 from vllm_supervisor.daemon.driver import Driver
 from vllm_supervisor.daemon.follower import Follower
@@ -181,7 +182,7 @@ class Fleet:
                 return f"waiting for the target {name} to let go of the container"
             if spec.sidecar and spec.sidecar == member.spec.sidecar:
                 return f"waiting for the target {name} to let go of the launcher"
-            if spec.launch and member.spec.launch:
+            if spec.launch and member.spec.launch and not self._services.has_server_for(spec.name):
                 if member.is_dropped:
                     return f"waiting for the target {name} to stop"
                 if clash(spec.binds, member.at_present.binds):
@@ -198,7 +199,10 @@ class Fleet:
         elif self._breaker_announced and not breaker.is_open:
             self._breaker_announced = False
             self._log.info("breaker", reason="restarts no longer take turns")
+        turn = whose_turn(targets, self._clock())
         for name, driver in drivers.items():
+            if isinstance(driver, Driver) and (name == turn) != driver.target.has_maintenance_turn:
+                driver.feed(MaintenanceTurn(name == turn))
             if (name in barred) != (Blocker.BREAKER in driver.target.blockers):
                 driver.feed(Blocked(Blocker.BREAKER, _BARRED if name in barred else None))
 

@@ -63,6 +63,10 @@ class Follower(BaseDriver):
             self._stop_signal = event.signal
             self._wakeup.set()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._part.is_busy
+
     def reconfigure(self, spec: TargetSpec, companions: Sequence[Companion]) -> None:
         self.target.policy = spec.policy
 

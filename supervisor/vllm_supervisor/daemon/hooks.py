@@ -11,7 +11,6 @@ from dataclasses import asdict
 from typing import IO
 
 from vllm_supervisor.control.target import Target
-from vllm_supervisor.daemon.settings import without_systemd
 from vllm_supervisor.model.actions import Notify, PrepareRelaunch
 from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import MASK
@@ -21,7 +20,7 @@ from vllm_supervisor.model.status import HookResult
 from vllm_supervisor.policy.schema import Hook
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.store.store import Store
-from vllm_supervisor.system.children import Children, open_reader
+from vllm_supervisor.system.children import Children, open_reader, without_systemd
 
 MAX_WAITING = 16  # notifications for one hook and target
 _LAST_WORDS = 0.2  # seconds; what a hook leaves running may keep its output open

@@ -1,7 +1,4 @@
-"""Put the daemon together, run it until its targets are finished, and keep systemd informed.
-
-Requests that change things, such as `restart`, are taken on the private socket only.
-"""
+"""Put the daemon together, run it until its targets are finished, and keep systemd informed."""
 
 import asyncio
 import gc
@@ -12,23 +9,20 @@ import socket
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
-from typing import Annotated
 
 from aiohttp import web
-from pydantic import BaseModel, Field, ValidationError
 
 from vllm_supervisor import __version__
-from vllm_supervisor.control import requests
-from vllm_supervisor.daemon.driver import Driver, Tools
+from vllm_supervisor.daemon.controls import ControlSocket, add_controls
+from vllm_supervisor.daemon.driver import Tools
 from vllm_supervisor.daemon.fleet import Fleet, Reloader
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, clash
-from vllm_supervisor.daemon.sockets import DEFAULT_LISTEN, listen_in, listen_on_tcp
-from vllm_supervisor.model import observations as seen
-from vllm_supervisor.model.history import LONGEST_HOLD, LONGEST_NOTE, Control, ControlRecord
+from vllm_supervisor.daemon.sockets import DEFAULT_LISTEN, PublicSocket, listen_on_tcp
+from vllm_supervisor.daemon.upgrade import Handover, Upgrade, take_signals
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.states import Ending, UsageError
 from vllm_supervisor.model.status import Status, TargetStatus
@@ -41,65 +35,8 @@ from vllm_supervisor.store.ownership import NoOwnership, OwnershipFiles
 from vllm_supervisor.store.store import Store
 from vllm_supervisor.system.children import Children
 from vllm_supervisor.system.output import OutputWriter, standard_writers
-from vllm_supervisor.system.waiting import wait_for_event
+from vllm_supervisor.system.waiting import wait_for_event, wait_until
 from vllm_supervisor.vllm.secrets import general_redactor
-
-Words = Annotated[str, Field(max_length=LONGEST_NOTE)]
-
-
-class Order(BaseModel):
-    control: Control
-    target: str
-    seconds: Annotated[float, Field(ge=0, le=LONGEST_HOLD)] | None = None  # of a hold or a drain
-    by: Words | None = None
-    note: Words | None = None
-
-    @property
-    def request(self) -> seen.Request:
-        match self.control:
-            case Control.HOLD:
-                return seen.HoldRequested(self.seconds or 0, self.by, self.note)
-            case Control.RESUME:
-                return seen.ResumeRequested()
-            case Control.RESTART:
-                return seen.RestartRequested(self.seconds)
-            case Control.RESET:
-                return seen.ResetRequested()
-
-
-def add_controls(app: web.Application, fleet: Fleet, tools: Tools) -> None:
-    async def control(request: web.Request) -> web.Response:
-        try:
-            order = Order.model_validate_json(await request.read())
-        except ValidationError:
-            return _refused("the request is not understood", 400)
-        if not (driver := fleet.drivers.get(order.target)):
-            return _refused("it is not being supervised at the moment; see `status`", 404)
-        if not isinstance(driver, Driver):
-            return _refused("this node only follows; ask the supervisor of node 0", 409)
-        if refusal := requests.refusal(driver.target, order.request):
-            return _refused(refusal, 409)
-        return web.json_response({"plan": _carry_out(order, driver, tools)})
-
-    app.router.add_post("/api/v1/control", control)
-
-
-def _refused(why: str, status: int) -> web.Response:
-    return web.json_response({"refusal": why}, status=status)
-
-
-def _carry_out(order: Order, driver: Driver, tools: Tools) -> str:
-    target, request = driver.target, order.request
-    plan = requests.plan(target, request)
-    record = ControlRecord(target.name, tools.clock(), order.control, plan, order.by, order.note)
-    tools.store.save_control(record)
-    details = {"control": order.control, "by": order.by, "note": order.note}
-    tools.log.info("control", reason=plan, target=target.name, **details)
-    target.counters.controls[order.control] += 1
-    driver.feed(request)
-    driver.feed(seen.Tick())  # so that it has taken effect when the operator has the answer
-    return plan
-
 
 _OUTPUT_WAIT = 5  # seconds between reports of lost output, and to wait for its reader at exit
 _EXTENSION = 30  # seconds more that systemd grants a start or a stop, renewed while we are alive
@@ -107,6 +44,7 @@ _LONGEST_STATUS = 300
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _TICK = 1  # seconds; a change of state does not wait for it
+_HANDOVER_WAIT = 5  # seconds for which our HTTP waits, after an upgrade, for targets to be ready
 _LAST_NOTIFICATIONS = 5  # seconds left for notification hooks once we are told to stop
 
 
@@ -176,7 +114,9 @@ def systemd_status(targets: Sequence[TargetStatus]) -> str:
     return ", ".join(parts) or "no targets"
 
 
-async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Ending:
+async def supervise(
+    settings: Settings, reread: Callable[[], Settings], handover: Handover | None = None
+) -> Ending:
     """Run the daemon. Raises UsageError, but only before anything is launched."""
     # What has been imported stays. Without it a full collection is quick, and can come more often,
     # or the garbage of every refused connection during a start would stay for hours.
@@ -192,29 +132,34 @@ async def supervise(settings: Settings, reread: Callable[[], Settings]) -> Endin
         log.warning("store", reason=reason)
 
     async with AsyncExitStack() as stack:
-        public = stack.enter_context(listen_on_tcp(settings.listen))
-        host, port = public.getsockname()[:2]
+        public = PublicSocket(handover.socket() if handover else listen_on_tcp(settings.listen))
+        host, port = stack.enter_context(public.listener).getsockname()[:2]
         if any(clash(spec.binds, Endpoint(host, port)) for spec in settings.specs):
             raise UsageError(f"--listen is for the supervisor's own port; {port} is the server's")
-        stack.enter_context(state.claimed())
+        private = stack.enter_context(closing(ControlSocket(state, warn)))
         store = stack.enter_context(closing(Store(state.database, settings.policy.retention, warn)))
         store.mask_earlier_records(general_redactor(settings.policy))
-        if private := listen_in(state, warn):
-            stack.enter_context(private)
         children = stack.enter_context(Children())
         ownership = (NoOwnership if settings.observe else OwnershipFiles)(state.containers)
         services = Services(settings, store, ownership, children, writers, log)
         stack.push_async_callback(services.tools.hooks.close)
         daemon = _Daemon(Fleet(settings, services), reread, services.tools)
-        listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        _announce_start(settings, state, listen, log)
-        for listener, app in daemon.applications(public, private).items():
-            runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        upgrade = Upgrade(daemon.fleet, services.tools, children, public, writers)
+        public.runner, private_runner = runners = [
+            web.AppRunner(app, access_log=None, shutdown_timeout=1)
+            for app in daemon.applications(upgrade)
+        ]
+        for runner in runners:
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
-            await web.SockSite(runner, listener).start()
-        stack.callback(asyncio.create_task(report_lost_output(writers, log)).cancel)
-        await daemon.run(asyncio.create_task(services.clear_leftovers()))
+        stack.callback((await private.serve(private_runner, store)).cancel)
+        listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        _announce_start(settings, state, listen, log)
+        opening = daemon.open_once_ready(public, handover)
+        for job in (opening, report_lost_output(writers, log)):
+            stack.callback(asyncio.create_task(job).cancel)
+        await daemon.run(services.look_for_leftovers(handover.ready if handover else None))
+        await services.end_unadopted()
     await flush_output(writers, log)
     return daemon.fleet.ending
 
@@ -223,32 +168,40 @@ class _Daemon:
     def __init__(self, fleet: Fleet, reread: Callable[[], Settings], tools: Tools) -> None:
         self.fleet, self._tools, self._reloader = fleet, tools, Reloader(fleet, reread, tools.log)
         self._notifier, self._is_ready = SystemdNotifier(), False
-        self._exit_by = math.inf
+        self._started_at, self._exit_by = tools.clock(), math.inf
         handle = asyncio.get_running_loop().add_signal_handler
         for number in STOP_SIGNALS:
             handle(number, self._stop, number)
         for number in FORWARDED_SIGNALS:
             handle(number, self._forward, number)
         handle(signal.SIGHUP, self._reloader.wanted.set)
+        take_signals()
 
-    def applications(
-        self, public: socket.socket, private: socket.socket | None
-    ) -> dict[socket.socket, web.Application]:
+    def applications(self, upgrade: Upgrade) -> tuple[web.Application, web.Application]:
+        """Return the public one, and the private one, which alone can change things."""
         fleet = self.fleet
         metrics = Metrics(fleet.readings, self._vitals).text
-        apps = {public: application(partial(self._status, fleet.public_statuses), metrics)}
-        if private:
-            apps[private] = application(partial(self._status, fleet.statuses), metrics)
-            add_controls(apps[private], fleet, self._tools)
-        return apps
+        private = application(partial(self._status, fleet.statuses), metrics)
+        add_controls(private, fleet, self._tools, upgrade)
+        return application(partial(self._status, fleet.public_statuses), metrics), private
 
-    async def run(self, clearing: asyncio.Task[None]) -> None:
-        fleet = self.fleet
+    async def open_once_ready(self, public: PublicSocket, handover: Handover | None) -> None:
+        """A balancer must not take a server out only because we are finding it again."""
+
+        def are_ready(names: Sequence[str]) -> bool:
+            return {each.name for each in self.fleet.statuses() if each.ready} >= set(names)
+
+        if handover:
+            await wait_until(partial(are_ready, handover.ready), _HANDOVER_WAIT)
+        await public.serve()
+
+    async def run(self, look_for_leftovers: Coroutine[None, None, None]) -> None:
+        fleet, looking = self.fleet, asyncio.create_task(look_for_leftovers)
         fleet.configure(fleet.settings)
-        while not clearing.done():
+        while not looking.done():
             self._notify()
-            await asyncio.wait([clearing], timeout=_TICK)
-        clearing.result()
+            await asyncio.wait([looking], timeout=_TICK)
+        looking.result()
         reloader = asyncio.create_task(self._reloader.run())
         fleet.tend()
         while not fleet.is_finished or self._awaits_hooks():
@@ -266,8 +219,13 @@ class _Daemon:
         return self._tools.hooks.are_busy and self._tools.clock() < self._exit_by
 
     def _status(self, statuses: Callable[[], list[TargetStatus]]) -> Status:
-        targets = tuple(statuses())
-        return Status(targets, self._tools.clock(), reload_problem=self._reloader.problem)
+        return Status(
+            tuple(statuses()),
+            self._tools.clock(),
+            reload_problem=self._reloader.problem,
+            version=__version__,
+            started_at=self._started_at,
+        )
 
     def _vitals(self) -> Vitals:
         reloader = self._reloader

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import starmap
 
 from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.target import Target
@@ -30,9 +31,14 @@ from vllm_supervisor.runtimes.docker.client import DockerClient, EventStream
 from vllm_supervisor.runtimes.docker.logs import CompanionContainer
 from vllm_supervisor.runtimes.docker.ownership import ContainerOwner
 from vllm_supervisor.runtimes.docker.runtime import DockerRuntime
-from vllm_supervisor.runtimes.process import ProcessRuntime
-from vllm_supervisor.runtimes.sidecar.runtime import SidecarRuntime
-from vllm_supervisor.runtimes.sidecar.volume import Volume
+from vllm_supervisor.runtimes.launcher.command import (
+    CommandRuntime,
+    Host,
+    Unsupervised,
+    find_unsupervised,
+)
+from vllm_supervisor.runtimes.launcher.sidecar import SidecarRuntime
+from vllm_supervisor.runtimes.launcher.volume import Volume
 from vllm_supervisor.runtimes.tree import Resources
 from vllm_supervisor.runtimes.url import UrlRuntime
 from vllm_supervisor.store.ownership import OwnershipFiles
@@ -62,11 +68,20 @@ class Services:
         self.tools = Tools(stacks, gpus, store, hooks, log, _steady_clock())
         self.ownership, self._children, self._writers = ownership, children, writers
         self._settings = settings  # as at the start
+        commands = {spec.name: spec.policy for spec in settings.specs if spec.launch}
         self._leftovers = {
-            name: Resources(settings.policy, gpus, partial(store.save_resources, name), record)
+            name: Resources(
+                commands.get(name, settings.policy),
+                gpus,
+                partial(store.save_resources, name),
+                record,
+            )
             for name, record in list(store.resources.items())
-            if record != ResourceRecord() and not settings.observe
+            if record != ResourceRecord() and not record.is_for_sidecar
+            if name in commands or not settings.observe
         }
+        self._unsupervised: dict[str, Unsupervised] = {}
+        self._were_ready: set[str] = set()
 
     @cached_property
     def docker_address(self) -> str:
@@ -80,15 +95,45 @@ class Services:
         engine = DockerClient(url, read_only=self._settings.observe)
         return engine, EventStream(engine)
 
-    async def clear_leftovers(self) -> None:
-        async def clear(resources: Resources) -> None:
-            if pids := await resources.find_leftovers():
-                reason = "ending the server of a supervisor that died"
-                self.tools.log.warning("leftovers", reason=reason, pids=pids)
-            await resources.release(signal.SIGTERM, self._settings.policy.stop.failed_grace)
+    async def look_for_leftovers(self, were_ready: Collection[str] | None) -> None:
+        """Find the servers that earlier supervisors have left: adopt them, or else end them.
 
-        await asyncio.gather(*map(clear, self._leftovers.values()))
-        self._leftovers = {name: it for name, it in self._leftovers.items() if it.tree.known}
+        `were_ready` names targets, and is None unless this is an upgrade.
+        """
+        self._were_ready = set(were_ready or ())
+        commands = {spec.name: spec.command for spec in self._settings.specs}
+        is_kept = were_ready is not None or self._settings.observe
+
+        async def look(name: str, resources: Resources) -> None:
+            command = commands.get(name)
+            if command and (found := await find_unsupervised(resources, command)):
+                discovered = replace(found.discovered, is_kept=is_kept)
+                self._unsupervised[name] = replace(found, discovered=discovered)
+            else:
+                await self._clear(resources, "ending the server of a supervisor that died")
+
+        await asyncio.gather(*starmap(look, self._leftovers.items()))
+        self._leftovers = {
+            name: resources
+            for name, resources in self._leftovers.items()
+            if resources.tree.known and name not in self._unsupervised
+        }
+
+    def has_server_for(self, name: str) -> bool:
+        return name in self._unsupervised
+
+    async def end_unadopted(self) -> None:
+        """We have been told to stop before these had a driver."""
+        for each in self._unsupervised.values():
+            each.link.expect_stop(True)
+        found = (each.resources for each in self._unsupervised.values())
+        await asyncio.gather(*(self._clear(each, "ending the server, as asked") for each in found))
+
+    async def _clear(self, resources: Resources, reason: str) -> None:
+        if pids := await resources.find_leftovers():
+            self.tools.log.warning("leftovers", reason=reason, pids=pids)
+        if not await resources.release(signal.SIGTERM, self._settings.policy.stop.failed_grace):
+            await resources.end_launcher()
 
     def driver_for(self, spec: TargetSpec, others: Collection[str]) -> Driver | Follower:
         """Build a target's driver, or raise UsageError. `others` names the other targets."""
@@ -106,7 +151,10 @@ class Services:
             attached=not spec.launch,
             observing=observes,
             nodes=spec.group.size if spec.group else 1,
+            has_maintenance_turn=False,
+            was_ready=spec.name in self._were_ready,
         )
+        self._were_ready.discard(spec.name)
         runtime: Runtime
         key = None
         if spec.url and spec.is_only_url:
@@ -117,7 +165,7 @@ class Services:
         elif spec.sidecar:
             runtime = self._sidecar(target, Volume(spec.sidecar))
         else:
-            runtime = self._child(target, others)
+            runtime = self._command(target, others)
         if spec.group and spec.group.node:
             return Follower(target, runtime, self.tools, spec.group)
         if spec.group:
@@ -130,28 +178,35 @@ class Services:
             *(CompanionContainer(self.docker[0], name) for name in spec.companion_containers),
         ]
 
-    def _child(self, target: Target, others: Collection[str]) -> Runtime:
-        remember = partial(self.tools.store.save_resources, target.name)
-        is_labelled = self._settings.from_file
-        return ProcessRuntime(
-            lambda: target.policy.stop,
-            self._children,
-            [LabelledWriter(each, target.name) if is_labelled else each for each in self._writers],
+    def _command(self, target: Target, others: Collection[str]) -> Runtime:
+        store, is_labelled = self.tools.store, self._settings.from_file
+        leftovers = [resources for name, resources in self._leftovers.items() if name not in others]
+        remember = partial(store.save_resources, target.name)
+        return CommandRuntime(
+            lambda: target.launch,
+            lambda: target.policy,
             lambda: Resources(target.policy, self.tools.gpus, remember),
-            [resources for name, resources in self._leftovers.items() if name not in others],
-            self.tools.store.settle,
+            [LabelledWriter(each, target.name) if is_labelled else each for each in self._writers],
+            partial(self._warn_of_launcher, target),
+            Host(self._children, leftovers, store.settle),
+            self._unsupervised.pop(target.name, None),
         )
 
     def _sidecar(self, target: Target, volume: Volume) -> Runtime:
+        def remember(record: ResourceRecord) -> None:
+            self.tools.store.save_resources(target.name, replace(record, is_for_sidecar=True))
+
         self.tools.stacks.plugins.folders.add(volume.plugin)
         return SidecarRuntime(
             volume,
             lambda: target.policy,
-            # No footprint is stored: the next supervisor is to take this server up, not clear it.
-            lambda: Resources(target.policy, self.tools.gpus, lambda _: None),
-            lambda reason: self.tools.log.warning("launcher", reason=reason, target=target.name),
+            lambda: Resources(target.policy, self.tools.gpus, remember),
+            partial(self._warn_of_launcher, target),
             observing=target.observing,
         )
+
+    def _warn_of_launcher(self, target: Target, reason: str) -> None:
+        self.tools.log.warning("launcher", reason=reason, target=target.name)
 
     def _led(self, target: Target, own: Runtime, group: Membership) -> Runtime:
         log = self.tools.log.bind(target=target.name)

@@ -38,7 +38,8 @@ from vllm_supervisor.policy.loading import (
     read_policy,
 )
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.runtimes.sidecar.launcher import write_atomically
+from vllm_supervisor.system.children import without_systemd
+from vllm_supervisor.system.files import write_atomically
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import (
     endpoint_of,
@@ -88,7 +89,6 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
     return None
 
 
-_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
 DEFAULT_GROUP_PORT = 9848
 SHORTEST_SECRET = 16
 _LEADER = re.compile(r"(?:\[(?P<six>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
@@ -101,10 +101,6 @@ def read_launch(argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> 
         raise UsageError(_not_a_command(argv[0]))
     launch = Launch(tuple(argv), without_systemd(env))
     return replace(launch, config=read_config(Command(launch, policy.command_line)))
-
-
-def without_systemd(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if name not in _SYSTEMD_VARIABLES}
 
 
 def _not_a_command(word: str) -> str:

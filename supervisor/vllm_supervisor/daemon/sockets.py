@@ -8,6 +8,8 @@ import socket
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
+from aiohttp import web
+
 from vllm_supervisor.model.launch import Membership
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.loading import host_and_port
@@ -30,6 +32,25 @@ def listen_on_tcp(address: str | None) -> socket.socket:
             return _listen(host, 0)
         problem = os.strerror(number) if number > 0 else "unknown host"
         raise UsageError(f"cannot listen on {address or DEFAULT_LISTEN}: {problem}") from None
+
+
+class PublicSocket:
+    """The HTTP port. While it is not served, connections wait in the kernel's queue."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        self.listener = listener
+        self.runner: web.AppRunner | None = None
+        self._site: web.SockSite | None = None
+
+    async def serve(self) -> None:
+        if self.runner and not self._site:
+            self._site = web.SockSite(self.runner, self.listener.dup())  # it closes what it gets
+            await self._site.start()
+
+    async def pause(self) -> None:
+        site, self._site = self._site, None
+        if site:
+            await site.stop()
 
 
 def listen_for_members(group: Membership) -> socket.socket:

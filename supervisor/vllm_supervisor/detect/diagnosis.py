@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from vllm_supervisor.detect.dumps import requests_of_failed_step
 from vllm_supervisor.detect.engine import EngineState, ErrorLine, Trust
 from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.first_error import (
@@ -55,7 +56,9 @@ def diagnose_exit(server: ServerState, code: int, now: float, node: int = 0) -> 
         suspect = SuspectedCause(CoreCause.SERVER_KILLED, "")
     suspect = _blame_silent_node(server, suspect or first_exception(server, errors))
     symptom = _describe_exit(code) + (f" on node {node}" if node else "")
-    return _diagnosis(server, suspect, symptom, now, server.stage, _signal_in(code))
+    # One that has come up and ended while nobody watched has probably served.
+    stage = Stage.SERVING if server.was_up and server.up_at is None else server.stage
+    return _diagnosis(server, suspect, symptom, now, stage, _signal_in(code))
 
 
 def diagnose_vanishing(
@@ -163,6 +166,7 @@ def _diagnosis(
         cause, reason = instead, f"{reason}, and the kernel's OOM killer has just struck"
     first_token_at = server.first_token_at
     trusted = errors_of(server.engines.values(), Trust.TRUSTED)
+    requests, unlisted_requests = requests_of_failed_step(server)
     return Diagnosis(
         cause=cause,
         reason=reason,
@@ -176,6 +180,8 @@ def _diagnosis(
         signature=suspect.signature if cause == suspect.cause else None,
         has_outside_peers=server.topology.has_outside_peers,
         numbers={**server.settings, **suspect.numbers},
+        requests=requests,
+        unlisted_requests=unlisted_requests,
     )
 
 

@@ -1,5 +1,6 @@
 """Track one engine: its pending work, its last progress, and what might explain a stall."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -90,6 +91,7 @@ class EngineState:
     stall: Stall = field(default_factory=Stall)
     errors: list[ErrorLine] = field(default_factory=list)
     worked_at: float | None = None  # the last real advance; `restart_clocks` does not move it
+    worked_after: float = -math.inf  # it has surely done some work since then
     first_token_at: float | None = None
     last_token_at: float | None = None  # counts only tokens that came while we were watching
     metrics: EngineMetrics | None = None  # the last known
@@ -138,7 +140,7 @@ class EngineState:
             self.cleared[self.stage] = longest
             self.step_times.note_wait(self.stall.longest_unexplained)
         self.restart_clocks(at)
-        self.worked_at = at
+        self.worked_at, self.worked_after = at, max(self.worked_after, not_before)
         self.errors = [error for error in self.errors if error.at > not_before]
         if token:
             self.last_token_at = at

@@ -152,6 +152,8 @@ def _from_node(node: int, line: Line) -> Line:
 def _classify(server: ServerState, at: float, line: Line) -> ClassifiedLine:
     if len(server.last_lines) >= MAX_SOURCES and line.source not in server.last_lines:
         line = line._replace(source=None, name=None)
+    if server.dumps and (dump := server.dumps.get(line.source)) and dump.takes(line, at):
+        return ClassifiedLine(line, (), {}, Origin.CLIENT)  # even if others printed in between
     meanings = server.policy.line_meanings.search(line.text)
     kinds = {kind: name for (kind, name), _ in meanings}
     if "ignore" in kinds or "request_error" in kinds or "background_error" in kinds:

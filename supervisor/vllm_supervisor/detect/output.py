@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from vllm_supervisor.detect import errors
+from vllm_supervisor.detect.dumps import note_dump
 from vllm_supervisor.detect.errors import ClassifiedLine, Meaning, Origin, classify
 from vllm_supervisor.detect.processes import Clues, whole_number
 from vllm_supervisor.detect.state import ClientText, ServerState
@@ -29,6 +30,7 @@ _PLAIN = {"setting", "private", "relay", "harmless", "address", "own_ray", "shar
 # Once the API server takes requests, any other line that it prints may contain a client's text.
 _SAFE_FROM_API_SERVER = {"tokens", "statistics", "listening", "failed", "shutdown", "rescaled"}
 _ONCE_UP = {"listening", "response", "statistics", "tokens"}
+_OF_THE_MOMENT = {"tokens", "progress_bar", "work", "shm_warning", "hold", "wait", "release"}
 _MEANINGLESS = {"harmless"}
 
 
@@ -69,32 +71,58 @@ def read_lines(
 
 
 def read_earlier_output(server: ServerState, at: float, past: EarlierOutput) -> EarlierOutput:
-    """Read the start-up in a log from before we attached. Return a copy that is safe to record.
+    """Read a log from before we attached. Return a copy that is safe to record.
 
-    The rest is stale and may contain clients' text. The probes show how things stand now.
+    Of a server that has come up, we read the start-up and the errors that no supervisor has seen.
+    The rest is stale, and the probes show how things stand now.
     """
     errors_before = {index: list(engine.errors) for index, engine in server.engines.items()}
     kept: list[str] = []
-    came_up = past.came_up
-    for raw in past.lines:
+    came_up, first_missed = past.came_up, len(past.lines) - past.missed
+    for raw in past.lines[:first_missed] if came_up else past.lines:
         classified = classify(server, at, raw) if raw else []
         if any(not _ONCE_UP.isdisjoint(each.kinds) for each in classified):
             came_up = True
             break
         kept.append(raw if _apply_record(server, at, classified) else "")
-    unread = len(past.lines) - len(kept)
+    unread = max(first_missed - len(kept), 0)
     server.line_count += unread
+    kept += [""] * unread
     if came_up or server.up_at is not None:
         for index, survived in errors_before.items():
             server.engines[index].errors = survived
+    missed = past.lines[len(kept) :]
+    kept += _read_missed_lines(server, at, missed)
     if came_up and server.listening_at is None:
         server.listening_at = at  # so that a server which we cannot reach does not look stuck
-    return EarlierOutput((*kept, *[""] * unread), came_up)
+    server.was_up |= came_up
+    return EarlierOutput(tuple(kept), came_up, len(missed))
+
+
+def _read_missed_lines(server: ServerState, at: float, lines: Sequence[str]) -> list[str]:
+    """Note the errors among lines of unknown age. Return them, with unsafe ones left empty."""
+    up_at, server.up_at = server.up_at, server.up_at or at  # as clients could write to the log
+    kept, tokens_line = [], 0
+    for raw in lines:
+        record = classify(server, at, raw) if raw else []
+        if any("tokens" in each.kinds and each.origin is Origin.SERVER for each in record):
+            # One such line may trail a failure, but two show that the server went on.
+            for engine in server.engines.values():
+                engine.errors = [e for e in engine.errors if e.quote.line > tokens_line]
+            tokens_line = server.line_count
+        timeless = [
+            each._replace(meanings=[m for m in each.meanings if m[0][0] not in _OF_THE_MOMENT])
+            for each in record
+        ]
+        kept.append(raw if _apply_record(server, at, timeless) else "")
+    server.up_at = up_at
+    return kept
 
 
 def apply_line(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
     """Apply one classified line. Return whether it is safe to keep, being free of clients' text."""
     if classified.origin is Origin.CLIENT:
+        note_dump(server, at, classified)
         return False
     line = classified.line
     note_name(server, line)
@@ -152,6 +180,8 @@ class _KnownHeaders:
 
     def _learn(self, head: str, classified: ClassifiedLine) -> None:
         server, line = self._server, classified.line
+        if line.place and server.policy.processes.is_dump_file(line.place):
+            return  # each line of a dump is needed
         if "ignore" in classified.kinds:
             self.clients[head] = line
         elif classified.origin is not Origin.CLIENT and classified.kinds.keys() <= _MEANINGLESS:

@@ -24,6 +24,7 @@ _LONGEST_RECORD = 5  # seconds within which all the lines of one log record arri
 _NEVER_CUT = LineSplitter.LONGEST - 512  # bytes of text that are never cut, whatever the header
 _NEW_TRACEBACK = re.compile(r"Traceback \(most recent call last\)|\[rank\d+\]:")
 _CHAINS = ("exception occurred:", "following exception:")
+_LONGEST_DUMP = 2**17  # characters
 LONGEST_QUOTE = 600
 
 
@@ -51,6 +52,29 @@ class ClientText:
         return len(self.text.encode(errors="replace")) < _NEVER_CUT and ends_in_quotes(self.text)
 
 
+@dataclass(slots=True)
+class StepDump:
+    """An engine's log record of a failed step. The tensors of an image make it span lines."""
+
+    at: float
+    place: str | None
+    engines: tuple[int, ...]  # those that may have printed it
+    lines: list[str] = field(default_factory=list, repr=False)
+    size: int = 0
+    is_cut: bool = False
+
+    def takes(self, line: Line, at: float) -> bool:
+        """Return whether a later line of the same process continues this record."""
+        return line.place == self.place and at - self.at <= _LONGEST_RECORD
+
+    def add(self, text: str) -> None:
+        if not self.is_cut:  # after a gap, a client's string could not be told from the rest
+            self.lines.append(text[:_LONGEST_DUMP])
+            self.size += len(self.lines[-1]) + 1
+            is_long = len(text.encode(errors="replace")) >= _NEVER_CUT
+            self.is_cut = is_long or self.size >= _LONGEST_DUMP
+
+
 @dataclass
 class ServerState:
     """Everything that the output and the probes have shown about one launch."""
@@ -68,7 +92,7 @@ class ServerState:
     engines: dict[int, EngineState] = field(init=False)
     version: str | None = None
     command: Command | None = None  # as far as it is known
-    script: Command | None = None  # the wrapper script, once vLLM's command is found behind it
+    script: Command | None = None  # a wrapper script or an earlier environment, for its secrets
     least_patience: float = 0  # seconds of stall to allow, as its flags make it slow
     has_unbounded_steps: bool = False  # its flags allow steps that its pace says nothing of
     engine_limit: int = MAX_ENGINES  # engines from this index on were removed, but keep metrics
@@ -83,6 +107,7 @@ class ServerState:
     furthest_phase: int = 0
     phase_count: int = 0  # how often the furthest phase has changed
     listening_at: float | None = None  # when it said, or was seen, to be listening
+    was_up: bool = False  # before we attached to it
     logged_port: int | None = None
     settings: dict[str, float] = field(default_factory=dict)  # by flag
     switches: set[str] = field(default_factory=set)  # the flags that the log shows to be on
@@ -91,6 +116,7 @@ class ServerState:
     shm_warning_count: int = 0
     companion_line_counts: Counter[str] = field(default_factory=Counter)
     client_text: ClientText | None = None
+    dumps: dict[Source | None, StepDump] = field(default_factory=dict)
     last_lines: dict[Source | None, deque[str]] = field(default_factory=dict)
     printed_at: dict[Source | None, float] = field(default_factory=dict)
     line_shapes: set[int] = field(default_factory=set)
@@ -146,6 +172,11 @@ class ServerState:
             return not self.has_http
         had_time = self.scraped_at - self.listening_at >= self.policy.probes.interval
         return not self.has_http or (had_time and self.reach is Reach.REFUSED)
+
+    @property
+    def refuses_connections(self) -> bool:
+        """As of the last scrape, if there has been one."""
+        return self.scraped_at > 0 and self.reach is Reach.REFUSED
 
     @property
     def frontend_silent(self) -> bool:

@@ -11,6 +11,7 @@ from vllm_supervisor.model.observations import CanaryReturned, EngineMetrics, Re
 _MEMORY = 60  # seconds for which clients' replies count
 _ENOUGH_REPLIES = 3
 _LATELY = 10  # seconds
+_LONG_BREAK = 30  # seconds
 _POLL = re.compile(r':(\d{1,5}) - "(?:GET|HEAD) ')  # the peer's port in uvicorn's access log
 
 
@@ -34,6 +35,7 @@ class Traffic:
     requests: _Share = field(default_factory=_Share)
     tokens: _Share = field(default_factory=_Share)
     served_at: float = 0  # when a client's request last advanced, or got its reply
+    served_for: float = 0  # the seconds for which that has gone on; a long break counts in part
     has_failed_a_canary: bool = False  # with a server error
     has_succeeded: bool = False  # some client's request, since then
     weight_updates: float = 0
@@ -57,7 +59,7 @@ class Traffic:
         self._cache_usage = cache_usage if is_final else self._cache_usage
         moved = [share.settle(is_final=is_final) for share in (self.requests, self.tokens)]
         if has_grown or any(moved):
-            self.served_at = at
+            self._note_service(at)
 
     def note_replies(self, at: float, now: Replies | None, *, has_ours: bool) -> None:
         """Keep the replies since the last scrape, unless some of them may be to our canaries."""
@@ -68,10 +70,15 @@ class Traffic:
             new = Replies(max(now.succeeded - then.succeeded - in_streams, 0), failed + in_streams)
             if new != Replies():
                 self._replies.append((at, new))
-                self.served_at = at
+                self._note_service(at)
                 self.has_succeeded |= self.has_failed_a_canary and new.succeeded > 0
         while self._replies and at - self._replies[0][0] > _MEMORY:
             self._replies.popleft()
+
+    def _note_service(self, at: float) -> None:
+        if self.served_at:
+            self.served_for += min(at - self.served_at, _LONG_BREAK)
+        self.served_at = at
 
     def mostly_fails(self, share: float) -> bool:
         """Whether this share of the clients' recent requests got a server error."""

@@ -298,7 +298,8 @@ def _come_up(server: ServerState, at: float) -> None:
     server.line_shapes.clear()
     for engine in server.engines.values():
         engine.cleared[Stage.STARTING] = engine.stall.longest_unexplained
-        engine.errors.clear()
+        if not server.was_up:
+            engine.errors.clear()
         engine.restart_clocks(at)
 
 

@@ -80,9 +80,17 @@ class Part:
     def standing(self) -> PartStatus:
         return replace(self._status, runs=self._status.runs or bool(self.unsent))
 
+    @property
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
     async def watch(self) -> None:
         if isinstance(self.runtime, SharedRuntime):
             await self.runtime.watch(partial(self._on_external_event, self.runtime))
+        elif found := self.runtime.left_running():
+            await self._attach(self.runtime, found.exactly or found.running)
+            if found.is_outdated:  # only the leader can drain the server
+                self._tell("reload", "the changed command applies from the next restart")
         self.is_known.set()
 
     async def answer(self, call: Call) -> Answer:
@@ -155,10 +163,10 @@ class Part:
         self.unsent.clear()
         self._update_status(runs=False, code=None)
 
-    def _begin(self, launched: seen.Launched) -> None:
+    def _begin(self, launched: seen.Launched, running: Launch | None = None) -> None:
         assert self.launch
         policy = self._policy()
-        self._mask = Redactor(Command(self.launch, policy.command_line), policy).known
+        self._mask = Redactor(Command(running or self.launch, policy.command_line), policy).known
         self.pid = launched.pid
         self._update_status(runs=True, holds=True, code=None)
 
@@ -170,9 +178,14 @@ class Part:
     def _on_event(self, generation: int, event: seen.Event) -> None:
         if generation != self._generation:
             return
+        if isinstance(event, seen.EarlierOutput):
+            event = seen.Printed(event.lines[len(event.lines) - event.missed :])
         if isinstance(event, seen.Printed):
             self.unsent += map(self._mask, event.lines)
             self.changed.set()
+        elif isinstance(event, seen.Vanished):
+            self._tell("exit", f"this node's part is lost: {event.reason}")
+            self._update_status(runs=False)
         elif isinstance(event, seen.Exited):
             self._tell("exit", f"this node's part has ended with code {event.code}")
             self._update_status(runs=False, code=event.code, oom_kills=event.oom_kills)
@@ -192,8 +205,8 @@ class Part:
                 if obstacle:
                     self.is_known.set()
 
-    async def _attach(self, runtime: SharedRuntime) -> None:
-        self._begin(await runtime.attach(self._new_listener()))
+    async def _attach(self, runtime: Runtime, running: Launch | None = None) -> None:
+        self._begin(await runtime.attach(self._new_listener()), running)
         self._tell("attach", "this node's part was found running")
         self.is_known.set()
 

@@ -56,8 +56,15 @@ class GroupRuntime(SharedRuntime):
                 tasks.create_task(self._own.watch(on_own_event))
             await self._lead(report)
 
+    def left_running(self) -> seen.Discovered | None:
+        if found := self._own.left_running():
+            self._is_over = False
+        return found
+
+    def expect_stop(self, is_expected: bool) -> None:
+        self._own.expect_stop(is_expected)
+
     async def attach(self, listener: Listener) -> seen.Launched:
-        assert isinstance(self._own, SharedRuntime)
         launched = await self._own.attach(self._own_listener(listener))
         self._listen(listener)
         return launched

@@ -37,6 +37,18 @@ class Quote:
 
 
 @dataclass(frozen=True)
+class StepRequest:
+    """A request that was in the step in which the engine failed."""
+
+    id: str  # a client can choose it (X-Request-Id, request_id)
+    is_new: bool  # this was its first step
+    prompt_tokens: int | None = None  # vLLM logs it for a new request only
+    computed_tokens: int | None = None  # before this step
+    # Where it differs from vLLM's defaults, and max_tokens. Text or a structure shows as True.
+    sampling: Mapping[str, bool | int | float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """The cause of one failure, with its evidence."""
 
@@ -55,6 +67,9 @@ class Diagnosis:
     refused: str | None = None  # a remedy that one of the nodes cannot apply
     has_outside_peers: bool = False  # it steps together with ranks under other supervisors
     numbers: Mapping[str, float] = field(default_factory=dict)  # for remedies to compute with
+    requests: tuple[StepRequest, ...] = ()  # of the step that failed, new ones first
+    unlisted_requests: int = 0  # at least so many more were in that step
+    had_clients: bool = False  # or may have had: their traffic may be what broke it
 
 
 class Verdict(StrEnum):
@@ -100,6 +115,8 @@ class StartReport:
     origin: str | None = None  # the service, pod or unit
     first_line: int = 0
     last_line: int = 0
+    requests: tuple[StepRequest, ...] = ()
+    unlisted_requests: int = 0
 
 
 @dataclass(frozen=True)

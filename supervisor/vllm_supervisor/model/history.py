@@ -54,22 +54,6 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Case:
-    """What has been tried against one kind of failure."""
-
-    failure: Failure
-    progress: int  # how far the launch had come
-    last_at: float | None  # None once a remedy has been proven against it
-    served_for: float = 0
-    tried: tuple[str, ...] = ()
-    harmful: tuple[str, ...] = ()  # remedies with which the server failed sooner
-    combined: bool = False  # all the remedies have been tried together
-    signature: str | None = None  # the signature that last showed this failure
-    numbers: Mapping[str, float] = field(default_factory=dict)  # seen with no remedy against it
-    computed: Mapping[str, Change] = field(default_factory=dict)  # each computed remedy's last try
-
-
-@dataclass(frozen=True)
 class Applied:
     """A remedy in effect. It keeps its own change, so an edited policy cannot alter it.
 
@@ -84,6 +68,54 @@ class Applied:
     setbacks: int = 0  # launches with it that failed sooner
     helped: bool = False  # with it, the failure gave way to another of the same cause
     proven: bool = False
+    needs_load: bool = False  # clients were there at the failure, so only they can prove it
+    due_at: float | None = None  # the first launch after this goes without it
+    is_needed: bool = False  # as one of several: the failure came back when it alone was dropped
+
+
+@dataclass(frozen=True)
+class Repayment:
+    """Remedies that a launch has gone without. They are put back if their failure returns."""
+
+    remedies: tuple[Applied, ...]
+    at: float
+    has_served: bool = False  # a launch without them
+
+
+@dataclass(frozen=True)
+class Case:
+    """What has been tried against one kind of failure."""
+
+    failure: Failure
+    progress: int  # how far the launch had come
+    last_at: float | None
+    served_for: float = 0
+    tried: tuple[str, ...] = ()
+    harmful: tuple[str, ...] = ()  # remedies with which the server failed sooner
+    combined: bool = False  # all the remedies have been tried together
+    signature: str | None = None  # the signature that last showed this failure
+    numbers: Mapping[str, float] = field(default_factory=dict)  # seen with no remedy against it
+    computed: Mapping[str, Change] = field(default_factory=dict)  # each computed remedy's last try
+    had_clients: bool = False
+    repayment: Repayment | None = None
+    relapses: int = 0  # each doubles the time until the next repayment
+
+
+@dataclass(frozen=True)
+class RequestShape:
+    """A request without its id and its text."""
+
+    prompt_tokens: int
+    sampling: Mapping[str, bool | int | float]
+
+
+@dataclass(frozen=True)
+class Crash:
+    """A failure of a server that took requests."""
+
+    at: float
+    after: float  # seconds since its first token
+    requests: tuple[RequestShape, ...] = ()  # that had just begun
 
 
 @dataclass(frozen=True)
@@ -144,6 +176,10 @@ class History:
     canary: str | None = None  # a digest of the canary request that this launch has answered
     baseline: Baseline | None = None
     failed_checks: int = 0  # starts in a row that failed during a check of answers
+    launched_at: float | None = None  # the present server, or the last
+    first_token_at: float | None = None  # of that server
+    definition: str | None = None  # Compose's digest of the container's service
+    crashes: tuple[Crash, ...] = ()  # the latest few
 
     @property
     def remedy_names(self) -> tuple[str, ...]:
@@ -151,13 +187,29 @@ class History:
         return tuple(dict.fromkeys(applied.remedy for applied in self.remedies))
 
     def without_secrets(self, redact: Callable[[str], str]) -> "History":
-        """Return a copy that is safe to store. `recover/history.py` puts the secrets back."""
-        remedies = (replace(a, change=a.change.without_secrets(redact)) for a in self.remedies)
-        cases = (
-            replace(case, computed={n: c.without_secrets(redact) for n, c in case.computed.items()})
-            for case in self.cases
-        )
-        return replace(self, remedies=tuple(remedies), cases=tuple(cases))
+        """Return a copy that is safe to store. `recover/stored.py` puts the secrets back."""
+
+        def masked(remedies: tuple[Applied, ...]) -> tuple[Applied, ...]:
+            return tuple(replace(a, change=a.change.without_secrets(redact)) for a in remedies)
+
+        def safe(case: Case) -> Case:
+            computed = {name: c.without_secrets(redact) for name, c in case.computed.items()}
+            paid = case.repayment and replace(
+                case.repayment, remedies=masked(case.repayment.remedies)
+            )
+            return replace(case, computed=computed, repayment=paid)
+
+        return replace(self, remedies=masked(self.remedies), cases=tuple(map(safe, self.cases)))
+
+    def failing_for(self, now: float) -> float:
+        return now - (self.failing_since or now)
+
+    def case_for(self, failure: Failure) -> Case | None:
+        return next((case for case in self.cases if case.failure == failure), None)
+
+    def with_case(self, case: Case) -> "History":
+        others = (other for other in self.cases if other.failure != case.failure)
+        return replace(self, cases=(*others, case))
 
 
 Document = dict[str, Any]  # as the Docker Engine gives and takes them
@@ -202,3 +254,5 @@ class ResourceRecord:
     processes: Mapping[int, int] = field(default_factory=dict)  # pid -> start time in ticks
     shm_files: Mapping[str, int] = field(default_factory=dict)  # name -> inode
     older_shm_files: tuple[int, ...] | None = None  # the inodes of those that predate the launch
+    launcher: tuple[int, int] | None = None  # the pid and start time of this launch's own
+    is_for_sidecar: bool = False  # another container has it, so it is never cleared as a leftover

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from vllm_supervisor.model.diagnosis import Quote
+from vllm_supervisor.model.diagnosis import Quote, StepRequest
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import Event, Gpu, Host, Machine
@@ -72,6 +72,8 @@ class Incident:
     outage_began_at: float | None = None  # carried over from incidents that it follows on from
     outage_seconds: float | None = None  # once the server serves again
     observed: bool = False  # the action was not taken
+    requests: tuple[StepRequest, ...] = ()  # of the step that failed, new ones first
+    unlisted_requests: int = 0  # at least so many more were in that step
 
 
 @dataclass(frozen=True)

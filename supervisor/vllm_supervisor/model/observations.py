@@ -27,11 +27,15 @@ class Launched:
 
 @dataclass(frozen=True)
 class Discovered:
-    """A container has started without us, or we owe it a start. Repeated until it is taken up."""
+    """A server runs without us, or we owe it a start. A container's is repeated until taken up."""
 
     launch: Launch  # the user's
     running: Launch | None  # None if it is for us to start
     is_new: bool = False  # the user has made it since we last looked
+    is_outdated: bool = False  # `launch` is an earlier supervisor's command, and ours differs
+    is_kept: bool = False  # even so, it is to run until its next restart
+    exactly: Launch | None = None  # with its own variables, if `running` has ours in their place
+    definition: str | None = None  # Compose's digest of the container's service
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,8 @@ class EarlierOutput:
 
     lines: tuple[str, ...]
     came_up: bool = False  # to be assumed where the log is too long, or cannot be read
+    missed: int = 0  # the number of lines at the end that no supervisor has read
+    has_gap: bool = False  # some lines between the start and the end were not kept
 
 
 @dataclass(frozen=True)
@@ -129,7 +135,7 @@ class NodeEnded:
 
 @dataclass(frozen=True)
 class Vanished:
-    """A server that we know only by its address has ended, and nothing shows that it was meant."""
+    """The server is lost, with no exit code, and nothing shows that it was meant."""
 
     reason: str
 
@@ -167,7 +173,7 @@ class ConfigChanged:
 
 @dataclass(frozen=True)
 class StopRequested:
-    """The operator wants supervision to end, and with it a server that is our own child."""
+    """The operator wants supervision to end, and with it the server of our own command."""
 
     signal: int
 

@@ -15,6 +15,7 @@ class State(StrEnum):
     HELD = "held"
     FAILED = "failed"
     STOPPED = "stopped"
+    UNSUPERVISED = "unsupervised"  # only `status` can say so, as no supervisor runs
 
 
 class Stage(StrEnum):
@@ -83,7 +84,9 @@ def duration(seconds: float) -> str:
     """Format seconds for people, such as "45 s" or "12 min"."""
     if seconds < 120:
         return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 2 * 86400 else f"{seconds / 86400:.1f} d"
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -10,6 +10,8 @@ from vllm_supervisor.model.diagnosis import Verdict
 from vllm_supervisor.model.history import Hold
 from vllm_supervisor.model.states import Probe, RankState, State
 
+DEADLY_REQUEST = "deadly-request"  # the warning that comes from the history, and not from a rule
+
 _REQUEST_BOUNDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _OUTAGE_BOUNDS = (5, 10, 15, 30, 60, 90, 120, 180, 300, 600, 1200, 3600)
 
@@ -68,6 +70,14 @@ class TargetWarning:
 
 
 @dataclass(frozen=True)
+class Loan:
+    """A remedy in effect."""
+
+    remedy: str
+    until: float | None  # the first launch after this goes without it
+
+
+@dataclass(frozen=True)
 class Next:
     """What the supervisor will do if nothing changes."""
 
@@ -101,6 +111,7 @@ class TargetStatus:
     incidents: Mapping[str, int] = field(default_factory=dict)  # by cause, in this run
     canaries: Mapping[str, int] = field(default_factory=dict)  # by reply, in this run
     on_probation: tuple[str, ...] = ()
+    loans: tuple[Loan, ...] = ()
     engines: tuple[EngineStatus, ...] = ()
     ranks: tuple[RankStatus, ...] = ()
     node: int = 0  # this supervisor's own; the leader is 0
@@ -114,11 +125,14 @@ class Status:
     now: float  # on the supervisor's clock, like every time above
     running: bool = True
     reload_problem: str | None = None
+    version: str | None = None  # of the supervisor that runs
+    started_at: float | None = None  # when it began, or took over in an upgrade
 
 
 class RestartReason(StrEnum):
     FAILURE = "failure"
     OPERATOR = "operator"
+    MAINTENANCE = "maintenance"
 
 
 class HookResult(StrEnum):

@@ -138,6 +138,8 @@ def _with_cause(report: StartReport, diagnosis: Diagnosis, start: Start) -> Star
         summary=cause.summary,
         ranks=diagnosis.ranks,
         evidence=diagnosis.quotes or evidence,
+        requests=diagnosis.requests,
+        unlisted_requests=diagnosis.unlisted_requests,
         remedies=tuple(_suggestion(name, change, start) for name, change in rungs),
         advice=cause.advice,
         restart_helps=cause.restart_helps(diagnosis.stage) if report.stage else None,
@@ -171,6 +173,7 @@ def _size_of(server: ServerState) -> int:
     for engine in engines:
         quotes += (quote for _, quote in chain(*engine.stall.shm_warnings.values()))
     texts = chain(*server.last_lines.values(), server.bars.values(), (q.text for q in quotes))
+    texts = chain(texts, *(dump.lines for dump in server.dumps.values()))
     objects = len(server.last_lines) + len(engines) + len(quotes) + len(server.line_shapes) // 16
     return _OVERHEAD * objects + sum(map(str.__sizeof__, texts))
 

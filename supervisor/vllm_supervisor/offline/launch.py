@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from vllm_supervisor.detect.dumps import note_dump
 from vllm_supervisor.detect.engine import EngineState, Stall
 from vllm_supervisor.detect.errors import ClassifiedLine, Origin, as_if_serving
 from vllm_supervisor.detect.output import STATISTICS_INTERVAL, apply_line, note_name
@@ -224,7 +225,9 @@ class Start:
             self.latest.successes = self.latest.successes[1], number
         if "refusal" in kinds:
             self.latest.refusal = number
-        if classified.origin is not Origin.CLIENT:
+        if classified.origin is Origin.CLIENT:
+            note_dump(server, self.timeline.now, classified)
+        else:
             self._take_in(number, classified)
 
     def _is_own_failure(self, kinds: Mapping[str, str]) -> bool:

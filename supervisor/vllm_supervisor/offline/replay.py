@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from vllm_supervisor.control.launches import note_earlier_service
 from vllm_supervisor.control.machine import step
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.model.actions import SaveIncident
@@ -10,7 +11,8 @@ from vllm_supervisor.model.incident import CanarySent, Checkpoint, Recording, Re
 from vllm_supervisor.model.observations import Observation, Tick
 from vllm_supervisor.model.states import State
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.history import adopt, with_secrets_restored
+from vllm_supervisor.recover.history import adopt
+from vllm_supervisor.recover.stored import with_secrets_restored
 from vllm_supervisor.vllm.secrets import launch_id
 
 
@@ -20,7 +22,8 @@ def replay(recording: Recording, policy: Policy) -> Replayed:
     # The probes were sent when they were. Other timing would wait for answers that never come.
     timing = {k: v for k, v in set_up.probes.items() if k in type(policy.probes).model_fields}
     timing.setdefault("check_every", math.inf)  # 0.1.0 sent no canaries under traffic
-    policy = policy.model_copy(update={"probes": policy.probes.model_copy(update=timing)})
+    probes = policy.probes.model_copy(update=timing)
+    policy = policy.model_copy(update={"probes": probes, "maintenance": None})
     target = Target(
         set_up.target, policy, set_up.launch, has_url=set_up.has_url, stays_alive=set_up.stays_alive
     )
@@ -56,7 +59,12 @@ def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
         with_secrets_restored(history, target.command, target.policy), now, target.policy, at
     )
     if (server := target.server) is None:
+        history = target.history
         step(target, Observation(at, target.generation, Tick()))  # launches it
+        # A server that was adopted has kept the remedies that a launch would go without.
+        target.history = replace(target.history, remedies=history.remedies, cases=history.cases)
+        if target.instance:
+            note_earlier_service(target.instance, history.first_token_at)
         return
     target.ticked_at = None
     server.line_count, server.paused = checkpoint.line_count, checkpoint.held

@@ -30,6 +30,7 @@ class Logs(Section):
     request_error: Patterns
     background_error: Patterns
     private: Patterns
+    step_dump: Patterns = {}
     relay: Patterns
     harmless: Patterns
     version: Patterns
@@ -94,6 +95,7 @@ class Processes(Section):
     names: dict[Id, ProcessName]
     unnamed_child: Regex
     frontend_files: Regex
+    dump_files: Regex | None = None
     compilers: Patterns
     ray_worker: Regex
     resource_tracker: Regex
@@ -102,6 +104,10 @@ class Processes(Section):
     @cached_property
     def is_frontend_file(self) -> Callable[[str], bool]:
         return lru_cache(256)(self.frontend_files.matches)
+
+    @cached_property
+    def is_dump_file(self) -> Callable[[str], bool]:
+        return lru_cache(256)(self.dump_files.matches) if self.dump_files else lambda _: False
 
     @cached_property
     def named(self) -> PatternSet[ProcessName]:
@@ -179,6 +185,7 @@ class Http(Section):
     no_check: dict[Id, FlagMatch] = {}
     nan_errors: Patterns = {}
     hold_checks: dict[UrlPath, str]
+    request_defaults: dict[Id, OneOrMore[str]] = {}
 
 
 class Meaning(Section):

@@ -22,6 +22,7 @@ from vllm_supervisor.policy.grammar import (
     Patterns,
     Processes,
 )
+from vllm_supervisor.policy.maintenance import Maintenance
 from vllm_supervisor.policy.values import (
     MOST,
     Argument,
@@ -233,9 +234,18 @@ class Recovery(Section):
     backoff: Backoff
     recurrence: Duration
     probation: Duration
+    loan: Interval = 86400
     retry_after: Interval
     outside: Outside = Outside()
     last_resort: OneOrMore[Id]
+
+
+class DeadlyRequest(Section):
+    summary: str = "A client's request may be what crashes the server"
+    crashes: Annotated[int, Field(ge=2, le=20)] = 2
+    within: Duration = 30
+    forget_after: Interval = 3600
+    everyday_settings: OneOrMore[Id] = ()
 
 
 class Breaker(Section):
@@ -275,6 +285,8 @@ class Policy(Section):
     guesses: dict[Id, Guess]
     patience: Patience
     recovery: Recovery
+    maintenance: Maintenance | None = None
+    deadly_request: DeadlyRequest = DeadlyRequest()
     breaker: Breaker
     stop: Stop
     retention: Retention

@@ -5,6 +5,7 @@ Once it has worked, prompts with known answers can go in its place. `detect/answ
 
 import asyncio
 import io
+import uuid
 import wave
 from collections.abc import Awaitable, Iterable
 from dataclasses import replace
@@ -21,6 +22,7 @@ from vllm_supervisor.probes.answers import NOT_FINITE, read_answer, tokens_used
 from vllm_supervisor.probes.http import Client, HttpResponse, NoResponse
 from vllm_supervisor.system.waiting import ReplyTimeout
 from vllm_supervisor.vllm.command import Command
+from vllm_supervisor.vllm.dump import CANARY_ID
 from vllm_supervisor.vllm.secrets import digest
 from vllm_supervisor.vllm.settings import has_flag
 
@@ -128,11 +130,11 @@ class CanarySender:
         names = [name for name in order.prompts if name in check.prompts]
         shared = {"model": model} | ({"cache_salt": order.cache_salt} if order.cache_salt else {})
         bodies = [shared | check.body | check.prompts[name].body for name in names]
-        asked = (self._client.request(check.path, body, headers) for body in bodies)
+        asked = (self._post(check.path, body, headers) for body in bodies)
         answers, tokens = {}, []
         for name, body, response in zip(names, bodies, await _all_of(asked), strict=True):
             if response.status in OVERLOADED and len(names) > 1:  # we may have filled its queue
-                response = await self._client.request(check.path, body, headers)
+                response = await self._post(check.path, body, headers)
             answer = NOT_FINITE if self._is_nan_error(response) else read_answer(response)
             if answer is None:
                 status = response.status
@@ -147,6 +149,11 @@ class CanarySender:
             order.engine, Reply.ANSWERED, requests=len(names), tokens=total, answers=answers
         )
 
+    async def _post(self, path: str, body: object, headers: dict[str, str]) -> HttpResponse:
+        """Mark a request as ours. No id is used twice, as older versions need them unique."""
+        own_id = {"X-Request-Id": CANARY_ID + uuid.uuid4().hex}
+        return await self._client.request(path, body, headers | own_id)
+
     def _is_nan_error(self, response: HttpResponse) -> bool:
         text, patterns = response.body[:1024].decode(errors="replace"), self.policy.http.nan_errors
         return response.status != HTTPStatus.OK and any(p.matches(text) for p in patterns.values())
@@ -157,7 +164,7 @@ class CanarySender:
         """Try the policy's canaries, beginning with the one that has worked."""
         proven, refusals = self._proven(order), []
         for canary in sorted(self.policy.http.canaries.values(), key=lambda c: c is not proven):
-            response = await self._client.request(canary.path, _body(canary, name), headers)
+            response = await self._post(canary.path, _body(canary, name), headers)
             status, check = response.status, self._check_for(canary)
             # A transcript of silence may well be the empty text.
             has_result = status == HTTPStatus.OK and response.field(canary.answer) not in (None, [])

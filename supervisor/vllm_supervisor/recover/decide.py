@@ -12,14 +12,15 @@ from vllm_supervisor.model.incident import Response
 from vllm_supervisor.model.states import Stage, duration
 from vllm_supervisor.policy.failures import Cause, Restart
 from vllm_supervisor.policy.schema import Budget, Policy, Recovery
+from vllm_supervisor.recover.deadly import deadly_request
 from vllm_supervisor.recover.history import (
     has_served,
     last_image,
     learn,
     rollback_advice,
-    with_case,
 )
 from vllm_supervisor.recover.ladder import next_remedies
+from vllm_supervisor.recover.loans import lend, term
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.secrets import change_words
 
@@ -59,7 +60,13 @@ def decide(
     )
     wants_remedy = lesson.wants_remedy(policy)
     own_advice = policy.treatment(diagnosis.cause, diagnosis.signature).advice
-    advice = (*step.advice, rollback_advice(history, policy, now), own_advice, cause.advice)
+    advice = (
+        _deadly(history, policy, now),
+        *step.advice,
+        rollback_advice(history, policy, now),
+        own_advice,
+        cause.advice,
+    )
     outside = cause.outside or _points_to_a_peer(diagnosis, policy)
     usual = Retry.OUTSIDE if outside else Retry.BACKOFF
 
@@ -68,14 +75,17 @@ def decide(
         distinct = tuple(dict.fromkeys(filter(None, advice)))
         return Decision(response, reason, history, distinct, retry)
 
+    if lesson.is_relapse:  # our own trial has failed, so no budget may keep the server down
+        return decision(Response.FALLBACK, "relaunching", Retry.BACKOFF)
+
     hopeless = not step.added and _launch_is_at_fault(cause, history, budget.window, now)
     if wants_remedy and hopeless and (diagnosis.certain or lesson.is_repeat):
         return decision(Response.GIVE_UP, "no relaunch can help", Retry.NEVER)
 
     trying = None
-    may_pass = outside and now - (history.failing_since or now) < recovery.outside.remedy_after
+    may_pass = outside and history.failing_for(now) < recovery.outside.remedy_after
     if wants_remedy and step.added and not may_pass:
-        history = replace(with_case(history, step.case), remedies=history.remedies + step.added)
+        history = lend(history, step.case, step.added, now + term(case, policy))
         trying = "trying " + " with ".join(_label(applied, policy) for applied in step.added)
     if spends_budget(usual, history) and not restarts_left(history, budget, now):
         spent = f"the budget of {budget.restarts} restarts in {duration(budget.window)} is spent"
@@ -141,6 +151,12 @@ def spend_restart(history: History, budget: Budget, now: float) -> History:
 
 def _in_window(history: History, budget: Budget, now: float) -> tuple[float, ...]:
     return tuple(at for at in history.recent_restarts if now - at < budget.window)
+
+
+def _deadly(history: History, policy: Policy, now: float) -> str | None:
+    """Return the warning as advice, if this very failure adds to it."""
+    is_crash = history.crashes and history.crashes[-1].at == now
+    return deadly_request(history, policy.deadly_request, now) if is_crash else None
 
 
 def _points_to_a_peer(diagnosis: Diagnosis, policy: Policy) -> bool:

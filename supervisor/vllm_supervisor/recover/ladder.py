@@ -70,7 +70,7 @@ def next_remedies(
             )
             if own:
                 return None
-        return Applied(name, change, case.failure, probation)
+        return Applied(name, change, case.failure, probation, needs_load=case.had_clients)
 
     for name in ladder:
         remedy = policy.remedies[name]

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from vllm_supervisor.model.diagnosis import LogReport, StartReport, Verdict
 from vllm_supervisor.model.incident import Recording, Replayed
 from vllm_supervisor.model.states import duration, name_ranks
+from vllm_supervisor.report.incident import REQUESTS_HEADING, request_lines
 from vllm_supervisor.report.text import Record, columns, printable, timestamp
 
 _DECISION = ("at", "cause", "ranks", "rule", "action", "remedies", "launch_after")
@@ -14,7 +15,7 @@ _REASONS = ("reason", "action_reason")
 
 def diagnosis_text(report: LogReport) -> str:
     sections = [_starts(report), _verdict(report.last), _evidence(report.last)]
-    sections += [_timeline(report.last), _what_to_try(report.last)]
+    sections += [_requests(report.last), _timeline(report.last), _what_to_try(report.last)]
     texts = ("\n".join(map(printable, lines)) for lines in sections)
     return "\n\n".join(filter(None, texts))
 
@@ -58,6 +59,12 @@ def _evidence(start: StartReport) -> Iterator[str]:
         rank = "" if quote.rank is None else name_ranks([quote.rank])
         rows.append((f"line {quote.line}", quote.log or rank, quote.text))
     yield from columns(rows, indent="  ")
+
+
+def _requests(start: StartReport) -> Iterator[str]:
+    if lines := request_lines([asdict(each) for each in start.requests], start.unlisted_requests):
+        yield REQUESTS_HEADING
+        yield from (f"  {line}" for line in lines)
 
 
 def _timeline(start: StartReport) -> Iterator[str]:

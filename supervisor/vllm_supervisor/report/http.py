@@ -17,7 +17,14 @@ from vllm_supervisor.control.phases import Draining, Exited, Running
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.model.diagnosis import Diagnosis
 from vllm_supervisor.model.states import Probe, State, name_ranks, waits_for
-from vllm_supervisor.model.status import Outage, ProbeStatus, RankStatus, Status, TargetStatus
+from vllm_supervisor.model.status import (
+    DEADLY_REQUEST,
+    Outage,
+    ProbeStatus,
+    RankStatus,
+    Status,
+    TargetStatus,
+)
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.report.status import AT_FAULT
 
@@ -41,6 +48,8 @@ def public_status(status: TargetStatus, target: Target) -> TargetStatus:
     release = _RELEASE.match(status.vllm_version or "")
     advice = {each.advice for each in policy.causes.values()}
     advice |= {each.advice for each in policy.signatures.values()}
+    summaries = {name: rule.summary for name, rule in policy.warnings.items()}
+    summaries[DEADLY_REQUEST] = policy.deadly_request.summary
     return TargetStatus(
         name=status.name,
         state=status.state,
@@ -56,9 +65,9 @@ def public_status(status: TargetStatus, target: Target) -> TargetStatus:
         outage=outage
         and Outage(outage.cause, outage.verdict, _named(outage.cause, policy), outage.since),
         warnings=tuple(
-            replace(each, summary=rule.summary)
+            replace(each, summary=summaries[each.id])
             for each in status.warnings
-            if (rule := policy.warnings.get(each.id))
+            if each.id in summaries
         ),
         advice=tuple(each for each in status.advice if each in advice),
         hold=status.hold,  # given through the private socket
@@ -71,6 +80,7 @@ def public_status(status: TargetStatus, target: Target) -> TargetStatus:
         incidents=status.incidents,
         canaries=status.canaries,
         on_probation=status.on_probation,
+        loans=status.loans,
         engines=status.engines,
         ranks=tuple(
             RankStatus(r.rank, r.pid, r.engine, r.status, r.state, None, r.silent_since, r.node)
@@ -116,10 +126,10 @@ def _by_its_cause(state: State, status: TargetStatus, target: Target) -> str | N
 
 
 def _by_state(state: State, status: TargetStatus, target: Target) -> str:
-    if isinstance(target.phase, Draining):
-        return "draining for a restart by the operator"
     if state is State.STOPPED and target.requests.stop_signal:
         return "asked to stop"
+    if isinstance(target.phase, Draining):
+        return f"draining: {target.phase.restart.reason}"  # in our words, as nothing has failed
     if state is State.STARTING and target.server and target.server.unreachable:
         return "no HTTP endpoint is in reach (see --url)"
     if state is State.HELD and target.server and target.server.awaited:

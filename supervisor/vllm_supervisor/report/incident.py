@@ -20,8 +20,10 @@ from vllm_supervisor.model.states import Role, duration
 from vllm_supervisor.report.text import Record, columns, printable, timestamp
 
 UNREADABLE = "not readable"
+REQUESTS_HEADING = "Requests in the step that failed"
 MAX_IN_FULL = 8  # groups of one kind; any others get a line each
 MAX_PIDS = 8
+MAX_REQUESTS = 5
 SHORT_DIFFERENCE = 200  # characters
 _NOUNS = {Role.WORKER: "worker", Role.ENGINE: "engine", Role.FRONTEND: "API server"}
 _SHELL_WORD = r"(?:'[^']*'|\"[^\"]*\"|\S)+"
@@ -251,6 +253,8 @@ def blocks_of(stored: Record) -> Iterator[Block]:
     yield Title(title + frame, incident["summary"])
     yield _overview(incident)
     yield from _section("Evidence", Listing(columns([_quote(q) for q in incident["evidence"]])))
+    requests = request_lines(incident["requests"], incident["unlisted_requests"])
+    yield from _section(REQUESTS_HEADING, Listing(requests))
     yield from _section("Launch", _launch(incident))
     yield from _process_sections(incident)
     yield from _machine_sections(incident)
@@ -293,6 +297,32 @@ def _quote(quote: Record) -> tuple[str, str]:
     rank = "" if quote["rank"] is None else f", rank {quote['rank']}"
     log = f" of {quote['log']}" if quote["log"] else ""
     return f"line {quote['line']}{log}{rank}", quote["text"]
+
+
+def request_lines(requests: Sequence[Record], unlisted: int) -> list[str]:
+    """Describe the first few requests. The id comes last, so that it cannot pass for a column."""
+    lines = columns([_request(request) for request in requests[:MAX_REQUESTS]])
+    in_json = len(requests[MAX_REQUESTS:])
+    if in_json or unlisted:
+        count = f"{'at least ' if unlisted else ''}{in_json + unlisted}"
+        where = f" ({in_json} in --json)" if in_json else ""
+        lines.append(f"and {count} more{where}" if lines else f"{count}, cut off in the log")
+    return lines
+
+
+def _request(request: Record) -> tuple[str, ...]:
+    prompt, computed = request["prompt_tokens"], request["computed_tokens"]
+    lengths = [
+        None if prompt is None else f"prompt of {prompt} tokens",
+        f"{computed} tokens computed" if computed else None,
+    ]
+    settings = (n if value is True else f"{n}={value}" for n, value in request["sampling"].items())
+    return (
+        "new" if request["is_new"] else "running",
+        ", ".join(filter(None, lengths)),
+        " ".join(settings),
+        f"id {request['id']}",
+    )
 
 
 def _launch(incident: Record) -> Fields:

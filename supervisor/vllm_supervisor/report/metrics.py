@@ -18,6 +18,7 @@ from vllm_supervisor.model.history import Control
 from vllm_supervisor.model.observations import Reply
 from vllm_supervisor.model.states import Probe, RankState, State
 from vllm_supervisor.model.status import (
+    DEADLY_REQUEST,
     Counters,
     Durations,
     HookResult,
@@ -28,6 +29,7 @@ from vllm_supervisor.model.status import (
 from vllm_supervisor.policy.schema import Policy
 
 NAMESPACE = "vllm_supervisor"
+_STATES = tuple(state for state in State if state is not State.UNSUPERVISED)
 
 _GAUGES = {
     "build_info": "Always 1.",
@@ -206,7 +208,7 @@ def _target_samples(reading: Reading) -> Iterator[Sample]:
 
 def _status_samples(reading: Reading) -> Iterator[Sample]:
     status, age = reading.status, reading.age
-    yield "state", {}, _each("state", State, {status.state: 1})
+    yield "state", {}, _each("state", _STATES, {status.state: 1})
     yield "state_duration_seconds", {}, age(status.since)
     yield "ready", {}, status.ready
     yield "observing", {}, status.observing
@@ -228,7 +230,7 @@ def _status_samples(reading: Reading) -> Iterator[Sample]:
         yield "outage_duration_seconds", labels, age(outage.since)
     yield "restart_budget_remaining", {}, status.restarts_left or 0
     warnings = {each.id: 1 for each in status.warnings}
-    yield "warning", {}, _each("warning", reading.policy.warnings, warnings)
+    yield "warning", {}, _each("warning", {**reading.policy.warnings, DEADLY_REQUEST: 0}, warnings)
     remedies = dict.fromkeys(status.remedies, 1)
     yield "remedy_active", {}, _each("remedy", reading.policy.remedies, remedies)
     for name, probe in status.probes.items():

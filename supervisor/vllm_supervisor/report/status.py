@@ -9,6 +9,7 @@ _MAX_RANK_ROWS = 16  # beyond this, the healthiest ranks are only counted
 _COLOURS = {
     State.FAILED: Colour.RED,
     State.SUSPECT: Colour.RED,
+    State.UNSUPERVISED: Colour.RED,
     State.RECOVERING: Colour.YELLOW,
     State.HELD: Colour.YELLOW,
     State.STOPPED: Colour.YELLOW,
@@ -80,6 +81,7 @@ def _facts(target: Record, now: float) -> list[tuple[str, str | None]]:
         ("restarts", f"{target['restarts']}" + ("" if left is None else f", {left} more allowed")),
         ("last cause", target["last_cause"]),
         ("remedies", ", ".join(remedies) or "none"),
+        *(("on loan", _loan(loan, now)) for loan in target.get("loans", ()) if loan["until"]),
         ("vLLM", target["vllm_version"]),
         ("probes", ", ".join(name for name, probe in probes if probe["working"])),
         *(("unavailable", problem) for problem in problems),
@@ -97,6 +99,13 @@ def _group(target: Record) -> str | None:
 
 def _outage(outage: Record, now: float) -> str:
     return f"{outage['cause']}{_for(outage['since'], now)}, since {timestamp(outage['since'])}"
+
+
+def _loan(loan: Record, now: float) -> str:
+    when = (
+        "next launch" if loan["until"] <= now else f"first launch after {timestamp(loan['until'])}"
+    )
+    return f"{loan['remedy']}, until the {when}"
 
 
 def _hold(hold: Record, is_ready: bool) -> str:

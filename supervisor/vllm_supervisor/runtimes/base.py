@@ -23,6 +23,17 @@ class Runtime(Protocol):
     async def stop(self, order: StopServer) -> seen.ServerStopped:
         """End every process of the server, and wait until its resources are free."""
 
+    def left_running(self) -> seen.Discovered | None:
+        """Return the server that an earlier supervisor has started from our command."""
+        return None
+
+    async def attach(self, listener: Listener) -> seen.Launched:
+        """Follow the server that was last reported as Discovered."""
+
+    def expect_stop(self, is_expected: bool) -> None:
+        """Say that the server is about to be stopped, so that no later supervisor adopts it."""
+        return
+
     async def processes(self) -> seen.ProcessesSampled: ...
 
     async def host(self, seconds: float) -> seen.Host:
@@ -47,18 +58,15 @@ class Runtime(Protocol):
 
     def forward(self, signal: int) -> None:
         """Pass on a signal that is not a request to stop."""
-        return  # a server that is not our child gets its signals from whoever runs it
+        return  # a server that is not our command gets its signals from whoever runs it
 
 
 @runtime_checkable
 class SharedRuntime(Runtime, Protocol):
-    """A runtime whose server outlives the supervisor, and may be started or stopped by others."""
+    """A runtime whose server is left running when we stop, and that others start and stop too."""
 
     async def watch(self, report: Listener) -> None:
         """Report what others do to the server, until cancelled."""
-
-    async def attach(self, listener: Listener) -> seen.Launched:
-        """Follow the server that was last reported as Discovered."""
 
     async def restore(self) -> seen.ServerStopped:
         """Undo the changes that remedies made outside the supervisor, if they made any."""

@@ -194,10 +194,10 @@ class Resources:
         """Create it before the launch, or from the record that an earlier supervisor left."""
         self._policy, self._gpus = policy, gpus
         self._remember, self._remembered = remember, leftovers
-        self._boot_id, own = procfs.boot_id(), procfs.stat(os.getpid())
-        self._owner = (own.pid, own.started) if own else None
-        if leftovers is None or leftovers.boot_id != self._boot_id or _has_owner(leftovers):
+        self._boot_id, self._owner = procfs.boot_id(), procfs.identity(os.getpid())
+        if leftovers is None or leftovers.boot_id != self._boot_id or self._has_owner(leftovers):
             leftovers = ResourceRecord()
+        self._launcher = leftovers.launcher
         self.tree = ProcessTree(leftovers.session, leftovers.processes, leftovers.marker)
         self._shm = ShmFiles(
             policy.processes.shm_files, leftovers.shm_files, leftovers.older_shm_files
@@ -210,9 +210,23 @@ class Resources:
         self.tree = ProcessTree(None, {}, marker)
         self._save(is_expected=True)
 
-    def own(self, pid: int) -> None:
-        root = procfs.stat(pid)
-        self.tree = ProcessTree(pid, {root.pid: root.started} if root else {}, self.tree.marker)
+    def note_launcher(self, pid: int) -> None:
+        """Remember a launcher that is for this launch alone."""
+        self._launcher = procfs.identity(pid)
+        self._save(is_expected=True)
+
+    def own(self, top: tuple[int, int], launcher: tuple[int, int]) -> None:
+        """Track the server that our launcher has started, for us or for an earlier supervisor."""
+        known, self._launcher = self.tree.known | dict([top]), launcher
+        self.tree = ProcessTree(top[0], known, self.tree.marker, reaper=launcher[0])
+        self._save()
+
+    async def end_launcher(self) -> None:
+        """Call it once the server has gone."""
+        if launcher := self._launcher:
+            ProcessTree(None, dict([launcher])).send(SIGKILL, launcher[:1])
+            await wait_until(lambda: not procfs.is_alive(*launcher), _TRACKER_GRACE)
+        self._launcher = None
         self._save()
 
     def adopt(self, top: tuple[int, int], marker: str, reaper: int) -> None:
@@ -296,16 +310,25 @@ class Resources:
     def _save(self, *, is_expected: bool = False) -> None:
         tree, files = self.tree, self._shm.owned
         record = ResourceRecord()
-        if tree.known or files or is_expected:
-            known = dict(tree.known)
+        if tree.known or files or self._launcher or is_expected:
             record = ResourceRecord(
-                self._boot_id, self._owner, tree.session, tree.marker, known, files, self._shm.older
+                self._boot_id,
+                self._owner,
+                tree.session,
+                tree.marker,
+                dict(tree.known),
+                files,
+                self._shm.older,
+                self._launcher,
             )
         if record != self._remembered:
             self._remembered = record
             self._remember(record)
 
+    def _has_owner(self, record: ResourceRecord) -> bool:
+        """Whether its supervisor is alive, so that our state directory is a copy of its own.
 
-def _has_owner(record: ResourceRecord) -> bool:
-    """Whether the record's supervisor is alive. If so, our state directory is a copy of its own."""
-    return record.owner is not None and procfs.is_alive(*record.owner)
+        After an upgrade, we are that process.
+        """
+        owner = record.owner
+        return owner is not None and owner != self._owner and procfs.is_alive(*owner)

@@ -23,8 +23,8 @@ from vllm_supervisor.offline.launch import Start
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.probes.host import HostReader
 from vllm_supervisor.probes.log_file import LogFile
+from vllm_supervisor.runtimes.addresses import listeners_on
 from vllm_supervisor.runtimes.base import Listener, SharedRuntime, Started
-from vllm_supervisor.runtimes.process import listeners_on
 from vllm_supervisor.runtimes.tree import PROC_STUCK, ProcessTree, sample_in_time
 from vllm_supervisor.system import procfs
 from vllm_supervisor.system.waiting import BlockingCalls

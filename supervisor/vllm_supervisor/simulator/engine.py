@@ -8,15 +8,15 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.shared_memory import SharedMemory
 
-from vllm_supervisor.simulator import gpu
-from vllm_supervisor.simulator.faults import Damage
+from vllm_supervisor.simulator import dump, gpu
+from vllm_supervisor.simulator.faults import Crash, Damage
 from vllm_supervisor.simulator.lockstep import Lockstep
 from vllm_supervisor.simulator.scheduler import Batch, Request, Scheduler
 from vllm_supervisor.simulator.worker import Links, Network, Nodes, Worker, become, log, worker_main
@@ -40,7 +40,7 @@ class Layout:
 
 
 class WorkerFailed(Exception):
-    """Rank 0 has lost a rank of another node."""
+    """Rank 0 has crashed, or has lost a rank of another node."""
 
 
 class StepTimedOut(Exception):
@@ -76,12 +76,12 @@ class Executor:
         threading.Thread(target=self._monitor_workers, daemon=True).start()
         self.dequeue(self._workers)
 
-    def collective_rpc(self, method: str) -> Pending:
+    def collective_rpc(self, method: str, *arguments: int) -> Pending:
         if self._own:
-            output = getattr(self._own, method)()
+            output = getattr(self._own, method)(*arguments)
             return lambda: [output.get_output()]
         for worker in self._workers:
-            worker.send(method)
+            worker.send(" ".join([method, *map(str, arguments)]))
         timeout = int(os.environ.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "300"))
         return partial(self.dequeue, self._workers[:1] if gpu.IN_USE else self._workers, timeout)
 
@@ -162,7 +162,7 @@ def engine_main(
     try:
         with suppress(EOFError, OSError):
             EngineCore(index or 0, layout, executor, scheduler, frontend).run_busy_loop()
-    except WorkerFailed as error:
+    except (WorkerFailed, Crash) as error:
         log(f"EngineCore encountered a fatal error.\nRuntimeError: {error}", "ERROR")
         os._exit(1)
     except StepTimedOut as error:
@@ -170,6 +170,17 @@ def engine_main(
         _shut_down(1)
     while True:  # vLLM's engine does not notice that its API server has gone
         time.sleep(3600)
+
+
+@contextmanager
+def log_error_detail(batch: Batch) -> Iterator[None]:
+    try:
+        yield
+    except (WorkerFailed, StepTimedOut, Crash):
+        opening = f"Dumping input data for V1 LLM engine (v{VERSION}) with config: simulated, "
+        log(opening, "ERROR", "dump_input.py:72")
+        log(dump.MESSAGE + dump.scheduler_output(batch), "ERROR", "dump_input.py:79")
+        raise
 
 
 @dataclass
@@ -215,7 +226,10 @@ class EngineCore:
         """With async scheduling, a second step is launched before the first is waited for."""
         batch = {} if self.paused else self.scheduler.schedule()
         if batch:
-            self._under_way.append((batch, self.executor.collective_rpc("execute_model")))
+            new = (share.request.prompt_tokens for share in batch.values() if not share.computed)
+            with log_error_detail(batch):
+                pending = self.executor.collective_rpc("execute_model", *new)
+            self._under_way.append((batch, pending))
         if len(self._under_way) > (self.layout.async_scheduling and bool(batch)):
             self._report_oldest_step()
         return bool(batch)
@@ -228,4 +242,6 @@ class EngineCore:
 
     def _report_oldest_step(self) -> None:
         batch, result = self._under_way.popleft()
-        self.frontend.send(self.scheduler.update_from_output(batch, result()))
+        with log_error_detail(batch):
+            outputs = result()
+        self.frontend.send(self.scheduler.update_from_output(batch, outputs))

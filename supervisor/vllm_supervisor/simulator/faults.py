@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -29,7 +30,8 @@ while True:
     time.sleep(0.01)
 """
 _PR_SET_DUMPABLE = 4
-Moment = Literal["init", "load", "warm-up", "first-request", "step"]
+ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
+Moment = Literal["init", "load", "warm-up", "first-request", "step", "poison"]
 Spoiled = Literal["nan", "garbage", "error"]  # what becomes of every later answer
 Hang = Literal["spin", "sleep", "freeze", "device"]  # the last needs the simulator's GPU
 Harmless = Literal["compile", "read-weights", "no-ptrace"]
@@ -37,13 +39,18 @@ Harmless = Literal["compile", "read-weights", "no-ptrace"]
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Hang | Spoiled | Harmless | Literal["raise", "slow", "stuck"]
+    kind: Hang | Spoiled | Harmless | Literal["raise", "crash", "slow", "stuck"]
     at: Moment
     rank: int | None = 1  # global; None for every rank
     seconds: float = 0  # of compiling or reading, or that each step is slower by
     unless: str = ""  # what cures it: NAME=VALUE, words of the command line, or both with " and "
     token: str = ""  # strikes only when this file exists, and removes it
     message: str = "the kernel returned an invalid result"  # to raise
+    prompt_tokens: int = 77  # "poison" is the first step of each prompt of this length
+
+
+class Crash(RuntimeError):
+    """An error of the device, which the engine hears of if rank 0 raises it."""
 
 
 @dataclass
@@ -63,10 +70,13 @@ def encode(*faults: Fault) -> dict[str, str]:
     return {VARIABLE: json.dumps([asdict(fault) for fault in faults])}
 
 
-def reached(moment: Moment, rank: int) -> None:
+def reached(moment: Moment, rank: int, prompts: Collection[int] = ()) -> None:
+    """`prompts` has the lengths of the prompts that are new in this step."""
     for fields in json.loads(os.environ.get(VARIABLE, "[]")):
         fault = Fault(**fields)
         if fault.at != moment or fault.rank not in (rank, None) or _is_cured(fault):
+            continue
+        if moment == "poison" and fault.prompt_tokens not in prompts:
             continue
         if fault.token:
             if not Path(fault.token).exists():
@@ -96,6 +106,8 @@ def _strike(fault: Fault) -> None:
             damage.device_delay = math.inf
         case "raise":
             raise RuntimeError(fault.message)
+        case "crash":
+            raise Crash(ILLEGAL_ACCESS)
         case "nan" | "garbage" | "error":
             damage.output = fault.kind
         case "slow":

@@ -8,6 +8,7 @@ import ssl
 import sys
 import threading
 import time
+import uuid
 from argparse import Namespace
 from collections import Counter
 from contextlib import suppress
@@ -15,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
 from typing import Any
 
-from vllm_supervisor.simulator import model
+from vllm_supervisor.simulator import dump, model
 from vllm_supervisor.simulator.engine import SPAWN, VERSION, Layout, engine_main
 from vllm_supervisor.simulator.faults import Spoiled
 from vllm_supervisor.simulator.scheduler import BLOCK_SIZE, BLOCKS, Request, Scheduler, StepReport
@@ -48,14 +49,14 @@ class EngineClient:
         with self._lock:
             self._pipe.send(message)
 
-    def generate(self, prompt: str, tokens: int) -> Spoiled | None:
-        request = next(self._ids)
-        done = self._waiting[request] = threading.Event()
+    def generate(self, request: Request) -> Spoiled | None:
+        number = next(self._ids)
+        done = self._waiting[number] = threading.Event()
         with suppress(OSError):  # the reader finds the engine gone, too
-            self.send("add", request, Request(len(model.tokenize(prompt)) or 1, max(tokens, 1)))
+            self.send("add", number, request)
         if not self.is_dead:
             done.wait()
-        if request in self._waiting:
+        if number in self._waiting:
             raise EngineDead
         return self.last.output
 
@@ -167,7 +168,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def _infer(self, prompt: str, tokens: int, body: dict[str, Any]) -> tuple[int, Any]:
         engine = self.server.engines[int(self.headers.get("X-data-parallel-rank", 0))]
-        if (spoiled := engine.generate(prompt, tokens)) == "error":
+        given = self.headers.get("X-Request-Id") or body.get("request_id") or uuid.uuid4().hex[:16]
+        request = Request(
+            len(model.tokenize(prompt)) or 1,
+            max(tokens, 1),
+            f"cmpl-{given}-0-{uuid.uuid4().hex[:8]}",
+            {name: value for name, value in body.items() if name in dump.SAMPLING},
+        )
+        if (spoiled := engine.generate(request)) == "error":
             return 500, {"error": {"message": "Internal server error"}}
         usage = {"total_tokens": len(model.tokenize(prompt)) + tokens}
         if self.server.args.runner == "pooling":

@@ -2,8 +2,9 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from vllm_supervisor.simulator.faults import Damage, Spoiled
 
@@ -30,6 +31,8 @@ class StepReport:
 class Request:
     prompt_tokens: int
     max_tokens: int
+    id: str = ""
+    sampling: dict[str, object] = field(default_factory=dict)
     scheduled: int = 0  # tokens handed to the ranks, who may still be at work on them
     generated: int = 0
     scheduled_at: float = 0
@@ -37,7 +40,20 @@ class Request:
     last_token_at: float = 0
 
 
-Batch = dict[int, bool]  # its requests, and whether each gets a token: a prompt's chunk gets none
+class Share(NamedTuple):
+    """A request's part in one step."""
+
+    request: Request
+    computed: int  # tokens before this step
+    tokens: int
+
+    @property
+    def gets_token(self) -> bool:
+        """A prompt's chunk gets none, unless it is the last."""
+        return self.computed + self.tokens >= self.request.prompt_tokens
+
+
+Batch = dict[int, Share]
 
 
 class Scheduler:
@@ -51,14 +67,16 @@ class Scheduler:
             prompt_left = request.prompt_tokens - request.scheduled
             if room and prompt_left + request.max_tokens > 1:
                 tokens = min(max(prompt_left, 1), room)
+                batch[number] = Share(request, request.scheduled, tokens)
                 room, request.scheduled = room - tokens, request.scheduled + tokens
                 request.scheduled_at = request.scheduled_at or time.monotonic()
-                batch[number] = tokens >= prompt_left
         return batch
 
     def update_from_output(self, batch: Batch, results: list[Damage]) -> StepReport:
         now = time.monotonic()
-        served = {n: each for n, each in self.requests.items() if batch.get(n)}
+        served = {
+            n: each for n, each in self.requests.items() if n in batch and batch[n].gets_token
+        }
         prompt_tokens = sum(each.prompt_tokens for each in served.values() if not each.generated)
         latencies = tuple(now - each.last_token_at for each in served.values() if each.generated)
         for request in served.values():

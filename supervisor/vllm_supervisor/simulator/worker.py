@@ -50,8 +50,8 @@ def allow_stack_reading() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, _ANYONE, 0, 0, 0)
 
 
-def log(text: str, level: str = "INFO") -> None:
-    header = f"({_name} pid={os.getpid()}) {level} {time.strftime('%m-%d %H:%M:%S')} [sim.py:1]"
+def log(text: str, level: str = "INFO", place: str = "sim.py:1") -> None:
+    header = f"({_name} pid={os.getpid()}) {level} {time.strftime('%m-%d %H:%M:%S')} [{place}]"
     sys.stdout.write("".join(f"{header} {line}\n" for line in text.splitlines()))
     sys.stdout.flush()
 
@@ -165,9 +165,11 @@ class Worker:
         else:
             self.all_reduce(self._peers)
 
-    def execute_model(self) -> Output:
+    def execute_model(self, *new_prompts: int) -> Output:
         first, self._first = self._first, False
         faults.reached("first-request" if first else "step", self._rank)
+        if new_prompts:
+            faults.reached("poison", self._rank, new_prompts)
         return self._forward()
 
     def execute_dummy_batch(self) -> Output:
@@ -223,15 +225,18 @@ def worker_main(
     outputs = SimpleQueue[Output]()
     if links.async_scheduling:
         threading.Thread(target=async_output_busy_loop, args=(outputs, engine), daemon=True).start()
-    while method := dequeue(engine, remote):
+    while call := dequeue(engine, remote):
+        method, *arguments = call.split()
         if network and rank == 0:
             network.pass_on_step()
         try:
-            output = getattr(worker, method)()
+            output = getattr(worker, method)(*map(int, arguments))
         except RuntimeError as error:  # like vLLM's, it stays alive and sends no reply
             log(f"WorkerProc hit an exception.\n{traceback.format_exc()}", "ERROR")
             if rank == 0 and str(error) == PEER_LOST:
                 engine.send(PEER_LOST)
+            elif place == 0 and isinstance(error, faults.Crash):
+                engine.send(str(error))
         else:
             if replies and links.async_scheduling:
                 outputs.put(output)
@@ -242,7 +247,7 @@ def worker_main(
 
 
 def dequeue(engine: Connection, remote: Network | None = None) -> str | None:
-    """Return the name of the method that the engine calls for."""
+    """Return the name of the method that the engine calls for, and its arguments after it."""
     # Like vLLM's, a rank on another node waits on when node 0 has gone, until its parent goes.
     with suppress(ConnectionError):
         if remote and engine not in wait([engine, remote.links[0]]) and remote.links[0].recv(1):

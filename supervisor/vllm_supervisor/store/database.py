@@ -96,6 +96,12 @@ def read_histories(path: Path) -> dict[str, Document]:
         return {target: json.loads(document) for target, document in rows}
 
 
+def read_resources(path: Path) -> dict[str, Document]:
+    with _reading(path) as connection:
+        rows = connection.execute("SELECT target, document FROM footprints")
+        return {target: json.loads(document) for target, document in rows}
+
+
 def read_incidents(path: Path) -> list[Document]:
     """Return all incidents, oldest first."""
     with _reading(path) as connection:

@@ -52,12 +52,16 @@ class StateDirectory:
     def last_good_policy(self) -> Path:
         return self.path / "last-good-policy.yaml"
 
+    @property
+    def control_socket(self) -> Path:
+        return self.path / "control.sock"
+
     @contextmanager
     def socket_address(self) -> Iterator[str]:
         """Yield the control socket's address, via a descriptor to stay within 107 bytes."""
         folder = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
         try:
-            yield f"/proc/self/fd/{folder}/control.sock"
+            yield f"/proc/self/fd/{folder}/{self.control_socket.name}"
         finally:
             os.close(folder)
 

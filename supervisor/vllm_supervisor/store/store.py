@@ -233,6 +233,12 @@ class Store:
         self.resources[target] = record
         self._replace("footprints", target)
 
+    def save_again(self) -> None:
+        """Write what we have in memory, for a file that has been lost."""
+        for table, documents in self._tables.items():
+            for target in list(documents):
+                self._replace(table, target)
+
     def save_incident(self, incident: Incident) -> None:
         row = json.dumps(asdict(incident)), *_key(incident)
         # Not an upsert, which would use up an id each time.
@@ -340,9 +346,7 @@ class Store:
         connection = database.open_for_writing(self._path)
         if self._is_new:  # fill it with what we have in memory
             self._is_new = False
-            for table, documents in self._tables.items():
-                for target in list(documents):
-                    self._replace(table, target)
+            self.save_again()
         return connection
 
     def _report(self, problem: str | None) -> None:

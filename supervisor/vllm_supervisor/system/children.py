@@ -16,6 +16,12 @@ from typing import IO, Self
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MOST_OUTPUT = 4 * 2**20  # bytes per stream of a short command, which is killed beyond that
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
+
+
+def without_systemd(env: Mapping[str, str]) -> dict[str, str]:
+    """Return a child's variables. It must not speak to systemd in our name."""
+    return {name: value for name, value in env.items() if name not in _SYSTEMD_VARIABLES}
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,11 @@ class Children:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
     def spawn(
-        self, argv: Sequence[str], env: Mapping[str, str] | None = None, given: bytes = b""
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        given: bytes = b"",
+        descriptors: Sequence[int] = (),
     ) -> Child:
         """Start a child in its own session, away from a terminal's signals. Raises OSError."""
         with _input(given) as stdin:
@@ -80,6 +90,7 @@ class Children:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
+                pass_fds=descriptors,
             )
         assert process.stdout
         assert process.stderr

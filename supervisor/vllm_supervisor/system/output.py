@@ -57,6 +57,12 @@ class OutputWriter:
         while self.held > down_to and time.monotonic() - self._moved_at < stalled_after:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
 
+    def flush(self) -> None:
+        """Block until all is written, or for as long as it takes to tell a stalled reader."""
+        deadline = time.monotonic() + STALLED_AFTER
+        while self.held and time.monotonic() < deadline:
+            time.sleep(0.001)
+
     def _write_forever(self) -> None:
         while True:
             with self._changed:

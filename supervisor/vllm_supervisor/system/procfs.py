@@ -61,6 +61,11 @@ def _stat_fields(text: bytes) -> tuple[int, int, int, str, int, int, bytes] | No
     return parent, session, started, state, cpu_ticks, resident_pages, head.partition(b"(")[2]
 
 
+def identity(pid: int) -> tuple[int, int] | None:
+    """Return the pid with its start time, or None if it has ended."""
+    return (pid, now.started) if (now := stat(pid)) else None
+
+
 def is_alive(pid: int, started: int) -> bool:
     """Whether that very process is alive, rather than a later one with its pid."""
     now = stat(pid)

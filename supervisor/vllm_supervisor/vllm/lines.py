@@ -10,6 +10,7 @@ from typing import NamedTuple
 LEVEL = "(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 TIME = r"(?:\d{4}-)?(?P<time>\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)?)"
 PROCESS = r"\((?:([^()]{1,80}?) )?pid=(\d{1,10})(?:, ip=([^()\s]{1,64}))?\) ?"  # name, pid, host
+JSON_RECORD = "record "  # how the place of a JSON record begins, as its file is not known
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PREFIX = re.compile(PROCESS, re.A)
@@ -37,6 +38,7 @@ class Line(NamedTuple):
     name: str | None = None
     place: str | None = None  # in vLLM's source; the lines of one record share it
     node: int = 0
+    continues: bool = False  # it is a later line of a JSON record
 
 
 def parse_line(raw: str, logging_prefix: str = "") -> list[Line]:
@@ -108,8 +110,9 @@ def _parse_record(text: str, source: Source | None, name: str | None) -> list[Li
         name = record["processName"]
     level = str(record["levelname"]) if "levelname" in record else None
     whole = f"{record['message']}\n{record.get('exc_info') or ''}"
-    place = f"record {hash(text)}"
-    return [Line(part, level, source, name, place) for part in whole.rstrip("\n").split("\n")]
+    place = f"{JSON_RECORD}{hash(text)}"
+    parts = enumerate(whole.rstrip("\n").split("\n"))
+    return [Line(part, level, source, name, place, continues=n > 0) for n, part in parts]
 
 
 def may_quote(text: str) -> bool:

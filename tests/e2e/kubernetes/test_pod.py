@@ -1,8 +1,7 @@
 """The rendered pod on a real Docker Engine, with the simulator in place of vLLM's image."""
 
 import time
-from contextlib import contextmanager, suppress
-from threading import Event
+from contextlib import suppress
 
 import pytest
 
@@ -11,7 +10,7 @@ from tests.e2e.kubernetes.pod import Pod
 from tests.e2e.lab.engine import Engine
 from tests.e2e.real_docker.containers import CURE, RECURRING_HANG
 from tests.e2e.real_docker.test_deploy import build
-from tests.harness import alive, in_background, request
+from tests.harness import alive, request, steady
 from tests.integration.simulated import QUICK
 from vllm_supervisor.simulator.faults import Fault, encode
 
@@ -55,27 +54,6 @@ def pods(engine, tmp_path):
     errors = [event for pod in made for event in pod.events("internal-error")]
     engine.clean()
     assert not errors
-
-
-@contextmanager
-def steady_requests(pod):
-    """Gives the list of outcomes so far. One request that fails, fails the test."""
-    outcomes, enough = [], Event()
-
-    def ask():
-        while not enough.wait(0.01):
-            outcomes.append(pod.answers())
-
-    asking = in_background(ask)
-    try:
-        pod.wait_for(lambda: outcomes or asking.done())
-        yield outcomes
-        so_far = len(outcomes)
-        pod.wait_for(lambda: len(outcomes) > so_far + 5 or asking.done())
-    finally:
-        enough.set()
-    asking.result(60)
-    assert all(outcomes)
 
 
 def text_of(path):
@@ -180,7 +158,7 @@ def test_killing_the_sidecar_drops_no_request(pods):
     pod.start().wait_until("serving")
     server, processes = pod.status()["pid"], pod.processes()
 
-    with steady_requests(pod) as outcomes:
+    with steady(pod.answers) as outcomes:
         for _ in range(3):
             killed_at = restart(pod, "supervisor")
             pod.wait_for(pod.ready)
@@ -297,7 +275,7 @@ def test_a_group_of_two_pods_restarts_as_one_with_the_same_remedy(pods):
         assert pod.restarts() == {"vllm": 0, "supervisor": 0}
 
     processes = [pod.processes() for pod in both]
-    with steady_requests(leader):
+    with steady(leader.answers):
         for pod in (worker, leader):
             killed_at = restart(pod, "supervisor")
             pod.wait_for(lambda: leader.ready() and worker.ready())

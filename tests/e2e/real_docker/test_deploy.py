@@ -142,7 +142,7 @@ def test_the_sidecar_names_a_frozen_rank_and_restarts_the_container(sidecar, use
     assert restarts in request(SUPERVISOR, "/metrics")[1]
 
 
-def test_a_cure_outlives_up_and_an_upgrade_and_down_leaves_nothing(engine, sidecar):
+def test_a_cure_outlives_up_an_upgrade_and_down_which_leaves_no_container(engine, sidecar):
     sidecar.up(Fault("spin", "first-request", unless="NCCL_P2P_DISABLE=1"))
     sidecar.wait_until(state="serving", remedies=["no-p2p"])
     assert "NCCL_P2P_DISABLE=1" in engine.inspect("vllm")["Config"]["Env"]
@@ -161,6 +161,13 @@ def test_a_cure_outlives_up_and_an_upgrade_and_down_leaves_nothing(engine, sidec
     assert not engine.docker("ps", "--all", "--format", "{{.Names}}")
     assert not engine.docker("network", "ls", "--quiet", "--filter", "type=custom")
     assert engine.docker("volume", "ls", "--quiet").split() == ["vllm_cache", "vllm_state"]
+
+    sidecar.compose("up", "--detach")
+    sidecar.wait_until(state="serving", remedies=["no-p2p"])
+    assert "NCCL_P2P_DISABLE=1" in engine.inspect("vllm")["Config"]["Env"]
+    assert answers(SERVER)
+    # If the server has loaded before the supervisor starts, it must first fail once more.
+    assert [incident["action"] for incident in sidecar.incidents()[2:]] in ([], ["fallback"])
 
 
 def test_reset_brings_the_original_back_after_an_upgrade(engine, sidecar):
@@ -209,6 +216,9 @@ def test_as_the_entrypoint_of_vllms_image(engine):
     assert "vllm-supervisor\0run" in engine.docker("exec", "vllm", "cat", "/proc/1/cmdline")
     seen_by_vllm = "import importlib.util; print(importlib.util.find_spec('aiohttp'))"
     assert engine.docker("exec", "vllm", "python3", "-c", seen_by_vllm) == "None"
+
+    assert "has taken over" in supervisor.cli("upgrade")
+    assert supervisor.wait_for_ranks() == ranks
 
     engine.docker("exec", "vllm", "kill", "-STOP", ranks[1])
     supervisor.wait_until(state="serving", restarts=1)

@@ -4,11 +4,12 @@ A script starts it, and keeps its port, its key and its size from the supervisor
 """
 
 import signal
+import time
 
 import pytest
 
 from tests.e2e.real_vllm.server import RealVllm
-from tests.harness import Daemon, alive, in_background
+from tests.harness import Daemon, alive, in_background, steady
 from vllm_supervisor.simulator.faults import Fault
 
 pytestmark = pytest.mark.xdist_group("serving")
@@ -68,12 +69,55 @@ def test_engine_core_frozen(server, report):
     assert (incident["cause"], incident["ranks"]) == ("engine-stall", [])
 
 
-@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.variant), 1])
-def test_a_rank_spins_in_the_middle_of_a_request(server, report, rank):
+def name_a_spinning_rank(server, report, rank):
     incident = server.survive(mid_request(server, f"spin-{rank}"), report)
     clues = incident, server.events("probe")  # only stacks name this rank, and py-spy may miss some
     assert (incident["cause"], incident["ranks"]) == ("silent-rank", [rank]), clues
     assert "launch_kernel" in incident["reason"], clues
+    assert incident["rule"] == "silent-rank"  # the quickest, which needs every probe
+
+
+@pytest.mark.variant
+def test_a_rank_spins_in_the_middle_of_a_request(server, report):
+    name_a_spinning_rank(server, report, 0)
+
+
+def test_it_outlives_a_kill_a_freeze_and_an_upgrade_and_then_a_spinning_rank_is_named(
+    server, report
+):
+    ranks, incidents = server.wait_for_ranks(2), len(server.incidents())
+    pid = server.status()["pid"]
+    server.tree()
+    with steady(lambda: server.complete(4, timeout=60) == 4) as outcomes:
+
+        def more_requests():
+            wanted = len(outcomes) + 5
+            server.wait_for(lambda: len(outcomes) >= wanted)
+
+        server.stop(signal.SIGKILL)
+        assert f"running unsupervised, as pid {pid}" in server.ask("status")
+        began = time.monotonic()
+        server.run()
+        server.wait_until("serving", pid=pid)
+        report("from a new run to ready", time.monotonic() - began)
+        more_requests()
+
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            before = len(outcomes)
+            time.sleep(60)  # the fault itself
+            assert len(outcomes) > before
+            more_requests()
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        server.logged("gap")
+        server.wait_until("serving", pid=pid)
+
+        with steady(server.ready):
+            assert f"serving, pid {pid}" in server.ask("upgrade")
+    print(f"{len(outcomes)} requests, all answered")
+    assert (server.wait_for_ranks(2), len(server.incidents())) == (ranks, incidents)
+    name_a_spinning_rank(server, report, 1)
 
 
 @pytest.mark.variant

@@ -2,13 +2,14 @@
 
 import json
 import signal
+from contextlib import suppress
 from threading import Event
 
 import psutil
 import pytest
 
 from tests.e2e.scenarios.groups import SECRET, Group, in_contact, out_of_contact, servers
-from tests.harness import alive, cli, in_background
+from tests.harness import alive, cli, in_background, steady
 from tests.integration.simulated import QUICK
 from vllm_supervisor.simulator.faults import Fault
 
@@ -153,8 +154,26 @@ def test_a_killed_remote_worker_is_blamed_and_not_the_rank_that_lost_it(tmp_path
 
 
 def lose_power(daemon):
-    for process in [daemon.process, *servers(daemon)]:
-        process.kill()
+    for process in [daemon.process, *daemon.tree()]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def test_no_node_s_server_ends_with_its_supervisor(tmp_path):
+    with Group(tmp_path) as group:
+        leader, member = both = group.start_all()
+        leader.wait_for_ranks(2)
+        processes = servers(*both)
+        with steady(group.answers):
+            for daemon in (member, leader):
+                daemon.stop(signal.SIGKILL)
+                daemon.run()
+                daemon.logged("attach")
+                leader.wait_for(lambda: leader.ready() and in_contact(leader, 1))
+        assert (alive(processes), leader.incidents()) == (processes, [])
+        psutil.Process(leader.wait_for_ranks(2)[1].pid).send_signal(signal.SIGSTOP)
+        assert blame(leader.wait_for_incident(1, "recovered")) == ("silent-rank", [1])
+        assert not alive(processes)
 
 
 def test_a_member_that_comes_back_without_its_server_is_a_lost_node(tmp_path):

@@ -20,7 +20,7 @@ from tests.integration.simulated import QUICK, Simulated, python, script
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.observations import ProcessesSampled, ProcessSample
 from vllm_supervisor.policy.loading import load_policy
-from vllm_supervisor.runtimes.process import address_in_use
+from vllm_supervisor.runtimes.addresses import address_in_use
 from vllm_supervisor.runtimes.shm import SHM, ShmFiles
 from vllm_supervisor.runtimes.tree import ProcessTree, RayWorkers
 from vllm_supervisor.system import procfs

@@ -1,15 +1,22 @@
-"""Plants the simulator's faults in an unmodified vLLM: --worker-cls planted_worker.PlantedWorker"""
+"""Plants the simulator's faults in an unmodified vLLM: --worker-cls planted_worker.PlantedWorker
 
+FAULT_KIND=crash FAULT_AT=poison is short for a PLANTED_FAULTS with that one fault in every rank.
+"""
+
+import os
 import time
 
 from vllm.platforms import current_platform
 
-from vllm_supervisor.simulator.faults import damage, reached
+from vllm_supervisor.simulator.faults import Fault, damage, encode, reached
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
 else:
     from vllm.v1.worker.gpu_worker import Worker
+
+if "FAULT_KIND" in os.environ:
+    os.environ |= encode(Fault(os.environ["FAULT_KIND"], os.environ["FAULT_AT"], rank=None))
 
 
 def _spoiled(hidden):
@@ -52,6 +59,8 @@ class PlantedWorker(Worker):
         if self._next_moment and scheduler_output.total_num_scheduled_tokens > 0:
             moment, self._next_moment = self._next_moment, "step"
             reached(moment, self._global_rank)
+            new = scheduler_output.scheduled_new_reqs
+            reached("poison", self._global_rank, [len(each.prompt_token_ids or ()) for each in new])
             if damage.delay:
                 time.sleep(damage.delay)
         return super().execute_model(scheduler_output)

@@ -2,16 +2,18 @@
 
 import json
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.e2e.lab.engine import PROJECT, wait_for
-from tests.harness import events_in
+from tests.harness import events_in, in_background
 
 ETC = "/etc/vllm-supervisor"
 POLICY = f"{ETC}/policy.yaml"
 CONFIG = f"{ETC}/config.yaml"
 WRAPPED_PATH = "/opt/wrapped:/usr/bin:/bin"
 SERVER = "/opt/vllm/bin/vllm"
+CLIENT = "python3 tests/e2e/real_systemd/client.py"
 
 # The kernel is shared, so the units that would change it are masked.
 IMAGE = r"""
@@ -45,6 +47,9 @@ class Host:
         self.engine = engine
         clone = ["--volume", f"{PROJECT}:/clone:ro"]
         self.id = engine.docker("run", *OPTIONS.split(), *clone, *options, image)
+        self._wait_for_boot()
+
+    def _wait_for_boot(self):
         booted = ("running", "degraded")
         self.wait_for(lambda: self.sh("systemctl is-system-running", check=False) in booted)
 
@@ -74,6 +79,29 @@ class Host:
         """A `vllm` on WRAPPED_PATH that runs this first, with all that the unit gives a server."""
         self.write("/opt/wrapped/vllm", f'#!/bin/sh -e\n{script}\nexec {SERVER} "$@"\n', "755")
 
+    @contextmanager
+    def steady_requests(self):
+        """None of which may fail."""
+        self.sh("touch /srv/asking")
+        answers = in_background(self.sh, f"{CLIENT} steady /srv/asking")
+        try:
+            yield
+        finally:
+            self.sh("rm /srv/asking")
+        assert int(answers.result(90))
+
+    def request_during(self, command):
+        """The request is in flight when the command begins, and must be answered."""
+        self.sh(f"{CLIENT} during '{command}'")
+
+    def shut_down_during_a_request(self):
+        """And boot again. The client's exit code may go with the machine, hence the file."""
+        self.sh(f"{CLIENT} during 'systemctl halt' >/srv/answers", check=False)
+        self.engine.docker("wait", self.id)
+        self.engine.docker("start", self.id)
+        self._wait_for_boot()
+        assert self.sh("cat /srv/answers") == "1"
+
     def pids_of(self, user):
         return set(map(int, self.sh(f"pgrep --uid {user}", check=False).split()))
 
@@ -89,6 +117,11 @@ class Unit:
     def __init__(self, host, name, user, state_dir):
         self.host, self.name, self.user, self.state_dir = host, name, user, state_dir
 
+    @property
+    def keeper(self):
+        prefix, at, instance = self.name.partition("@")
+        return Unit(self.host, f"{prefix}-keeper{at}{instance}", self.user, None)
+
     def systemctl(self, verb):
         """Whether it succeeded."""
         return self.host.succeeds(f"timeout 90 systemctl {verb} {self.name}")
@@ -98,9 +131,14 @@ class Unit:
 
     def shorten(self, **times):
         settings = "".join(f"{key}={value}\n" for key, value in times.items())
-        path = f"/etc/systemd/system/{self.name}.service.d/times.conf"
+        path = f"/etc/systemd/system/{self.name}.service.d/{'-'.join(times)}.conf"
         self.host.write(path, f"[Service]\n{settings}")
         self.host.sh("systemctl daemon-reload")
+
+    def shorten_grace(self, seconds):
+        """That of a server without a supervisor."""
+        for unit in (self, self.keeper):
+            unit.shorten(Environment=f"STOP_GRACE={seconds}")
 
     def show(self, *names):
         lines = self.host.sh(f"systemctl show --all {self.name} -p {','.join(names)}").splitlines()

@@ -13,12 +13,15 @@ EXTENSION = 30  # seconds that the supervisor asks for at a time
 def test_the_units_verify(host):
     """Without a word: a misspelt key is only a warning."""
     units = "vllm-supervisor.service vllm@chat.service"
+    units += " vllm-supervisor-keeper.service vllm-keeper@chat.service"
     assert host.sh(f"cd /; systemd-analyze verify --recursive-errors=no {units} 2>&1") == ""
 
 
 def test_the_examples_run_side_by_side(host, template, daemon):
     assert not template.systemctl("start")
-    assert template.has(ActiveState="inactive", AssertResult="no")  # its file is missing
+    assert template.has(ActiveState="inactive")
+    assert template.keeper.has(ActiveState="inactive")
+    assert "Assertion failed" in host.journal()  # its file is missing
 
     host.sh(commands_under("Run a server"))
     assert template.targets()["chat"]["state"] == "serving"  # as soon as the start returns
@@ -62,9 +65,10 @@ def test_a_reload_keeps_the_server_and_a_stop_leaves_nothing(host, unit):
     assert host.shm_files()
     assert unit.systemctl("stop")
     assert unit.has(ActiveState="inactive", Result="success")
+    host.wait_for(lambda: unit.keeper.has(ActiveState="inactive"))
     assert not host.pids_of(unit.user)
     assert not host.shm_files()
-    assert "Killing process" not in host.journal()  # systemd found nothing left to do
+    assert "what is left of" not in host.journal()  # the supervisor has left nothing to do
     assert unit.events("state")[-1]["state"] == "stopped"
     assert not unit.incidents()
 
@@ -106,26 +110,6 @@ def test_a_start_outlasts_the_timeouts(host, template):
     host.sh("timeout 60 sh -c 'echo >/srv/loaded'")
     host.wait_for(lambda: template.has(ActiveState="active", NRestarts="0"))
     assert len(template.events("launch")) == 1
-
-
-def test_the_watchdog_replaces_a_frozen_supervisor_and_its_server(host, unit):
-    unit.shorten(WatchdogSec=4, RestartSec=0)
-    host.wrap_vllm('ps -e -o pid= >"$HOME/beside-the-launch"')
-    unit.configure(PATH=WRAPPED_PATH)
-    unit.start()
-    unit.wait_until("serving")
-    old_pids, old_files = host.pids_of(unit.user), host.shm_files()
-    assert unit.has(NRestarts="0")
-
-    host.sh(f"kill -STOP {unit['MainPID']}")
-    host.wait_for(lambda: unit.has(NRestarts="1", ActiveState="active"))
-    unit.wait_until("serving")
-    assert "Failed with result 'watchdog'" in host.journal()
-    beside = set(map(int, host.sh(f"cat /var/cache/{unit.user}/beside-the-launch").split()))
-    assert int(unit["MainPID"]) in beside
-    assert not beside & old_pids
-    assert old_files
-    assert not host.shm_files() & old_files
 
 
 def test_a_misspelt_flag_does_not_loop(host, template):

@@ -204,6 +204,14 @@ groups:
           description: A hang or wrong answers may go unnoticed. `vllm-supervisor status` says why.
           runbook_url: docs/runbook.md#vllmnocanary
 
+      - alert: VllmDeadlyRequest
+        expr: last_over_time(vllm_supervisor_warning{warning="deadly-request"}[3m]) == 1
+        labels: {severity: ticket}
+        annotations:
+          summary: A client's request may be what crashes {{ $labels.target }} on {{ $labels.instance }}
+          description: No restart cures that. `vllm-supervisor status` says what to block.
+          runbook_url: docs/runbook.md#vllmdeadlyrequest
+
       # Below, `keep_firing_for` keeps a missed scrape from starting `for`, and a ticket, anew.
 
       - alert: VllmRestartingRepeatedly

@@ -444,7 +444,18 @@ tests:
         values: 0x3 1 stale 1 0x3
       - series: vllm_supervisor_warning{instance="a", target="chat", warning="no-canary"}
         values: 0x6 1 stale 1 0
+      - series: vllm_supervisor_warning{instance="a", target="chat", warning="deadly-request"}
+        values: 0 1 0x8
     alert_rule_test:
+      - eval_time: 1m
+        alertname: VllmDeadlyRequest
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: a, target: chat, warning: deadly-request}
+            exp_annotations:
+              summary: A client's request may be what crashes chat on a
+              description: No restart cures that. `vllm-supervisor status` says what to block.
+              runbook_url: docs/runbook.md#vllmdeadlyrequest
+      - {eval_time: 2m, alertname: VllmDeadlyRequest}
       - {eval_time: 0m, alertname: VllmSlow}
       - eval_time: 1m
         alertname: VllmSlow

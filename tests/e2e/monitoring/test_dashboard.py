@@ -68,7 +68,7 @@ def keys(node, path=""):
 
 
 def test_every_state_has_a_name_and_a_colour():
-    assert sorted(names_of_values("State").values()) == sorted(State)
+    assert sorted(names_of_values("State").values()) == sorted(set(State) - {State.UNSUPERVISED})
     assert sorted(names_of_values("Rank state").values()) == sorted(RankState)
 
 

@@ -1,6 +1,7 @@
 """A measured figure, and the target that it is held to."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, stdev
@@ -46,8 +47,17 @@ def table(figures: Iterable[Figure]) -> str:
 
 
 def cpu_seconds(pid: int) -> float:
-    """With those of helpers that have ended, such as py-spy."""
-    return sum(psutil.Process(pid).cpu_times()[:4])
+    """With those of its launchers, and of helpers that have ended, such as py-spy."""
+    own = (sum(launcher.cpu_times()[:2]) for launcher in launchers_of(pid))
+    return sum(psutil.Process(pid).cpu_times()[:4]) + sum(own)
+
+
+def launchers_of(pid: int) -> list[psutil.Process]:
+    found = []
+    for child in psutil.Process(pid).children():
+        with suppress(psutil.NoSuchProcess):
+            found += [child] * (child.name() == "vllm-launcher")
+    return found
 
 
 def peak_mib(pid: int) -> float:

@@ -19,6 +19,7 @@ from benchmarks.cost.figures import (
     Setting,
     against_release,
     cpu_seconds,
+    launchers_of,
     mean_and_noise,
     peak_mib,
 )
@@ -51,17 +52,29 @@ def measure(setting: Setting) -> Iterator[Figure]:
         shares = _shares_of_a_core([*ones, *fleets], seconds)
         if any(daemon.incidents() for daemon in (*ones, *fleets)):
             raise RuntimeError("an idle server was restarted")
+        yield from _with_launchers(ones[0], fleets[0], shares[0])
         for what, daemons, cpu, most_cpu, most_memory in (
             ("one target", ones, shares[:2], NO_WORSE, NO_WORSE),
             (f"{FLEET} simulated targets", fleets, shares[2:], 0.5, 1),
         ):
             peaks = (peak_mib(daemon.process.pid) for daemon in daemons)
             yield against_release(f"Idle with {what}: CPU", cpu, "% of a core", most_cpu)
-            yield against_release(f"Idle with {what}: peak memory", peaks, " MiB", most_memory)
+            yield against_release(f"Idle with {what}: own peak memory", peaks, " MiB", most_memory)
             yield against_release(f"`status` with {what}", _status_seconds(daemons), " s", NO_WORSE)
 
         alone = stack.enter_context(servers.simulated(servers.new_folder(setting, "alone")))
         yield from _verdicts(alone, *fleets)
+
+
+def _with_launchers(one: Daemon, fleet: Daemon, share: float) -> Iterator[Figure]:
+    """The release has none, so these are no ratios."""
+    [launcher], many = launchers_of(one.process.pid), launchers_of(fleet.process.pid)
+    memory = peak_mib(one.process.pid) + peak_mib(launcher.pid)
+    measured = f"{share:.2f}% of a core, {memory:.1f} MiB"
+    is_met = share < 1 and memory < 90
+    yield Figure("Idle with one target and its launcher", measured, "under 1% and 90 MiB", is_met)
+    own = statistics.mean(each.memory_full_info().pss for each in many) / 2**20
+    yield Figure(f"Each of {FLEET} launchers, with shared pages split", f"{own:.1f} MiB", "", None)
 
 
 def _fill(fleets: Sequence[servers.Fleet]) -> None:

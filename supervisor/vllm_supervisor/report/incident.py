@@ -1,15 +1,9 @@
-"""Show an incident in a terminal, or as Markdown for a bug report.
-
-Its content is first built as blocks. Headings, labels and captions hold only our own words and
-numbers. Everything else may hold any text at all, so the code that prints it must make it harmless.
-In Markdown such text is set as code. Escaping would not do, because GitHub looks for @mentions and
-#references after it has removed the backslashes.
-"""
+"""Lay an incident out, for a terminal or as Markdown for a bug report."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, fields
 from itertools import groupby
 from typing import Any
 
@@ -17,7 +11,17 @@ from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.incident import Incident, Outcome, ProcessEvidence
 from vllm_supervisor.model.observations import Gpu, Host
 from vllm_supervisor.model.states import Role, duration
-from vllm_supervisor.report.text import Record, columns, printable, timestamp
+from vllm_supervisor.report.blocks import (
+    Block,
+    Fields,
+    Listing,
+    Title,
+    as_markdown,
+    as_text,
+    filled_fields,
+    section,
+)
+from vllm_supervisor.report.text import Record, columns, timestamp
 
 UNREADABLE = "not readable"
 REQUESTS_HEADING = "Requests in the step that failed"
@@ -29,42 +33,7 @@ _NOUNS = {Role.WORKER: "worker", Role.ENGINE: "engine", Role.FRONTEND: "API serv
 _SHELL_WORD = r"(?:'[^']*'|\"[^\"]*\"|\S)+"
 _SETTING = re.compile(rf"(?:-[^\s=]+ (?!-))?{_SHELL_WORD}")  # a flag stays with its value
 
-
-@dataclass(frozen=True)
-class Title:
-    text: str
-    summary: str
-
-
-@dataclass(frozen=True)
-class Heading:
-    words: str
-
-
-@dataclass(frozen=True)
-class Fields:
-    rows: Sequence[tuple[str, str]]  # label, text
-
-
-@dataclass(frozen=True)
-class Listing:
-    lines: Sequence[str]
-    caption: str = ""
-
-
-Block = Title | Heading | Fields | Listing
 Group = Sequence[Record]  # of processes
-
-
-def _fields(*rows: tuple[str, str | None]) -> Fields:
-    """Return the rows that have a text."""
-    return Fields([(label, text) for label, text in rows if text])
-
-
-def _section(heading: str, *blocks: Fields | Listing) -> list[Block]:
-    """Return a heading with its blocks, or nothing if all the blocks are empty."""
-    filled = [b for b in blocks if (b.rows if isinstance(b, Fields) else b.lines)]
-    return [Heading(heading), *filled] if filled else []
 
 
 def completed(stored: Record) -> Record:
@@ -87,9 +56,9 @@ def _machine_sections(incident: Record) -> Iterator[Block]:
     for machine in ({"node": 0, "gpus": incident["gpus"], "host": incident["host"]}, *others):
         own = {p["pid"] for p in incident["processes"] if p["node"] == machine["node"]}
         of_node = f" of node {machine['node']}" if others else ""
-        yield from _section(f"GPUs{of_node}", *_gpus(machine["gpus"], own))
+        yield from section(f"GPUs{of_node}", *_gpus(machine["gpus"], own))
         if host := machine["host"]:
-            yield from _section(f"Host{of_node}", _host(host, counts_oom_kills=not machine["node"]))
+            yield from section(f"Host{of_node}", _host(host, counts_oom_kills=not machine["node"]))
 
 
 def _gpus(gpus: Sequence[Record], own: Set[int]) -> Iterator[Listing | Fields]:
@@ -115,7 +84,7 @@ def _host(host: Record, *, counts_oom_kills: bool) -> Fields:
     """Describe a host. Only the leader counts OOM kills, and it does so for its whole group."""
     kills = UNREADABLE if host["oom_kills"] is None else f"{host['oom_kills']} since the launch"
     no_xid = UNREADABLE if host["xid_errors"] is None else "none in the last 24 h"
-    return _fields(
+    return filled_fields(
         *(("Xid errors", text) for text in _dated(host["xid_errors"]) or [no_xid]),
         ("/dev/shm", _usage(host["shm_used_bytes"], host["shm_total_bytes"]) or UNREADABLE),
         ("memory", _usage(host["memory_used_bytes"], host["memory_limit_bytes"]) or UNREADABLE),
@@ -144,10 +113,10 @@ def _process_sections(incident: Record) -> Iterator[Block]:
     others = [process for process in incident["processes"] if process["rank"] is None]
     others.sort(key=lambda process: process["role"] == Role.FRONTEND)
     kinds = [ranks, *_grouped(others, _noun)]
-    yield from _section("Processes", _states([*ranks, *others], blamed))
+    yield from section("Processes", _states([*ranks, *others], blamed))
     stacks = (listing for kind in kinds for listing in _stacks(kind))
-    yield from _section("Stacks, innermost frame first", *stacks)
-    yield from _section("Last lines", *(listing for kind in kinds for listing in _last_lines(kind)))
+    yield from section("Stacks, innermost frame first", *stacks)
+    yield from section("Last lines", *(listing for kind in kinds for listing in _last_lines(kind)))
 
 
 def _rank_ranges(ranks: Sequence[int]) -> str:
@@ -252,10 +221,10 @@ def blocks_of(stored: Record) -> Iterator[Block]:
     frame = f", in {incident['frame']}" if incident["frame"] else ""
     yield Title(title + frame, incident["summary"])
     yield _overview(incident)
-    yield from _section("Evidence", Listing(columns([_quote(q) for q in incident["evidence"]])))
+    yield from section("Evidence", Listing(columns([_quote(q) for q in incident["evidence"]])))
     requests = request_lines(incident["requests"], incident["unlisted_requests"])
-    yield from _section(REQUESTS_HEADING, Listing(requests))
-    yield from _section("Launch", _launch(incident))
+    yield from section(REQUESTS_HEADING, Listing(requests))
+    yield from section("Launch", _launch(incident))
     yield from _process_sections(incident)
     yield from _machine_sections(incident)
 
@@ -281,7 +250,7 @@ def _overview(incident: Record) -> Fields:
         outage += " into the next incident"
     if incident["outage_began_at"] is not None:
         outage += f"; it began {timestamp(incident['outage_began_at'])}"
-    return _fields(
+    return filled_fields(
         ("when", f"{timestamp(incident['at'])}, while {incident['stage']}"),
         ("seen", incident["reason"]),
         ("rule", incident["rule"]),
@@ -329,21 +298,18 @@ def _launch(incident: Record) -> Fields:
     version = ("vLLM", incident["vllm_version"])
     before, after = incident["launch_before"], incident["launch_after"]
     if before is None:
-        return _fields(version, ("after", after))
+        return filled_fields(version, ("after", after))
     if after in (None, before):
         relaunch = "no relaunch" if after is None else "unchanged"
-        return _fields(version, ("before", before), ("after", relaunch))
+        return filled_fields(version, ("before", before), ("after", relaunch))
     changes = [("removed", _only_in(before, after)), ("added", _only_in(after, before))]
     short = sum(len(text) for _, text in changes) <= SHORT_DIFFERENCE
-    return _fields(version, ("before", before), ("after", after), *(changes if short else ()))
+    return filled_fields(version, ("before", before), ("after", after), *(changes if short else ()))
 
 
 def _only_in(command: str, other: str) -> str:
     shared = set(_SETTING.findall(other))
     return " ".join(setting for setting in _SETTING.findall(command) if setting not in shared)
-
-
-_TOO_MANY_BACKTICKS = re.compile("`{64,}")  # parsers limit how long a delimiter can be
 
 
 def incident_table(incidents: Sequence[Record]) -> str:
@@ -374,51 +340,8 @@ def control_table(controls: Sequence[Record]) -> str:
 
 
 def incident_text(incident: Record) -> str:
-    lines = (line for block in blocks_of(incident) for line in _lines(block))
-    return "\n".join(map(printable, lines))
-
-
-def _lines(block: Block) -> list[str]:
-    match block:
-        case Title(text, summary):
-            return [text, summary, ""]
-        case Heading(words):
-            return ["", words]
-        case Fields(rows):
-            return columns(rows, indent="  ")
-        case Listing(lines, ""):
-            return [f"  {line}" for line in lines]
-        case Listing(lines, caption):
-            return [f"  {caption}", *(f"    {line}" for line in lines)]
+    return as_text(blocks_of(incident))
 
 
 def incident_markdown(incident: Record) -> str:
-    return "\n\n".join(map(_markdown, blocks_of(incident)))
-
-
-def _markdown(block: Block) -> str:
-    match block:
-        case Title(text, summary):
-            return f"## {_span(text)}\n\n{_span(summary)}"
-        case Heading(words):
-            return f"### {words}"
-        case Fields(rows):
-            return "\n".join(f"- **{label}:** {_span(text)}" for label, text in rows)
-        case Listing(lines, caption):
-            code = "\n".join(map(_one_line, lines))
-            fence = _delimiter(code, at_least=3)
-            return (f"**{caption}**\n\n" if caption else "") + f"{fence}text\n{code}\n{fence}"
-
-
-def _span(text: str) -> str:
-    code = _one_line(text) or " "
-    delimiter, space = _delimiter(code, at_least=1), " " if "`" in code else ""
-    return f"{delimiter}{space}{code}{space}{delimiter}"
-
-
-def _one_line(text: str) -> str:
-    return _TOO_MANY_BACKTICKS.sub(lambda run: r"\x60" * len(run[0]), printable(text))
-
-
-def _delimiter(code: str, at_least: int) -> str:
-    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", code))])
+    return as_markdown(blocks_of(incident))

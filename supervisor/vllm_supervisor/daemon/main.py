@@ -22,7 +22,13 @@ from vllm_supervisor.daemon.fleet import Fleet, Reloader
 from vllm_supervisor.daemon.services import Services
 from vllm_supervisor.daemon.settings import Settings, clash
 from vllm_supervisor.daemon.sockets import DEFAULT_LISTEN, PublicSocket, listen_on_tcp
-from vllm_supervisor.daemon.upgrade import Handover, Upgrade, take_signals
+from vllm_supervisor.daemon.upgrade import (
+    FORWARDED_SIGNALS,
+    STOP_SIGNALS,
+    Handover,
+    Upgrade,
+    take_signals,
+)
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.model.states import Ending, UsageError
 from vllm_supervisor.model.status import Status, TargetStatus
@@ -41,8 +47,6 @@ from vllm_supervisor.vllm.secrets import general_redactor
 _OUTPUT_WAIT = 5  # seconds between reports of lost output, and to wait for its reader at exit
 _EXTENSION = 30  # seconds more that systemd grants a start or a stop, renewed while we are alive
 _LONGEST_STATUS = 300
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
-FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _TICK = 1  # seconds; a change of state does not wait for it
 _HANDOVER_WAIT = 5  # seconds for which our HTTP waits, after an upgrade, for targets to be ready
 _LAST_NOTIFICATIONS = 5  # seconds left for notification hooks once we are told to stop

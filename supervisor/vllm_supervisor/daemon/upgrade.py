@@ -38,11 +38,10 @@ _PREFLIGHT_TIMEOUT = 60  # seconds
 _REST_TIMEOUT = 30  # seconds to wait for a stop or a hook that is under way
 _LAST_REPLIES = 0.2  # seconds for requests that we have accepted, the operator's among them
 _MOST_UNWRITTEN = 2**16  # bytes
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
+FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 # Until the new program handles these, they would end it.
-_SIGNALS = (
-    *(signal.SIGTERM, signal.SIGINT, signal.SIGQUIT),
-    *(signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2),
-)
+_SIGNALS = {*STOP_SIGNALS, *FORWARDED_SIGNALS, signal.SIGHUP} - {signal.SIGWINCH}
 
 
 @dataclass(frozen=True)

@@ -209,8 +209,8 @@ def _given(launch: Launch) -> Given:
     paths = {}
     for word in (word for word in launch.argv if not word.startswith(("/", "-"))):
         # Any word may be a program, as `vllm` is after `setpriv`.
-        program = shutil.which(word, path=launch.env.get("PATH"))
-        if found := program or (os.path.exists(word) and word):  # noqa: PTH110 - never raises
+        on_path = shutil.which(word, path=launch.env.get("PATH"))
+        if found := on_path or (os.path.exists(word) and word):  # noqa: PTH110 - never raises
             folder, name = os.path.split(found)  # a virtual environment's python is itself a link
             paths[word] = f"{os.path.realpath(folder)}/{name}"
     return Given(launch, paths)

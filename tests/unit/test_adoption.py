@@ -105,6 +105,19 @@ def test_after_an_upgrade_a_server_that_was_ready_is_so_as_soon_as_it_responds()
     assert world.run(1.5).status.ready
 
 
+@pytest.mark.parametrize("was_ready", [True, False])
+@pytest.mark.parametrize("has_served", [True, False])
+@pytest.mark.parametrize("seconds", [0, 1, 10])
+def test_a_hang_soon_after_an_adoption_replays_the_same(was_ready, has_served, seconds):
+    world = Adopted(was_ready=was_ready, history=served_history() if has_served else None)
+    world.server.engines[0].requests = 1
+    world.run(seconds).server.hang(1)
+    incident, _ = world.verdict()
+    recording = world.run(1).recordings[0].recording
+    replayed = replay(recording, world.target.policy)
+    assert (replayed.suspect_at, replayed.incident.at) == (recording.set_up.suspect_at, incident.at)
+
+
 def test_sigterm_just_after_an_adoption_drains_too():
     world = Adopted(history=served_history())
     world.server.engines[0].requests = 9

@@ -81,9 +81,10 @@ def new_instance(
     details = {"command": shown, "remedies": remedies}
     yield Announce("attach" if found else "launch", reason, details=details)
     began = "the server was found running" if found else "the server has been launched"
-    recorder = Recorder(now, Checkpoint(target.history))
+    was_ready, target.was_ready = is_older and target.was_ready, False
+    recorder = Recorder(now, Checkpoint(target.history, was_ready=was_ready))
     instance = Instance(launch, server, recorder, follows, (State.STARTING, began))
-    instance.has_served, target.was_ready = is_older and target.was_ready, False
+    instance.has_served = was_ready
     note_earlier_service(instance, first_token_at)
     return instance
 

@@ -86,6 +86,7 @@ class Checkpoint:
     calm: bool = True  # nothing was amiss, so no evidence lies in what was left out
     weight_updates: float = 0
     token_seconds: Mapping[int, float] = field(default_factory=dict)  # by engine, if it is known
+    was_ready: bool = False  # under the version that this supervisor has taken over from
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ def _resume(target: Target, checkpoint: Checkpoint, at: float) -> None:
         # A server that was adopted has kept the remedies that a launch would go without.
         target.history = replace(target.history, remedies=history.remedies, cases=history.cases)
         if target.instance:
+            target.instance.has_served = checkpoint.was_ready
             note_earlier_service(target.instance, history.first_token_at)
         return
     target.ticked_at = None

@@ -1,5 +1,6 @@
 """The sockets that the supervisor listens on, and those by which it claims its servers."""
 
+import asyncio
 import errno
 import hashlib
 import ipaddress
@@ -14,8 +15,11 @@ from vllm_supervisor.model.launch import Membership
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.policy.loading import host_and_port
 from vllm_supervisor.store.directory import DISK_TROUBLE, StateDirectory
+from vllm_supervisor.system.waiting import wait_until
 
 DEFAULT_LISTEN = "127.0.0.1:9847"
+_SET_UP = 0.01  # seconds for the event loop to set up the connections that it has accepted
+_LAST_REQUESTS = 1  # seconds for clients that are connected; new ones wait for as long
 
 
 def listen_on_tcp(address: str | None) -> socket.socket:
@@ -41,15 +45,22 @@ class PublicSocket:
         self.listener = listener
         self.runner: web.AppRunner | None = None
         self._site: web.SockSite | None = None
+        self._accepting = listener
 
     async def serve(self) -> None:
         if self.runner and not self._site:
-            self._site = web.SockSite(self.runner, self.listener.dup())  # it closes what it gets
+            self._accepting = self.listener.dup()  # the site closes what it gets
+            self._site = web.SockSite(self.runner, self._accepting)
             await self._site.start()
 
     async def pause(self) -> None:
+        """Stop accepting, and answer the clients that have been accepted."""
         site, self._site = self._site, None
-        if site:
+        if site and self.runner and (server := self.runner.server):
+            # If the site were stopped first, asyncio would reset a connection that is half set up.
+            asyncio.get_running_loop().remove_reader(self._accepting)
+            await asyncio.sleep(_SET_UP)
+            await wait_until(lambda: not server.connections, _LAST_REQUESTS)
             await site.stop()
 
 

@@ -36,7 +36,7 @@ PREFLIGHT = "--preflight"
 _HANDOVER = "SUPERVISOR_HANDOVER"
 _PREFLIGHT_TIMEOUT = 60  # seconds
 _REST_TIMEOUT = 30  # seconds to wait for a stop or a hook that is under way
-_LAST_REPLIES = 0.2  # seconds for requests that we have accepted, the operator's among them
+_LAST_REPLY = 0.2  # seconds for the reply to the operator who has asked for the upgrade
 _MOST_UNWRITTEN = 2**16  # bytes
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
@@ -168,7 +168,7 @@ class Upgrade:
             signal.siginterrupt(number, False)
         await self._tools.store.settle()
         await self._public.pause()
-        await asyncio.sleep(_LAST_REPLIES)
+        await asyncio.sleep(_LAST_REPLY)
         problem = self._obstacle() or self._replace_program(signals)
         self._tools.log.error("upgrade", reason=f"it is called off: {problem}")
         await self._public.serve()

@@ -176,7 +176,13 @@ def application(look: Callable[[], Status], metrics_text: Callable[[], bytes]) -
     async def status(_: web.Request) -> web.Response:
         return web.json_response(look(), dumps=partial(json.dumps, default=vars))
 
+    async def close_connection(_: web.Request, response: web.StreamResponse) -> None:
+        """A connection that stayed open would be cut by an upgrade, perhaps during a request."""
+        response.force_close()
+        response.headers["Connection"] = "close"
+
     app = web.Application()
+    app.on_response_prepare.append(close_connection)
     app.router.add_get("/metrics", metrics)
     app.router.add_get("/healthz", healthz)
     app.router.add_get("/ready", ready)

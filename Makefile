@@ -55,7 +55,10 @@ picture: $(READY)
 
 # Saved logs with their right diagnoses, kept outside this repository.
 test-cases: $(READY)
-	VLLM_SUPERVISOR="$(abspath $(BIN))/vllm-supervisor" $(BIN)/python $(CASES)/check
+	@$(BIN)/python -m compileall -q supervisor
+	@export VLLM_SUPERVISOR="$(abspath $(BIN))/vllm-supervisor"; \
+	printf '%s\n' cases.toml reports.toml public/cases.toml | \
+		xargs -P 3 -I FILE $(BIN)/python $(CASES)/check $(CASES)/FILE
 
 test-scenarios: $(READY)
 	$(BIN)/pytest -q -n 3 tests/e2e/scenarios $(ARGS)

@@ -1,6 +1,11 @@
 # The default policy. docs/policy.md explains every key.
 version: 1
-extends: [parts/vllm.yaml, parts/signatures.yaml, parts/causes.yaml, parts/remedies.yaml]
+extends:
+  - parts/vllm.yaml
+  - parts/signatures.yaml
+  - parts/exceptions.yaml
+  - parts/causes.yaml
+  - parts/remedies.yaml
 
 probes:
   interval: 2s
@@ -216,7 +221,15 @@ guesses:
     when: {state: warming, shm_warnings: 1}
   stuck-first-request: {when: {state: warming, unexplained_for: 1m}}
   shm-timeout: {when: {state: serving, shm_warnings: 1}}
-  engine-stall: {when: {state: serving, unexplained_for: 1m}}
+  # One line of statistics shows 10 s of a stall, and vLLM logs further ones only at DEBUG.
+  engine-stall: {when: {state: serving, unexplained_for: 9s}}
+  long-start: # healthy starts have been silent for 12 minutes
+    cause: startup-stall
+    when: {state: starting, unexplained_for: 15m}
+
+# For `diagnose`: so many replies with status 500, and no token since. After service a single
+# client's retries may be all that there is, so it takes more.
+failed_responses: {cause: requests-failing, in_a_row: 3, after_service: 10}
 
 # After an unexplained stall clears by itself, `unexplained_for` limits grow to outlast it.
 patience:

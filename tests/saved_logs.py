@@ -32,8 +32,7 @@ def answered(status):
 
 def read_log(*lines, rules="default"):
     reader = LogReader(policy(rules))
-    for entry in read_entries(["\n".join(lines).encode()]):
-        reader.read(entry)
+    reader.read(read_entries(["\n".join(lines).encode()]))
     return reader.report()
 
 

@@ -77,7 +77,7 @@ causes:
     summary: Requests keep evicting each other from the KV cache, and none gets a token.
     while_waiting: dependency-stall
     ladder: [fewer-sequences]
-    advice: Lower --max-num-seqs or --max-model-len, or give the KV cache more memory.
+    advice: Set a lower --max-model-len, or give the KV cache more memory.
 
   # Bad answers
 
@@ -137,6 +137,33 @@ causes:
     after_oom_kill: host-oom
     advice: Look for an earlier error, and for the OOM killer in the kernel log.
 
+  engine-thread-died:
+    summary: A thread or task that carries requests or their output has died of an exception.
+    advice: The exception is a fault of vLLM's. If it recurs, look for the request that raises it.
+
+  native-crash:
+    summary: A process crashed in native code.
+    signals: [SIGSEGV, SIGILL, SIGFPE, SIGABRT]
+    restart: while-serving
+    advice: >-
+      The top frame names the library; PYTHONFAULTHANDLER=1 makes Python print one. If this began
+      with a new image or version, go back to the last that worked.
+
+  kv-connector-failed:
+    summary: A connector that stores or transfers the KV cache has failed.
+    restart: while-serving
+    advice: Check the connector's settings, its version against vLLM's, and the service behind it.
+    advice_with:
+      --kv-transfer-config: >-
+        A server that is not half of a prefill and decode pair also runs without
+        --kv-transfer-config.
+      --kv-offloading-size: The server also runs without --kv-offloading-size.
+
+  mm-cache-desync:
+    summary: The API server and the engine disagree on which images or sounds are cached.
+    ladder: [no-mm-cache]
+    advice: Newer versions of vLLM recover from this by themselves.
+
   shm-too-small:
     summary: /dev/shm is too small.
     restart: last
@@ -155,7 +182,7 @@ causes:
     summary: One request of the full context length does not fit in the KV cache.
     restart: if-it-served
     ladder: [raise-utilization, shorten-context]
-    advice: Lower --max-model-len, or use more GPUs.
+    advice: Set a lower --max-model-len, or use more GPUs.
 
   gpu-memory-busy:
     summary: Another process holds memory on the GPU.
@@ -167,6 +194,15 @@ causes:
   host-oom:
     summary: The host or the container ran out of memory.
     advice: Raise the memory limit, or lower what vLLM offloads to the CPU.
+
+  thread-limit:
+    summary: A thread or a process could not be created.
+    restart: while-serving
+    last_resort: false
+    ladder: [fewer-threads]
+    advice: >-
+      Raise the limit on tasks: Docker's pids limit, the kubelet's podPidsLimit, systemd's TasksMax
+      or `ulimit -u`. Libraries start a thread for each of the host's cores, in every rank.
 
   disk-full:
     summary: A disk is full.
@@ -185,7 +221,8 @@ causes:
     summary: A name does not resolve, or an address is out of reach.
     outside: true
     last_resort: false
-    advice: Check DNS, the routes and the proxy, and that this machine has the address in --host.
+    advice: Check DNS, the routes and the proxy.
+    advice_with: {--host: Check that this machine has the address in --host.}
 
   # Kernels
 
@@ -207,6 +244,24 @@ causes:
     restart: last
     ladder: [no-compile-cache, enforce-eager]
     advice: Move the cache aside, and do not share one between servers. The supervisor never deletes it.
+
+  kernel-backend-failed:
+    summary: A kernel library cannot run this model's shapes or number formats on this GPU.
+    restart: last
+    advice: Choose another backend for that layer, or another checkpoint or version of vLLM.
+    advice_with: &forced-backends
+      --attention-backend: Without --attention-backend, vLLM picks a backend that fits.
+      --moe-backend: Without --moe-backend, vLLM picks a backend that fits.
+      --linear-backend: Without --linear-backend, vLLM picks a backend that fits.
+      --kv-cache-dtype: Not every backend supports the format in --kv-cache-dtype.
+      --block-size: Not every backend supports the size in --block-size.
+
+  no-attention-backend:
+    summary: No attention backend supports this model with these settings on this GPU.
+    restart: last
+    ladder: [no-speculation, plain-kv-cache]
+    advice: The message's `Reasons` say what each backend lacks.
+    advice_with: *forced-backends
 
   cuda-launch-failure:
     summary: A kernel failed to run on the GPU.
@@ -231,9 +286,44 @@ causes:
     restart: if-it-served
     ladder: [smaller-tp, text-only]
     ladder_while: {serving: []} # the model's own layers did divide
+    with_one_rank: kernel-backend-failed
     advice: Use pipeline or expert parallelism in place of some ranks, or another checkpoint.
 
   # Set-up
+
+  # Packages and files can be put right while the launch stays the same, so the attempts go on.
+  broken-install:
+    summary: A package is missing, damaged, or of another version than vLLM expects.
+    restart: last
+    advice: >-
+      Install the versions that this vLLM pins, best in a new environment; `pip check` lists
+      conflicts. Compiled extensions must be built for the installed torch.
+
+  unsupported-model:
+    summary: This vLLM, or its transformers, does not support the model.
+    restart: last
+    advice: Use the versions of vLLM and transformers that the model's card names.
+
+  checkpoint-mismatch:
+    summary: The checkpoint's weights do not fit the model that vLLM built from its config.
+    restart: while-serving # weights can be reloaded, and adapters loaded
+    advice: >-
+      Check that config.json belongs to these weights. Otherwise use another checkpoint, or a
+      version of vLLM that knows this one's layout.
+    advice_with:
+      --quantization: Without --quantization, vLLM takes the method from the checkpoint.
+      --hf-overrides: Check that --hf-overrides changes no shape.
+      --speculative-config: The weights may be those of the draft model in --speculative-config.
+
+  container-user:
+    summary: The server's user has no name, or no home that it may write to.
+    restart: last
+    advice: Set HOME to a folder that this user may write to, and keep it, as the caches go there.
+
+  unsupported-platform:
+    summary: This system lacks something that vLLM needs.
+    restart: last
+    advice: Use a build of vLLM for this system and its processor.
 
   cuda-device-mismatch:
     summary: A rank asked for a GPU that it cannot see.
@@ -264,7 +354,7 @@ causes:
     summary: Another process holds an address that the server needs.
     outside: true
     last_resort: false
-    advice: Stop that process, or give vLLM another --port.
+    advice: Stop that process, or give vLLM another port.
 
   model-access:
     summary: The model cannot be found or read.

@@ -142,6 +142,31 @@ remedies:
     since: 0.18.1
     only_models: '(?i)qwen3[-_.]?(next|[5-9]([^b.]|$))'
 
+  triton-moe:
+    summary: Use the Triton kernels for the mixture of experts.
+    flags: {--moe-backend: triton}
+    since: 0.17
+
+  no-deep-gemm:
+    summary: Multiply matrices without DeepGEMM.
+    env: {VLLM_USE_DEEP_GEMM: 0}
+    since: 0.9
+
+  no-aiter-moe:
+    summary: Run the mixture of experts without AITER.
+    env: {VLLM_ROCM_USE_AITER_MOE: 0}
+    since: 0.9
+
+  no-aiter-fp4-bmm:
+    summary: Turn off AITER's FP4 batched multiplication.
+    env: {VLLM_ROCM_USE_AITER_FP4BMM: 0}
+    since: 0.15
+
+  no-aiter:
+    summary: Run without any of AITER's kernels.
+    env: {VLLM_ROCM_USE_AITER: 0}
+    since: 0.9
+
   # GPU memory
 
   smaller-batches:
@@ -158,6 +183,10 @@ remedies:
     summary: Batch only as many requests as vLLM says that the cache holds.
     compute: {--max-num-seqs: {captured: max_seqs, min: 1}}
 
+  fitting-batches:
+    summary: Let a batch hold as many tokens as vLLM says that one block needs.
+    compute: {--max-num-batched-tokens: {captured: block_tokens, min: 1}}
+
   lower-utilization:
     summary: Leave more of the GPU's memory free.
     compute:
@@ -166,6 +195,7 @@ remedies:
         default: 0.9
         default_since: {0.32: 0.92} # 0.35 allows 1.0, but takes it only as the cache grows
         min: 0.1
+        max_share: {part: free_memory, whole: total_memory, less: 0.02}
     unless_flags: &fixed-cache {--kv-cache-memory-bytes: '*'} # it overrules the share
 
   raise-utilization:
@@ -182,6 +212,30 @@ remedies:
         max: 0.95
     tries: 2
     unless_flags: *fixed-cache
+
+  # The host
+
+  no-mm-cache:
+    summary: Process each image or sound afresh, without the multimodal cache.
+    flags: {--mm-processor-cache-gb: 0}
+    since: 0.10.1
+
+  fewer-threads:
+    summary: Keep the libraries' pools of threads small.
+    compute:
+      OMP_NUM_THREADS: &small-pool {step_down: [4, 1]}
+      OPENBLAS_NUM_THREADS: *small-pool
+      RAYON_NUM_THREADS: *small-pool # the tokenizers
+      TOKIO_WORKER_THREADS: *small-pool # downloads
+    tries: 2
+
+  name-the-user:
+    summary: Give a name to a user that the image does not know.
+    env: {USER: vllm}
+
+  wsl-pinned-memory:
+    summary: Let vLLM use pinned memory under WSL 2.
+    env: {VLLM_WSL2_ENABLE_PIN_MEMORY: 1}
 
   # Containers
 

@@ -9,3 +9,5 @@ extends:
   - signatures/communication.yaml
   - signatures/memory.yaml
   - signatures/setup.yaml
+  - signatures/models.yaml
+  - signatures/processes.yaml

@@ -112,7 +112,7 @@ logs:
     ray: '^Error executing method .*might cause deadlock'
   # The server, or its engine, is lost. These say nothing of why.
   failed:
-    engine: '^EngineCore(Proc)? (failed to start|encountered a fatal error|hit an exception)|^Engine background task failed|engine core exited unexpectedly|(?i:got|received) fatal signal from worker|^Dumping input data'
+    engine: '^EngineCore(Proc)? (failed to start|encountered a fatal error|hit an exception)|^Engine background task failed|engine core exited unexpectedly|(?i:got|received) fatal signal from worker|^Dumping input data|^Engine core proc(ess)? \S+ died unexpectedly'
     wrapper: '^(\w+\.)*\w*(Error|Exception): (Engine core initialization failed|Engine process failed to start|WorkerProc initialization failed|Executor failed|cancelled$|(Frontend|DP Coordinator) process failed|Process \S+ \(PID: \d+\) died)'
     repr: '^\w+Error\([\x27"]' # V0's engine prints its last error so
     frontend: '^Application startup failed|^AsyncLLM output_handler failed'
@@ -124,13 +124,19 @@ logs:
     python: '^(\[rank\d+\]:)?[ |]*(([A-Za-z_][\w.]*)?(Error|Exception)(\(\w+\))?|StopIteration)(: |$)'
     qualified: '^(\[rank\d+\]:)?[ |]*([a-z_]\w*\.)+[A-Z][a-z]\w*: '
     pydantic: '^ *(Value error|Assertion failed), '
+  # A crash prints a stack below one of these, with the innermost frame first.
+  crash_stack:
+    python: '^(Current thread 0x\w+.*|Stack) \(most recent call first\):'
+    tvm: '^!+ Segfault encountered'
+  crash_frame:
+    python: '^ *File ".*", line \d+ in \S'
+    native: '^ *File "[^"]*", line \d+, in [A-Za-z]'
 
   # The rest is for saved logs.
   start:
     banner: '█ +version \d|^vLLM (API |gRPC )?server version|^Launching .*headless'
     arguments: '^non-default args:|^args: Namespace'
     usage: '^usage: (vllm|api_server\.py)'
-    supervisor: '^\{"logger": "vllm-supervisor".*"event": "launch"'
   engine_start:
     config: '^Initializing an? (V[01] )?LLM engine'
   arguments:
@@ -147,6 +153,8 @@ logs:
     uvicorn: '^(\S+ )?- "POST .* HTTP/[\d.]+" 2\d\d'
   refusal:
     uvicorn: '^(\S+ )?- "POST .* HTTP/[\d.]+" 4\d\d'
+  server_error:
+    uvicorn: '^(\S+ )?- "(POST .*|GET /(health|v1/models)) HTTP/[\d.]+" 500'
   shutdown:
     signal: '^\[shutdown\].*(received signal|shutdown triggered)|^(DPSupervisor r|R)eceived (signal|shutdown signal|KeyboardInterrupt|SIG(TERM|INT))'
     http: '^Shutting down( FastAPI HTTP server\.)?$'

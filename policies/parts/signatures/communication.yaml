@@ -23,6 +23,7 @@ signatures:
       - cuda-driver-mismatch
       - unsupported-gpu
       - gpu-hardware-fault
+      - thread-limit
 
   nccl-nvls-failed:
     match:
@@ -196,6 +197,17 @@ signatures:
     cause: ray-placement-stuck
     advice: The Ray cluster does not answer. Check `ray status` and RAY_ADDRESS.
 
+  # --- KV connectors ---
+
+  # Not every NIXL_ERR_ is here: a transfer that fails is logged, and only its request fails.
+  connector-unusable:
+    match:
+      - 'Error: (NIXL|Mooncake|The TENT transfer engine) is not available'
+      - 'Error: Mooncake .*(initialization|registration) failed'
+      - 'Error: Initialize MooncakeDistributedStore failed'
+    cause: kv-connector-failed
+    restart: last
+
   # --- Processes that ended ---
 
   worker-died:
@@ -208,6 +220,8 @@ signatures:
       - gpu-hardware-fault
       - cuda-illegal-access
       - custom-all-reduce-failure
+      - thread-limit
+      - native-crash
 
   ray-worker-died:
     match: 'RayWorkerProc rank=\[?(?P<rank>\d+)?.* died unexpectedly'
@@ -242,10 +256,16 @@ signatures:
     cause: worker-died
     echo: true
 
+  worker-never-ready:
+    match: 'Exception: WorkerProc initialization failed'
+    cause: worker-died
+    echo: true
+
   engine-died:
     match:
       - 'Engine core proc(ess)? \S+ died unexpectedly'
       - 'Engine process \(pid (?P<pid>\d+)\) died'
       - 'Process EngineCore\S* \(PID: (?P<pid>\d+)\) died with exit code'
+      - 'Failed core proc\(s\): \{.*: -\d'
     cause: engine-died
     echo: true

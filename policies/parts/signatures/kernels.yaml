@@ -12,6 +12,28 @@ signatures:
     after: 'triton/(runtime/cache|compiler/compiler)\.py|_inductor/(codecache|standalone_compile|runtime/\w*cache)\.py|vllm/compilation/(caching|compiler_interface)\.py|in initialize_cache$'
     cause: compile-cache-corrupt
 
+  # --- Kernel libraries that refuse. A fault of the build or the GPU on the same line wins. ---
+
+  deep-gemm-refused:
+    match:
+      - 'Assertion error \(\S*csrc/\S+\.[ch]pp:\d+\)'
+      - 'Error: DeepGEMM (backend )?is (not available|unavailable)'
+    cause: kernel-backend-failed
+    ladder: [no-deep-gemm]
+    advice: DeepGEMM does not support this. Models with sparse attention cannot do without it.
+
+  aiter-refused:
+    match:
+      - 'Unsupported kernel config for moe heuristic dispatch'
+      - 'Error: wrong! device_gemm with the specified compilation parameters does not support'
+    cause: kernel-backend-failed
+    ladder: [no-aiter-moe, no-aiter]
+
+  aiter-fp4-refused:
+    match: 'Error: .*MXFP4 quantization is not supported on gfx'
+    cause: kernel-backend-failed
+    ladder: [no-aiter-fp4-bmm, no-aiter]
+
   # --- Builds at run time ---
 
   ninja-failed:
@@ -134,6 +156,7 @@ signatures:
       - 'InductorError: (JSONDecodeError|UnpicklingError|EOFError)'
       - '^(\[rank\d+\]: )?JSONDecodeError: ' # Dynamo quotes a backend's error without its module
       - 'Compile cache file corrupted'
+      - 'leading to a corrupted compilation artifact'
     cause: compile-cache-corrupt
     yields_to: [disk-full]
 

@@ -31,7 +31,7 @@ signatures:
     match: '(?i)out of memory (occurred when|while) warming up'
     cause: gpu-oom
     ladder: [fewer-sequences, lower-utilization, enforce-eager]
-    advice: Lower --max-num-seqs or --gpu-memory-utilization.
+    advice: The warm-up runs the largest batch that the flags allow, and that does not fit.
 
   weights-do-not-fit:
     match:
@@ -41,8 +41,8 @@ signatures:
     restart: last
     ladder: []
     advice: &weights-advice >-
-      The weights do not fit. Use more GPUs, a quantized checkpoint or --cpu-offload-gb, and check
-      that no other process holds GPU memory.
+      The weights do not fit. Use more GPUs or a quantized checkpoint, or set --cpu-offload-gb.
+      Check that no other process holds GPU memory.
 
   oom-while-creating-weights: # only some versions say so themselves, and none from 0.35
     match: '\b(CUDA|HIP) out of memory'
@@ -70,18 +70,26 @@ signatures:
     restart: last
     ladder: [raise-utilization, smaller-batches, enforce-eager]
     advice: >-
-      The weights and the working memory leave no room for a KV cache. Raise
-      --gpu-memory-utilization, or use more GPUs or a quantized checkpoint.
+      The weights and the working memory leave no room for a KV cache. If no remedy makes enough,
+      use more GPUs or a quantized checkpoint.
 
   mamba-cache-too-small:
     match: 'exceeds available Mamba cache blocks(.*to at most (?P<max_seqs>\d+))?'
     cause: kv-cache-too-small
     ladder: [fitting-sequences, raise-utilization]
-    advice: Each sequence needs one Mamba cache block. Lower --max-num-seqs.
+    advice: &mamba-advice Each sequence needs one Mamba cache block. Set a lower --max-num-seqs.
+
+  mamba-cache-asserted: # before vLLM checked it
+    match: '\bAssertionError\b'
+    after: 'assert num_cache_lines >= batch'
+    cause: kv-cache-too-small
+    ladder: [fewer-sequences, raise-utilization]
+    advice: *mamba-advice
 
   gpu-memory-busy:
     match:
       - "on startup is less than (desired [GC]PU memory|the engine's budget)"
+      - '\((?P<free_memory>[\d.]+)/(?P<total_memory>[\d.]+) GiB\) on startup is less than desired'
       - 'ValueError: Free memory on device'
       - 'on kv cache allocation is less than requested memory' # the CPU backend
     cause: gpu-memory-busy
@@ -143,6 +151,14 @@ signatures:
       - '^(\[rank\d+\]: )?MemoryError$|MemoryError: Unable to allocate'
       - "The container's memory or hugetlb limit is too small"
     cause: host-oom
+
+  # Where the GPU shares the host's memory. The driver also says so in starts that succeed.
+  driver-out-of-memory:
+    match: 'NVRM: .*\bNV_ERR_NO_MEMORY\b'
+    cause: host-oom
+    circumstantial: true
+    ladder: [lower-utilization]
+    advice: The GPU's driver found no memory. If the GPU shares the host's, leave more of it free.
 
   # --- Disk and /dev/shm ---
 

@@ -1,4 +1,4 @@
-# Devices, drivers, ports, the model's files and the command line.
+# Devices, drivers, ports, the command line and the user.
 version: 1
 extends: []
 
@@ -48,9 +48,16 @@ signatures:
     advice: A file that a flag names is not there. Check its path and its mount.
 
   context-longer-than-model:
-    match: 'is greater than the derived max_model_len'
+    match: 'is greater than the derived max_model_len( \(\w+=(?P<max_len>\d+))?'
     cause: bad-arguments
-    advice: Lower --max-model-len to the model's own limit, which the message gives.
+    ladder: [shorten-context]
+    advice: The context cannot be longer than the model's own limit, which the message gives.
+
+  batch-smaller-than-block:
+    match: 'block_size \((?P<block_tokens>\d+)\) must be <= max_num_batched_tokens'
+    cause: bad-arguments
+    ladder: [fitting-batches]
+    advice: A model with Mamba layers has large blocks, and a batch must hold one.
 
   remote-code-not-trusted:
     match:
@@ -77,8 +84,9 @@ signatures:
     cause: port-in-use
     restart: first
     advice: >-
-      The ranks' meeting port was taken. vLLM picks another at each start, unless VLLM_PORT or
-      --master-port fixes it.
+      The ranks' meeting port was taken. vLLM picks another at each start, unless VLLM_PORT fixes
+      it.
+    advice_with: {--master-port: Choose another --master-port.}
 
   network-unreachable:
     match:
@@ -86,102 +94,6 @@ signatures:
       - '\bbotocore\.exceptions\.(EndpointConnection|ConnectTimeout|ReadTimeout)Error: '
     cause: network-unreachable
     yields_to: [model-access, gloo-connect-failed, ray-placement-stuck]
-
-  # --- The model's files ---
-  # Hub patterns include the exception's name: vLLM logs the bare text of requests that it
-  # retries or can do without, and then starts.
-
-  hub-access-denied:
-    match:
-      - '\bGatedRepoError[:)]'
-      - 'You are trying to access a gated repo|is a gated repository\. Make sure'
-      - 'HfHubHTTPError: (.* )?.?40[13] (Client Error|Forbidden|Unauthorized)'
-      - 'HTTP(Status)?Error: (Client error .)?40[13] .*huggingface\.co/'
-    cause: model-access
-    advice: >-
-      The hub refused access. Set HF_TOKEN to a valid token of an account that has accepted the
-      model's terms and may read it.
-
-  model-not-found:
-    match:
-      - '\b(Repository|Revision)NotFoundError[:)]'
-      - 'is not a local folder and is not a valid model identifier'
-      - 'is not a valid git identifier \(branch name'
-    cause: model-access
-    advice: Check the model's name or path and --revision. A private model needs HF_TOKEN.
-
-  # vLLM says this of a wrong name and of a hub that did not answer.
-  model-not-listed:
-    match: 'Invalid repository ID or local directory specified'
-    cause: model-access
-    restart: first
-    outside: true
-    advice: Check the model's name or path and, for a model on the hub, HF_TOKEN and the network.
-
-  model-path-missing:
-    match:
-      - '(HFValidationError|OSError): Repo id must (be in the form|use alphanumeric)'
-      - 'Incorrect path_or_model_id: '
-    cause: model-access
-    outside: true
-    advice: The model's path does not exist. Check the spelling and, in a container, the mount.
-
-  model-files-missing:
-    match:
-      - 'Cannot find any model weights with'
-      - 'No supported config format found|Could not detect config format'
-      - 'Error: .*does not appear to have a file named'
-      - "Can't load (the configuration of|tokenizer for|(image )?processor for) '"
-      - 'FileNotFoundError: .*(\.safetensors|\.gguf|/config\.json)\W*$'
-    cause: model-access
-    outside: true
-    advice: A file of the model is missing. Check the path, or download the model again.
-
-  model-files-damaged:
-    match:
-      - 'Error while deserializing header' # safetensors
-      - 'PytorchStreamReader failed reading zip archive'
-      - "invalid load key, 'v'" # a Git LFS pointer
-      - 'It looks like the config file at .* is not a valid JSON file'
-    cause: model-access
-    outside: true
-    advice: A file of the model is cut short or is only a Git LFS pointer. Download it again.
-
-  model-files-forbidden:
-    match:
-      - 'PermissionError: .*(/huggingface|/models--|\.safetensors|/config\.json)'
-      - 'PermissionError at \S+ when downloading'
-      - 'OSError: \[Errno 30\] Read-only file system: .*(/huggingface|/models--)'
-    cause: model-access
-    outside: true
-    advice: The server's user cannot use the model's folder. Correct its rights, or set HF_HOME.
-
-  model-not-cached:
-    match:
-      - 'Error: .*and outgoing traffic has been disabled'
-      - '\b(OfflineModeIsEnabled|IncompleteSnapshotError): '
-    cause: model-access
-    outside: true
-    advice: The model is not fully in the local cache. Download it, or unset HF_HUB_OFFLINE.
-
-  hub-unreachable:
-    match:
-      - "We couldn't connect to 'http"
-      - 'LocalEntryNotFoundError: (An error happened while trying|Connection error|Got: )'
-      - 'We also cannot find the requested files in the local cache'
-      - '(^|\]: )(requests|urllib3)\.exceptions\.\w+: .*host=.[\w.-]*(huggingface|hf)\.co'
-      - 'HfHubHTTPError: (.* )?.?(429|50[0234]) '
-      - 'HTTP(Status)?Error: (\w+ error .)?(429|50[0234]) .*(huggingface|hf)\.co/'
-      - 'Error: Consistency check failed: file should be of size'
-      - 'Error: .*CAS (service|Client) [Ee]rror' # Xet storage
-      - 'An error occurred while downloading using .hf_transfer'
-    cause: model-access
-    yields_to: [disk-full]
-    outside: true
-    restart: first
-    advice: >-
-      The hub is unreachable or limits requests. Check the network and the proxy, or download the
-      model beforehand and set HF_HUB_OFFLINE=1.
 
   # --- Which GPUs there are ---
 
@@ -278,7 +190,7 @@ signatures:
   built-for-another-cuda:
     match:
       - 'ImportError: lib(cudart|cublas|cublasLt|nvrtc|amdhip64)\.so[.\d]*: cannot open shared'
-      - 'ImportError: .*(undefined symbol: (__nvJitLink|cu[A-Z])|version libcudart\.so)'
+      - 'ImportError: .*(undefined symbol: __nvJitLink|version libcudart\.so)'
       - 'Torch not compiled with CUDA enabled'
     cause: cuda-driver-mismatch
     advice: Install builds of vLLM and PyTorch for one and the same CUDA or ROCm version.
@@ -326,7 +238,7 @@ signatures:
       - "Feature '[\\w.]*bf16' requires \\.target sm_80"
     cause: unsupported-gpu
     ladder: [half-precision]
-    advice: This GPU has no bfloat16. Pass --dtype half; the outputs may change.
+    advice: This GPU has no bfloat16. In float16 the outputs may change.
 
   quantization-unsupported:
     match:
@@ -335,7 +247,8 @@ signatures:
       - 'KV cache is not supported .* requires SM\d+'
       - '_scaled_mm is only supported on CUDA devices with compute capability'
     cause: unsupported-gpu
-    advice: This GPU lacks that number format. Use another checkpoint or --kv-cache-dtype.
+    advice: This GPU lacks that number format. Use a checkpoint in another one.
+    advice_with: {--kv-cache-dtype: The format may be that of --kv-cache-dtype.}
 
   # With the exception's name, since Inductor's autotuner logs the same text and carries on.
   kernel-needs-more-shared-memory:
@@ -400,4 +313,5 @@ signatures:
     outside: true
     restart: first
     ladder: []
-    advice: Check that the first node is up, and --data-parallel-address and its RPC port.
+    advice: Check that the first node is up.
+    advice_with: {--data-parallel-address: Check --data-parallel-address and its RPC port.}

@@ -42,8 +42,7 @@ def diagnose(
 
     reader = LogReader(load_policy(policy))
     try:
-        for entry in read_entries(_chunks(file)):
-            reader.read(entry)
+        reader.read(read_entries(_chunks(file)))
         if (report := reader.report()) is None:
             raise UsageError(_NOT_A_LOG)
     except (UsageError, OSError) as error:

@@ -281,9 +281,9 @@ def add_evidence(target: Target, server: ServerState, evidence: EvidenceGathered
     statuses = {process.pid: process.status for process in processes}
 
     def describe(member: ServerProcess) -> ProcessEvidence:
-        lines = list(server.last_lines.get(member.source, ()))
+        lines = server.recent_lines(member.source)
         if member.pid == server.top:  # lines without a prefix have no better owner
-            lines += server.last_lines.get(None, ())
+            lines += server.recent_lines(None)
         live = server.is_live(member)
         threads = evidence.stacks.get(member.pid) if live else None
         stack = model_thread(threads, server.policy.frames)[:MAX_FRAMES] if threads else ()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from vllm_supervisor.detect.circumstances import cause_after_oom_kill, in_its_circumstances
 from vllm_supervisor.detect.dumps import requests_of_failed_step
 from vllm_supervisor.detect.engine import EngineState, ErrorLine, Trust
 from vllm_supervisor.detect.errors import errors_of
@@ -16,7 +17,6 @@ from vllm_supervisor.detect.first_error import (
     SuspectedCause,
     fatal_error,
     first_exception,
-    own_exceptions,
     raised_rank,
 )
 from vllm_supervisor.detect.rules import NO_OUTAGE, Match, gone_members, stopped_members
@@ -25,7 +25,6 @@ from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import CoreCause, Diagnosis
 from vllm_supervisor.model.states import Probe, Role, Stage, duration
 
-_AFTER_OOM_KILL = 30  # seconds within which a failure is blamed on the OOM killer
 _SHELL_SIGNAL_BASE = 128  # a shell exits with this plus the signal that ended its command
 
 
@@ -127,9 +126,17 @@ def _suspect_in_stall(server: ServerState, match: Match) -> SuspectedCause | Non
         fatal_error(server, errors)
         or _death(server, engines)
         or _frozen_process(server, engine, match.cause)
-        or raised_rank(server, errors)
+        or _failed_rank(server, errors)
         or _rank_apart(server, engines, is_sure=True)
     )
+
+
+def _failed_rank(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause | None:
+    """Blame a rank that raised and left the others waiting, by its exception if that is known."""
+    if not (raised := raised_rank(server, errors)):
+        return None
+    exception = first_exception(server, errors)
+    return raised if exception.cause == CoreCause.UNKNOWN else exception
 
 
 def _engines_from(server: ServerState, match: Match) -> list[EngineState]:
@@ -158,11 +165,11 @@ def _diagnosis(
     stage: Stage,
     ended_by: int | None = None,
 ) -> Diagnosis:
+    suspect = in_its_circumstances(server, suspect, ended_by, now)
     cause, reason = str(suspect.cause), suspect.description or symptom
     if suspect.description and symptom:
         reason += f" ({symptom})"
-    instead = server.policy.causes[cause].after_oom_kill
-    if instead and _follows_from_oom_kill(server, suspect, ended_by, now):
+    if instead := cause_after_oom_kill(server, suspect, ended_by, now):
         cause, reason = instead, f"{reason}, and the kernel's OOM killer has just struck"
     first_token_at = server.first_token_at
     trusted = errors_of(server.engines.values(), Trust.TRUSTED)
@@ -180,39 +187,10 @@ def _diagnosis(
         signature=suspect.signature if cause == suspect.cause else None,
         has_outside_peers=server.topology.has_outside_peers,
         numbers={**server.settings, **suspect.numbers},
+        flags=server.command.flags if server.command else frozenset(),
         requests=requests,
         unlisted_requests=unlisted_requests,
     )
-
-
-def _follows_from_oom_kill(
-    server: ServerState, suspect: SuspectedCause, ended_by: int | None, now: float
-) -> bool:
-    """Return whether the kernel's OOM killer is the likely cause.
-
-    Its count covers a whole control group, so it explains only a failure with no cause of its own.
-    """
-    if server.oom_kill_at is None or now - server.oom_kill_at > _AFTER_OOM_KILL:
-        return False
-    if signature := server.policy.signatures.get(suspect.signature or ""):
-        return server.policy.is_second_hand(signature) or not signature.is_specific
-    if ended_by not in (None, signal.SIGKILL) and not server.gone:
-        return False
-    errors = errors_of(server.engines.values())
-    exceptions = own_exceptions(errors)
-    if ended_by == signal.SIGKILL:  # some versions kill themselves after a fatal exception
-        failed = {error.source for error in errors if error.raised or error.final}
-        exceptions = [error for error in exceptions if error.source in failed]
-    return not exceptions or _died_silently(server, errors, server.oom_kill_at)
-
-
-def _died_silently(server: ServerState, errors: Sequence[ErrorLine], killed_at: float) -> bool:
-    """Whether the first processes to end did so at the OOM kill, and printed no error."""
-    first_at = min(server.gone.values(), default=None)
-    if first_at is None or abs(first_at - killed_at) > server.policy.probes.interval:
-        return False
-    first = {member.source for member, at in server.gone.items() if at == first_at}
-    return first.isdisjoint(error.source for error in errors)
 
 
 def _signal_in(code: int) -> int | None:

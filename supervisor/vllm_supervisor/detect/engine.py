@@ -45,6 +45,8 @@ class ErrorLine:
     about: Mapping[str, str] = field(default_factory=dict)  # the pattern's named groups
     phase_count: int = 0  # start-up phases entered before it
     node: int = 0
+    lasting: bool = False  # later tokens do not show that the server got over it
+    frames: tuple[str, ...] = ()  # an exception's innermost ones, as FILE:FUNCTION
     kind: int = field(init=False)  # stored, as a flood of errors compares it all the time
 
     def __post_init__(self) -> None:
@@ -141,7 +143,7 @@ class EngineState:
             self.step_times.note_wait(self.stall.longest_unexplained)
         self.restart_clocks(at)
         self.worked_at, self.worked_after = at, max(self.worked_after, not_before)
-        self.errors = [error for error in self.errors if error.at > not_before]
+        self.errors = [error for error in self.errors if error.at > not_before or error.lasting]
         if token:
             self.last_token_at = at
             if self.first_token_at is None:
@@ -154,10 +156,12 @@ class EngineState:
         self.stall.shm_warnings.clear()
         self.pace.note_explanation(at, explanation)
 
-    def note_error(self, error: ErrorLine) -> None:
+    def note_error(self, error: ErrorLine) -> bool:
+        """Keep an error, and return whether there was room for it."""
         # Plain exceptions are common, and must not crowd out the rarer kinds.
-        if [other.kind for other in self.errors].count(error.kind) < MAX_ERRORS:
+        if has_room := [other.kind for other in self.errors].count(error.kind) < MAX_ERRORS:
             self.errors.append(error)
+        return has_room
 
     def note_metrics(self, at: float, metrics: EngineMetrics | None) -> None:
         self.metrics_fresh = metrics is not None

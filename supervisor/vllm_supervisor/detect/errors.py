@@ -16,6 +16,7 @@ from vllm_supervisor.model.launch import on_node
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.policy.failures import Signature
 from vllm_supervisor.vllm.lines import Line, Source, ends_in_quotes, may_quote, parse_line
+from vllm_supervisor.vllm.tracebacks import frames_above
 
 MAX_SOURCES = 1024
 
@@ -60,12 +61,13 @@ def note_errors(server: ServerState, at: float, classified: ClassifiedLine) -> N
         signature = server.policy.signatures[name] if kind == "signature" else None
         if kind not in kinds or (signature and not _in_context(server, line, signature)):
             continue
+        trust = _trust(server, at, classified, kind, signature)
         error = ErrorLine(
             at,
             quote,
             line.source,
             order=_order(server),
-            trust=_trust(server, classified, kind, signature),
+            trust=trust,
             signature=name if signature else None,
             raised=kind == "raised",
             final=kind == "failed",
@@ -74,8 +76,14 @@ def note_errors(server: ServerState, at: float, classified: ClassifiedLine) -> N
             phase_count=server.phase_count,
             node=line.node,
         )
-        for engine in server.engines_of(server.author(line)):
-            engine.note_error(error)
+        if signature and signature.circumstantial:
+            server.circumstance = error if trust > Trust.UNTRUSTED else server.circumstance
+            continue
+        if signature and signature.lasting:  # a logger's line may go on with a client's text
+            error.lasting = error.uncaught and trust is Trust.TRUSTED
+        kept = [engine.note_error(error) for engine in server.engines_of(server.author(line))]
+        if kind == "exception" and trust > Trust.UNTRUSTED and any(kept):
+            error.frames = frames_above(server.last_lines.get(line.source, ()))
 
 
 def note_companion_line(server: ServerState, at: float, log: str, raw: str) -> bool:
@@ -141,7 +149,9 @@ def forget_idle_errors(server: ServerState, now: float) -> None:
     """Forget old errors while no advance could clear them: vLLM is idle, asleep or unreachable."""
     for engine in server.engines.values():
         if engine.errors and server.pending_since(engine) is None:
-            engine.errors = [e for e in engine.errors if e.raised or now - e.at < _IDLE_MEMORY]
+            engine.errors = [
+                e for e in engine.errors if e.raised or e.lasting or now - e.at < _IDLE_MEMORY
+            ]
 
 
 def _from_node(node: int, line: Line) -> Line:
@@ -174,7 +184,7 @@ def _classify(server: ServerState, at: float, line: Line) -> ClassifiedLine:
 def _in_context(server: ServerState, line: Line, signature: Signature) -> bool:
     """Whether the process's recent lines match the signature's `after`, as a traceback may."""
     after = signature.after
-    return after is None or any(map(after.matches, server.last_lines.get(line.source, ())))
+    return after is None or any(map(after.matches, server.recent_lines(line.source)))
 
 
 def _order(server: ServerState) -> int:
@@ -182,7 +192,11 @@ def _order(server: ServerState) -> int:
 
 
 def _trust(
-    server: ServerState, classified: ClassifiedLine, kind: str, signature: Signature | None
+    server: ServerState,
+    at: float,
+    classified: ClassifiedLine,
+    kind: str,
+    signature: Signature | None,
 ) -> Trust:
     line, kinds = classified.line, classified.kinds
     role = server.role_behind(line)
@@ -196,7 +210,8 @@ def _trust(
     if signature and may_quote(line.text) and _is_quoted(signature, classified):
         return Trust.UNTRUSTED
     if role is Role.FRONTEND:  # it logs errors of requests; only uncaught ones are its own
-        its_own = kind == "failed" or (kind == "exception" and line.level is None)
+        ended_it = line.level is None or server.is_in_fatal_record(line, at)
+        its_own = kind == "failed" or (kind == "exception" and ended_it)
         return Trust.PLAUSIBLE if its_own else Trust.UNTRUSTED
     return Trust.TRUSTED if computes else Trust.PLAUSIBLE
 

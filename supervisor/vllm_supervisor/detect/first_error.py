@@ -57,20 +57,14 @@ def fatal_error(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCa
         ranks=dead or _ranks_in(server, lines, printers=is_first_hand),
         quotes=_quotes_of(server, [first, specific, *last_words[-1:], *lines]),
         signature=specific.signature,
-        numbers={k: v for e in (*reversed(lines), first) for k, v in _numbers(e.about).items()},
+        numbers=_numbers_of(first, lines),
     )
 
 
 def raised_rank(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause | None:
     """Blame the workers that reported a failed step, if there are any."""
-    raised = [error for error in errors if error.raised]
-    if not raised:
+    if not (raised := _raised(server, errors)):
         return None
-    # A rank that only lost its peer is not among those that failed.
-    echoes = {
-        e.source for e in errors if e.signature and server.policy.signatures[e.signature].echo
-    }
-    raised = [error for error in raised if error.source not in echoes] or raised
     ranks = _ranks_in(server, raised)
     quotes = _quotes_of(server, [raised[0], *_ends_of_chain(_exceptions_after(raised[0], errors))])
     who = name_ranks(ranks) if ranks else "a worker"
@@ -82,15 +76,75 @@ def raised_rank(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCa
 def first_exception(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCause:
     """When no signature fits, quote the first process to fail, or else the first exception."""
     if raised := raised_rank(server, errors):
-        description = raised.quotes[:2][-1].text
-        return replace(raised, cause=CoreCause.UNKNOWN, description=description)
-    finals = [error for error in errors if error.final][:1]
-    own = [error for final in finals for error in _exceptions_after(final, errors)]
-    exceptions = own or sorted(own_exceptions(errors), key=lambda error: -error.trust)
-    chosen = _ends_of_chain(exceptions) or finals
-    quotes = _quotes_of(server, chosen)
-    description = quotes[0].text if quotes else ""
-    return SuspectedCause(CoreCause.UNKNOWN, description, _ranks_in(server, chosen), quotes)
+        suspect = replace(raised, cause=CoreCause.UNKNOWN, description=raised.quotes[:2][-1].text)
+    else:
+        finals = [error for error in errors if error.final][:1]
+        own = [error for final in finals for error in _exceptions_after(final, errors)]
+        exceptions = own or sorted(own_exceptions(errors), key=lambda error: -error.trust)
+        chosen = _ends_of_chain(exceptions) or finals
+        quotes = _quotes_of(server, chosen)
+        description = quotes[0].text if quotes else ""
+        suspect = SuspectedCause(CoreCause.UNKNOWN, description, _ranks_in(server, chosen), quotes)
+    if not (found := _best_rule(server, _fatal_exceptions(server, errors))):
+        return suspect
+    name, exception = found
+    (quote,) = _quotes_of(server, [exception])
+    return replace(
+        suspect,
+        cause=server.policy.exceptions[name].cause,
+        description=quote.text,
+        quotes=tuple(sorted(dict.fromkeys([*suspect.quotes, quote]), key=lambda each: each.line)),
+        signature=name,
+    )
+
+
+def _best_rule(server: ServerState, chain: Sequence[ErrorLine]) -> tuple[str, ErrorLine] | None:
+    """Return the last rule that fits one of the exceptions, and that exception.
+
+    A rule that knows a cause beats one that does not. Of equal exceptions the earliest counts, but
+    within one traceback the last line does, as the first may be only a heading.
+    """
+    tracebacks = [error.frames for error in chain]
+    fits = {
+        (rule.cause != CoreCause.UNKNOWN, place, -tracebacks.index(e.frames), e.order): (name, e)
+        for place, (name, rule) in enumerate(server.policy.exceptions.items())
+        if rule.after is None or name in server.contexts
+        for e in chain
+        if rule.fits(e.quote.text, e.frames)
+    }
+    return fits[max(fits)] if fits else None
+
+
+def _fatal_exceptions(server: ServerState, errors: Sequence[ErrorLine]) -> list[ErrorLine]:
+    """Return the chain of exceptions that ended the first process to fail.
+
+    Healthy servers log exceptions too, so one counts only if it was uncaught, or came after a
+    report of failure, or is all that there is.
+    """
+    errors = [error for error in errors if error.trust > Trust.UNTRUSTED]
+    markers = _raised(server, errors) or [error for error in errors if error.final]
+    exceptions = own_exceptions(errors)
+    reported = _exceptions_after(markers[0], errors) if markers else []
+    if reported and not _is_exception(markers[0], errors):  # a wrapper is followed by clean-up only
+        return [error for error in reported if error.uncaught == reported[0].uncaught]
+    exceptions = [e for e in exceptions if not markers or e.order < markers[0].order]
+    if uncaught := [error for error in exceptions if error.uncaught]:
+        return [error for error in uncaught if error.source == uncaught[0].source]
+    return [] if markers else exceptions[-1:]
+
+
+def _is_exception(marker: ErrorLine, errors: Sequence[ErrorLine]) -> bool:
+    plain = (e for e in errors if not (e.signature or e.final or e.raised))
+    return any(error.order == marker.order for error in plain)
+
+
+def _raised(server: ServerState, errors: Sequence[ErrorLine]) -> list[ErrorLine]:
+    """Return the workers' reports of failure, without those of ranks that only lost a peer."""
+    raised = [error for error in errors if error.raised]
+    echoes = {
+        e.source for e in errors if e.signature and server.policy.signatures[e.signature].echo
+    }
+    return [error for error in raised if error.source not in echoes] or raised
 
 
 def own_exceptions(errors: Sequence[ErrorLine]) -> list[ErrorLine]:
@@ -202,6 +256,13 @@ def _is_from_non_rank(server: ServerState, error: ErrorLine) -> bool:
 def _exceptions_after(marker: ErrorLine, errors: Sequence[ErrorLine]) -> list[ErrorLine]:
     own = own_exceptions(errors)
     return [error for error in own if error.source == marker.source and error.order > marker.order]
+
+
+def _numbers_of(first: ErrorLine, alike: Sequence[ErrorLine]) -> dict[str, float]:
+    """Merge the messages' numbers. Where ranks differ, as in free memory, the least must do."""
+    own = [_numbers(e.about) for e in alike if e.signature == first.signature]
+    least = min(own, key=lambda numbers: (-len(numbers), *numbers.values()))
+    return {k: v for e in reversed(alike) for k, v in _numbers(e.about).items()} | least
 
 
 def _numbers(groups: Mapping[str, str]) -> dict[str, float]:

@@ -12,13 +12,12 @@ from vllm_supervisor.detect import errors
 from vllm_supervisor.detect.dumps import note_dump
 from vllm_supervisor.detect.errors import ClassifiedLine, Meaning, Origin, classify
 from vllm_supervisor.detect.processes import Clues, whole_number
-from vllm_supervisor.detect.state import ClientText, ServerState
+from vllm_supervisor.detect.state import KEPT_LINES, ClientText, ServerState
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.observations import EarlierOutput
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.vllm.lines import Line, Source, head_splitter
 
-LAST_LINES = 15
 MAX_BARS = 1024
 MAX_SHAPES = 4096
 MAX_WARNINGS = 100
@@ -26,47 +25,31 @@ STATISTICS_INTERVAL = 10.5  # seconds by which a line of statistics can trail th
 _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it waits
 _VARYING = re.compile(r"\b[^\W\d]*+\d\w*")
 # During start-up, a line that matches only these kinds can still count as a new kind of line.
-_PLAIN = {"setting", "private", "relay", "harmless", "address", "own_ray", "shared_ray"}
+_PLAIN = {"setting", "private", "relay", "harmless", "address", "own_ray", "shared_ray", "context"}
 # Once the API server takes requests, any other line that it prints may contain a client's text.
 _SAFE_FROM_API_SERVER = {"tokens", "statistics", "listening", "failed", "shutdown", "rescaled"}
 _ONCE_UP = {"listening", "response", "statistics", "tokens"}
 _OF_THE_MOMENT = {"tokens", "progress_bar", "work", "shm_warning", "hold", "wait", "release"}
 _MEANINGLESS = {"harmless"}
+_KEPT = frozenset({"kept"})  # in place of the kinds of a meaningless line that is safe to record
+_MAX_HEADERS = 256
 
 
 def read_lines(
     server: ServerState, at: float, lines: Sequence[str], node: int = 0
 ) -> tuple[str, ...]:
     """Apply a batch of lines. Return them for recording, with unsafe ones left empty."""
-    split, kinds_in = head_splitter(server.logging_prefix), server.policy.line_kinds
-    known = _KnownHeaders(server, at, node)
-    clients, meaningless = known.clients, known.meaningless
-    is_up, kept = server.up_at is not None, []
+    shortcut, kept = Shortcut(server), []
+    take = shortcut.take
     for raw in lines:
-        head, text = split(raw)
-        # A JSON record has its header inside it, so it cannot take the shortcut.
-        if (head in meaningless or head in clients) and text and text[0] != "{":
-            kinds = kinds_in(text)
-            if "ignore" in kinds and head in clients:
-                server.line_count += 1
-                server.client_text = ClientText(clients[head], text, at, False)
-                kept.append("")
-                continue
-            if kinds <= _MEANINGLESS and head in meaningless and (is_up or not server.client_text):
-                earlier, last_lines = meaningless[head]
-                server.line_count += 1
-                if server.client_text and not server.client_text.takes(earlier, text, at):
-                    server.client_text = None
-                if server.client_text or last_lines is None:
-                    kept.append("")
-                    continue
-                if not is_up:
-                    _note_new_line(server, at, earlier, text)
-                last_lines.append(text)
-                server.printed_at[earlier.source] = at
-                kept.append(raw)
-                continue
-        kept.append(raw if known.read_in_full(raw, head, text) else "")
+        if (kinds := take(at, raw)) is not None:
+            server.line_count += 1
+            kept.append("" if kinds is not _KEPT else raw)
+            continue
+        record = classify(server, at, raw, node) if raw else []
+        kept.append(raw if _apply_record(server, at, record) else "")
+        if record:
+            shortcut.learn(raw, record[0])
     return tuple(kept)
 
 
@@ -108,7 +91,9 @@ def _read_missed_lines(server: ServerState, at: float, lines: Sequence[str]) -> 
         if any("tokens" in each.kinds and each.origin is Origin.SERVER for each in record):
             # One such line may trail a failure, but two show that the server went on.
             for engine in server.engines.values():
-                engine.errors = [e for e in engine.errors if e.quote.line > tokens_line]
+                engine.errors = [
+                    e for e in engine.errors if e.lasting or e.quote.line > tokens_line
+                ]
             tokens_line = server.line_count
         timeless = [
             each._replace(meanings=[m for m in each.meanings if m[0][0] not in _OF_THE_MOMENT])
@@ -129,8 +114,10 @@ def apply_line(server: ServerState, at: float, classified: ClassifiedLine) -> bo
     errors.note_errors(server, at, classified)
     if classified.origin is Origin.SIDE_ERROR and server.up_at is not None:
         return False
-    if _may_quote_a_client(server, classified):
+    if _may_quote_a_client(server, at, classified):
         return False
+    if "failed" in classified.kinds and not _serves_requests(server, line):
+        server.fatal_record = ClientText(line, line.text, at, is_error=True)
     if server.up_at is None and classified.kinds.keys() <= _PLAIN:
         _note_new_line(server, at, line, line.text)
     for meaning in classified.meanings:
@@ -143,54 +130,85 @@ def apply_line(server: ServerState, at: float, classified: ClassifiedLine) -> bo
 def note_name(server: ServerState, line: Line) -> None:
     """Learn which process printed a line from the name in its prefix."""
     if line.source not in server.last_lines:
-        server.last_lines[line.source] = deque(maxlen=LAST_LINES)
+        server.last_lines[line.source] = deque(maxlen=KEPT_LINES)
     if line.source and line.name and server.names.get(line.source) != line.name:
         server.names[line.source] = line.name
+        server.renamings += 1
         clues = server.clues.get(line.source, Clues())
         if server.learn(line.source, clues.with_name(line.name, server.policy.processes)):
             server.identify_processes()
 
 
-class _KnownHeaders:
-    """The headers that this batch has shown on clients' lines and on meaningless lines.
+class Shortcut:
+    """Applies most lines of a busy server quickly: those of clients, and meaningless ones.
 
-    Each maps to an earlier line. A meaningless one also has the buffer for such lines, or None if
-    they are not safe to keep.
+    It learns their headers from lines that were read in full, and maps each to that earlier line.
+    A meaningless one also has the buffer for such lines, or None if they are not safe to keep.
     """
 
-    def __init__(self, server: ServerState, at: float, node: int) -> None:
-        self._server, self._at, self._node = server, at, node
-        self.clients: dict[str, Line] = {}
-        self.meaningless: dict[str, tuple[Line, deque[str] | None]] = {}
+    def __init__(self, server: ServerState) -> None:
+        self._server = server
+        self.split = head_splitter(server.logging_prefix)
+        self._kinds_in = server.policy.line_kinds
+        self._clients: dict[str, Line] = {}
+        self._meaningless: dict[str, tuple[Line, deque[str] | None]] = {}
+        self._identities: object = None
 
-    def read_in_full(self, raw: str, head: str, text: str) -> bool:
-        """Apply a line without the shortcut, and learn its header. Return whether to keep it."""
-        server = self._server
-        if not raw:
-            return _apply_record(server, self._at, [])
-        first, *_ = record = classify(server, self._at, raw, self._node)
-        line, before = first.line, self._identities(first.line.source)
-        is_safe = _apply_record(server, self._at, record)
-        if self._identities(line.source) != before:
-            self.clients.clear()
-            self.meaningless.clear()
-        elif line.text == text and not text.startswith("{"):
-            self._learn(head, first)
-        return is_safe
+    def take(self, at: float, raw: str) -> frozenset[str] | None:
+        """Apply a line and return its kinds, or return None if it must be read in full."""
+        head, text = self.split(raw)
+        known = self._meaningless.get(head)
+        # A JSON record has its header inside it.
+        if not (known or head in self._clients) or not text or text[0] == "{":
+            return None
+        server, kinds = self._server, self._kinds_in(text)
+        if "ignore" in kinds and head in self._clients:
+            server.client_text = ClientText(self._clients[head], text, at, False)
+            return kinds
+        client_text = server.client_text
+        if not known or not kinds <= _MEANINGLESS or (client_text and server.up_at is None):
+            return None
+        earlier, last_lines = known
+        if client_text:
+            if client_text.takes(earlier, text, at):
+                return kinds
+            server.client_text = None
+        if last_lines is None:
+            return kinds
+        if server.up_at is None:
+            _note_new_line(server, at, earlier, text)
+        last_lines.append(text)
+        server.printed_at[earlier.source] = at
+        return _KEPT
 
-    def _learn(self, head: str, classified: ClassifiedLine) -> None:
+    def learn(self, raw: str, classified: ClassifiedLine) -> None:
+        """Learn the header of a line that has just been read in full."""
         server, line = self._server, classified.line
+        identities = (
+            server.members,
+            len(server.last_lines),
+            server.renamings,
+            server.up_at,
+            server.fatal_record,
+        )
+        if (
+            identities != self._identities
+            or len(self._clients) + len(self._meaningless) > _MAX_HEADERS
+        ):
+            self._identities = identities
+            self._clients.clear()
+            self._meaningless.clear()
+        head, text = self.split(raw)
+        if line.text != text or text.startswith("{"):
+            return
         if line.place and server.policy.processes.is_dump_file(line.place):
             return  # each line of a dump is needed
         if "ignore" in classified.kinds:
-            self.clients[head] = line
+            self._clients[head] = line
         elif classified.origin is not Origin.CLIENT and classified.kinds.keys() <= _MEANINGLESS:
-            is_safe = not _may_quote_a_client(server, classified)
-            self.meaningless[head] = line, server.last_lines[line.source] if is_safe else None
-
-    def _identities(self, source: Source | None) -> object:
-        server = self._server
-        return server.members, len(server.last_lines), source and server.names.get(source)
+            at = server.fatal_record.at if server.fatal_record else 0
+            is_safe = not _may_quote_a_client(server, at, classified)
+            self._meaningless[head] = line, server.last_lines.get(line.source) if is_safe else None
 
 
 def _apply_record(server: ServerState, at: float, record: list[ClassifiedLine]) -> bool:
@@ -200,11 +218,17 @@ def _apply_record(server: ServerState, at: float, record: list[ClassifiedLine]) 
     return all(safe)
 
 
-def _may_quote_a_client(server: ServerState, classified: ClassifiedLine) -> bool:
+def _may_quote_a_client(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
     if server.up_at is None or server.role_behind(classified.line) is not Role.FRONTEND:
+        return False
+    if server.is_in_fatal_record(classified.line, at):
         return False
     uncaught = classified.line.level is None and "exception" in classified.kinds
     return not uncaught and _SAFE_FROM_API_SERVER.isdisjoint(classified.kinds)
+
+
+def _serves_requests(server: ServerState, line: Line) -> bool:
+    return not line.place or server.policy.processes.is_frontend_file(line.place)
 
 
 def _note_new_line(server: ServerState, at: float, line: Line, text: str) -> None:
@@ -242,6 +266,13 @@ def _interpret(server: ServerState, at: float, line: Line, meaning: Meaning) -> 
             _explain(server, at, line, f"the log reports work ({name})")
         case "shm_warning":
             _note_shm_warning(server, at, line)
+        case "context" if server.up_at is None:
+            server.contexts.add(name)
+        case "crash_stack":
+            server.awaits_crash_frame = True
+        case "crash_frame" if server.awaits_crash_frame:
+            server.crash_frame = Quote(server.line_count, line.text)
+            server.awaits_crash_frame = False
         case "address" if server.up_at is None:
             server.logged_port = whole_number(groups.get("port"))
         case "rescaled" if line.level == "INFO":
@@ -286,6 +317,7 @@ def _enter_phase(server: ServerState, at: float, line: Line, phase: str) -> None
         server.listening_at = at  # uvicorn's own message may be turned off
     if number > server.furthest_phase:
         server.furthest_phase, server.phase_count = number, server.phase_count + 1
+        server.contexts.clear()
         errors.forget_survived_errors(server, at, line.source)
 
 

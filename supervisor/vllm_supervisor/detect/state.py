@@ -5,10 +5,11 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from vllm_supervisor.detect.answers import KnownAnswers
-from vllm_supervisor.detect.engine import EngineState
+from vllm_supervisor.detect.engine import EngineState, ErrorLine
 from vllm_supervisor.detect.processes import Clues, ServerProcess, identify
 from vllm_supervisor.detect.steps import BATCH_LIMIT
 from vllm_supervisor.detect.traffic import Traffic
+from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.launch import MAX_NODES, Topology, local_pid, name_pid
 from vllm_supervisor.model.observations import ProcessSample, Reach
 from vllm_supervisor.model.states import Probe, Role, Stage
@@ -26,6 +27,8 @@ _NEW_TRACEBACK = re.compile(r"Traceback \(most recent call last\)|\[rank\d+\]:")
 _CHAINS = ("exception occurred:", "following exception:")
 _LONGEST_DUMP = 2**17  # characters
 LONGEST_QUOTE = 600
+LAST_LINES = 15  # of a process, as evidence
+KEPT_LINES = 60  # of a process, which is enough for twenty frames of a traceback
 
 
 @dataclass(slots=True)
@@ -116,12 +119,18 @@ class ServerState:
     shm_warning_count: int = 0
     companion_line_counts: Counter[str] = field(default_factory=Counter)
     client_text: ClientText | None = None
+    fatal_record: ClientText | None = None  # in which the API server says that it is lost
+    circumstance: ErrorLine | None = None  # the latest line that would explain a bare death
+    contexts: set[str] = field(default_factory=set)  # rules whose `after` this phase has shown
+    crash_frame: Quote | None = None  # the top one of the latest stack that a crash printed
+    awaits_crash_frame: bool = False
     dumps: dict[Source | None, StepDump] = field(default_factory=dict)
     last_lines: dict[Source | None, deque[str]] = field(default_factory=dict)
     printed_at: dict[Source | None, float] = field(default_factory=dict)
     line_shapes: set[int] = field(default_factory=set)
     bars: dict[str, str] = field(default_factory=dict)
     names: dict[Source, str] = field(default_factory=dict)
+    renamings: int = 0
 
     # From HTTP.
     up_at: float | None = None
@@ -335,6 +344,9 @@ class ServerState:
             if count > last:
                 self.oom_kill_at = at
 
+    def recent_lines(self, source: Source | None) -> list[str]:
+        return list(self.last_lines.get(source, ()))[-LAST_LINES:]
+
     def author(self, line: Line) -> ServerProcess | None:
         return self.members.get(line.source) if line.source else None
 
@@ -347,6 +359,10 @@ class ServerState:
             return Role.FRONTEND
         author = self.author(line)
         return author.role if author else None
+
+    def is_in_fatal_record(self, line: Line, at: float) -> bool:
+        record = self.fatal_record
+        return bool(record and line.place and record.takes(line, line.text, at))
 
     def without_prompt(self, text: str) -> str:
         heads = (pattern.before(text) for pattern in self.policy.logs.private.values())

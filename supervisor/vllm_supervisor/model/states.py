@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from enum import IntEnum, StrEnum
 
+LOGGER_NAME = "vllm-supervisor"  # tells our lines from the server's
+
 
 class State(StrEnum):
     """What the supervisor reports of a target."""

@@ -1,13 +1,12 @@
-"""Split a saved log into the starts of each server, judge each, and suggest what to try."""
+"""Split a saved log into the starts of each server, and choose the one to report in full."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
 
-from vllm_supervisor.detect.diagnosis import diagnose_errors, diagnose_hang, diagnose_stall
-from vllm_supervisor.detect.engine import ErrorLine, Trust
+from vllm_supervisor.detect.engine import Trust
 from vllm_supervisor.detect.errors import (
     ClassifiedLine,
     Origin,
@@ -15,145 +14,13 @@ from vllm_supervisor.detect.errors import (
     errors_of,
     note_companion_line,
 )
-from vllm_supervisor.detect.first_error import own_exceptions
-from vllm_supervisor.detect.rules import facts_of, first_match
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.logfiles.entries import Entry
-from vllm_supervisor.model.diagnosis import (
-    CoreCause,
-    Diagnosis,
-    LogReport,
-    StartReport,
-    Suggestion,
-    Verdict,
-)
-from vllm_supervisor.model.launch import Change
-from vllm_supervisor.model.states import Stage
+from vllm_supervisor.model.diagnosis import CoreCause, LogReport, StartReport, Verdict
+from vllm_supervisor.offline.events import Event, parse_event
 from vllm_supervisor.offline.launch import Start, blank_states
+from vllm_supervisor.offline.verdict import conclude
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.recover.ladder import applicable_remedies
-from vllm_supervisor.vllm.secrets import change_words
-
-
-def conclude(start: Start) -> StartReport:
-    server = start.server
-    verdict, diagnosis = _verdict(start)
-    stage_known = start.saw_start_up or server.up_at is not None
-    report = StartReport(
-        verdict,
-        _reason_without_cause(start),
-        stage=server.stage if stage_known else None,
-        timeline=start.timeline.phases(),
-        vllm_version=server.version,
-        origin=start.origin and server.clean(start.origin),
-        first_line=start.first_line,
-        last_line=start.last_line,
-    )
-    return _with_cause(report, diagnosis, start) if diagnosis else report
-
-
-def _verdict(start: Start) -> tuple[Verdict, Diagnosis | None]:
-    server, now = start.server, start.timeline.now
-    if hang := start.stalls.hang:
-        failure = diagnose_errors(server, now, Trust.PLAUSIBLE)
-        signature = server.policy.signatures.get(failure.signature or "")
-        errors = errors_of(server.engines.values(), Trust.TRUSTED)
-        crashed = any(error.final for error in errors) and own_exceptions(errors)
-        if (signature and not signature.echo) or crashed:
-            return Verdict.FAILED, failure
-        # An echo only shows how somebody ended the hung server.
-        name = diagnose_stall if signature else diagnose_hang
-        return Verdict.HUNG, name(server, hang, now)
-    errors = errors_of(server.engines.values(), Trust.UNTRUSTED)
-    if not all(_recovered_from(start, error) for error in errors):
-        return Verdict.FAILED, _failure(start)
-    if guess := _guess(start):
-        return Verdict.INCONCLUSIVE, guess
-    return (Verdict.INCONCLUSIVE if server.up_at is None else Verdict.HEALTHY), None
-
-
-def _recovered_from(start: Start, error: ErrorLine) -> bool:
-    """Tell whether the server got over an error that later tokens (10 s on) have not cleared."""
-    server, latest, line = start.server, start.latest, error.quote.line
-    if error.trust is Trust.UNTRUSTED:  # a dead engine shows in each request's error
-        return not error.final or line < max(latest.refusal, latest.tokens)
-    if error.final or error.raised:
-        return False
-    trusted = error.trust is Trust.TRUSTED
-    if server.up_at is None:
-        return not error.signature and not error.uncaught and line < latest.ordinary
-    if error.quote.log or not (error.signature or (trusted and error.uncaught)):
-        return True
-    owed = any(engine.busy_since is not None for engine in server.engines.values())
-    # One success proves little: a streaming request gets it before its first token.
-    served = line < max(latest.tokens, latest.successes[0]) and not owed
-    return served or (not trusted and line < latest.refusal)
-
-
-def _failure(start: Start) -> Diagnosis:
-    """Diagnose a failure, using errors that the API server relays only if nothing else is known."""
-    server, now = start.server, start.timeline.now
-    diagnosis = diagnose_errors(server, now, Trust.PLAUSIBLE)
-    if diagnosis.signature or own_exceptions(errors_of(server.engines.values())):
-        return diagnosis
-    return diagnose_errors(server, now, Trust.UNTRUSTED, after=start.latest.refusal)
-
-
-def _guess(start: Start) -> Diagnosis | None:
-    server = start.server
-    facts = [facts_of(server, engine, start.timeline.now) for engine in server.engines.values()]
-    if server.up_at is None and not start.saw_start_up:  # an excerpt; most of a life is serving
-        facts = [replace(each, state=Stage.SERVING) for each in facts]
-    if (match := first_match(server.policy.guesses, facts, {})) is None:
-        return None
-    diagnosis = diagnose_stall(server, match, start.timeline.now)
-    if match.rule.when.limits or match.rule.when.shm_warnings:
-        return replace(diagnosis, reason=f"{diagnosis.reason}, and there the log ends")
-    return replace(diagnosis, reason=_reason_without_cause(start))
-
-
-def _reason_without_cause(start: Start) -> str:
-    server, stopped = start.server, start.asked_to_stop
-    if server.up_at is not None:
-        did = "served" if start.latest.tokens else "came up"
-        return f"the server {did}, and {'was asked to stop' if stopped else 'nothing failed'}"
-    if not start.saw_start_up:
-        return "these lines show neither a failure nor a server at work"
-    where = f" ({server.startup_step})" if server.startup_step else ""
-    return f"{'it was asked to stop' if stopped else 'the log ends'} during start-up{where}"
-
-
-def _with_cause(report: StartReport, diagnosis: Diagnosis, start: Start) -> StartReport:
-    server, policy = start.server, start.server.policy
-    cause = policy.treatment(diagnosis.cause, diagnosis.signature)
-    rungs = applicable_remedies(
-        cause.ladder_at(diagnosis.stage), diagnosis.numbers, start.command, policy
-    )
-    shown = start.stalls.evidence if server.up_at is not None else [start.phase_line]
-    evidence = tuple(replace(quote, text=server.clean(quote.text)) for quote in shown if quote)
-    return replace(
-        report,
-        reason=diagnosis.reason,
-        cause=diagnosis.cause,
-        summary=cause.summary,
-        ranks=diagnosis.ranks,
-        evidence=diagnosis.quotes or evidence,
-        requests=diagnosis.requests,
-        unlisted_requests=diagnosis.unlisted_requests,
-        remedies=tuple(_suggestion(name, change, start) for name, change in rungs),
-        advice=cause.advice,
-        restart_helps=cause.restart_helps(diagnosis.stage) if report.stage else None,
-    )
-
-
-def _suggestion(name: str, change: Change, start: Start) -> Suggestion:
-    remedy = start.server.policy.remedies[name]
-    wholes = [flag.partition(".")[0] for flag in change.flags if "." in flag]
-    # vLLM lets a dotted key replace the flag's whole value.
-    notes = [f"Put the key into your own {flag}." for flag in wholes if start.command.uses(flag)]
-    summary = " ".join([remedy.summary, *notes])
-    return Suggestion(name, summary, change_words(change, start.server.policy), remedy.needs_allow)
-
 
 _OVERHEAD = 1000  # bytes for a process, an engine or an error, apart from its text
 
@@ -169,11 +36,12 @@ _SEVERITY = [Verdict.INCONCLUSIVE, Verdict.HEALTHY, Verdict.HUNG, Verdict.FAILED
 def _size_of(server: ServerState) -> int:
     """Estimate the bytes that a start holds. Each part has a limit, but the limits multiply."""
     engines = server.engines.values()
-    quotes = [error.quote for error in errors_of(engines, Trust.UNTRUSTED)]
+    errors = errors_of(engines, Trust.UNTRUSTED)
+    quotes = [error.quote for error in errors]
     for engine in engines:
         quotes += (quote for _, quote in chain(*engine.stall.shm_warnings.values()))
     texts = chain(*server.last_lines.values(), server.bars.values(), (q.text for q in quotes))
-    texts = chain(texts, *(dump.lines for dump in server.dumps.values()))
+    texts = chain(texts, *(d.lines for d in server.dumps.values()), *(e.frames for e in errors))
     objects = len(server.last_lines) + len(engines) + len(quotes) + len(server.line_shapes) // 16
     return _OVERHEAD * objects + sum(map(str.__sizeof__, texts))
 
@@ -189,27 +57,19 @@ class LogReader:
         self._closed: deque[StartReport] = deque(maxlen=MAX_STARTS)
         self._closed_count = 0
         self._unmeasured = 0  # bytes that the latest lines may have added
+        self._condemned: StartReport | None = None  # the latest closed start with a verdict event
+        self._has_read = False
 
-    def read(self, entry: Entry) -> None:
-        self._unmeasured += _OVERHEAD + entry.text.__sizeof__()
-        if self._unmeasured > MAX_SIZE // 2:
-            self._trim()
-        if entry.origin in _SYSTEM_ORIGINS and self._server:
-            self._read_system_line(self._server, entry)
-            return
-        if entry.origin is not None:
-            self._origin = entry.origin
-        start = self._open.get(self._origin) or self._begin(entry)
-        start.timeline.move_to(entry.at)
-        for classified in classify(start.server, start.timeline.now, entry.text):
-            if _begins_new_start(start, classified):
-                start = self._begin(entry)
-                start.timeline.move_to(entry.at)
-            start.read(entry.number, classified)
-        if start.is_server:
-            self._server = start
-        elif self._server and start.origin and not self._server.asked_to_stop:
-            _note_companion(self._server, start.origin, entry)
+    def read(self, entries: Iterable[Entry]) -> None:
+        start = None  # that of the previous line, while the next may take its shortcut
+        for entry in entries:
+            number, text, at, origin = entry
+            self._unmeasured += _OVERHEAD + text.__sizeof__()
+            if self._unmeasured > MAX_SIZE // 2:
+                self._trim()
+            elif start and origin in (None, start.origin) and start.skim(number, at, text):
+                continue
+            start = self._read_in_full(entry)
 
     def report(self) -> LogReport | None:
         """Return the report, or None if nothing in the log comes from vLLM."""
@@ -219,8 +79,55 @@ class LogReader:
             return None
         lasts = lasts or [self._closed.pop()]
         listed = sorted([*self._closed, *lasts], key=lambda report: report.first_line)
-        unlisted = max(self._closed_count - MAX_STARTS, 0)
-        return LogReport(max(lasts, key=_severity), tuple(listed), unlisted)
+        worst = max(lasts, key=_severity)
+        if self._condemned and self._condemned is not worst and worst.cause is None:
+            # Whoever asks about a supervisor's log wants to know why it had to act.
+            since = f"{self._condemned.reason}; in the last start {worst.reason}"
+            worst = replace(self._condemned, reason=since)
+            listed = [worst if each is self._condemned else each for each in listed]
+        return LogReport(worst, tuple(listed), max(self._closed_count - MAX_STARTS, 0))
+
+    def _read_in_full(self, entry: Entry) -> Start | None:
+        """Read an entry without any shortcut. Return its start, if that is a server's."""
+        if entry.origin in _SYSTEM_ORIGINS and self._server:
+            self._read_system_line(self._server, entry)
+            return None
+        if event := parse_event(entry.number, entry.text):
+            self._read_event(event, entry.origin)
+            return None
+        if entry.origin is not None:
+            self._origin = entry.origin
+        start = self._open.get(self._origin) or self._begin(self._origin, entry.number)
+        start.timeline.move_to(entry.at)
+        for classified in classify(start.server, start.timeline.now, entry.text):
+            if _begins_new_start(start, classified):
+                start = self._begin(self._origin, entry.number)
+                start.timeline.move_to(entry.at)
+            start.read(entry.number, classified)
+            if not self._has_read and "exception" in classified.kinds:
+                start.is_vllm = True  # somebody has pasted an error
+            start.shortcut.learn(entry.text, classified)
+        self._has_read = True
+        if start.is_server:
+            self._server = start
+            return start
+        if self._server and start.origin and not self._server.asked_to_stop:
+            _note_companion(self._server, start.origin, entry)
+        return None
+
+    def _read_event(self, event: Event, origin: str | None) -> None:
+        """Give one of the supervisor's own lines to the start that it is about.
+
+        A lone server's lines have the supervisor's origin. In a fleet they have the target's name.
+        """
+        beside = self._open.get(origin)
+        if event.target and (event.target in self._open or not (beside and beside.is_server)):
+            origin = event.target
+        start = self._open.get(origin)
+        if event.is_launch and start and start.is_server:
+            self._close(origin)
+        elif event.is_verdict or event.state_is_known:
+            (start or self._begin(origin, event.line)).note_event(event)
 
     def _read_system_line(self, start: Start, entry: Entry) -> None:
         """Read a line of systemd or the kernel, unless it may be about another service."""
@@ -245,18 +152,20 @@ class LogReader:
                 excess -= _size_of(start.server)
                 self._close(start.origin)
 
-    def _begin(self, entry: Entry) -> Start:
-        self._close(self._origin)
+    def _begin(self, origin: str | None, line: int) -> Start:
+        self._close(origin)
         if len(self._open) >= MAX_ORIGINS:
             # A crowd of other programs must not push out the server.
             self._close(min(self._open.values(), key=attrgetter("is_server", "last_line")).origin)
-        start = self._open[self._origin] = Start(self._blank_state(), self._origin, entry.number)
+        start = self._open[origin] = Start(self._blank_state(), origin, line)
         return start
 
     def _close(self, origin: str | None) -> None:
         if (start := self._open.pop(origin, None)) and start.is_server:
-            self._closed.append(conclude(start))
+            self._closed.append(report := conclude(start))
             self._closed_count += 1
+            if start.verdict_event:
+                self._condemned = report
 
 
 def _note_companion(start: Start, origin: str, entry: Entry) -> None:

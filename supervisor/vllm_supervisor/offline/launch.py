@@ -1,15 +1,16 @@
 """Follow one start of a server in a saved log, where its own lines stand in for the probes."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from vllm_supervisor.detect.dumps import note_dump
 from vllm_supervisor.detect.engine import EngineState, Stall
 from vllm_supervisor.detect.errors import ClassifiedLine, Origin, as_if_serving
-from vllm_supervisor.detect.output import STATISTICS_INTERVAL, apply_line, note_name
+from vllm_supervisor.detect.output import STATISTICS_INTERVAL, Shortcut, apply_line, note_name
 from vllm_supervisor.detect.processes import whole_number
 from vllm_supervisor.detect.rules import Match, facts_of, first_match
 from vllm_supervisor.detect.state import ServerState
@@ -17,6 +18,7 @@ from vllm_supervisor.detect.update import observe
 from vllm_supervisor.model.diagnosis import PhaseTiming, Quote
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import Reach, Scraped
+from vllm_supervisor.offline.events import Event
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.vllm.command import Command, parse_version
 from vllm_supervisor.vllm.metrics import MAX_ENGINES
@@ -30,7 +32,7 @@ _LIKELY_UP = {"ignore", "request_error", "hold"}  # a warm-up can print these to
 _SIGNS_OF_A_SERVER = {"phase", "raised", "start", "statistics", "shm_warning"}
 _SIGNS_OF_VLLM = {"signature", "listening"}
 _VLLM_FRAME = re.compile(r"/vllm/.*\.(py|so)\b")
-_VLLM_NAME = re.compile(r"\bvllm\.[a-z]+\.|EngineCore|Engine core|EngineDead|POST /v1/")
+_VLLM_NAME = re.compile(r"\bvllm\.[a-z]+\.|EngineCore|Engine core|EngineDead|POST /v1/|/bin/vllm\b")
 
 
 class PhaseClock:
@@ -40,7 +42,7 @@ class PhaseClock:
         self.now = 0.0  # seconds since the first line that shows a time
         self.stopped = False
         self.since_stop: float | None = None
-        self._latest: float | None = None  # on the log's own scale
+        self.latest: float | None = None  # on the log's own scale
         self._phase: str | None = None
         self._began = 0.0
         self._lines: dict[str, int] = {}  # where each phase first began
@@ -50,10 +52,10 @@ class PhaseClock:
         """Advance the clock. A line that arrives late does not turn it back."""
         if time is None:
             return
-        passed = 0 if self._latest is None else time - self._latest
+        passed = 0 if self.latest is None else time - self.latest
         if -_MAX_LATENESS < passed < 0:
             return
-        self._latest, passed = time, max(passed, 0)
+        self.latest, passed = time, max(passed, 0)
         if not self.stopped:
             self.now += passed
         elif self.since_stop is None:  # the request itself often shows no time
@@ -70,7 +72,7 @@ class PhaseClock:
 
     def phases(self) -> tuple[PhaseTiming, ...]:
         self._add_elapsed()
-        timed = self._latest is not None
+        timed = self.latest is not None
         return tuple(
             PhaseTiming(phase, line, round(self._seconds[phase], 3) if timed else None)
             for phase, line in self._lines.items()
@@ -82,13 +84,26 @@ class PhaseClock:
         self._began = self.now
 
 
+class _Statistics(NamedTuple):
+    at: float
+    has_requests: bool
+    cache_usage: float
+
+    @classmethod
+    def of(cls, groups: Mapping[str, str], at: float) -> "_Statistics":
+        usage = 0.0
+        with suppress(ValueError):
+            usage = float(groups.get("cache", 0))
+        return cls(at, any(whole_number(groups.get(n)) for n in ("running", "waiting")), usage)
+
+
 class StallTracker:
     """Follows a stall, with lines of statistics standing in for the metrics."""
 
     def __init__(self, server: ServerState) -> None:
         self.evidence: list[Quote] = []  # this stall's first and latest lines of statistics
         self._server = server
-        self._cache_usage: dict[int, float] = {}
+        self._previous: dict[int, _Statistics] = {}  # by engine
         self._matched: tuple[Match, Stall, float | None] | None = None
 
     @property
@@ -104,20 +119,23 @@ class StallTracker:
         self._server.set_paused(now, False)
         engine.busy_since, self.evidence = None, []
 
-    def note_no_tokens(
-        self, engine: EngineState, now: float, statistics: Mapping[str, str], quote: Quote
+    def note_statistics(
+        self, engine: EngineState, now: float, groups: Mapping[str, str], quote: Quote | None
     ) -> None:
-        usage = 0.0
-        with suppress(ValueError):
-            usage = float(statistics.get("cache", 0))
-        prefilling = usage > self._cache_usage.get(engine.index, usage)
-        self._cache_usage[engine.index] = usage
+        """Take a line of statistics. It has a quote if it shows no tokens."""
+        line, before = _Statistics.of(groups, now), self._previous.get(engine.index)
+        self._previous[engine.index] = line
+        if quote is None:
+            return
+        prefilling = before is not None and line.cache_usage > before.cache_usage
         if prefilling:
             engine.advance(now, now - STATISTICS_INTERVAL, token=False)
-        if not any(whole_number(statistics.get(name)) for name in ("running", "waiting")):
+        if not line.has_requests:
             engine.busy_since = None
         elif engine.busy_since is None or prefilling:
-            engine.busy_since, self.evidence = now, [quote]
+            # The line covers the time since the last, in which that one's requests got nothing.
+            since = before.at if before and before.has_requests else now
+            engine.busy_since, self.evidence = max(since, now - STATISTICS_INTERVAL), [quote]
         else:
             self.evidence[1:] = [quote]
             self.judge([engine], now, has_metrics=True)
@@ -155,6 +173,15 @@ class LatestLines:
     successes: tuple[int, int] = (0, 0)
 
 
+@dataclass
+class FailedResponses:
+    """The replies with status 500 since the last token or success."""
+
+    first: Quote | None = None
+    count: int = 0
+    others: int = 0  # replies of any other kind since the first
+
+
 def blank_states(policy: Policy) -> Callable[[], ServerState]:
     """Return a factory for the state of a server of which nothing is known yet."""
     unknown = Command(Launch(("vllm",)), policy.command_line)
@@ -172,6 +199,10 @@ class Start:
         self.timeline = PhaseClock()
         self.stalls = StallTracker(server)
         self.latest = LatestLines()
+        self.failed_responses = FailedResponses()
+        self.shortcut = Shortcut(server)
+        self.verdict_event: Event | None = None  # the supervisor's, if the log is its own
+        self.state_event: Event | None = None  # the last that says `serving` or `suspect`
         self.is_server = False  # it prints what only vLLM prints
         self.is_vllm = False  # it is a server, or may be an excerpt of a vLLM log
         self.engines_started: set[str | None] = set()  # by the name in the prefix
@@ -194,6 +225,10 @@ class Start:
     def saw_start_up(self) -> bool:
         server = self.server
         return bool(server.furthest_phase or self.openings or server.listening_at is not None)
+
+    @property
+    def engine_is_ready(self) -> bool:
+        return self.server.furthest_phase == len(self.server.policy.phases)
 
     @property
     def asked_to_stop(self) -> bool:
@@ -219,16 +254,51 @@ class Start:
         server.line_count = number
         if server.up_at is None:
             self._detect_serving(kinds)
-        if "success" in kinds:
-            if self._prints_no_statistics:
-                self.stalls.note_success(self.timeline.now, *self.latest.successes)
-            self.latest.successes = self.latest.successes[1], number
-        if "refusal" in kinds:
-            self.latest.refusal = number
+        if "response" in kinds:
+            self._note_response(number, classified.line.text, kinds)
         if classified.origin is Origin.CLIENT:
             note_dump(server, self.timeline.now, classified)
         else:
             self._take_in(number, classified)
+
+    def skim(self, number: int, at: float | None, raw: str) -> bool:
+        """Read a line of a server that is up, if it can take the shortcut. Return whether it did."""
+        timeline, server = self.timeline, self.server
+        if server.up_at is None or timeline.stopped:
+            return False
+        if at != timeline.latest:
+            timeline.move_to(at)
+        if (kinds := self.shortcut.take(timeline.now, raw)) is None:
+            return False
+        server.line_count = self.last_line = number
+        if "response" in kinds:
+            self._note_response(
+                number, self.shortcut.split(raw)[1] if "server_error" in kinds else "", kinds
+            )
+        return True
+
+    def note_event(self, event: Event) -> None:
+        self.is_server = self.is_vllm = True
+        self.last_line = max(self.last_line, event.line)
+        if event.is_verdict:
+            self.verdict_event = event
+        elif not self.verdict_event:
+            self.state_event = event
+
+    def _note_response(self, number: int, text: str, kinds: Collection[str]) -> None:
+        failed = self.failed_responses
+        if "success" in kinds:
+            if self._prints_no_statistics:
+                self.stalls.note_success(self.timeline.now, *self.latest.successes)
+            self.latest.successes, failed.first = (self.latest.successes[1], number), None
+        elif "server_error" not in kinds:
+            failed.others += 1
+        elif failed.first:
+            failed.count += 1
+        else:
+            self.failed_responses = FailedResponses(Quote(number, text), count=1)
+        if "refusal" in kinds:
+            self.latest.refusal = number
 
     def _is_own_failure(self, kinds: Mapping[str, str]) -> bool:
         """Tell whether a line after a request to stop still counts as a failure.
@@ -249,8 +319,7 @@ class Start:
     def _detect_serving(self, kinds: Mapping[str, str]) -> None:
         """Notice that the server is up, in a log that lacks uvicorn's line that says so."""
         if self.saw_start_up:
-            engine_is_ready = self.server.furthest_phase == len(self.server.policy.phases)
-            if kinds.keys() & _SURELY_UP or (engine_is_ready and "shm_warning" in kinds):
+            if kinds.keys() & _SURELY_UP or (self.engine_is_ready and "shm_warning" in kinds):
                 self._come_up(has_served=False)
         elif kinds.keys() & (_SURELY_UP | _LIKELY_UP):
             errors = {index: list(engine.errors) for index, engine in self.server.engines.items()}
@@ -300,11 +369,12 @@ class Start:
             case "listening" if server.up_at is None:
                 self._come_up(has_served=False)
             case "tokens":
-                self.latest.tokens = quote.line
+                self.latest.tokens, self.failed_responses.first = quote.line, None
                 self.stalls.note_tokens(self._engine(whole_number(groups.get("engine"))), now)
-            case "statistics" if self.latest.tokens != quote.line:
+            case "statistics":
                 engine = self._engine(whole_number(groups.get("engine")))
-                self.stalls.note_no_tokens(engine, now, groups, quote)
+                has_tokens = self.latest.tokens == quote.line
+                self.stalls.note_statistics(engine, now, groups, None if has_tokens else quote)
             case "owed" if server.up_at is not None:
                 for engine in server.engines.values():
                     if engine.busy_since is None:

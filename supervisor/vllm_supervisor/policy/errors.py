@@ -125,10 +125,19 @@ def reference_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
     groups = {g for entry in policy.signatures.values() for p in entry.match for g in p.groups}
     for name, remedy in policy.remedies.items():
         for setting, formula in remedy.compute.items():
-            key = ("remedies", name, "compute", setting, "captured")
-            if formula.captured and formula.captured not in groups:
-                hint = suggestion(formula.captured, sorted(groups))
-                yield document.mistake(key, f"no signature has a group of this name; {hint}")
+            share = formula.max_share
+            uses = (
+                {("max_share", "part"): share.part, ("max_share", "whole"): share.whole}
+                if share
+                else {}
+            )
+            for place, group in [(("captured",), formula.captured), *uses.items()]:
+                if group and group not in groups:
+                    key = ("remedies", name, "compute", setting, *place)
+                    hint = suggestion(group, sorted(groups))
+                    yield document.mistake(key, f"no signature has a group of this name; {hint}")
+    for name in sorted(policy.exceptions.keys() & policy.signatures.keys()):
+        yield document.mistake(("exceptions", name), "a signature has this id too; rename one")
 
 
 def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
@@ -140,9 +149,13 @@ def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
     yield from listed("remedy", policy.allow, "allow")
     yield from listed("remedy", policy.recovery.last_resort, "recovery", "last_resort")
     for name, signature in policy.signatures.items():
-        yield "cause", signature.cause, ("signatures", name, "cause")
         yield from listed("cause", signature.yields_to, "signatures", name, "yields_to")
-        yield from listed("remedy", signature.ladder or (), "signatures", name, "ladder")
+    for section in ("signatures", "exceptions"):
+        for name, symptom in getattr(policy, section).items():
+            yield "cause", symptom.cause, (section, name, "cause")
+            yield from listed("remedy", symptom.ladder or (), section, name, "ladder")
+    if policy.failed_responses:
+        yield "cause", policy.failed_responses.cause, ("failed_responses", "cause")
     for section in ("hangs", "doubts", "guesses", "warnings"):
         for name, rule in getattr(policy, section).items():
             yield from listed("phase", rule.when.phase, section, name, "when", "phase")
@@ -151,7 +164,7 @@ def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:
     for name, hook in policy.hooks.items():
         yield from listed("cause", hook.causes, "hooks", name, "causes")
     for name, cause in policy.causes.items():
-        for key in ("after_oom_kill", "while_waiting", "with_requests"):
+        for key in ("after_oom_kill", "while_waiting", "with_requests", "with_one_rank"):
             if instead := getattr(cause, key):
                 yield "cause", instead, ("causes", name, key)
         yield from listed("remedy", cause.ladder, "causes", name, "ladder")

@@ -1,5 +1,6 @@
 """The sections of a policy that say what can go wrong, and what helps."""
 
+from collections.abc import Collection, Sequence
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
@@ -17,6 +18,7 @@ from vllm_supervisor.policy.values import (
     Regex,
     Section,
     Setting,
+    SignalName,
     Size,
     Variable,
     VllmVersion,
@@ -34,19 +36,33 @@ class Restart(StrEnum):
     NEVER = "never"
 
 
-class Signature(Section):
-    match: OneOrMore[Regex]
-    after: Regex | None = None
+class Symptom(Section):
+    """What shows a cause. Its other keys override the cause's keys of the same names."""
+
     cause: Id
-    yields_to: OneOrMore[Id] = ()
-    echo: bool = False
-    companion: bool = False
-    second_hand: bool = False
-    # These override the cause's keys of the same names.
     restart: Restart | None = None
     outside: bool | None = None
     ladder: OneOrMore[Id] | None = None
     advice: str | None = None
+    advice_with: dict[Flag, str] = {}
+
+    @property
+    def is_specific(self) -> bool:
+        return (self.restart, self.outside, self.ladder, self.advice) != (None,) * 4
+
+
+class Signature(Symptom):
+    """A message that shows a failure, and its cause."""
+
+    match: OneOrMore[Regex]
+    after: Regex | None = None
+    yields_to: OneOrMore[Id] = ()
+    echo: bool = False
+    companion: bool = False
+    second_hand: bool = False
+    circumstantial: bool = False
+    lasting: bool = False
+    per_request: bool = False
 
     @field_validator("match")
     @classmethod
@@ -55,9 +71,24 @@ class Signature(Section):
             raise ValueError("give at least one pattern")
         return patterns
 
-    @property
-    def is_specific(self) -> bool:
-        return (self.restart, self.outside, self.ladder, self.advice) != (None,) * 4
+
+class ExceptionRule(Symptom):
+    """Names the cause of a failure that no signature fits, by the exception that ended it."""
+
+    match: OneOrMore[Regex] = ()
+    raised_in: OneOrMore[Regex] = ()
+    after: Regex | None = None
+
+    @model_validator(mode="after")
+    def _has_a_pattern(self) -> Self:
+        if not self.match and not self.raised_in:
+            raise ValueError("give match, raised_in or both")
+        return self
+
+    def fits(self, message: str, frames: Sequence[str]) -> bool:
+        says_it = not self.match or any(pattern.matches(message) for pattern in self.match)
+        places = (pattern.matches(frame) for pattern in self.raised_in for frame in frames)
+        return says_it and (not self.raised_in or any(places))
 
 
 class Cause(Section):
@@ -72,7 +103,10 @@ class Cause(Section):
     after_oom_kill: Id | None = None
     with_requests: Id | None = None
     while_waiting: Id | None = None
+    with_one_rank: Id | None = None
+    signals: OneOrMore[SignalName] = ()
     advice: str | None = None
+    advice_with: dict[Flag, str] = {}
 
     def ladder_at(self, stage: Stage) -> tuple[str, ...]:
         return self.ladder_while.get(stage, self.ladder)
@@ -82,15 +116,37 @@ class Cause(Section):
         while_serving = self.restart is Restart.WHILE_SERVING and stage is Stage.SERVING
         return self.restart in (Restart.FIRST, Restart.ONCE) or while_serving
 
-    def refined_by(self, signature: Signature) -> "Cause":
+    def advice_for(self, flags: Collection[str]) -> tuple[str, ...]:
+        """Return the advice for a launch with these flags."""
+        fitting = (text for flag, text in self.advice_with.items() if flag in flags)
+        return tuple(dict.fromkeys(filter(None, [self.advice, *fitting])))
+
+    def refined_by(self, symptom: Symptom) -> "Cause":
         update: dict[str, object] = {
-            "restart": signature.restart or self.restart,
-            "outside": self.outside if signature.outside is None else signature.outside,
-            "advice": signature.advice or self.advice,
+            "restart": symptom.restart or self.restart,
+            "outside": self.outside if symptom.outside is None else symptom.outside,
         }
-        if signature.ladder is not None:
-            update |= {"ladder": signature.ladder, "ladder_while": {}}
+        if symptom.advice or symptom.advice_with:
+            update |= {"advice": symptom.advice or self.advice, "advice_with": symptom.advice_with}
+        if symptom.ladder is not None:
+            update |= {"ladder": symptom.ladder, "ladder_while": {}}
         return self.model_copy(update=update)
+
+
+class FailedResponses(Section):
+    """When the errors that clients got, at the end of a saved log, are the server's failure."""
+
+    cause: Id
+    in_a_row: Count
+    after_service: Count
+
+
+class Share(Section):
+    """One of a message's numbers as a share of another, such as free memory of all memory."""
+
+    part: str
+    whole: str
+    less: float = 0
 
 
 class Formula(Section):
@@ -107,14 +163,15 @@ class Formula(Section):
     former_default_with: dict[Flag, FlagValue] = {}
     min: float | None = None
     max: float | None = None
+    max_share: Share | None = None
 
     @model_validator(mode="after")
     def _has_one_way(self) -> Self:
         arithmetic = self.captured or self.multiply != 1 or self.add
         if sum(map(bool, (arithmetic, self.step_down, self.replace))) != 1:
             raise ValueError("give step_down, or replace, or any of captured, multiply and add")
-        if not arithmetic and (self.min, self.max) != (None, None):
-            raise ValueError("min and max go with captured, multiply or add")
+        if not arithmetic and (self.min, self.max, self.max_share) != (None,) * 3:
+            raise ValueError("min, max and max_share go with captured, multiply or add")
         if self.must_divide and min(self.step_down, default=0) <= 0:
             raise ValueError("must_divide needs step_down, with values above zero")
         if "" in self.replace:

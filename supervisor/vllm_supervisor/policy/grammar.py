@@ -51,6 +51,8 @@ class Logs(Section):
     raised: Patterns
     failed: Patterns
     exception: Patterns
+    crash_stack: Patterns = {}
+    crash_frame: Patterns = {}
     # The rest are for saved logs, where no probe can supply these facts.
     start: Patterns
     engine_start: Patterns
@@ -60,6 +62,7 @@ class Logs(Section):
     response: Patterns
     success: Patterns
     refusal: Patterns
+    server_error: Patterns = {}
     shutdown: Patterns
 
 

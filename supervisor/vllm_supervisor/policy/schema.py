@@ -11,7 +11,14 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from vllm_supervisor.model.states import HookEvent, Stage
-from vllm_supervisor.policy.failures import Cause, Remedy, Signature
+from vllm_supervisor.policy.failures import (
+    Cause,
+    ExceptionRule,
+    FailedResponses,
+    Remedy,
+    Signature,
+    Symptom,
+)
 from vllm_supervisor.policy.grammar import (
     CommandLineGrammar,
     FlagMatch,
@@ -292,6 +299,8 @@ class Policy(Section):
     retention: Retention
     hooks: dict[Id, Hook] = {}
     signatures: dict[Id, Signature]
+    exceptions: dict[Id, ExceptionRule] = {}
+    failed_responses: FailedResponses | None = None
     causes: dict[Id, Cause]
     remedies: dict[Id, Remedy]
     phases: Patterns
@@ -314,6 +323,9 @@ class Policy(Section):
             (("signature", name), pattern)
             for name, signature in self.signatures.items()
             for pattern in signature.match
+        ]
+        entries += [
+            (("context", n), rule.after) for n, rule in self.exceptions.items() if rule.after
         ]
         return PatternSet(entries)
 
@@ -345,8 +357,12 @@ class Policy(Section):
         """Tell whether the message comes from a process other than the one that failed."""
         return signature.echo or signature.second_hand or self.causes[signature.cause].second_hand
 
-    def treatment(self, cause: str, signature: str | None) -> Cause:
-        """Return a cause, with the overrides of the signature that showed it."""
-        entry = self.signatures.get(signature or "")
+    @cached_property
+    def symptoms(self) -> dict[str, Symptom]:
+        return {**self.exceptions, **self.signatures}
+
+    def treatment(self, cause: str, symptom: str | None) -> Cause:
+        """Return a cause, with the overrides of the signature or exception that showed it."""
+        entry = self.symptoms.get(symptom or "")
         general = self.causes[cause]
         return general.refined_by(entry) if entry else general

@@ -240,6 +240,7 @@ Id = Annotated[str, shaped(r"[A-Za-z0-9][\w.-]{0,63}", "an id: use letters, digi
 Flag = Annotated[str, shaped(r"--[a-z][\w.-]*", "a long flag, such as --enforce-eager")]
 Variable = Annotated[str, shaped(r"[A-Za-z_]\w*", "the name of a variable", secret=True)]
 Setting = Annotated[str, shaped(r"--[a-z][\w.-]*|[A-Za-z_]\w*", "a long flag or a variable")]
+SignalName = Annotated[str, shaped(r"SIG[A-Z0-9]+", "a signal, such as SIGSEGV")]
 Argument = Annotated[str, shaped(r"[^\x00]*", "free of NUL characters", secret=True)]
 FlagValue = Annotated[Argument, BeforeValidator(_flag_value)]
 Words = Annotated[tuple[Argument, ...], BeforeValidator(split_command)]

@@ -59,13 +59,12 @@ def decide(
         case, diagnosis, history.remedies, command, policy, image, history.shared_ray
     )
     wants_remedy = lesson.wants_remedy(policy)
-    own_advice = policy.treatment(diagnosis.cause, diagnosis.signature).advice
     advice = (
         _deadly(history, policy, now),
         *step.advice,
         rollback_advice(history, policy, now),
-        own_advice,
-        cause.advice,
+        *policy.treatment(diagnosis.cause, diagnosis.signature).advice_for(diagnosis.flags),
+        *cause.advice_for(diagnosis.flags),
     )
     outside = cause.outside or _points_to_a_peer(diagnosis, policy)
     usual = Retry.OUTSIDE if outside else Retry.BACKOFF

@@ -4,7 +4,7 @@ Each cause has a ladder: a list of remedies, called rungs, that are tried in ord
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -51,6 +51,7 @@ def next_remedies(
             if not last_image:
                 return None
             change = replace(change, container={**change.container, IMAGE: last_image})
+        change = change and _without_absent_flags(change, command, latest.flags)
         change = change and _usable(name, change, in_effect, command, policy, advice)
         if not change:
             return None
@@ -189,11 +190,21 @@ def _arithmetic(formula: Formula, present: float | None, numbers: Numbers) -> fl
         return None
     if start % 1 == 0 and start > 1 and formula.add % 1 == 0:  # a count, unlike a fraction of 1
         value = math.floor(value)
+    if (most := _share(formula, numbers)) is not None and most < value:
+        return most if most > 0 and most >= (formula.min or 0) else None
     bounded = max(value, -math.inf if formula.min is None else formula.min)
     bounded = min(bounded, math.inf if formula.max is None else formula.max)
     if bounded != value and (formula.captured or (bounded - start) * (value - start) <= 0):
         return None  # a bound must not reverse the change, nor override the error's own number
     return bounded if bounded > 0 or formula.min is not None else None
+
+
+def _share(formula: Formula, numbers: Numbers) -> float | None:
+    """Return the formula's `max_share` in whole hundredths, if the message has its numbers."""
+    share = formula.max_share
+    if not share or share.part not in numbers or not numbers.get(share.whole):
+        return None
+    return round((numbers[share.part] / numbers[share.whole] - share.less) * 100, 6) // 1 / 100
 
 
 def _divides(formula: Formula, step: float, present: float | None, numbers: Numbers) -> bool:
@@ -235,7 +246,7 @@ def _usable(
     others = [other for other in in_effect if other.remedy != name]
     if not _fits(remedy, current) or any(_undoes(change, other.change) for other in others):
         return None
-    words = Redactor(current, policy)(change_words(_without_absent_flags(change, current), policy))
+    words = Redactor(current, policy)(change_words(change, policy))
     offer = f"{name}: {remedy.summary} ({words})"
     try:
         if apply_change(current, change).launch == current.launch:
@@ -276,10 +287,10 @@ def has_effect(change: Change, command: Command) -> bool:
     return _changed(command, change).launch != command.launch
 
 
-def _without_absent_flags(change: Change, command: Command) -> Change:
-    """Leave out the removal of flags that are not there, which would confuse a reader."""
-    present = tuple(flag for flag in change.remove_flags if command.uses(flag))
-    return replace(change, remove_flags=present or change.remove_flags[:1])
+def _without_absent_flags(change: Change, command: Command, found: Collection[str] = ()) -> Change:
+    """Leave out the removal of flags that are not there. `found` has those behind a script."""
+    present = (flag for flag in change.remove_flags if command.uses(flag) or flag in found)
+    return replace(change, remove_flags=tuple(present))
 
 
 def _fits(remedy: Remedy, command: Command) -> bool:

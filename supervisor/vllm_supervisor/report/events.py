@@ -9,10 +9,10 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
+from vllm_supervisor.model.states import LOGGER_NAME
 from vllm_supervisor.report.text import Colour, coloured, printable
 
 Log = FilteringBoundLogger
-LOGGER_NAME = "vllm-supervisor"  # tells our lines from the server's
 _NEVER_SHOWN = ("logger", "target", "timestamp")
 _SHOWN_APART = ("level", "event", "state", "reason", "advice", "exception")
 _COLOURS = {"info": Colour.CYAN, "warning": Colour.YELLOW, "error": Colour.RED}

@@ -25,6 +25,7 @@ from vllm_supervisor.model.status import (
     Status,
     TargetStatus,
 )
+from vllm_supervisor.policy.failures import Cause, Symptom
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.report.status import AT_FAULT
 
@@ -46,8 +47,8 @@ _IN_GENERAL = {
 def public_status(status: TargetStatus, target: Target) -> TargetStatus:
     policy, outage = target.policy, status.outage
     release = _RELEASE.match(status.vllm_version or "")
-    advice = {each.advice for each in policy.causes.values()}
-    advice |= {each.advice for each in policy.signatures.values()}
+    entries: list[Cause | Symptom] = [*policy.causes.values(), *policy.symptoms.values()]
+    advice = {text for each in entries for text in (each.advice, *each.advice_with.values())}
     summaries = {name: rule.summary for name, rule in policy.warnings.items()}
     summaries[DEADLY_REQUEST] = policy.deadly_request.summary
     return TargetStatus(

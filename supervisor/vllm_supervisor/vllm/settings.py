@@ -156,7 +156,7 @@ def flags_in(pairs: str) -> Flags:
             flags[f"--{name}" if value else f"--no-{name}"] = ()
         elif isinstance(value, dict):
             flags[f"--{name}"] = (json.dumps(value, default=str, skipkeys=True),)
-        elif value is not None and value != []:
+        elif value not in (None, [], "auto"):  # old versions log the defaults too
             flags[f"--{name}"] = tuple(map(str, value if isinstance(value, list) else [value]))
     return flags
 

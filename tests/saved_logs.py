@@ -38,3 +38,12 @@ def read_log(*lines, rules="default"):
 
 def diagnose(*lines, rules="default"):
     return read_log(*lines, rules=rules).last
+
+
+def traceback(message, *frames):
+    """Each frame is FILE:FUNCTION, with a path below site-packages."""
+    lines = ["Traceback (most recent call last):"]
+    for file, function in (frame.split(":") for frame in frames):
+        path = file if file[0] in "/<" else f"/venv/lib/python3.12/site-packages/{file}"
+        lines += [f'  File "{path}", line 7, in {function}', "    call()", "    ^^^^^^"]
+    return [*lines, *message.split("\n")]

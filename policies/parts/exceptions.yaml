@@ -34,6 +34,8 @@ exceptions:
       - '(Value|NotImplemented|Assertion)Error: .*(does not support LoRA|(is|are) (not compatible|incompatible) with|mutually exclusive)'
       - '(Value|NotImplemented|Assertion)Error: (?i:.*(speculative decoding|(pipeline|context) parallel|async scheduling|prefix caching|sleep mode|EPLB).*(not (yet )?supported|only supported|requires))'
       - 'ValueError: (Load format .* is not supported|Unknown (load_format|attention backend)|Invalid value .* for VLLM_)'
+      - 'ValueError: .*\b(max_num_(batched_tokens|seqs)|max_model_len|\w+_parallel_size|num_speculative_tokens|enforce_eager|max_lora\w+|(enable|disable)_\w+)\b'
+    stages: starting
     cause: bad-arguments
     restart: last
 
@@ -91,8 +93,15 @@ exceptions:
     after: 'Directly load (AOT compilation|the compiled graph)'
     cause: compile-cache-corrupt
 
+  model-not-traced:
+    match: 'torch\._dynamo\.exc\.\w+|torch\.fx\.[\w.]+: '
+    cause: unknown
+    restart: last
+    ladder: [enforce-eager]
+    advice: torch.compile cannot trace this model's code.
+
   graph-not-compiled:
-    match: 'torch\._(dynamo|inductor)\.exc\.\w+|torch\.fx\.[\w.]+: |\bInductorError: '
+    match: 'torch\._inductor\.exc\.\w+|\b(InductorError|BackendCompilerFailed): '
     cause: jit-build-failed
     ladder: [no-compile-cache, enforce-eager]
     advice: torch.compile failed on this model. Check that torch is the version that vLLM pins.
@@ -113,16 +122,23 @@ exceptions:
       - 'Failed to find a kernel that can implement'
       - 'backend .*(supports|does not support) the deployment configuration'
       - '\bBackendSupportedError: |Error in function \S+ at \S*flashinfer/'
-      - 'Error: Invalid thread config|Error: (Error Internal|\[?(CUTLASS|cutlass)\b)|CUBLAS_STATUS_NOT_SUPPORTED'
+      - 'Error: Invalid thread config|CUBLAS_STATUS_NOT_SUPPORTED'
+      - 'RuntimeError: (.*\bError (Internal|Not Supported|Misaligned Operand|Invalid Problem)|\[?(?i:cutlass)|\w+, \S*/csrc/)'
       - 'Error: (This )?[Ff]lash ?([Aa]ttention|MLA).* (only supports?|does not support)'
     cause: kernel-backend-failed
 
   attention-refused:
-    match: '(Value|NotImplemented)Error\b|AssertionError: .*support'
-    raised_in: '/vllm/(v1/)?attention/backends/(\w+/)*\w+\.py:'
+    match: &unsupported '(Value|NotImplemented)Error\b|AssertionError: .*support'
+    raised_in: '/vllm/(v1/)?attention/backends/\w+\.py:'
     cause: kernel-backend-failed
     restart: while-serving
     ladder: [triton-attention]
+
+  latent-attention-refused: # which the plain Triton backend cannot do
+    match: *unsupported
+    raised_in: '/vllm/(v1/)?attention/backends/mla/'
+    cause: kernel-backend-failed
+    restart: while-serving
 
   in-flashinfer:
     match: *kernel-errors
@@ -241,7 +257,7 @@ exceptions:
       - 'version \(\S+\) does not match \S+ version' # FlashInfer's parts
       - 'has no attribute all_special_tokens_extended|is already used by a Transformers config'
       - 'numpy\.dtype size changed|Numba needs NumPy|compiled with different CUDA (major )?versions'
-      - '(?i)Error: .*(\bpip install\b|please (install|upgrade)|is not installed|\brequires \S+ ?(>=|version) ?\d+\.)'
+      - '(?i)Error: .*(\bpip install\b|please (install|upgrade)|is not installed|\b(requires?|needs?) \S+ ?(>=|version) ?\d+\.\d)'
       - 'Model architectures .* failed to be inspected'
     cause: broken-install
 
@@ -285,7 +301,7 @@ exceptions:
     match: 'Error: (UVA is not available|.*requires (UVA|pin(ned)? memory))'
     cause: unsupported-platform
     ladder: [wsl-pinned-memory]
-    advice: vLLM needs pinned memory. Under WSL 2 that takes kernel 4.19.121 or later (`wsl --update`).
+    advice: vLLM needs pinned memory. Under WSL 2 that takes kernel 4.19.121 or later.
 
   other-platform:
     match: 'Error: (Unsupported device type|UVA tensor views are not supported|.*model runner requires Triton)'

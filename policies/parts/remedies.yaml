@@ -223,10 +223,10 @@ remedies:
   fewer-threads:
     summary: Keep the libraries' pools of threads small.
     compute:
-      OMP_NUM_THREADS: &small-pool {step_down: [4, 1]}
-      OPENBLAS_NUM_THREADS: *small-pool
-      RAYON_NUM_THREADS: *small-pool # the tokenizers
-      TOKIO_WORKER_THREADS: *small-pool # downloads
+      OMP_NUM_THREADS: {step_down: 1} # vLLM's own choice for its workers may be less than 4
+      OPENBLAS_NUM_THREADS: {step_down: 1}
+      RAYON_NUM_THREADS: {step_down: [4, 1]} # the tokenizers
+      TOKIO_WORKER_THREADS: {step_down: [4, 1]} # downloads
     tries: 2
 
   name-the-user:

@@ -114,7 +114,7 @@ VALUES = """[0, 1, 2, '2', +2, -1, 010, 0x1F, 1_000, 5.0, '5.00', 0.10, .5, '.5'
 true, False, 'true', yes, Off, N, '1', 90s, 1.5m, 1h 30m, ' 2 min ', '0', \u0663s, 1GB, 1.5 MiB/s, 0.10.2,
 a, aé, A_1, a b, k=v w, --a.b, /a, '', "a\\n", 'h:1', 'http://h', '{}', host, last-served,
 first, serving, verdict, worker, [], [1], [a, true], [--a], [serving], [verdict], {}, {a: 1}, {A: off}, {--a: true}, {0.10: 1},
-{/a: b}, {serving: a}, '03:00', Sunday, [sat, sun], UTC]"""
+{/a: b}, {serving: a}, '03:00', Sunday, [sat, sun], UTC, SIGSEGV]"""
 
 
 def fields(model, schema):

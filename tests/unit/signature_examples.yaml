@@ -85,9 +85,10 @@ ray-placement-stuck:
   - 'AssertionError: The DP master node (ip: 192.0.2.4) is missing or dead'
 
 worker-died:
+  - 'Exception: WorkerProc initialization failed due to an exception in a background process.'
   - 'Worker VllmWorkerProcess pid 77 died, exit code: -15'
-  - 'Worker VllmWorkerProcess pid 77 died, exit code: -11'
-  - 'ERROR 03-11 09:14:02 [multiproc_executor.py:312] Worker proc VllmWorker-5 died unexpectedly (exit code: -11), shutting down executor.'
+  - 'Worker VllmWorkerProcess pid 77 died, exit code: -9'
+  - 'ERROR 03-11 09:14:02 [multiproc_executor.py:312] Worker proc VllmWorker-5 died unexpectedly (exit code: -9), shutting down executor.'
   - 'ERROR 03-11 09:14:02 [ray_executor_v2.py:480] RayWorkerProc rank=[6] died unexpectedly, shutting down executor.'
   - 'ERROR 03-11 09:14:02 multiproc_worker_utils.py:123] Worker VllmWorkerProcess pid 5120 died, exit code: -15'
   - 'ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.'
@@ -103,6 +104,7 @@ worker-died:
     ERROR 03-11 09:14:02 [multiproc_executor.py:312] Worker proc VllmWorker-1 died unexpectedly, shutting down executor.
 
 engine-died:
+  - "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {'EngineCore': -9}"
   - 'ERROR 03-11 09:14:02 [core_client.py:564] Engine core proc EngineCore_DP1 died unexpectedly, shutting down client.'
   - "ERROR 03-11 09:14:02 client.py:282] RuntimeError('Engine process (pid 5120) died.')"
   - 'RuntimeError: Process EngineCore_DP1 (PID: 5120) died with exit code 1'
@@ -157,6 +159,9 @@ gpu-oom:
     [rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.25 GiB.
 
 kv-cache-too-small:
+  - |
+    assert num_cache_lines >= batch
+    AssertionError
   - "ValueError: To serve at least one request with the models's max seq len (131072), (16.00 GiB KV cache is needed, which is larger than the available KV cache memory (5.31 GiB). Based on the available memory, the estimated maximum model length is 43472. Try increasing `gpu_memory_utilization` or decreasing `max_model_len` when initializing the engine."
   - "ValueError: To serve at least one request with the model's max seq len (65536), (8.0 GiB KV cache is needed"
   - "ValueError: The model's max seq len (32768) is larger than the maximum number of tokens that can be stored in KV cache (11520). Try increasing `gpu_memory_utilization` or decreasing `max_model_len` when initializing the engine."
@@ -168,6 +173,7 @@ kv-cache-too-small:
   - 'ValueError: max_num_seqs (1024) exceeds available Mamba cache blocks (317). Each decode sequence requires one Mamba cache block, so CUDA graph capture cannot proceed. Please lower max_num_seqs to at most 317 or increase gpu_memory_utilization.'
 
 gpu-memory-busy:
+  - 'ValueError: Available memory on node 0 (3.1/15.5 GiB) on startup is less than desired CPU memory utilization (0.9, 14 GiB).'
   - 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 96.00 MiB. GPU 0 has a total capacity of 79.11 GiB of which 60.00 MiB is free. Process 7 has 78.20 GiB memory in use. Of the allocated memory 310.00 MiB is allocated by PyTorch'
   - 'ValueError: Free memory on device cuda:1 (11.42/44.39 GiB) on startup is less than desired GPU memory utilization (0.92, 40.84 GiB).'
   - 'ValueError: Available memory on node 0 (9.1/31.2 GiB) on startup is less than desired CPU memory utilization (0.92, 28.7 GiB).'
@@ -177,6 +183,9 @@ gpu-memory-busy:
   - 'RuntimeError: CUDA error: exclusive-thread device already in use by a different thread'
 
 host-oom:
+  - |
+    NVRM: nvAssertOkFailedNoLog: Assertion failed: Out of memory [NV_ERR_NO_MEMORY] (0x00000051) returned from status @ kernel_graphics.c:9
+    RuntimeError: Engine core initialization failed. See root cause above.
   - '[81234.112233] Memory cgroup out of memory: Killed process 5120 (VLLM::Worker_TP) total-vm:91234560kB, anon-rss:30123456kB'
   - '[81234.101010] python3 invoked oom-killer: gfp_mask=0xcc0(GFP_KERNEL), order=0, oom_score_adj=937'
   - '      Reason:       OOMKilled'
@@ -273,6 +282,7 @@ jit-build-failed:
   - 'AssertionError: libcuda.so cannot found!'
 
 compile-cache-corrupt:
+  - 'RuntimeError: vLLM failed to compile the model. The most likely reason for this is that a previous compilation failed, leading to a corrupted compilation artifact.'
   - |
     File "/venv/triton/runtime/cache.py", line 88, in get_group
     json.decoder.JSONDecodeError: Expecting value: line 1 column 1 (char 0)
@@ -477,6 +487,7 @@ port-in-use:
   - 'torch.distributed.DistNetworkError: The server socket has failed to listen on any local network address. port: 41007, useIpv6: false, code: -98, name: EADDRINUSE, message: address already in use'
 
 model-access:
+  - 'openai_harmony.HarmonyError: error downloading or loading vocab file: an underlying IO error occurred'
   - 'huggingface_hub.errors.GatedRepoError: 403 Client Error. (Request ID: Root=1-0a1b)'
   - 'OSError: You are trying to access a gated repo.'
   - 'huggingface_hub.errors.HfHubHTTPError: 403 Forbidden: Please enable access to public gated repositories in your fine-grained token settings to view this repository..'
@@ -512,6 +523,7 @@ model-access:
   - 'RuntimeError: An error occurred while downloading using `hf_transfer`. Consider disabling HF_HUB_ENABLE_HF_TRANSFER for better error handling.'
 
 bad-arguments:
+  - '  Assertion failed, In Mamba cache align mode, block_size (1056) must be <= max_num_batched_tokens (512).'
   - 'vllm: error: unrecognized arguments: --swap-space 4'
   - "vllm serve: error: argument --dtype: invalid choice: 'fp16' (choose from 'auto', 'bfloat16', 'float16')"
   - 'api_server.py: error: ambiguous option: --max could match --max-model-len, --max-num-seqs'
@@ -548,7 +560,86 @@ startup-stall:
   - 'RuntimeError: Did not receive response from front-end process within 5 minutes'
   - 'RuntimeError: DP Coordinator process failed to report ZMQ addresses within timeout=120 seconds during startup.'
 
+kernel-backend-failed:
+  - 'RuntimeError: Assertion error (csrc/apis/gemm.hpp:212): m % 4 == 0'
+  - 'RuntimeError: DeepGEMM backend is unavailable in the current vLLM environment'
+  - 'RuntimeError: DeepGEMM backend is not available or outdated.'
+  - 'RuntimeError: Unsupported kernel config for moe heuristic dispatch'
+  - 'RuntimeError: wrong! device_gemm with the specified compilation parameters does not support this GEMM problem'
+  - 'ValueError: MXFP4 quantization is not supported on gfx942'
+
+no-attention-backend:
+  - 'ValueError: No valid attention backend found for cuda with AttentionSelectorConfig(head_size=80). Reasons: {FLASH_ATTN: [kv_cache_dtype not supported]}.'
+  - 'ValueError: No valid MLA prefill backend found with dtype=float16. Reasons: {}.'
+  - 'ValueError: Invalid attention backend for cuda'
+
+unsupported-model:
+  - '  Value error, The checkpoint you are trying to load has model type `lynx` but Transformers does not recognize this architecture.'
+  - "  Value error, Model architectures ['LynxForCausalLM'] are not supported for now. Supported architectures: dict_keys([])"
+  - "ValueError: Model architecture 'LynxForCausalLM' is not supported by ROCm for now."
+  - "ValueError: The Transformers implementation of 'LynxForCausalLM' is not compatible with vLLM."
+  - "ValueError: Cannot find model module. 'Lynx' is not a registered model in the Transformers library"
+  - 'ValueError: LynxForCausalLM has no vLLM implementation and the Transformers implementation is not compatible with vLLM.'
+  - '  Value error, Model architecture BartModel was supported in vLLM until v0.10.2, and is not supported anymore.'
+
+kv-connector-failed:
+  - 'RuntimeError: NIXL is not available'
+  - 'RuntimeError: Mooncake memory registration failed.'
+  - 'RuntimeError: Initialize MooncakeDistributedStore failed.'
+
+mm-cache-desync:
+  - |
+    Exception in thread Thread-2 (process_input_sockets):
+    AssertionError: Expected a cached item for mm_hash='0a1b'
+
+engine-thread-died:
+  - 'Exception in thread Thread-3 (process_output_sockets):'
+  - 'Exception in thread WorkerAsyncOutputCopy:'
+
+native-crash:
+  - '!!!!!!! Segfault encountered !!!!!!!'
+  - 'Fatal Python error: Segmentation fault'
+  - '*** SIGSEGV received at time=1700000000 on cpu 12 ***'
+  - '[node3:811  :0:811] Caught signal 11 (Segmentation fault: address not mapped to object at address (nil))'
+  - './serve.sh: line 4:   811 Segmentation fault      (core dumped) vllm serve m'
+  - 'Worker proc VllmWorker-5 died unexpectedly (exit code: -11), shutting down executor.'
+  - 'Worker VllmWorkerProcess pid 77 died, exit code: -11'
+  - "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {'EngineCore': -11}"
+  - 'vllm.service: Main process exited, code=dumped, status=11/SEGV'
+  - 'Fatal Python error: Illegal instruction'
+  - 'Illegal instruction (core dumped)'
+  - "terminate called after throwing an instance of 'std::length_error'"
+  - |
+    free(): invalid pointer
+    Aborted (core dumped)
+
+thread-limit:
+  - "RuntimeError: can't start new thread"
+  - 'libgomp: Thread creation failed: Resource temporarily unavailable'
+  - 'OpenBLAS blas_thread_init: pthread_create failed for thread 9 of 64: Resource temporarily unavailable'
+  - |
+    RuntimeError: NCCL error: unhandled system error (run with NCCL_DEBUG=INFO for details)
+    Call to pthread_create failed: Resource temporarily unavailable
+  - |
+    terminate called after throwing an instance of 'std::system_error'
+      what():  Resource temporarily unavailable
+    Worker proc VllmWorker-3 died unexpectedly (exit code: -6), shutting down executor.
+  - 'Resource temporarily unavailable (src/thread.cpp:241)'
+  - 'pyo3_runtime.PanicException: The global thread pool has not been initialized.: ThreadPoolBuildError { kind: IOError(Os { code: 11, kind: WouldBlock }) }'
+  - './serve.sh: fork: Resource temporarily unavailable'
+  - 'cgroup: fork rejected by pids controller in /system.slice/vllm.service'
+
+container-user:
+  - "PermissionError: [Errno 13] Permission denied: '/.cache/huggingface'"
+  - 'OSError: PermissionError at /.cache when downloading org/m. Check cache directory permissions.'
+  - "OSError: [Errno 30] Read-only file system: '/.triton'"
+
 harmless:
+  - 'zmq.error.Again: Resource temporarily unavailable'
+  - './serve.sh: fork: retry: Resource temporarily unavailable'
+  - 'NVRM: nvCheckOkFailedNoLog: Check failed: Out of memory [NV_ERR_NO_MEMORY] (0x00000051)'
+  - 'NIXL transfer failure: NIXL_ERR_REMOTE_DISCONNECT, marking blocks as invalid'
+  - 'Current thread 0x00007f31c2a4d740 (most recent call first):'
   - '[Bug]: RuntimeError: NCCL error: unhandled system error'
   - 'It is not CUDA out of memory, I checked.'
   - "(autoscaler +16s) Error: No available node types can fulfill resource request {'GPU': 1.0, 'node:192.0.2.4': 0.001}. Add suitable node types to this cluster to resolve this issue."

@@ -141,7 +141,7 @@ def check_saved_log(data):
         try:
             for entry in read_entries(chunks):
                 assert 0 < len(entry.text) <= LineSplitter.LONGEST
-                reader.read(entry)
+                reader.read([entry])
         except UsageError:
             return None
         return reader.report()

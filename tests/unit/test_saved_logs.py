@@ -22,6 +22,14 @@ DEAD = api_says(
     "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.", "ERROR"
 )
 SERVED = [BANNER, UP, statistics(50, 2, at=10)]
+WAITING = "Waiting for 1 local, 0 remote core engine proc(s) to start."
+ENGINE_READY = says("init engine (profile, create kv cache, warmup model) took 9 seconds")
+ENGINE_GONE = "Engine core proc EngineCore died unexpectedly, shutting down client."
+MISSED = [
+    says("Unexpected error pre-processing request c", "ERROR", at=12),
+    says("AssertionError: Expected a cached item for mm_hash='0a'", "ERROR", at=12),
+    answered(500),
+]
 FAILED_START = [
     BANNER,
     LOADING,
@@ -59,7 +67,7 @@ VERDICTS = {
     "a native error while serving": ([*SERVED, "[rank0]: RuntimeError: CUDA error: an illegal memory access was encountered"], "failed", "cuda-illegal-access"),
     "a dead engine": ([*SERVED, DEAD, answered(500)], "failed", "unknown"),
     "only the API server tells": ([answered(200), "ERROR:    Exception in ASGI application", OOM, "vllm.engine.AsyncEngineDeadError: Task finished"], "failed", "gpu-oom"),
-    "an import fails": (['  File "/venv/vllm/main.py", line 1', "ImportError: no such thing"], "failed", "unknown"),
+    "an import fails": (['  File "/venv/vllm/main.py", line 1', "ImportError: no such thing"], "failed", "broken-install"),
     "a harmless exception at start": ([BANNER, says("KeyError: 1", "ERROR"), says("going on")], "inconclusive", None),
     "an excerpt that begins with the error": ([OOM, answered(500)], "failed", "gpu-oom"),
     "an old engine, then a streaming request": ([UP, says(OOM, "ERROR", who=None), answered(200)], "failed", "gpu-oom"),
@@ -83,6 +91,26 @@ VERDICTS = {
     "it waits for Ray": ([BANNER, says("Waiting for creating a placement group of specs")], "inconclusive", "ray-placement-stuck"),
     "start-up only warns": ([BANNER, LOADING, *warnings(20)], "inconclusive", "startup-stall"),
     "one warning while serving": ([*SERVED, *warnings(1)], "inconclusive", "shm-timeout"),
+    "requests that get no token, and no more statistics": ([*SERVED, statistics(0, 2, at=20), answered(200)], "inconclusive", "engine-stall"),
+    "a request that has only just come": ([BANNER, UP, statistics(9, 0, at=10), statistics(0, 1, at=20)], "healthy", None),
+    "a prefill that has begun": ([*SERVED, statistics(0, 2, at=20, cache=9)], "healthy", None),
+    "a start that waits for half an hour": ([BANNER, LOADING, *(api_says(WAITING, "DEBUG", at=t) for t in range(10, 1800, 10))], "inconclusive", "startup-stall"),
+    "a start that waits for ten minutes": ([BANNER, LOADING, *(api_says(WAITING, "DEBUG", at=t) for t in range(10, 600, 10))], "inconclusive", None),
+    "the engine dies, and the log ends": ([*SERVED, api_says(ENGINE_GONE, "ERROR", at=12)], "failed", "engine-died"),
+    "a script exits": ([ENGINE_READY, says(ENGINE_GONE, "ERROR", who=None, at=3000)], "inconclusive", None),
+    "a script's engine dies": ([ENGINE_READY, says(ENGINE_GONE, "ERROR", who=None), "vllm.v1.engine.exceptions.EngineDeadError: x"], "failed", "engine-died"),
+    "every request fails": ([BANNER, UP, *[answered(500)] * 3], "failed", "requests-failing"),
+    "two requests fail": ([BANNER, UP, *[answered(500)] * 2], "healthy", None),
+    "the first requests fail, and others do not": ([BANNER, UP, *[answered(500), answered(400)] * 3], "inconclusive", "requests-failing"),
+    "a client retries after service": ([*SERVED, *[answered(500)] * 9], "healthy", None),
+    "every request fails after service": ([*SERVED, *[answered(500)] * 10], "inconclusive", "requests-failing"),
+    "requests fail, and then one does not": ([BANNER, UP, *[answered(500)] * 20, answered(200)], "healthy", None),
+    "requests fail among tokens": ([BANNER, UP, *[answered(500)] * 20, statistics(9, 0, at=10)], "healthy", None),
+    "each retry misses the cache": ([*SERVED, *MISSED * 3], "inconclusive", "mm-cache-desync"),
+    "one request misses the cache": ([*SERVED, *MISSED], "healthy", None),
+    "requests that fail quote a fatal error": ([BANNER, UP, *[api_says("Error in handling request", "ERROR"), api_says(OOM, "ERROR"), answered(500)] * 3], "failed", "requests-failing"),
+    "one line, pasted": (["ModuleNotFoundError: No module named 'flashinfer'"], "failed", "broken-install"),
+    "one line that nothing knows": (["KeyError: 'gate'"], "failed", "unknown"),
     "warnings and nothing else": (warnings(3), "inconclusive", "shm-timeout"),
 }  # fmt: skip
 
@@ -196,12 +224,12 @@ def test_memory_does_not_grow_with_the_log(name, monkeypatch):
         monkeypatch.setattr(log_module, limit, value)
     monkeypatch.setattr(start_module, "MAX_ENGINES", 8)
     reader, held = log_module.LogReader(policy()), []
-    reader.read(Entry(1, BANNER, None, None))
+    reader.read([Entry(1, BANNER, None, None)])
     tracemalloc.start()
     try:
         for number in range(2, 400):
             origin, text = ENDLESS[name](number)
-            reader.read(Entry(number, text, None, origin))
+            reader.read([Entry(number, text, None, origin)])
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()

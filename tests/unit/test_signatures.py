@@ -12,7 +12,7 @@ EXAMPLES = yaml.load(
     Path(__file__).with_name("signature_examples.yaml").read_text(), yaml.CSafeLoader
 )
 HARMLESS = EXAMPLES.pop("harmless")
-STARTING = says("Starting to load model m...")
+STARTING = "Starting to load model m..."
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [192.0.2.1]:4"
 RAISED = "WorkerProc hit an exception."
@@ -45,7 +45,7 @@ def test_every_pattern_has_an_example():
 
 def test_every_cause_can_be_reached():
     rules = {rule.cause or name for name, rule in policy().hangs.items()}
-    shown = {signature.cause for signature in policy().signatures.values()}
+    shown = {signature.cause for signature in policy().symptoms.values()}
     fates = {"server-killed", "launch-failed", "unkillable-process"}
     fates |= {"recreate-failed", "docker-restarted", "node-lost"}
     instead = {cause.while_waiting for cause in policy().causes.values()} - {None}
@@ -78,7 +78,7 @@ def test_an_error_that_start_up_outlived_is_not_the_cause():
     report = diagnose(
         says("Initializing a V1 LLM engine (v0.32.0)"),
         "OSError: [Errno 28] No space left on device: '/usage_stats.json'",
-        STARTING,
+        says(STARTING),
         says("Model loading took 1 GiB"),
         says(OOM, "ERROR"),
     )

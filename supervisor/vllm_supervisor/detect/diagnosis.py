@@ -187,7 +187,7 @@ def _diagnosis(
         signature=suspect.signature if cause == suspect.cause else None,
         has_outside_peers=server.topology.has_outside_peers,
         numbers={**server.settings, **suspect.numbers},
-        flags=server.command.flags if server.command else frozenset(),
+        flags=server.command.flags if server.command else (),
         requests=requests,
         unlisted_requests=unlisted_requests,
     )

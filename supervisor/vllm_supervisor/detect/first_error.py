@@ -14,8 +14,10 @@ from vllm_supervisor.model.launch import on_node
 from vllm_supervisor.model.states import name_ranks
 from vllm_supervisor.policy.failures import Signature
 from vllm_supervisor.vllm.lines import Source
+from vllm_supervisor.vllm.tracebacks import raised_in
 
 MAX_QUOTES = 8
+_NEXT_LINES = 2  # pydantic puts the name of a field between its heading and its message
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ def fatal_error(server: ServerState, errors: Sequence[ErrorLine]) -> SuspectedCa
         signature.cause,
         description=server.clean(first.quote.text).strip(),
         ranks=dead or _ranks_in(server, lines, printers=is_first_hand),
-        quotes=_quotes_of(server, [first, specific, *last_words[-1:], *lines]),
+        quotes=_quotes_of(
+            server, [first, specific, *_below_heading(first, errors), *last_words[-1:], *lines]
+        ),
         signature=specific.signature,
         numbers=_numbers_of(first, lines),
     )
@@ -88,11 +92,11 @@ def first_exception(server: ServerState, errors: Sequence[ErrorLine]) -> Suspect
     if not (found := _best_rule(server, _fatal_exceptions(server, errors))):
         return suspect
     name, exception = found
-    (quote,) = _quotes_of(server, [exception])
+    (quote,), place = _quotes_of(server, [exception]), server.clean(raised_in(exception.frames))
     return replace(
         suspect,
         cause=server.policy.exceptions[name].cause,
-        description=quote.text,
+        description=f"{quote.text}, {place}" if place else quote.text,
         quotes=tuple(sorted(dict.fromkeys([*suspect.quotes, quote]), key=lambda each: each.line)),
         signature=name,
     )
@@ -108,7 +112,7 @@ def _best_rule(server: ServerState, chain: Sequence[ErrorLine]) -> tuple[str, Er
     fits = {
         (rule.cause != CoreCause.UNKNOWN, place, -tracebacks.index(e.frames), e.order): (name, e)
         for place, (name, rule) in enumerate(server.policy.exceptions.items())
-        if rule.after is None or name in server.contexts
+        if server.stage in rule.stages and (rule.after is None or name in server.contexts)
         for e in chain
         if rule.fits(e.quote.text, e.frames)
     }
@@ -131,6 +135,12 @@ def _fatal_exceptions(server: ServerState, errors: Sequence[ErrorLine]) -> list[
     if uncaught := [error for error in exceptions if error.uncaught]:
         return [error for error in uncaught if error.source == uncaught[0].source]
     return [] if markers else exceptions[-1:]
+
+
+def _below_heading(first: ErrorLine, errors: Sequence[ErrorLine]) -> list[ErrorLine]:
+    """Return the exception that a message only announces: a thread's, or a failed check's."""
+    below = _exceptions_after(first, errors)[:1]
+    return [error for error in below if first.lasting or error.order - first.order <= _NEXT_LINES]
 
 
 def _is_exception(marker: ErrorLine, errors: Sequence[ErrorLine]) -> bool:

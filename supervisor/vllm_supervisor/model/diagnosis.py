@@ -64,7 +64,7 @@ class Diagnosis:
     rule: str | None = None  # the hang rule that fired; None when the server ended by itself
     certain: bool = True  # False if we ended the server on a stall and a message alone
     signature: str | None = None  # the signature, or rule for exceptions, that named the cause
-    flags: frozenset[str] = frozenset()  # that vLLM had, even if a script gave them
+    flags: tuple[str, ...] = ()  # that vLLM had, even if a script gave them
     refused: str | None = None  # a remedy that one of the nodes cannot apply
     has_outside_peers: bool = False  # it steps together with ranks under other supervisors
     numbers: Mapping[str, float] = field(default_factory=dict)  # for remedies to compute with

@@ -58,7 +58,7 @@ class LogReader:
         self._closed_count = 0
         self._unmeasured = 0  # bytes that the latest lines may have added
         self._condemned: StartReport | None = None  # the latest closed start with a verdict event
-        self._has_read = False
+        self._has_read = self._has_events = False
 
     def read(self, entries: Iterable[Entry]) -> None:
         start = None  # that of the previous line, while the next may take its shortcut
@@ -92,7 +92,8 @@ class LogReader:
         if entry.origin in _SYSTEM_ORIGINS and self._server:
             self._read_system_line(self._server, entry)
             return None
-        if event := parse_event(entry.number, entry.text):
+        event = parse_event(entry.number, entry.text)
+        if event and (self._has_events or not self._may_be_a_client_s(entry)):
             self._read_event(event, entry.origin)
             return None
         if entry.origin is not None:
@@ -115,11 +116,20 @@ class LogReader:
             _note_companion(self._server, start.origin, entry)
         return None
 
+    def _may_be_a_client_s(self, entry: Entry) -> bool:
+        """Whether the line goes on with a request's traceback, whose lines have no header."""
+        start = self._open.get(entry.origin)
+        record = start.server.client_text if start else None
+        return bool(
+            record and record.is_error and not record.opener.source and not record.opener.place
+        )
+
     def _read_event(self, event: Event, origin: str | None) -> None:
         """Give one of the supervisor's own lines to the start that it is about.
 
         A lone server's lines have the supervisor's origin. In a fleet they have the target's name.
         """
+        self._has_events = True
         beside = self._open.get(origin)
         if event.target and (event.target in self._open or not (beside and beside.is_server)):
             origin = event.target

@@ -37,7 +37,7 @@ class Event:
 
 
 def parse_event(line: int, text: str) -> Event | None:
-    """Return the event on a line. vLLM's lines begin with a header, so no client can write one."""
+    """Return the event on a line. It must be the whole line, as vLLM's may quote a client."""
     fields: dict[str, Any]
     if LOGGER_NAME in text and (fields := json_object(text)).get("logger") == LOGGER_NAME:
         name = fields.get("state" if fields.get("event") == "state" else "event")

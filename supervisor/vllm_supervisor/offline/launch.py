@@ -231,6 +231,12 @@ class Start:
         return self.server.furthest_phase == len(self.server.policy.phases)
 
     @property
+    def is_script(self) -> bool:
+        """Whether the engine is ready, with no sign of an API server."""
+        has_http = self.server.up_at is not None or "banner" in self.openings
+        return self.engine_is_ready and not has_http
+
+    @property
     def asked_to_stop(self) -> bool:
         return self.timeline.stopped
 
@@ -262,7 +268,7 @@ class Start:
             self._take_in(number, classified)
 
     def skim(self, number: int, at: float | None, raw: str) -> bool:
-        """Read a line of a server that is up, if it can take the shortcut. Return whether it did."""
+        """Read a line by the shortcut, if the server is up. Return whether that was possible."""
         timeline, server = self.timeline, self.server
         if server.up_at is None or timeline.stopped:
             return False

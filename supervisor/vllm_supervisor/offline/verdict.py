@@ -120,10 +120,9 @@ def _script_ended(start: Start) -> bool:
     server = start.server
     errors = errors_of(server.engines.values(), Trust.UNTRUSTED)
     lines = {(error.order, error.source) for error in errors}
-    is_script = server.up_at is None and start.engine_is_ready and "banner" not in start.openings
     causes = {server.policy.signatures[e.signature].cause for e in errors if e.signature}
     is_alone = len(lines) == 1 and errors[0].source is None and not errors[0].uncaught
-    return is_script and is_alone and causes == {CoreCause.ENGINE_DIED}
+    return start.is_script and is_alone and causes == {CoreCause.ENGINE_DIED}
 
 
 def _failure(start: Start) -> Diagnosis:
@@ -156,7 +155,7 @@ def _failing_requests(start: Start) -> Finding | None:
         f"the last {failed.count} requests got status 500, and no token followed",
         server.stage,
         quotes=tuple(quotes),
-        signature=known and known.signature,
+        signature=known.signature if known else None,
     )
     is_sure = not served_at and (known or not failed.others)
     return (Verdict.FAILED if is_sure else Verdict.INCONCLUSIVE), diagnosis
@@ -167,7 +166,7 @@ def _guess(start: Start) -> Diagnosis | None:
     facts = [facts_of(server, engine, start.timeline.now) for engine in server.engines.values()]
     if server.up_at is None and not start.saw_start_up:  # an excerpt; most of a life is serving
         facts = [replace(each, state=Stage.SERVING) for each in facts]
-    elif server.up_at is None and start.engine_is_ready:  # a script, which never serves HTTP
+    elif start.is_script:  # its start-up is over, though it never listens
         facts = [replace(each, seconds={}) for each in facts]
     if (match := first_match(server.policy.guesses, facts, {})) is None:
         return None

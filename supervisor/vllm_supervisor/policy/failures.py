@@ -77,6 +77,7 @@ class ExceptionRule(Symptom):
 
     match: OneOrMore[Regex] = ()
     raised_in: OneOrMore[Regex] = ()
+    stages: OneOrMore[Stage] = tuple(Stage)
     after: Regex | None = None
 
     @model_validator(mode="after")

@@ -93,8 +93,8 @@ class Command:
         return self.words[self.start] if self.model_comes_first else self.value("--model") or ""
 
     @property
-    def flags(self) -> frozenset[str]:
-        return frozenset(option.name for option in self.options)
+    def flags(self) -> tuple[str, ...]:
+        return tuple(option.name for option in self.options)
 
     def uses(self, flag: str) -> list[Option]:
         return [option for option in self.options if self._means(option.name, flag)]

@@ -1,7 +1,7 @@
 """Read the frames of a Python traceback from the lines above its exception."""
 
 import re
-from collections.abc import Reversible
+from collections.abc import Reversible, Sequence
 
 _HEADING = "Traceback (most recent call last)"
 _FRAME = re.compile(r'File "([^"]{1,1024})", line \d+, in (.{1,100})')
@@ -22,3 +22,11 @@ def frames_above(lines: Reversible[str]) -> tuple[str, ...]:
     if modules and all("runpy" in frame for frame in frames[: modules[0]]):
         del frames[: modules[0] + 1]
     return tuple(frames)
+
+
+def raised_in(frames: Sequence[str]) -> str:
+    """Name the innermost frame, with enough of its path to show the library."""
+    if not frames:
+        return ""
+    file, _, function = frames[-1].partition(":")
+    return f"raised in {function} at {'/'.join(file.rpartition('-packages/')[2].split('/')[-6:])}"

@@ -130,7 +130,7 @@ logs:
     tvm: '^!+ Segfault encountered'
   crash_frame:
     python: '^ *File ".*", line \d+ in \S'
-    native: '^ *File "[^"]*", line \d+, in [A-Za-z]'
+    native: '^ *File "(<unknown>|[^"]*\.(c|cc|cpp|cuh?|h|hpp))", line \d+, in [A-Za-z]'
 
   # The rest is for saved logs.
   start:

@@ -5,7 +5,7 @@ import pytest
 from tests.saved_logs import UP, api_says, diagnose, read_log, says, statistics
 from vllm_supervisor.report.events import event_log
 
-SERVED = [api_says("vLLM API server version 0.32.0"), UP, statistics(9, 1, at=10)]
+SERVED = [api_says("vLLM API server version 0.32.0"), UP, statistics(9, 1, at=10), "plain"]
 STOPPED = ["INFO:     Shutting down"]
 STUCK = "rank 1 is in launch_kernel [x.py] while 1 peer waits"
 HANG = {"cause": "silent-rank", "ranks": [1], "rule": "silent-rank"}
@@ -23,10 +23,10 @@ def event(request):
 
 
 def test_a_hang_that_only_the_probes_saw_is_a_hang(event):
-    serving = [event("launch"), *SERVED, event("state", state="serving")]
+    serving = [event("launch"), *SERVED, event("state", state="serving"), "plain"]
     report = diagnose(*serving, event("verdict", STUCK, **HANG), *STOPPED)
     assert (report.verdict, report.cause, report.ranks) == ("hung", "silent-rank", (1,))
-    assert [(quote.line, quote.text) for quote in report.evidence] == [(6, STUCK)]
+    assert [(quote.line, quote.text) for quote in report.evidence] == [(8, STUCK)]
     assert report.restart_helps
     assert diagnose(*serving, *STOPPED).verdict == "healthy"
 

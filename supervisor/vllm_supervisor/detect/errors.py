@@ -79,9 +79,10 @@ def note_errors(server: ServerState, at: float, classified: ClassifiedLine) -> N
         if signature and signature.circumstantial:
             server.circumstance = error if trust > Trust.UNTRUSTED else server.circumstance
             continue
-        if signature and signature.lasting:  # a logger's line may go on with a client's text
-            error.lasting = error.uncaught and trust is Trust.TRUSTED
-        kept = [engine.note_error(error) for engine in server.engines_of(server.author(line))]
+        engines = server.engines_of(server.author(line))
+        if error.uncaught and trust is Trust.TRUSTED:  # a logger's line may quote a client
+            error.lasting = signature.lasting if signature else _follows_lasting(engines, line)
+        kept = [engine.note_error(error) for engine in engines]
         if kind == "exception" and trust > Trust.UNTRUSTED and any(kept):
             error.frames = frames_above(server.last_lines.get(line.source, ()))
 
@@ -185,6 +186,11 @@ def _in_context(server: ServerState, line: Line, signature: Signature) -> bool:
     """Whether the process's recent lines match the signature's `after`, as a traceback may."""
     after = signature.after
     return after is None or any(map(after.matches, server.recent_lines(line.source)))
+
+
+def _follows_lasting(engines: Iterable[EngineState], line: Line) -> bool:
+    """Whether the process has lost a thread, whose exception then belongs to the evidence."""
+    return any(e.lasting and e.source == line.source for each in engines for e in each.errors)
 
 
 def _order(server: ServerState) -> int:

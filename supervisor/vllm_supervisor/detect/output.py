@@ -114,7 +114,7 @@ def apply_line(server: ServerState, at: float, classified: ClassifiedLine) -> bo
     errors.note_errors(server, at, classified)
     if classified.origin is Origin.SIDE_ERROR and server.up_at is not None:
         return False
-    if _may_quote_a_client(server, at, classified):
+    if _may_quote_a_client(server, classified) and not server.is_in_fatal_record(line, at):
         return False
     if "failed" in classified.kinds and not _serves_requests(server, line):
         server.fatal_record = ClientText(line, line.text, at, is_error=True)
@@ -152,7 +152,7 @@ class Shortcut:
         self._kinds_in = server.policy.line_kinds
         self._clients: dict[str, Line] = {}
         self._meaningless: dict[str, tuple[Line, deque[str] | None]] = {}
-        self._identities: object = None
+        self._basis: object = None
 
     def take(self, at: float, raw: str) -> frozenset[str] | None:
         """Apply a line and return its kinds, or return None if it must be read in full."""
@@ -184,30 +184,26 @@ class Shortcut:
     def learn(self, raw: str, classified: ClassifiedLine) -> None:
         """Learn the header of a line that has just been read in full."""
         server, line = self._server, classified.line
-        identities = (
-            server.members,
-            len(server.last_lines),
-            server.renamings,
-            server.up_at,
-            server.fatal_record,
-        )
-        if (
-            identities != self._identities
-            or len(self._clients) + len(self._meaningless) > _MAX_HEADERS
-        ):
-            self._identities = identities
+        # Whether a header's lines are safe depends on these.
+        basis = server.members, len(server.last_lines), server.renamings, server.up_at
+        is_full = len(self._clients) + len(self._meaningless) > _MAX_HEADERS
+        if basis != self._basis or is_full:
+            self._basis = basis
             self._clients.clear()
             self._meaningless.clear()
         head, text = self.split(raw)
         if line.text != text or text.startswith("{"):
             return
-        if line.place and server.policy.processes.is_dump_file(line.place):
-            return  # each line of a dump is needed
+        fatal_place = server.fatal_record and server.fatal_record.opener.place
+        if (place := line.place) and (
+            place == fatal_place or server.policy.processes.is_dump_file(place)
+        ):
+            self._meaningless.pop(head, None)
+            return  # each line of such a record is needed
         if "ignore" in classified.kinds:
             self._clients[head] = line
         elif classified.origin is not Origin.CLIENT and classified.kinds.keys() <= _MEANINGLESS:
-            at = server.fatal_record.at if server.fatal_record else 0
-            is_safe = not _may_quote_a_client(server, at, classified)
+            is_safe = not _may_quote_a_client(server, classified)
             self._meaningless[head] = line, server.last_lines.get(line.source) if is_safe else None
 
 
@@ -218,10 +214,8 @@ def _apply_record(server: ServerState, at: float, record: list[ClassifiedLine]) 
     return all(safe)
 
 
-def _may_quote_a_client(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
+def _may_quote_a_client(server: ServerState, classified: ClassifiedLine) -> bool:
     if server.up_at is None or server.role_behind(classified.line) is not Role.FRONTEND:
-        return False
-    if server.is_in_fatal_record(classified.line, at):
         return False
     uncaught = classified.line.level is None and "exception" in classified.kinds
     return not uncaught and _SAFE_FROM_API_SERVER.isdisjoint(classified.kinds)

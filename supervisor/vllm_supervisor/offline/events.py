@@ -7,6 +7,7 @@ from typing import Any
 from vllm_supervisor.logfiles.text import json_object
 from vllm_supervisor.model.states import LOGGER_NAME, State
 
+READABLE_MARK = " supervisor "  # after the time
 _READABLE = re.compile(r"\d\d:\d\d:\d\d supervisor ([a-z-]+) *(.*?)(?:  \[([a-z_]+=[^][]*)\])?")
 _ID = re.compile(r"\w[\w.-]{0,63}")
 _RANK = re.compile(r"\d{1,6}")
@@ -41,7 +42,7 @@ def parse_event(line: int, text: str) -> Event | None:
     fields: dict[str, Any]
     if LOGGER_NAME in text and (fields := json_object(text)).get("logger") == LOGGER_NAME:
         name = fields.get("state" if fields.get("event") == "state" else "event")
-    elif " supervisor " in text and (readable := _READABLE.fullmatch(text)):
+    elif READABLE_MARK in text and (readable := _READABLE.fullmatch(text)):
         details = (detail.partition("=") for detail in (readable[3] or "").split())
         name, fields = readable[1], {key: value for key, _, value in details}
         fields["reason"] = readable[2]

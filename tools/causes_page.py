@@ -17,10 +17,11 @@ cause in the default policy, how the supervisor recognises it, and what it tries
 
 A signature is a pattern for a fatal message. The patterns are in
 [policies/parts/signatures/](../policies/parts/signatures), and the time limits of the hang rules
-are in [default.yaml](../policies/default.yaml). A ladder is the list of remedies for a cause,
-[tried in order](concepts.md#restart-or-fall-back). A remedy that is on no ladder is there for your
-own policies. If a cause gets a plain restart only when "this launch has served", it counts as
-[a fault in the launch itself](concepts.md#giving-up)."""
+are in [default.yaml](../policies/default.yaml). Where no signature fits, the rules in
+[exceptions.yaml](../policies/parts/exceptions.yaml) go by an exception's type and where it was
+raised. A ladder is the list of remedies for a cause,
+[tried in order](concepts.md#restart-or-fall-back). If a cause gets a plain restart only when "this
+launch has served", it counts as [a fault in the launch itself](concepts.md#giving-up)."""
 OUTSIDE = "every 20 s for as long as it lasts, as the cause is outside the launch"
 RESTARTS = {
     Restart.FIRST: "tried first",
@@ -53,6 +54,8 @@ def page():
 def section(name, policy):
     cause = policy.causes[name]
     signatures = {key: entry for key, entry in policy.signatures.items() if entry.cause == name}
+    raised = {key: entry for key, entry in policy.exceptions.items() if entry.cause == name}
+    unsplit = [key for key, other in policy.causes.items() if other.with_one_rank == name]
     rules = [key for key, rule in policy.hangs.items() if (rule.cause or key) == name]
     after_kill = [key for key, other in policy.causes.items() if other.after_oom_kill == name]
     waiting = [key for key, other in policy.causes.items() if other.while_waiting == name]
@@ -60,25 +63,33 @@ def section(name, policy):
     facts = {
         "Hang rules": ids(rules),
         "Signatures": ids(signatures),
+        "Exceptions": ids(raised),
+        "Signals": ids(cause.signals),
+        "With one rank, in place of": ids(unsplit),
         "After an OOM kill, in place of": ids(after_kill),
         "During a wait for something outside, in place of": ids(waiting),
         "If a probe shows waiting requests, in place of": ids(with_work),
         "Plain restart": OUTSIDE if cause.outside else RESTARTS[cause.restart],
         "Ladder": ids(cause.ladder),
         **{f"Ladder while {stage}": ids(rungs) for stage, rungs in cause.ladder_while.items()},
-        "Advice": cause.advice,
+        "Advice": advice(cause),
         "Last resort": ids(policy.recovery.last_resort) if cause.last_resort else "",
-        **{f"For `{key}`": exceptions(entry) for key, entry in signatures.items()},
+        **{f"For `{key}`": overrides(entry) for key, entry in (signatures | raised).items()},
     }
     items = [item(f"**{label}:** {text}") for label, text in facts.items() if text]
     return "\n".join([f"### {name}", "", cause.summary, "", *items])
 
 
-def exceptions(signature):
+def advice(entry):
+    conditional = [f"With `{flag}`: {text}" for flag, text in entry.advice_with.items()]
+    return " ".join(filter(None, [entry.advice, *conditional]))
+
+
+def overrides(signature):
     restart = signature.restart and f"Plain restart: {RESTARTS[signature.restart]}."
     restart = f"Plain restart: {OUTSIDE}." if signature.outside else restart
     ladder = signature.ladder is not None and f"Ladder: {ids(signature.ladder) or 'none'}."
-    return " ".join(filter(None, [restart, ladder, signature.advice]))
+    return " ".join(filter(None, [restart, ladder, advice(signature)]))
 
 
 def changes(remedy, policy):
@@ -109,6 +120,7 @@ def way(formula):
         *(f"`{old}` becomes `{new}`" for old, new in formula.replace.items()),
         formula.min and f"at least {formula.min:g}",
         formula.max and f"at most {formula.max:g}",
+        formula.max_share and "at most what the message says is free",
     ]
     return ", ".join(filter(None, words))
 

@@ -27,7 +27,10 @@ TABLES = {
     "Rules: `hangs`, `doubts` and `guesses`": RULES,
     "Facts": [f"{rule}.when" for rule in RULES],
     **{f"`{name}`": [name] for name in ("patience", "work", "probes")},
-    **{f"`{name}`": [f"{name}.*"] for name in ("signatures", "causes", "remedies", "hooks")},
+    **{
+        f"`{name}`": [f"{name}.*"]
+        for name in ("signatures", "exceptions", "causes", "remedies", "hooks")
+    },
     "Computed values": ["remedies.*.compute.*"],
     "Key of a target": ["targets.*"],
 }

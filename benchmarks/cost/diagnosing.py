@@ -38,7 +38,7 @@ def measure(setting: Setting) -> Iterator[Figure]:
     seconds, peaks = zip(*_side_by_side(_write_log(setting, megabytes)), strict=True)
     growth = (seconds[0] - start) / (tenth - start)
     what = f"`diagnose` on {megabytes:,} MB"
-    yield against_release(f"{what}: CPU", seconds, " s", 1 / 3)
+    yield against_release(f"{what}: CPU", seconds, " s", 0.33)
     yield against_release(f"{what}: peak memory", peaks, " MiB", NO_WORSE)
     yield Figure(
         f"{what}: growth", f"{growth:.1f} times a tenth's CPU", "at most 15 times", growth <= 15

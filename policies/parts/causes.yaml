@@ -401,5 +401,5 @@ causes:
     advice: It is stuck in the kernel, often in the GPU driver or on a mount. The host may need a reboot.
 
   unknown:
-    summary: The server failed, and no signature fits.
+    summary: The server failed, for a reason that the policy does not know.
     after_oom_kill: host-oom

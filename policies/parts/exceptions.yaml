@@ -208,7 +208,6 @@ exceptions:
       - '(OS|IO|EOF|Timeout|Connection\w*|BrokenPipe|FileNotFound|FileExists|Cancelled|ZMQ|HTTP\w*|Dist\w*|Accelerator|NVML\w*)Error\b'
       - '(?i)\btime(d |d-|)out\b|\b(cuda|hip|nccl) error|\b(requests|httpx|httpcore|urllib3|aiohttp|ray)\.'
     cause: unknown
-    restart: first
 
   # --- Connectors and background tasks ---
 

@@ -19,6 +19,7 @@ from tests.timeline import API, ENGINE, WORKER, World, policy
 from tests.unit.test_signatures import EXAMPLES as MESSAGES
 from vllm_supervisor.model.observations import Exited, Printed
 from vllm_supervisor.policy.failures import Restart
+from vllm_supervisor.policy.schema import exception_id
 
 EXAMPLES = yaml.safe_load(Path(__file__).with_name("exception_examples.yaml").read_text())
 BANNER = api_says("vLLM API server version 0.32.0")
@@ -72,9 +73,8 @@ def test_every_pattern_has_an_example():
 
 
 def test_no_inferred_cause_ends_supervision():
-    restarts = {
-        policy().treatment(r.cause, name).restart for name, r in policy().exceptions.items()
-    }
+    rules = [(exception_id(name), rule) for name, rule in policy().exceptions.items()]
+    restarts = {policy().treatment(r.cause, name).restart for name, r in rules}
     assert restarts <= {Restart.FIRST, Restart.LAST, Restart.WHILE_SERVING}
 
 

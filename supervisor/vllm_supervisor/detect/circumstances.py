@@ -12,6 +12,7 @@ from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.first_error import SuspectedCause, own_exceptions
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import CoreCause, Quote
+from vllm_supervisor.policy.failures import ExceptionRule
 
 _SHORTLY = 30  # seconds between a failure and what may explain it
 _FEW_LINES = 10  # the same for the kernel's lines in a saved log, which have another clock
@@ -44,7 +45,8 @@ def cause_after_oom_kill(
         return None
     policy = server.policy
     # Whatever an exception's frames suggest, it may only follow from another process's death.
-    cause = CoreCause.UNKNOWN if suspect.signature in policy.exceptions else suspect.cause
+    is_inferred = isinstance(policy.symptoms.get(suspect.signature or ""), ExceptionRule)
+    cause = CoreCause.UNKNOWN if is_inferred else suspect.cause
     follows = _follows_from_oom_kill(server, suspect, ended_by, server.oom_kill_at)
     return policy.causes[cause].after_oom_kill if follows else None
 

@@ -13,6 +13,7 @@ from vllm_supervisor.model.diagnosis import CoreCause, Quote
 from vllm_supervisor.model.launch import on_node
 from vllm_supervisor.model.states import name_ranks
 from vllm_supervisor.policy.failures import Signature
+from vllm_supervisor.policy.schema import exception_id
 from vllm_supervisor.vllm.lines import Source
 from vllm_supervisor.vllm.tracebacks import raised_in
 
@@ -98,7 +99,7 @@ def first_exception(server: ServerState, errors: Sequence[ErrorLine]) -> Suspect
         cause=server.policy.exceptions[name].cause,
         description=f"{quote.text}, {place}" if place else quote.text,
         quotes=tuple(sorted(dict.fromkeys([*suspect.quotes, quote]), key=lambda each: each.line)),
-        signature=name,
+        signature=exception_id(name),
     )
 
 

@@ -52,7 +52,7 @@ class ClientText:
             awaited, self._awaits_traceback = self._awaits_traceback, text.endswith(_CHAINS)
             return awaited or not _NEW_TRACEBACK.match(text)
         # vLLM escapes the line breaks in a prompt, but a log collector may restore them.
-        return len(self.text.encode(errors="replace")) < _NEVER_CUT and ends_in_quotes(self.text)
+        return ends_in_quotes(self.text) and len(self.text.encode(errors="replace")) < _NEVER_CUT
 
 
 @dataclass(slots=True)

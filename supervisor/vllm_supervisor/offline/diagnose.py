@@ -17,12 +17,13 @@ from vllm_supervisor.detect.errors import (
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.logfiles.entries import Entry
 from vllm_supervisor.model.diagnosis import CoreCause, LogReport, StartReport, Verdict
-from vllm_supervisor.offline.events import READABLE_MARK, Event, parse_event
+from vllm_supervisor.offline.events import Event, parse_event
 from vllm_supervisor.offline.launch import Start, blank_states
 from vllm_supervisor.offline.verdict import conclude
 from vllm_supervisor.policy.schema import Policy
 
 _OVERHEAD = 1000  # bytes for a process, an engine or an error, apart from its text
+_WIDEST = 4  # bytes for a character
 
 MAX_STARTS = 200  # the latest are listed
 MAX_ORIGINS = 256
@@ -61,19 +62,15 @@ class LogReader:
         self._has_read = self._has_events = False
 
     def read(self, entries: Iterable[Entry]) -> None:
-        start = None  # that of the previous line, while the next may take its shortcut
-        unmeasured = self._unmeasured
-        for entry in entries:
-            number, text, at, origin = entry
-            unmeasured += _OVERHEAD + 4 * len(text)
-            if unmeasured > MAX_SIZE // 2:
-                unmeasured = 0
+        rest = iter(entries)
+        entry, skimmed = next(rest, None), 0
+        while entry:
+            self._unmeasured += _OVERHEAD + entry.text.__sizeof__() + _WIDEST * skimmed
+            if self._unmeasured > MAX_SIZE // 2:
                 self._trim()
-                start = None
-            may_skim = origin in (None, self._origin) and READABLE_MARK not in text
-            if not (start and may_skim and start.skim(number, at, text)):
-                start = self._read_in_full(entry)
-        self._unmeasured = unmeasured
+            start = self._read_in_full(entry)
+            entry, skimmed = start.skim(rest, MAX_SIZE // 16) if start else (next(rest, None), 0)
+        self._unmeasured += _WIDEST * skimmed
 
     def report(self) -> LogReport | None:
         """Return the report, or None if nothing in the log comes from vLLM."""
@@ -152,6 +149,7 @@ class LogReader:
 
     def _trim(self) -> None:
         """Free memory: drop the last lines of the quietest programs, then close their starts."""
+        self._unmeasured = 0
         starts = sorted(self._open.values(), key=lambda start: start.last_line)
         excess = sum(_size_of(start.server) for start in starts) - MAX_SIZE
         for start in starts:

@@ -1,7 +1,8 @@
 """Follow one start of a server in a saved log, where its own lines stand in for the probes."""
 
+import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,10 +16,11 @@ from vllm_supervisor.detect.processes import whole_number
 from vllm_supervisor.detect.rules import Match, facts_of, first_match
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.detect.update import observe
+from vllm_supervisor.logfiles.entries import Entry
 from vllm_supervisor.model.diagnosis import PhaseTiming, Quote
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import Reach, Scraped
-from vllm_supervisor.offline.events import Event
+from vllm_supervisor.offline.events import READABLE_MARK, Event
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.vllm.command import Command, parse_version
 from vllm_supervisor.vllm.metrics import MAX_ENGINES
@@ -267,21 +269,30 @@ class Start:
         else:
             self._take_in(number, classified)
 
-    def skim(self, number: int, at: float | None, raw: str) -> bool:
-        """Read a line by the shortcut, if the server is up. Return whether that was possible."""
-        timeline, server = self.timeline, self.server
+    def skim(self, entries: Iterator[Entry], most: int) -> tuple[Entry | None, int]:
+        """Read up to `most` characters by the shortcut.
+
+        Return the first entry that is left, and the number of characters that were read.
+        """
+        timeline, server, take = self.timeline, self.server, self.shortcut.take
         if server.up_at is None or timeline.stopped:
-            return False
-        if at != timeline.latest:
-            timeline.move_to(at)
-        if (kinds := self.shortcut.take(timeline.now, raw)) is None:
-            return False
-        server.line_count = self.last_line = number
-        if "response" in kinds:
-            self._note_response(
-                number, self.shortcut.split(raw)[1] if "server_error" in kinds else "", kinds
-            )
-        return True
+            return next(entries, None), 0
+        origins, size, now = (None, self.origin), 0, timeline.now
+        latest = -math.inf if timeline.latest is None else timeline.latest
+        for entry in entries:
+            number, raw, at, origin = entry
+            if origin not in origins or READABLE_MARK in raw or size > most:
+                return entry, size
+            if at is not None and not latest - _MAX_LATENESS < at <= latest:
+                timeline.move_to(at)
+                now, latest = timeline.now, at
+            if (kinds := take(now, raw)) is None:
+                return entry, size
+            server.line_count = self.last_line = number
+            size += len(raw)
+            if "response" in kinds:
+                self._note_response(number, raw, kinds)
+        return None, size
 
     def note_event(self, event: Event) -> None:
         self.is_server = self.is_vllm = True
@@ -302,7 +313,9 @@ class Start:
         elif failed.first:
             failed.count += 1
         else:
-            self.failed_responses = FailedResponses(Quote(number, text), count=1)
+            self.failed_responses = FailedResponses(
+                Quote(number, self.shortcut.split(text)[1]), count=1
+            )
         if "refusal" in kinds:
             self.latest.refusal = number
 

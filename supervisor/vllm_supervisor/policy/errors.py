@@ -136,8 +136,6 @@ def reference_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
                     key = ("remedies", name, "compute", setting, *place)
                     hint = suggestion(group, sorted(groups))
                     yield document.mistake(key, f"no signature has a group of this name; {hint}")
-    for name in sorted(policy.exceptions.keys() & policy.signatures.keys()):
-        yield document.mistake(("exceptions", name), "a signature has this id too; rename one")
 
 
 def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:

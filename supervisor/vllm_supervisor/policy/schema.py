@@ -278,6 +278,11 @@ class Retention(Section):
     bytes: Size
 
 
+def exception_id(name: str) -> str:
+    """Return an id for a rule in `exceptions` that no signature can have."""
+    return f"exception:{name}"
+
+
 class Policy(Section):
     version: Literal["1"]
     allow: OneOrMore[Id] = ()
@@ -359,7 +364,9 @@ class Policy(Section):
 
     @cached_property
     def symptoms(self) -> dict[str, Symptom]:
-        return {**self.exceptions, **self.signatures}
+        """The signatures and the rules for exceptions, by the ids that a diagnosis gives them."""
+        rules = {exception_id(name): rule for name, rule in self.exceptions.items()}
+        return {**rules, **self.signatures}
 
     def treatment(self, cause: str, symptom: str | None) -> Cause:
         """Return a cause, with the overrides of the signature or exception that showed it."""

@@ -138,7 +138,13 @@ class PatternSet(Generic[T]):
         def summary(*hits: int) -> U:
             return summarize([self._entries[index][0] for index in hits])
 
-        return lambda text: summary(*self._match(text.encode("utf-8", "replace")) or ())
+        match, nothing = self._match, summary()
+
+        def search(text: str) -> U:
+            hits = match(text.encode("utf-8", "replace"))
+            return summary(*hits) if hits else nothing
+
+        return search
 
     def search(self, text: str) -> list[tuple[T, dict[str, str]]]:
         """Return the label and named groups of each pattern that matches, in the order given."""

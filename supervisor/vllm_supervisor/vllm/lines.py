@@ -21,7 +21,15 @@ _RECORD = rf"(?:{PROCESS})*+{LEVEL}(?: {TIME} |:  )"
 _STRAY = re.compile(rf"""[^'"]{{0,60}}?(?={_RECORD})|\W{{1,60}}?(?={PROCESS})""")
 _DAY_AND_HOUR = re.compile(r"-\d\d \d\d:")
 _FOLDED_BY_RAY = re.compile(r" ?\[repeated \d+x across cluster\].*")
-_QUOTED = re.compile(r"""(?<![A-Za-z])(['"`])(?:\\.|(?!\1).)*+(\1)?""")
+# Text in which every quotation is closed. A mark after a letter is an apostrophe.
+_CLOSED = re.compile(
+    r"""(?:[^'"`]++|(?<=[A-Za-z])['"`]|"""
+    + "|".join(rf"{mark}(?:[^{mark}\\]++|\\.)*+{mark}" for mark in "'\"`")
+    + ")*+"
+)
+_UVICORN = "INFO:     "
+_PADDED_UVICORN = _UVICORN + " "
+_MAX_HEADS = 256
 
 
 class Source(NamedTuple):
@@ -60,25 +68,33 @@ def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
     whole = f"(?:{PROCESS})*+{own}(?:{_HEADER.pattern})?"
     match_head = re.compile(whole, re.ASCII).match
 
-    @lru_cache(256)
-    def is_whole_head(text: str) -> bool:
-        found = match_head(text)
-        return bool(found and found[0] == text and found["place"])
+    # Heads with a place, and uvicorn's. Looking them up is quicker than the pattern.
+    known: set[str] = set()
 
     def split(text: str) -> tuple[str, str]:
+        end = text.find("] ") + 2
+        if end == 1 and _PADDED_UVICORN not in text:  # more spaces would belong to the head
+            end = text.find(_UVICORN) + len(_UVICORN)
+        head, rest = text[:end], text[end:]
+        if head in known and "\x1b" not in rest and "[repeated " not in rest:
+            return head, rest
         if "\x1b" in text:
             text = _ESCAPE.sub("", text)
         if logging_prefix:
             text = text.removeprefix(logging_prefix)
         if text[:1] not in "({":
-            may_hold_record = "pid=" in text or ":  " in text or _DAY_AND_HOUR.search(text)
-            if may_hold_record and (stray := _STRAY.match(text)):
+            has_date = "-" in text and _DAY_AND_HOUR.search(text)
+            if (has_date or "pid=" in text or ":  " in text) and (stray := _STRAY.match(text)):
                 text = text[stray.end() :]
         if "[repeated " in text:
             text = _FOLDED_BY_RAY.sub("", text)
-        if not is_whole_head(head := text[: text.find("] ") + 2]):  # quicker than the pattern
-            head = found[0] if (found := match_head(text)) else ""
-        return head, text.removeprefix(head)
+        if not (found := match_head(text)) or not (head := found[0]):
+            return "", text
+        if head.endswith(("] ", _UVICORN)) and not logging_prefix:
+            if len(known) >= _MAX_HEADS:
+                known.clear()
+            known.add(head)
+        return head, text[len(head) :]
 
     return split
 
@@ -120,7 +136,7 @@ def may_quote(text: str) -> bool:
 
 
 def ends_in_quotes(text: str) -> bool:
-    return any(quoted[2] is None for quoted in _QUOTED.finditer(text))
+    return _CLOSED.fullmatch(text) is None
 
 
 class LineSplitter:

@@ -247,6 +247,11 @@ exceptions:
       - '/(transformers|tokenizers|huggingface_hub|mistral_common|compressed_tensors|fastapi|starlette|torch/_inductor)/(\w+/)*\w+\.py:'
     cause: broken-install
 
+  library-at-odds-with-itself: # as when its parts are of different versions
+    match: '(Attribute|Name)Error: '
+    raised_in: '-packages/(flashinfer|nvidia_cutlass_dsl|cutlass|quack|tilelang|tvm_ffi|triton\w*|aiter)/'
+    cause: broken-install
+
   other-version:
     match:
       - "AttributeError: (partially initialized )?module '[\\w.]+' has no attribute"

@@ -160,6 +160,9 @@ logs:
     http: '^Shutting down( FastAPI HTTP server\.)?$'
     keyboard: '^\^C|^(\[rank\d+\]: ?)?KeyboardInterrupt(: .*terminated)?$'
     manager: '^Stopping (\S+\.service|.*(?i:vllm))|^Gracefully stopping|\*\*\* (JOB|STEP) .* CANCELLED AT'
+  # An orderly stop prints this too, sometimes before the request.
+  ending:
+    worker: '^Parent process exited, terminating worker'
 
 frames:
   # Only code that compiles. Compiled code runs under other _dynamo and _inductor frames.

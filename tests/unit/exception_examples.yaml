@@ -102,6 +102,8 @@ in-import:
 other-interface:
   - ["TypeError: mm_fp4() got an unexpected keyword argument 'use_nvfp4'", vllm/utils/flashinfer.py:flashinfer_mm_fp4]
   - ["AttributeError: type object 'AutoConfig' has no attribute 'lynx'", transformers/models/auto/auto_factory.py:register]
+library-at-odds-with-itself:
+  - ["AttributeError: 'MlirType' object has no attribute 'shape'", nvidia_cutlass_dsl/cutlass/cute/core.py:make_layout]
 other-version:
   - ["AttributeError: module 'cutlass.cute' has no attribute 'TensorMap'", flashinfer/cute_dsl/gemm.py:build]
   - ["AttributeError: '_OpNamespace' '_moe_C' object has no attribute 'topk_sigmoid'", vllm/_custom_ops.py:topk_sigmoid]

@@ -1,5 +1,6 @@
 """Causes from an exception's type and frames, and the near misses that must name none."""
 
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,10 @@ def test_every_pattern_has_an_example():
         for pattern in rule.match:
             assert any(map(pattern.matches, parts)), (name, pattern.source)
         for pattern in rule.raised_in:
-            assert any(pattern.matches(f"/{part}") for part in parts), (name, pattern.source)
+            assert any(pattern.matches(f"site-packages/{part}") for part in parts), (
+                name,
+                pattern.source,
+            )
 
 
 def test_no_inferred_cause_ends_supervision():
@@ -102,7 +106,7 @@ def test_the_same_words_in_a_warning_name_nothing():
 
 
 def test_the_same_words_in_a_client_s_prompt_name_nothing():
-    for lines in sum(near_misses(), []):
+    for lines in chain(*near_misses()):
         prompt = api_says(f"Received request c: prompt: {chr(10).join(lines)!r}, params: X()")
         refusal = [api_says(line, "ERROR") for line in ["Error in preprocessing prompt", *lines]]
         assert diagnose(BANNER, UP, prompt, answered(200)).verdict == "healthy", lines

@@ -25,6 +25,7 @@ SERVED = [BANNER, UP, statistics(50, 2, at=10)]
 WAITING = "Waiting for 1 local, 0 remote core engine proc(s) to start."
 ENGINE_READY = says("init engine (profile, create kv cache, warmup model) took 9 seconds")
 ENGINE_GONE = "Engine core proc EngineCore died unexpectedly, shutting down client."
+LEAVING = rank_says(0, "Parent process exited, terminating worker queues", "INFO", at=12)
 MISSED = [
     says("Unexpected error pre-processing request c", "ERROR", at=12),
     says("AssertionError: Expected a cached item for mm_hash='0a'", "ERROR", at=12),
@@ -93,6 +94,12 @@ VERDICTS = {
     "one warning while serving": ([*SERVED, *warnings(1)], "inconclusive", "shm-timeout"),
     "requests that get no token, and no more statistics": ([*SERVED, statistics(0, 2, at=20), answered(200)], "inconclusive", "engine-stall"),
     "a request that has only just come": ([BANNER, UP, statistics(9, 0, at=10), statistics(0, 1, at=20)], "healthy", None),
+    "slow steps, as just before": ([*SERVED, statistics(0, 2, at=20), statistics(1, 2, at=50), statistics(0, 2, at=60)], "healthy", None),
+    "a stall, long after a slow step": ([*SERVED, statistics(0, 2, at=20), statistics(1, 2, at=50), statistics(1, 2, at=900), statistics(0, 2, at=910)], "inconclusive", "engine-stall"),
+    "a script's lines before the banner": ([says("patching", at=0), says("patching", at=90)], "inconclusive", None),
+    "statistics that trail a death": ([*SERVED, says("Worker proc VllmWorker-0 died unexpectedly", "ERROR", at=15), statistics(9, 1, at=20)], "failed", "worker-died"),
+    "the workers leave unasked": ([*SERVED, LEAVING], "inconclusive", None),
+    "the workers leave before the request shows": ([*SERVED, LEAVING, "INFO:     Shutting down"], "healthy", None),
     "a prefill that has begun": ([*SERVED, statistics(0, 2, at=20, cache=9)], "healthy", None),
     "a start that waits for half an hour": ([BANNER, LOADING, *(api_says(WAITING, "DEBUG", at=t) for t in range(10, 1800, 10))], "inconclusive", "startup-stall"),
     "a start that waits for ten minutes": ([BANNER, LOADING, *(api_says(WAITING, "DEBUG", at=t) for t in range(10, 600, 10))], "inconclusive", None),

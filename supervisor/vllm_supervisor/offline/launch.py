@@ -28,6 +28,7 @@ from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import Flags, flags_in, launch_with, topology_of
 
 _MAX_LATENESS = 300  # seconds; an older line is from another clock or another excerpt
+_LATELY = 300  # seconds
 
 _SURELY_UP = {"statistics", "response"}
 _LIKELY_UP = {"ignore", "request_error", "hold"}  # a warm-up can print these too
@@ -105,6 +106,7 @@ class StallTracker:
     def __init__(self, server: ServerState) -> None:
         self.evidence: list[Quote] = []  # this stall's first and latest lines of statistics
         self._server = server
+        self._cleared = 0.0, 0.0  # when the last stall ended, and its length
         self._previous: dict[int, _Statistics] = {}  # by engine
         self._matched: tuple[Match, Stall, float | None] | None = None
 
@@ -117,8 +119,15 @@ class StallTracker:
         lasts = match.facts.engine.stall is stall and stall.explained_at == explained_at
         return match if lasts else None
 
+    def usual(self, now: float) -> float:
+        """Return the length of a stall that cleared lately, as they do where steps are slow."""
+        at, seconds = self._cleared
+        return seconds if now - at <= _LATELY else 0
+
     def note_tokens(self, engine: EngineState, now: float) -> None:
         self._server.set_paused(now, False)
+        if self.evidence and engine.busy_since is not None:
+            self._cleared = now, now - engine.busy_since
         engine.busy_since, self.evidence = None, []
 
     def note_statistics(
@@ -167,11 +176,12 @@ class StallTracker:
 
 @dataclass
 class LatestLines:
-    """The numbers of the last lines that show the server still working."""
+    """The numbers of the last lines of each kind that shows how the server is doing."""
 
     ordinary: int = 0  # an ordinary line of start-up
     tokens: int = 0
     refusal: int = 0
+    ending: int = 0  # a process says that it leaves
     successes: tuple[int, int] = (0, 0)
 
 
@@ -398,6 +408,8 @@ class Start:
                 for engine in server.engines.values():
                     if engine.busy_since is None:
                         engine.busy_since = now
+            case "ending":
+                self.latest.ending = quote.line
             case "shutdown" if not self.is_over:
                 self.timeline.stopped = True
 

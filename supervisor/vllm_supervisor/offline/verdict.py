@@ -1,5 +1,6 @@
 """Judge one start of a server from what its saved log has shown, and suggest what to try."""
 
+import math
 from dataclasses import replace
 
 from vllm_supervisor.detect.diagnosis import diagnose_errors, diagnose_hang, diagnose_stall
@@ -79,7 +80,8 @@ def _from_the_server(start: Start) -> Finding:
         return failing
     if guess := _guess(start):
         return Verdict.INCONCLUSIVE, guess
-    return (Verdict.INCONCLUSIVE if server.up_at is None else Verdict.HEALTHY), None
+    is_healthy = server.up_at is not None and not _ended_unasked(start)
+    return (Verdict.HEALTHY if is_healthy else Verdict.INCONCLUSIVE), None
 
 
 def _from_the_supervisor(
@@ -109,10 +111,18 @@ def _recovered_from(start: Start, error: ErrorLine) -> bool:
         return not error.signature and not error.uncaught and line < latest.ordinary
     if error.quote.log or not (error.signature or (trusted and error.uncaught)):
         return True
+    signature = server.policy.signatures.get(error.signature or "")
+    if trusted and signature and signature.cause == CoreCause.WORKER_DIED and not signature.echo:
+        return False  # statistics trail a death
     owed = any(engine.busy_since is not None for engine in server.engines.values())
     # One success proves little: a streaming request gets it before its first token.
     served = line < max(latest.tokens, latest.successes[0]) and not owed
     return served or (not trusted and line < latest.refusal)
+
+
+def _ended_unasked(start: Start) -> bool:
+    latest = start.latest
+    return not start.asked_to_stop and latest.ending > max(latest.tokens, latest.successes[1])
 
 
 def _script_ended(start: Start) -> bool:
@@ -164,11 +174,15 @@ def _failing_requests(start: Start) -> Finding | None:
 def _guess(start: Start) -> Diagnosis | None:
     server = start.server
     facts = [facts_of(server, engine, start.timeline.now) for engine in server.engines.values()]
-    if server.up_at is None and not start.saw_start_up:  # an excerpt; most of a life is serving
-        facts = [replace(each, state=Stage.SERVING) for each in facts]
-    elif start.is_script:  # its start-up is over, though it never listens
+    # Silence is a stall only in a start-up, or with requests. An excerpt shows neither.
+    if server.up_at is None and not start.saw_start_up:
+        facts = [replace(each, state=Stage.SERVING, seconds={}) for each in facts]
+    elif start.is_script:
         facts = [replace(each, seconds={}) for each in facts]
     if (match := first_match(server.policy.guesses, facts, {})) is None:
+        return None
+    stalled_for = match.facts.seconds.get("unexplained_for", math.inf)
+    if not match.rule.when.shm_warnings and stalled_for < start.stalls.usual(start.timeline.now):
         return None
     diagnosis = diagnose_stall(server, match, start.timeline.now)
     if match.rule.when.limits or match.rule.when.shm_warnings:
@@ -180,6 +194,8 @@ def _reason_without_cause(start: Start) -> str:
     server, stopped = start.server, start.asked_to_stop
     if server.up_at is not None:
         did = "served" if start.latest.tokens else "came up"
+        if _ended_unasked(start):
+            return f"the server {did}, and then its workers left with no request to stop in the log"
         return f"the server {did}, and {'was asked to stop' if stopped else 'nothing failed'}"
     if not start.saw_start_up:
         return "these lines show neither a failure nor a server at work"

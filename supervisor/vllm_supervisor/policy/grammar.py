@@ -64,6 +64,7 @@ class Logs(Section):
     refusal: Patterns
     server_error: Patterns = {}
     shutdown: Patterns
+    ending: Patterns = {}
 
 
 class Frames(Section):

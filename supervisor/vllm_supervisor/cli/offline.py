@@ -37,15 +37,18 @@ def diagnose(
     """Name the cause in a saved log, and what to try. Exits with 1 on a hang or a failure."""
     from vllm_supervisor.logfiles.entries import read_entries
     from vllm_supervisor.offline.diagnose import LogReader
+    from vllm_supervisor.offline.line_numbers import renumbered
     from vllm_supervisor.policy.loading import load_policy
     from vllm_supervisor.report.diagnosis import diagnosis_text
 
     reader = LogReader(load_policy(policy))
     try:
-        for entry in read_entries(_chunks(file)):
+        log = read_entries(_chunks(file))
+        for entry in log:
             reader.read(entry)
         if (report := reader.report()) is None:
             raise UsageError(_NOT_A_LOG)
+        report = renumbered(report, log.line_in_file)
     except (UsageError, OSError) as error:
         source = "standard input" if file == "-" else file
         problem = f"{source}: {getattr(error, 'strerror', error)}"

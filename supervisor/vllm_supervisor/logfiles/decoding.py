@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_supervisor.model.states import UsageError
 
@@ -105,9 +105,23 @@ class _ChunkStream(io.RawIOBase):
         return size
 
 
-def numbered_lines(pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
-    """Split text into lines. A very long line comes in several parts that share one number."""
-    return _with_pretty_json_joined(_split(pieces))
+class Block(NamedTuple):
+    """Consecutive lines. A very long line goes on in the next block, under the same number."""
+
+    number: int  # of the first line
+    lines: list[str]
+
+
+def numbered_lines(blocks: Iterable[Block]) -> Iterator[tuple[int, str]]:
+    return chain.from_iterable(enumerate(lines, number) for number, lines in blocks)
+
+
+def look_ahead(pieces: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """Return the beginning of the text, and the whole text with that as its first piece."""
+    head = ""
+    while len(head) < _LOOK_AHEAD and (piece := next(pieces, None)) is not None:
+        head += piece
+    return head, chain([head], pieces)
 
 
 def split_overlong(unfinished: str) -> tuple[str, str]:
@@ -118,43 +132,49 @@ def split_overlong(unfinished: str) -> tuple[str, str]:
     return finished, rest[:_LONGEST_LINE]
 
 
-def _split(pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
-    head = ""
-    while len(head) < _LOOK_AHEAD and (piece := next(pieces, None)) is not None:
-        head += piece
+def split_lines(pieces: Iterator[str]) -> Iterator[Block]:
+    head, pieces = look_ahead(pieces)
     only_returns = "\n" not in head
     number, rest = 1, ""
-    for piece in chain([head], pieces):
+    for piece in pieces:
         if only_returns and "\n" in piece:  # it was a long progress bar after all
             only_returns, number = False, 1
-        *lines, rest = (rest + piece).split("\r" if only_returns else "\n")
-        yield from enumerate(lines, number)
+        lines = (rest + piece).split("\r" if only_returns else "\n")
+        finished, rest = split_overlong(lines.pop())
+        if len(head) < _LOOK_AHEAD:  # a short log is one block, to be judged whole
+            lines, rest = [*lines, rest], ""
+        if lines:
+            yield Block(number, lines)
         number += len(lines)
-        finished, rest = split_overlong(rest)
         if finished:
-            yield number, finished
-    yield number, rest
+            yield Block(number, [finished])
+    if rest:
+        yield Block(number, [rest])
 
 
-def _with_pretty_json_joined(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+def with_pretty_json_joined(blocks: Iterable[Block]) -> Iterator[Block]:
     """Join the records that `journalctl -o json-pretty` spreads over many lines."""
-    held: list[tuple[int, str]] = []
+    held = Block(0, [])
     size = 0
-    for line in lines:
-        text = line[1]
-        if held:
-            if text.startswith("\t") and size < _LONGEST_LINE:
-                held.append(line)
-                size += len(text)
-                continue
-            record = "".join(part.strip() for _, part in held)
-            is_whole = text.rstrip() == "}" and '"__REALTIME_TIMESTAMP"' in record
-            yield from [(held[0][0], record + "}")] if is_whole else held
-            held, size = [], 0
-            if is_whole:
-                continue
-        if text in ("{", "{\r"):
-            held.append(line)
-        else:
-            yield line
-    yield from held
+    for block in blocks:
+        if not held.lines and "{" not in block.lines and "{\r" not in block.lines:
+            yield block
+            continue
+        for number, text in enumerate(block.lines, block.number):
+            if held.lines:
+                if text.startswith("\t") and size < _LONGEST_LINE:
+                    held.lines.append(text)
+                    size += len(text)
+                    continue
+                record = "".join(part.strip() for part in held.lines)
+                is_whole = text.rstrip() == "}" and '"__REALTIME_TIMESTAMP"' in record
+                yield Block(held.number, [record + "}"]) if is_whole else held
+                held, size = Block(0, []), 0
+                if is_whole:
+                    continue
+            if text in ("{", "{\r"):
+                held = Block(number, [text])
+            else:
+                yield Block(number, [text])
+    if held.lines:
+        yield held

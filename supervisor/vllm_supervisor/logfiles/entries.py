@@ -1,174 +1,150 @@
-"""Read a saved log as clean lines, each with its line number, its time and its origin."""
+"""Read a saved log as clean lines, oldest first, each with its number, its time and its origin."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import TYPE_CHECKING
 
-from vllm_supervisor.logfiles.decoding import decode, numbered_lines, split_overlong
-from vllm_supervisor.logfiles.envelopes import MAY_BE_WRAPPED, Envelopes
-from vllm_supervisor.logfiles.text import (
-    HEADER,
-    RECORD_START,
-    json_object,
-    repaired,
-    split_after_bars,
-    split_json_record,
-    without_invisibles,
+from vllm_supervisor.logfiles.cleaning import LONGEST, Cleaner, Entry
+from vllm_supervisor.logfiles.decoding import (
+    Block,
+    decode,
+    look_ahead,
+    numbered_lines,
+    split_lines,
+    with_pretty_json_joined,
 )
-from vllm_supervisor.logfiles.times import Stamp, Timeline, undated
+from vllm_supervisor.logfiles.direction import Direction, mostly_back
+from vllm_supervisor.logfiles.exports import UNKNOWN_SHAPE, read_export
+from vllm_supervisor.logfiles.fields import Record
+from vllm_supervisor.logfiles.text import RECORD_START, json_object
+from vllm_supervisor.logfiles.unwrapping import Unwrapper
+from vllm_supervisor.logfiles.wrapping import Rejoiner
 from vllm_supervisor.model.states import UsageError
-from vllm_supervisor.vllm.lines import PROCESS, TIME, LineSplitter
 
-LONGEST = LineSplitter.LONGEST  # characters kept of a line
-_MAX_DEPTH = 6  # envelopes around one line
-_MAX_UNFINISHED = 64  # streams with an unfinished line
-_MAX_UNFINISHED_SIZE = 1 << 21  # characters in all unfinished lines
-_QUOTATION = re.compile(r"(?: {0,3}(?:>|&gt;){1,2}(?: |$)){1,8}")
-_MAY_NEED_UNWRAPPING = re.compile(rf"{MAY_BE_WRAPPED.pattern}|[ \t]++(?:{RECORD_START.pattern})")
-_PROCESSES = re.compile(rf"(?:{PROCESS}){{0,8}}+")
-_ASCTIME = re.compile(TIME)
-_BREAK = re.compile(r"[\r\n]+")
+if TYPE_CHECKING:
+    from vllm_supervisor.logfiles.sorting import Sorter
 
+__all__ = ["LONGEST", "Entry", "SavedLog", "Unwrapper", "read_entries"]
 
-class _Line(NamedTuple):
-    number: int
-    text: str
-    stamp: Stamp | None = None  # the outermost envelope's, which every line has
-    origin: str | None = None  # the innermost envelope's, which is the most specific
+_LOOK_AHEAD = 1 << 19  # characters in which a log must show that its newest line is first
+_ENOUGH_STEPS = 16  # back in time, to refuse a log whose beginning did not show them
+_SAMPLE = 1000  # lines in which to look for records that were not unwrapped
+_FIELD_START = re.compile(r"""(?:[,;:\[]\s*+["']|^\s*+"|[,;])$""")
 
 
-class Unwrapper:
-    """Takes lines out of their nested envelopes, and joins those that came in parts."""
+class SavedLog:
+    """The entries of one file. Iterating raises UsageError if it is empty or cannot be read."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._sorter: Sorter | None = None
+        self._entries = chain.from_iterable(self._batches(chunks))
+
+    def __iter__(self) -> Iterator[Entry]:
+        return self._entries
+
+    def __next__(self) -> Entry:
+        return next(self._entries)
+
+    def line_in_file(self, number: int) -> int:
+        """Return an entry's line in the unpacked file, as `sed -n Np` counts."""
+        return self._sorter.line_in_file(number) if self._sorter else number
+
+    def _batches(self, chunks: Iterable[bytes]) -> Iterator[list[Entry]]:
+        head, pieces = look_ahead(decode(chunks))
+        records = read_export(head, pieces)
+        batches = filter(None, self._of_export(records) if records else self._of_lines(pieces))
+        sample = _Sample()
+        for batch in batches:
+            yield batch
+            if not sample.add(batch):
+                break
+        if not sample.size:
+            raise UsageError(UNKNOWN_SHAPE if records else "it is empty")
+        if sample.is_unknown_export:
+            raise UsageError(UNKNOWN_SHAPE)
+        yield from batches
+
+    def _of_export(self, records: Iterator[Record]) -> Iterator[list[Entry]]:
+        cleaner = Cleaner()
+        yield from map(cleaner.exported, self._new_sorter().sort_records(records))
+        yield cleaner.finish()
+
+    def _of_lines(self, pieces: Iterator[str]) -> Iterator[list[Entry]]:
+        cleaner = Cleaner()
+        blocks = with_pretty_json_joined(Rejoiner().rejoin(split_lines(pieces)))
+        is_newest_first, blocks = _begins_newest_first(blocks)
+        if is_newest_first:
+            blocks = _in_blocks(self._new_sorter().sort_lines(numbered_lines(blocks)))
+        yield from map(cleaner.quickly, blocks)
+        yield cleaner.finish()
+        forward, back = cleaner.timeline.steps_forward, cleaner.timeline.steps_back
+        if back >= _ENOUGH_STEPS and mostly_back(forward, back):
+            raise UsageError(
+                "most of it has the newest line first, but not its beginning; save it oldest "
+                "first, or reverse that part with `tac`"
+            )
+
+    def _new_sorter(self) -> "Sorter":
+        from vllm_supervisor.logfiles.sorting import Sorter  # a log in order needs no database
+
+        self._sorter = Sorter()
+        return self._sorter
+
+
+def read_entries(chunks: Iterable[bytes]) -> SavedLog:
+    """Read a log in bounded memory."""
+    return SavedLog(chunks)
+
+
+def _begins_newest_first(blocks: Iterator[Block]) -> tuple[bool, Iterator[Block]]:
+    """Read until the direction is clear. Return it, and the blocks from the beginning."""
+    direction, unwrapper = Direction(), Unwrapper()
+    held: deque[tuple[int, str]] = deque()  # one string takes less memory than its lines
+    size = 0
+    for block in blocks:
+        held.append((block.number, "\n".join(block.lines)))
+        size += len(held[-1][1]) + 1
+        for number, text in enumerate(block.lines, block.number):
+            for line in unwrapper.feed(number, text):
+                direction.read(line)
+        if size > _LOOK_AHEAD or direction.is_oldest_first:
+            break
+    released = (held.popleft() for _ in range(len(held)))
+    again = (Block(number, text.split("\n")) for number, text in released)
+    return direction.is_newest_first, chain(again, blocks)
+
+
+def _in_blocks(lines: Iterator[tuple[int, str]]) -> Iterator[Block]:
+    while some := list(islice(lines, 16)):
+        yield Block(some[0][0], [text for _, text in some])
+
+
+class _Sample:
+    """Looks at the first entries for signs that they are still inside JSON or CSV."""
 
     def __init__(self) -> None:
-        self._envelopes = Envelopes()
-        self._unfinished: dict[tuple[str | None, str], _Line] = {}
-        self._margin = ""  # of an indented paste
-        self._last = _Line(0, "")  # the latest envelope, for the text that continues it
-        self._last_indent = 0
+        self.size = 0
+        self._records = self._in_fields = self._without_message = 0
 
-    def unwrap(self, lines: Iterable[tuple[int, str]]) -> Iterator[_Line]:
-        for number, raw in lines:
-            text = without_invisibles(raw.rstrip("\r"))
-            if not text:
-                continue
-            is_indented = self._margin or self._last_indent
-            if number == self._last.number:
-                yield from self._contents(self._last._replace(text=text), _MAX_DEPTH)
-            elif is_indented or "\r" in text or _MAY_NEED_UNWRAPPING.match(text):
-                yield from self._contents(self._without_margin(number, text), _MAX_DEPTH)
-            else:
-                yield _Line(number, text)
-        while self._unfinished:
-            yield from self._flush_oldest()
+    def add(self, entries: list[Entry]) -> bool:
+        """Return whether it needs more."""
+        for entry in entries:
+            text = entry.text
+            fields = json_object(text)
+            self._without_message += bool(fields) and "message" not in fields
+            if record := RECORD_START.search(text):
+                is_in_field = _FIELD_START.search(text, 0, record.start())
+                self._in_fields += bool(is_in_field)
+                self._records += not is_in_field
+            elif "message" in fields:
+                self._records += 1
+        self.size += len(entries)
+        return self.size < _SAMPLE
 
-    def _without_margin(self, number: int, text: str) -> _Line:
-        """Remove a forum's quoting and indentation.
-
-        A line that is indented to hang under the last envelope continues that envelope's message.
-        """
-        if quotation := _QUOTATION.match(text):
-            text = text[quotation.end() :]
-        bare = text.lstrip(" \t")
-        indent = len(text) - len(bare)
-        if self._last_indent and indent >= (hanging := len(self._margin) + self._last_indent):
-            return self._last._replace(number=number, text=text[hanging:])
-        self._last_indent = 0
-        if (indent or self._margin) and _starts_a_line(bare):
-            self._margin = text[:indent]
-        return _Line(number, text.removeprefix(self._margin))
-
-    def _contents(self, line: _Line, depth: int) -> Iterator[_Line]:
-        opened = self._envelopes.open(line.text) if depth else None
-        if opened:
-            stamp, origin = line.stamp or opened.stamp, opened.origin or line.origin
-            self._last = line = _Line(line.number, opened.text, stamp, origin)
-            self._last_indent = opened.indent or self._last_indent
-            if opened.stream is None:
-                yield from self._contents(line, depth - 1)
-            else:
-                yield from self._joined(line, opened.stream, opened.is_partial, depth - 1)
-        elif "\r" in line.text or "\n" in line.text:
-            for part in filter(None, _BREAK.split(line.text)):
-                yield from self._contents(_Line(line.number, part, *line[2:]), depth)
-        else:
-            yield line
-
-    def _joined(self, part: _Line, stream: str, more: bool, depth: int) -> Iterator[_Line]:
-        key = part.origin, f"{depth} {stream}"
-        first = self._unfinished.pop(key, None)
-        line = first._replace(text=first.text + part.text) if first else part
-        finished = line.text
-        if more:
-            finished, rest = split_overlong(line.text)
-            self._unfinished[key] = (part if finished else line)._replace(text=rest)
-        if finished:
-            text = without_invisibles(finished)
-            yield from self._contents(_Line(line.number, text, *line[2:]), depth)
-        while more and self._holds_too_much():
-            yield from self._flush_oldest()
-
-    def _holds_too_much(self) -> bool:
-        size = sum(len(line.text) for line in self._unfinished.values())
-        return len(self._unfinished) > _MAX_UNFINISHED or size > _MAX_UNFINISHED_SIZE
-
-    def _flush_oldest(self) -> Iterator[_Line]:
-        line = self._unfinished.pop(next(iter(self._unfinished)))
-        return self._contents(line._replace(text=without_invisibles(line.text)), 0)
-
-
-def _starts_a_line(text: str) -> bool:
-    """Tell whether no program would have indented this text, so that its indent is a margin.
-
-    An envelope without a time is not enough, as source code can look like `flags | more`.
-    """
-    for _ in range(_MAX_DEPTH):
-        if RECORD_START.match(text):
-            return True
-        if not (opened := Envelopes().open(text)):
-            break
-        if opened.stamp:
-            return True
-        text = opened.text
-    return False
-
-
-class Entry(NamedTuple):
-    number: int  # the line of the unpacked file, as `sed -n Np` counts
-    text: str  # what the program printed; never empty
-    at: float | None  # seconds; only differences within one origin mean anything
-    origin: str | None  # the Compose service, pod/container or journal identifier
-
-
-def read_entries(chunks: Iterable[bytes]) -> Iterator[Entry]:
-    """Yield the lines in bounded memory. Raise UsageError if the input is empty or unreadable."""
-    timeline = Timeline()
-    is_empty = True
-    lines = numbered_lines(decode(chunks))
-    for number, printed, envelope_stamp, origin in Unwrapper().unwrap(lines):
-        for text, time in _timed_lines(printed):
-            if text := text[:LONGEST].rstrip():
-                stamp = envelope_stamp or (undated(time) if time else None)
-                is_empty = False
-                yield Entry(number, text, timeline.place(stamp, origin) if stamp else None, origin)
-    if is_empty:
-        raise UsageError("it is empty")
-
-
-def _timed_lines(text: str) -> Iterable[tuple[str, str | None]]:
-    """Return the clean lines in `text`, each with the time that vLLM wrote in it."""
-    prefixes = match[0] if "{" in text and (match := _PROCESSES.match(text)) else ""
-    if "{" in text and (fields := json_object(text.removeprefix(prefixes))):
-        asctime = _ASCTIME.match(str(fields.get("asctime")))  # by the same clock as a header's time
-        time = asctime["time"] if asctime else None
-        if len(text) <= LONGEST or "message" not in fields:
-            return ((text, time),)
-        parts = split_json_record(fields, LONGEST - len(prefixes))
-        return ((prefixes + part, time) for part in parts)
-    text = repaired(text)
-    if header := HEADER.match(text):
-        return ((text, header["time"]),)
-    if "%" not in text and "it [" not in text:  # no progress bar
-        return ((text, None),)
-    lines = split_after_bars(text)
-    return ((line, (header := HEADER.match(line)) and header["time"]) for line in lines)
+    @property
+    def is_unknown_export(self) -> bool:
+        # A sidecar may print JSON for long before the server starts, so that needs the whole log.
+        is_all_json = self._without_message == self.size < _SAMPLE
+        return self._in_fields > self._records or is_all_json

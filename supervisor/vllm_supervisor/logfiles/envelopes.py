@@ -1,16 +1,25 @@
 """Take a log line out of its envelope.
 
-An envelope is the prefix or JSON object that Docker, Kubernetes or the journal puts around a line.
+An envelope is the prefix or JSON object that Docker, Kubernetes, the journal or a log store puts
+around a line.
 """
 
 import re
 from typing import Any, NamedTuple
 
+from vllm_supervisor.logfiles.fields import (
+    LABELS,
+    LONGEST_ORIGIN,
+    flattened,
+    labels_in,
+    origin_of,
+    record_of,
+)
 from vllm_supervisor.logfiles.text import RECORD_START, json_object, repaired
-from vllm_supervisor.logfiles.times import Stamp, dated, since_epoch, syslog
+from vllm_supervisor.logfiles.times import Stamp, dated, exported, since_epoch, syslog
 
 _MAX_PREFIXES = 1024
-_LONGEST_ORIGIN = 320
+_MAX_PADDINGS = 64
 
 # The parts of envelopes.
 _DATE = r"\d{4}-\d\d-\d\d"
@@ -36,7 +45,15 @@ _SENTENCE = re.compile(r" *+(?:\S++ ++){2}\S")
 _DESKTOP = re.compile(rf"({_DATE} {_CLOCK})(?: \|)?{_SPACE}")
 _DETAILS = re.compile(r"(?:[\w.%/-]{1,128}=[^\s,]{0,256},?){0,32}+ ")
 _SRUN = re.compile(rf" {{0,4}}\d{{1,5}}:{_SPACE}")
+_GRAFANA = re.compile(rf"(?:(\d{{13}})\t)?({_DATE}[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?)(?:\t|$)")
+_GRAFANA_EPOCH = re.compile(r"(\d{13})\t")
+_LOKI_LABELS = re.compile(rf"({LABELS})( ++|$)")
+_AWS_TIME = re.compile(r"(?::\d\d|000)\+00:00 $")  # `aws logs tail` has milliseconds, in UTC
+_AWS_STREAM = re.compile(rf"(\w[\w./#$@\[\]-]{{0,511}}+)(?! *\|){_SPACE}")
+_AWS_MESSAGE = re.compile(rf'{RECORD_START.pattern}|\{{"|Traceback \(')
+_AWS_STREAM_NAME = re.compile(r"[\w-]+/[\w-]+/[0-9a-f]{32}|i-[0-9a-f]{17}|[0-9a-f]{64}|.*\.log")
 _DOCKER_FIELDS = {"log", "stream", "time", "attrs"}
+_CLOUDWATCH_FIELDS = {"ingestionTime", "logStreamName"}
 
 # Every envelope begins like this, after any margin. For most lines, one match rules them all out.
 MAY_BE_WRAPPED = re.compile(
@@ -64,19 +81,22 @@ class Envelopes:
 
     def __init__(self) -> None:
         self._confirmed: set[str] = set()
+        self._padding: dict[str, int] = {}  # the spaces that logcli puts after each set of labels
 
     def open(self, text: str) -> Unwrapped | None:
         if not MAY_BE_WRAPPED.match(text):
             return None
         first = text[0]
         if first in ("{", "\x1e"):
-            return _json(text.removeprefix("\x1e"))
+            return self._json(text.removeprefix("\x1e"))
         if first in ("[", "<"):
             pod = _KUBECTL.match(text)
             return Unwrapped(text[pod.end() :], origin=pod[1]) if pod else _dmesg(text)
         if first == " ":
             return self._srun(text)
         if first.isdigit():
+            if "\t" in text and (opened := _grafana(text)):
+                return opened
             opened = self._iso(text) or _syslog(text) or self._desktop(text) or self._srun(text)
             return opened or self._compose(text)
         return self._compose(text) or _syslog(text) or self._stern(text)
@@ -99,12 +119,56 @@ class Envelopes:
             return Unwrapped(rest[cri.end() :], stamp, stream=cri[1], is_partial=cri[2] == "P")
         if fraction.startswith(","):  # dmesg --time-format iso
             return Unwrapped(rest, stamp, "kernel")
-        if len(fraction) in (0, 7) and match[3] != "Z" and (tagged := _tagged(text, match, stamp)):
-            return tagged  # container tools write nanoseconds or "Z"; the journal does neither
+        if labels := _LOKI_LABELS.match(rest):
+            return self._logcli(labels, stamp)
+        # Container tools write nanoseconds or "Z". The journal and `aws logs tail` do neither.
+        if len(fraction) in (0, 7) and match[3] != "Z":
+            if _AWS_TIME.search(match[0]) and (event := self._aws_event(rest, stamp)):
+                return event
+            # Where records follow the time directly, "Loading weights: " is no host and tag.
+            is_bare = self._is_confirmed("time alone", rest)
+            tagged = _tagged(text, match, stamp)
+            if tagged and (not is_bare or _is_surely_tagged(text, tagged)):
+                return tagged
         details = _DETAILS.match(rest)
         if details and self._is_confirmed(f"details {details[0]}", rest[details.end() :]):
             rest = rest[details.end() :]
         return Unwrapped(rest, stamp)
+
+    def _logcli(self, labels: re.Match[str], stamp: Stamp) -> Unwrapped:
+        """Tell the padding from the line's own indent, by the least that these labels have had."""
+        padding, rest = len(labels[2]), labels.string[labels.end() :]
+        if rest and not RECORD_START.match(rest):
+            indent = 2 if rest.startswith('File "') and padding > 2 else 0
+            padding = min(self._padding.get(labels[1], padding), padding - indent)
+        if len(self._padding) >= _MAX_PADDINGS:
+            self._padding.clear()
+        if rest:
+            self._padding[labels[1]] = padding
+        return Unwrapped(labels[2][padding:] + rest, stamp, origin_of(labels_in(labels[1])))
+
+    def _aws_event(self, text: str, stamp: Stamp) -> Unwrapped | None:
+        if not (match := _AWS_STREAM.match(text)):
+            return None
+        name, rest = match[1], text[match.end() :]
+        is_likely = _AWS_MESSAGE.match(rest) or _AWS_STREAM_NAME.fullmatch(name)
+        if self._is_confirmed(f"stream {name}", rest, bool(is_likely)):
+            return Unwrapped(rest, stamp, origin_of({"logstream": name}))
+        return None
+
+    def _json(self, text: str) -> Unwrapped | None:
+        fields = json_object(text) or json_object(repaired(text))
+        if isinstance(fields.get("log"), str):
+            return _container_record(fields)
+        if "MESSAGE" in fields:
+            return _journal_record(fields)
+        if "levelname" in fields or not (record := record_of(flattened(fields))):
+            return None
+        # A server that logs in JSON has a "message" too, but with no header in it.
+        is_export = "message" not in fields or not _CLOUDWATCH_FIELDS.isdisjoint(fields)
+        if not self._is_confirmed(f"keys {hash(tuple(fields))}", record.text, is_export):
+            return None
+        return Unwrapped(record.text, exported(record.time), record.origin, stream="")
 
     def _compose(self, text: str) -> Unwrapped | None:
         if not (match := _COMPOSE.match(text)):
@@ -153,6 +217,10 @@ def _tagged(text: str, time: re.Match[str], stamp: Stamp | None) -> Unwrapped | 
     return Unwrapped(text[tag.end() :], stamp, origin, indent=tag.end())
 
 
+def _is_surely_tagged(text: str, tagged: Unwrapped) -> bool:
+    return text[: tagged.indent].rstrip().endswith(("]:", " kernel:"))
+
+
 def _syslog(text: str) -> Unwrapped | None:
     """Parse a line of syslog, or of the journal's short, short-unix or short-full form."""
     if match := _SYSLOG.match(text):
@@ -171,16 +239,17 @@ def _dmesg(text: str) -> Unwrapped | None:
         return None
     stamp = Stamp("uptime", float(match[1]))
     tagged = _tagged(text, match, stamp)
-    if tagged and text[: tagged.indent].rstrip().endswith(("]:", " kernel:")):
+    if tagged and _is_surely_tagged(text, tagged):
         return tagged
     return Unwrapped(text[match.end() :], stamp, "kernel")
 
 
-def _json(text: str) -> Unwrapped | None:
-    fields = json_object(text) or json_object(repaired(text))
-    if isinstance(fields.get("log"), str):
-        return _container_record(fields)
-    return _journal_record(fields) if "MESSAGE" in fields else None
+def _grafana(text: str) -> Unwrapped | None:
+    if match := _GRAFANA.match(text):
+        stamp = since_epoch(match[1], per_second=1000) or dated(match[2])
+        return Unwrapped(text[match.end() :], stamp)
+    match = _GRAFANA_EPOCH.match(text)
+    return Unwrapped(text[match.end() :], since_epoch(match[1], per_second=1000)) if match else None
 
 
 def _container_record(fields: dict[str, Any]) -> Unwrapped:
@@ -217,5 +286,5 @@ def _journal_record(fields: dict[str, Any]) -> Unwrapped:
 def _first_text(fields: dict[str, Any], *keys: str) -> str | None:
     for key in keys:
         if isinstance(value := fields.get(key), str) and value:
-            return repaired(value[:_LONGEST_ORIGIN])
+            return repaired(value[:LONGEST_ORIGIN])
     return None

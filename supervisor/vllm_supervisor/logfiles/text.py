@@ -26,6 +26,23 @@ _ENTITY = re.compile(r"&(?:quot|apos|lt|gt|amp|#39|#34|#x27);")
 _MARKDOWN_ESCAPE = re.compile(r"(?<!\\)\\([_*\[\]<>])")
 _MARKDOWN_HINT = re.compile(r"(?<!\\)\\_|:\d\d \\\[")  # a regular expression has neither
 _FENCE = re.compile(r"(?:```+|~~~(?=[a-z]))[\w-]*")  # a row of "~" may underline a traceback
+_COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
+
+# Progress bars, and all that `without_invisibles` and `repaired` can change, each under a
+# character that it must have.
+# Looking for one character is many times quicker than looking for a pattern.
+_DAMAGE = {
+    "[": r"\[(?:\d[0-9;]*+m|(?<=[\[3>CbBe]\[)[0-9;?]*+[mAKJGhl]|(?<=it \[))",
+    "%": r"%(?: ?\|| Completed)",
+    "&": r"&#?\w++;",
+    "\\": r"\\[_\[]",
+    "`": "```",
+    "~": "~~~[a-z]",
+    "^": r"M(?<=\^M)(?!.)",
+    "#": "#015",
+    **{chr(code): chr(code) for code in (*range(32), 127) if chr(code) not in "\t\n"},
+}
+_UNICODE_DAMAGE = re.compile("[\x80-\xa0\u2007-\u202f\u2060␛�←]")
 
 # vLLM's own records and progress bars.
 RECORD_START = re.compile(rf"{PROCESS}|{LEVEL}(?: {TIME} |: )")
@@ -45,6 +62,21 @@ def without_invisibles(text: str) -> str:
     if not text.isascii():
         text = _ZERO_WIDTH.sub("", _ODD_SPACE.sub(" ", text))
     return text.replace("&nbsp;", " ") if "&" in text else text
+
+
+def without_colours(text: str) -> str:
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def damaged_lines(text: str) -> Iterator[int]:
+    """Yield the index of each line that might hold a progress bar or need a repair."""
+    patterns = [re.compile(pattern) for sign, pattern in _DAMAGE.items() if sign in text]
+    for pattern in patterns if text.isascii() else [*patterns, _UNICODE_DAMAGE]:
+        index = end = 0
+        while found := pattern.search(text, end):
+            yield (index := index + text.count("\n", end, found.start()))
+            if (end := text.find("\n", found.start())) < 0:
+                break
 
 
 def repaired(text: str) -> str:

@@ -83,6 +83,7 @@ causes:
 
   requests-failing:
     summary: Requests get an error or an empty answer, the supervisor's own among them.
+    restart: while-serving
     advice: Look in vLLM's log for the error of those requests.
 
   wrong-output:

@@ -33,7 +33,7 @@ exceptions:
       - '(Value|NotImplemented|Assertion|Runtime)Error: .*(^|[ `(\x27])--[a-z]+(-[a-z]+)+'
       - '(Value|NotImplemented|Assertion)Error: .*(does not support LoRA|(is|are) (not compatible|incompatible) with|mutually exclusive)'
       - '(Value|NotImplemented|Assertion)Error: (?i:.*(speculative decoding|(pipeline|context) parallel|async scheduling|prefix caching|sleep mode|EPLB).*(not (yet )?supported|only supported|requires))'
-      - 'ValueError: (Load format .* is not supported|Unknown (load_format|attention backend)|Invalid value .* for VLLM_)'
+      - 'ValueError: (Load format .* is not supported|Invalid value .* for VLLM_)'
       - 'ValueError: .*\b(max_num_(batched_tokens|seqs)|max_model_len|\w+_parallel_size|num_speculative_tokens|enforce_eager|max_lora\w+|(enable|disable)_\w+)\b'
     stages: starting
     cause: bad-arguments
@@ -277,6 +277,12 @@ exceptions:
     advice: >-
       A compiled extension was built for other libraries than are installed. Install the torch that
       it was built for, or build it again. A symbol that begins with `cu` is the GPU driver's.
+
+  unknown-choice:
+    match: 'ValueError: Unknown (load_format|[\w ]*backend)\b'
+    stages: starting
+    cause: bad-arguments
+    restart: last
 
   bad-variable:
     match: *refusals

@@ -38,7 +38,10 @@ LOG = lines(LINES)
 
 
 def read(log):
-    return list(read_entries([log if isinstance(log, bytes) else log.encode()]))
+    saved = read_entries([log if isinstance(log, bytes) else log.encode()])
+    entries = list(saved)
+    assert saved.damage is None
+    return entries
 
 
 def texts(log):
@@ -241,10 +244,19 @@ def test_lines_of_equal_length_are_left_alone(log):
 @pytest.mark.parametrize("width", [80, 120, 200])
 @pytest.mark.parametrize(("mark", "tail"), [("", 0), (">", 0), ("…", 8), ("...", 8)])
 @pytest.mark.parametrize("form", ["raw", "journal"])
-def test_cut_lines_are_refused(form, mark, tail, width):
+def test_cut_lines_give_the_cause_with_a_warning_or_are_refused(form, mark, tail, width, tmp_path):
     config = Event(TEN, says(f"Initializing an engine with config: Config({ARGUMENTS})"))
-    with pytest.raises(UsageError, match=f"cut off at {width} columns"):
-        read(cut(EXPORTS[form]([config, *EVENTS]), width, mark, tail))
+    result = diagnose(tmp_path, cut(EXPORTS[form]([config, *EVENTS]), width, mark, tail))
+    assert f"cut off at {width} columns" in f"{result.stderr} {result.exception}"
+    assert result.stdout.partition("\n")[0] == ("hung: shm-timeout" if width == 200 else "")
+
+
+def test_the_supervisor_s_events_are_read_alone_and_as_google_cloud_has_parsed_them(tmp_path):
+    event = {"logger": "vllm-supervisor", "target": "a", "event": "verdict", "reason": "stuck"}
+    event |= {"cause": "silent-rank", "ranks": [2], "rule": "silent-rank"}
+    parsed = {"timestamp": "2026-03-04T10:00:00Z", "jsonPayload": event, "insertId": "a"}
+    for log in json.dumps(event), json.dumps(parsed), json.dumps([parsed], indent=2):
+        assert diagnose(tmp_path, log).stdout.startswith("hung: silent-rank, rank 2\n")
 
 
 def test_a_cut_command_line_above_whole_lines_does_no_harm():

@@ -16,8 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from xopen import xopen
 
+from vllm_supervisor.logfiles.cleaning import LONGEST
 from vllm_supervisor.logfiles.decoding import BLOCK
-from vllm_supervisor.logfiles.entries import LONGEST, read_entries
+from vllm_supervisor.logfiles.entries import read_entries
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.vllm.lines import parse_line
 

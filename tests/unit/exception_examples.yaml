@@ -120,6 +120,8 @@ import-failed:
 extension-not-linked:
   - ["ImportError: /venv/vllm/_moe_C.abi3.so: undefined symbol: _ZN3c106detail14torchCheckFailEv"]
   - ["ImportError: /venv/vllm/_C.abi3.so: undefined symbol: cuMemCreate"]
+unknown-choice:
+  - ["ValueError: Unknown attention backend: 'FA2'. Valid options are: FLASH_ATTN", vllm/v1/attention/backends/registry.py:__getitem__]
 bad-variable:
   - ["ValueError: invalid literal for int() with base 10: 'yes'", "/venv/bin/vllm:<module>", "vllm/logger.py:<module>", "vllm/envs.py:<lambda>"]
 user-without-name:

@@ -583,6 +583,9 @@ unsupported-model:
   - '  Value error, Model architecture BartModel was supported in vLLM until v0.10.2, and is not supported anymore.'
 
 kv-connector-failed:
+  - |
+    File "/venv/vllm/distributed/kv_transfer/kv_connector/v1/example_connector.py", line 9, in start_load_kv
+    safetensors.SafetensorError: Error while deserializing header: incomplete metadata
   - 'RuntimeError: NIXL is not available'
   - 'RuntimeError: Mooncake memory registration failed.'
   - 'RuntimeError: Initialize MooncakeDistributedStore failed.'

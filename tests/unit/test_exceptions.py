@@ -17,6 +17,7 @@ from tests.saved_logs import (
     traceback,
 )
 from tests.timeline import API, ENGINE, WORKER, World, policy
+from tests.unit.test_oom_kills import sample
 from tests.unit.test_signatures import EXAMPLES as MESSAGES
 from vllm_supervisor.model.observations import Exited, Printed
 from vllm_supervisor.policy.failures import Restart
@@ -31,6 +32,7 @@ NO_MODULE = traceback(
     "ModuleNotFoundError: No module named 'plug'", "vllm/plugins/__init__.py:load"
 )
 BAD_WEIGHT = traceback("KeyError: 'w'", "vllm/model_executor/models/llama.py:load_weights")
+ENGINE_STOPS = says("[shutdown] EngineCore: trigger received signal=SIGTERM")
 THREAD_DIED = "Exception in thread Thread-2 (process_input_sockets):"
 CAUSES_OF_ANY_LINE = (
     "broken-install",
@@ -123,6 +125,7 @@ CHAINS = {
     "an error in the clean-up": (logged([FAILED, *BAD_WEIGHT, *traceback("BrokenPipeError: x")]), "checkpoint-mismatch"),
     "a crash in the clean-up": ([*logged([FAILED, *BAD_WEIGHT]), "Fatal Python error: Segmentation fault"], "checkpoint-mismatch"),
     "a rank, and then the engine": ([*(rank_says(1, x) for x in ["WorkerProc failed to start.", *BAD_WEIGHT]), *logged([FAILED, *NO_MODULE])], "checkpoint-mismatch"),
+    "the API server fails, and stops its engine first": ([ENGINE_STOPS, *NO_MODULE], "broken-install"),
     "a signature beats the frames": (logged([FAILED, *traceback("RuntimeError: CUDA out of memory", "flashinfer/prefill.py:plan")]), "gpu-oom"),
     "the frames of another traceback": (logged([*BAD_WEIGHT, FAILED, *traceback("KeyError: 1")]), "unknown"),
     "a cache that an earlier phase loaded": ([says("Directly load AOT compilation from path /c"), says("GPU KV cache size: 9"), *logged([FAILED, *traceback("KeyError: 1", "torch/_dynamo/aot_compile.py:f")])], "unknown"),
@@ -148,6 +151,19 @@ def test_the_exception_tells_whether_a_restart_helps(message, at_start, serving)
     failure = logged(["EngineCore encountered a fatal error.", *traceback(message)], at=20)
     assert diagnose(BANNER, LOADING, *failure).restart_helps is at_start
     assert diagnose(BANNER, UP, statistics(9, 1, at=9), *failure).restart_helps is serving
+
+
+def test_an_exception_in_a_stop_that_was_asked_for_is_no_failure():
+    asked = [ENGINE_STOPS, "KeyboardInterrupt: terminated"]
+    for stop in asked, asked[::-1]:
+        assert diagnose(BANNER, LOADING, *stop, *traceback("OSError: x")).verdict == "inconclusive"
+
+
+def test_an_exception_that_points_above_is_quoted_with_what_it_points_to():
+    inspection = logged([*traceback("RuntimeError: in subprocess"), *NO_MODULE])
+    refusal = traceback("ValueError: Model architectures ['A'] failed to be inspected.")
+    report = diagnose(BANNER, *inspection, *refusal)
+    assert [quote.text for quote in report.evidence] == [NO_MODULE[-1], refusal[-1]]
 
 
 def test_the_reason_says_where_it_was_raised():
@@ -204,6 +220,25 @@ def test_a_kernel_library_that_fails_at_start_is_turned_off():
     ]
 
 
+def test_an_engine_that_is_seen_to_end_is_named_by_its_exception():
+    world = World().serving()
+    for line in ["EngineCore encountered a fatal error.", *BAD_WEIGHT]:
+        world.server.say(line, level="ERROR")
+    sample(world, None, without=[ENGINE])
+    world.feed(Exited(0))
+    assert world.incidents[0].cause == "checkpoint-mismatch"
+
+
+def test_an_exception_that_the_server_outlived_does_not_name_its_exit():
+    world = World().serving()
+    for line in NO_MODULE:
+        world.server.say(line, level="ERROR")
+    for _ in range(10):
+        world.server.say("going on")
+    world.feed(Exited(1))
+    assert world.incidents[0].cause == "unknown"
+
+
 def test_a_broken_install_is_tried_again_until_somebody_mends_it():
     def plant(server):
         if not mended:
@@ -234,14 +269,16 @@ def test_a_rank_that_raised_and_left_the_others_waiting_is_named_by_its_exceptio
         ("AssertionError: Expected a cached item for mm_hash='0a'", "mm-cache-desync"),
     ],
 )
-def test_a_dead_thread_is_not_forgotten_while_the_last_requests_finish(error, cause):
+@pytest.mark.parametrize("prefix", [f"(EngineCore pid={ENGINE}) ", ""], ids=["named", "bare"])
+def test_a_dead_thread_is_not_forgotten_while_the_last_requests_finish(error, cause, prefix):
     world = World().serving()
     lines = [THREAD_DIED, *traceback(error, "vllm/v1/engine/core.py:process_input_sockets")]
-    world.feed(Printed(tuple(f"(EngineCore pid={ENGINE}) {line}" for line in lines)))
+    world.feed(Printed(tuple(prefix + line for line in lines)))
     assert not world.run(120).incidents
     world.server.stall()
     incident, _ = world.verdict()
-    assert (incident.cause, incident.rule) == (cause, "fatal-error")
+    # Without a prefix nothing proves whose line it is, so it does not hasten the verdict.
+    assert (incident.cause, incident.rule == "fatal-error") == (cause, bool(prefix))
     assert error in [quote.text for quote in incident.evidence]
 
 

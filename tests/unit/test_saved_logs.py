@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.saved_logs import UP, answered, api_says, diagnose, rank_says, read_log, says, statistics
 from tests.timeline import SHM_WARNING, policy
-from vllm_supervisor.logfiles.entries import Entry
+from vllm_supervisor.logfiles.cleaning import Entry
 from vllm_supervisor.offline import diagnose as log_module
 from vllm_supervisor.offline import launch as start_module
 from vllm_supervisor.report.diagnosis import diagnosis_text
@@ -104,6 +104,7 @@ VERDICTS = {
     "a start that waits for half an hour": ([BANNER, LOADING, *(api_says(WAITING, "DEBUG", at=t) for t in range(10, 1800, 10))], "inconclusive", "startup-stall"),
     "a start that waits for ten minutes": ([BANNER, LOADING, *(api_says(WAITING, "DEBUG", at=t) for t in range(10, 600, 10))], "inconclusive", None),
     "the engine dies, and the log ends": ([*SERVED, api_says(ENGINE_GONE, "ERROR", at=12)], "failed", "engine-died"),
+    "a newer engine dies": ([*SERVED, api_says("[shutdown] MPClient: engine core exited unexpectedly", "WARNING", at=12), DEAD], "failed", "engine-died"),
     "a script exits": ([ENGINE_READY, says(ENGINE_GONE, "ERROR", who=None, at=3000)], "inconclusive", None),
     "a script's engine dies": ([ENGINE_READY, says(ENGINE_GONE, "ERROR", who=None), "vllm.v1.engine.exceptions.EngineDeadError: x"], "failed", "engine-died"),
     "every request fails": ([BANNER, UP, *[answered(500)] * 3], "failed", "requests-failing"),

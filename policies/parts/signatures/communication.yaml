@@ -263,7 +263,7 @@ signatures:
 
   engine-died:
     match:
-      - 'Engine core proc(ess)? \S+ died unexpectedly'
+      - 'Engine core proc(ess)? \S+ died unexpectedly|engine core exited unexpectedly'
       - 'Engine process \(pid (?P<pid>\d+)\) died'
       - 'Process EngineCore\S* \(PID: (?P<pid>\d+)\) died with exit code'
       - 'Failed core proc\(s\): \{.*: -\d'

@@ -64,6 +64,11 @@ signatures:
     outside: true
     advice: A file of the model is cut short or is only a Git LFS pointer. Download it again.
 
+  stored-cache-damaged: # connectors keep the KV cache in the same format
+    match: 'Error while deserializing header'
+    after: '/(kv|ec)_connector/'
+    cause: kv-connector-failed
+
   model-files-forbidden:
     match:
       - 'PermissionError: .*(/huggingface|/models--|\.safetensors|/config\.json)'

@@ -19,7 +19,7 @@ from vllm_supervisor.cli.common import (
     StateDir,
     give_up_output,
 )
-from vllm_supervisor.model.diagnosis import LogReport, StartReport, Verdict
+from vllm_supervisor.model.diagnosis import CoreCause, LogReport, StartReport, Verdict
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.directory import StateDirectory
@@ -41,22 +41,30 @@ def diagnose(
     from vllm_supervisor.policy.loading import load_policy
     from vllm_supervisor.report.diagnosis import diagnosis_text
 
-    reader = LogReader(load_policy(policy))
+    reader, source = LogReader(load_policy(policy)), "standard input" if file == "-" else file
     try:
         log = read_entries(_chunks(file))
         reader.read(log)
-        if (report := reader.report()) is None:
+        report = reader.report()
+        if log.damage and not (report and _names_a_failure(report.last)):
+            raise UsageError(log.damage)
+        if report is None:
             raise UsageError(_NOT_A_LOG)
         report = renumbered(report, log.line_in_file)
     except (UsageError, OSError) as error:
-        source = "standard input" if file == "-" else file
         problem = f"{source}: {getattr(error, 'strerror', error)}"
         if as_json:  # a script still gets its keys
             _write(_as_json(LogReport(StartReport(Verdict.INCONCLUSIVE, problem))))
         raise UsageError(problem) from None
+    if log.damage:
+        print(printable(f"warning: {source}: {log.damage}"), file=sys.stderr)
     _write(_as_json(report) if as_json else diagnosis_text(report))
     if report.last.verdict in (Verdict.HUNG, Verdict.FAILED):
         raise typer.Exit(EXIT_FOUND_FAILURE)
+
+
+def _names_a_failure(start: StartReport) -> bool:
+    return start.verdict in (Verdict.HUNG, Verdict.FAILED) and start.cause != CoreCause.UNKNOWN
 
 
 def _chunks(file: str) -> Iterator[bytes]:

@@ -18,6 +18,7 @@ from vllm_supervisor.detect.first_error import (
     fatal_error,
     first_exception,
     raised_rank,
+    reported_exceptions,
 )
 from vllm_supervisor.detect.rules import NO_OUTAGE, Match, gone_members, stopped_members
 from vllm_supervisor.detect.stacks import Activity, in_host_code, ranks_of
@@ -219,12 +220,12 @@ def _describe_exit(code: int) -> str:
 
 
 def _death(server: ServerState, engines: Sequence[EngineState]) -> SuspectedCause | None:
-    """Blame the first engine or worker to end, as the others follow it. Prefer a raised error."""
+    """Blame the first engine or worker to end, as the others follow it. Prefer its exception."""
     errors = errors_of(engines)
     for role, cause in ((Role.ENGINE, CoreCause.ENGINE_DIED), (Role.WORKER, CoreCause.WORKER_DIED)):
         gone = {m: at for e in engines for m, at in gone_members(server, e, role).items()}
         first = [member for member, at in gone.items() if at == min(server.gone.values())]
-        if first and any(error.raised for error in errors):
+        if first and (any(e.raised for e in errors) or reported_exceptions(server, errors)):
             return first_exception(server, errors)
         if first:
             return SuspectedCause(cause, f"{first[0].label} has ended", ranks_of(first))

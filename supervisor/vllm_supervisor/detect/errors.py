@@ -52,14 +52,14 @@ def classify(server: ServerState, at: float, raw: str, node: int = 0) -> list[Cl
 def note_errors(server: ServerState, at: float, classified: ClassifiedLine) -> None:
     """If a line is an error, add it to the errors of the engines that it concerns."""
     line = classified.line
-    kinds = {"failed"} if line.level in _HARMLESS_LEVELS else _ERROR_KINDS
-    if kinds.isdisjoint(classified.kinds) or "harmless" in classified.kinds:
+    is_harmless = line.level in _HARMLESS_LEVELS and "failed" not in classified.kinds
+    if is_harmless or _ERROR_KINDS.isdisjoint(classified.kinds) or "harmless" in classified.kinds:
         return
     ranks = (groups.get("rank") for (kind, _), groups in classified.meanings if kind == "rank")
     quote = Quote(server.line_count, line.text, whole_number(next(ranks, None)))
     for (kind, name), groups in classified.meanings:
         signature = server.policy.signatures[name] if kind == "signature" else None
-        if kind not in kinds or (signature and not _in_context(server, line, signature)):
+        if kind not in _ERROR_KINDS or (signature and not _in_context(server, line, signature)):
             continue
         trust = _trust(server, at, classified, kind, signature)
         error = ErrorLine(
@@ -80,7 +80,7 @@ def note_errors(server: ServerState, at: float, classified: ClassifiedLine) -> N
             server.circumstance = error if trust > Trust.UNTRUSTED else server.circumstance
             continue
         engines = server.engines_of(server.author(line))
-        if error.uncaught and trust is Trust.TRUSTED:  # a logger's line may quote a client
+        if error.uncaught and trust > Trust.UNTRUSTED:  # a logger's line may quote a client
             error.lasting = signature.lasting if signature else _follows_lasting(engines, line)
         kept = [engine.note_error(error) for engine in engines]
         if kind == "exception" and trust > Trust.UNTRUSTED and any(kept):
@@ -217,7 +217,8 @@ def _trust(
         return Trust.UNTRUSTED
     if role is Role.FRONTEND:  # it logs errors of requests; only uncaught ones are its own
         ended_it = line.level is None or server.is_in_fatal_record(line, at)
-        its_own = kind == "failed" or (kind == "exception" and ended_it)
+        names_a_death = bool(signature and signature.echo) and "failed" in kinds
+        its_own = kind == "failed" or names_a_death or (kind == "exception" and ended_it)
         return Trust.PLAUSIBLE if its_own else Trust.UNTRUSTED
     return Trust.TRUSTED if computes else Trust.PLAUSIBLE
 

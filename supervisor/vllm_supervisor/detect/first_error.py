@@ -18,6 +18,7 @@ from vllm_supervisor.vllm.lines import Source
 from vllm_supervisor.vllm.tracebacks import raised_in
 
 MAX_QUOTES = 8
+_LAST_WORDS = 5  # lines, such as the rest of its message, that may follow a fatal exception
 _NEXT_LINES = 2  # pydantic puts the name of a field between its heading and its message
 
 
@@ -90,17 +91,34 @@ def first_exception(server: ServerState, errors: Sequence[ErrorLine]) -> Suspect
         quotes = _quotes_of(server, chosen)
         description = quotes[0].text if quotes else ""
         suspect = SuspectedCause(CoreCause.UNKNOWN, description, _ranks_in(server, chosen), quotes)
-    if not (found := _best_rule(server, _fatal_exceptions(server, errors))):
+    chain = _fatal_exceptions(server, errors)
+    if not (found := _best_rule(server, chain)):
         return suspect
     name, exception = found
     (quote,), place = _quotes_of(server, [exception]), server.clean(raised_in(exception.frames))
-    return replace(
-        suspect,
-        cause=server.policy.exceptions[name].cause,
+    # An uncaught exception often says only that the reason was logged above.
+    above = [e for e in own_exceptions(errors) if chain[0].uncaught and e.order < chain[0].order]
+    quotes = suspect.quotes if raised else _quotes_of(server, [*above[-1:], *_ends_of_chain(chain)])
+    return SuspectedCause(
+        server.policy.exceptions[name].cause,
         description=f"{quote.text}, {place}" if place else quote.text,
-        quotes=tuple(sorted(dict.fromkeys([*suspect.quotes, quote]), key=lambda each: each.line)),
+        ranks=suspect.ranks if raised else _ranks_in(server, chain),
+        quotes=tuple(sorted(dict.fromkeys([*quotes, quote]), key=lambda each: each.line)),
         signature=exception_id(name),
     )
+
+
+def reported_exceptions(server: ServerState, errors: Sequence[ErrorLine]) -> list[ErrorLine]:
+    """Return the chain of exceptions with which the first process to fail reported that."""
+    markers = _markers(server, errors)
+    if not markers or _is_exception(markers[0], errors):  # a wrapper is followed by clean-up only
+        return []
+    reported = _exceptions_after(markers[0], errors)
+    return [error for error in reported if error.uncaught == reported[0].uncaught]
+
+
+def _markers(server: ServerState, errors: Sequence[ErrorLine]) -> list[ErrorLine]:
+    return _raised(server, errors) or [error for error in errors if error.final]
 
 
 def _best_rule(server: ServerState, chain: Sequence[ErrorLine]) -> tuple[str, ErrorLine] | None:
@@ -124,18 +142,17 @@ def _fatal_exceptions(server: ServerState, errors: Sequence[ErrorLine]) -> list[
     """Return the chain of exceptions that ended the first process to fail.
 
     Healthy servers log exceptions too, so one counts only if it was uncaught, or came after a
-    report of failure, or is all that there is.
+    report of failure, or is the last thing that was printed.
     """
     errors = [error for error in errors if error.trust > Trust.UNTRUSTED]
-    markers = _raised(server, errors) or [error for error in errors if error.final]
-    exceptions = own_exceptions(errors)
-    reported = _exceptions_after(markers[0], errors) if markers else []
-    if reported and not _is_exception(markers[0], errors):  # a wrapper is followed by clean-up only
-        return [error for error in reported if error.uncaught == reported[0].uncaught]
-    exceptions = [e for e in exceptions if not markers or e.order < markers[0].order]
+    if reported := reported_exceptions(server, errors):
+        return reported
+    markers = _markers(server, errors)
+    exceptions = [e for e in own_exceptions(errors) if not markers or e.order < markers[0].order]
     if uncaught := [error for error in exceptions if error.uncaught]:
         return [error for error in uncaught if error.source == uncaught[0].source]
-    return [] if markers else exceptions[-1:]
+    last = exceptions[-1:] if not markers else []
+    return [error for error in last if server.line_count - error.quote.line <= _LAST_WORDS]
 
 
 def _below_heading(first: ErrorLine, errors: Sequence[ErrorLine]) -> list[ErrorLine]:

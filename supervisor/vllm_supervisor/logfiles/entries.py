@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
-from vllm_supervisor.logfiles.cleaning import LONGEST, Cleaner, Entry
+from vllm_supervisor.logfiles.cleaning import Cleaner, Entry
 from vllm_supervisor.logfiles.decoding import (
     Block,
     decode,
@@ -21,12 +21,10 @@ from vllm_supervisor.logfiles.fields import Record
 from vllm_supervisor.logfiles.text import RECORD_START, json_object
 from vllm_supervisor.logfiles.unwrapping import Unwrapper
 from vllm_supervisor.logfiles.wrapping import Rejoiner
-from vllm_supervisor.model.states import UsageError
+from vllm_supervisor.model.states import LOGGER_NAME, UsageError
 
 if TYPE_CHECKING:
     from vllm_supervisor.logfiles.sorting import Sorter
-
-__all__ = ["LONGEST", "Entry", "SavedLog", "Unwrapper", "read_entries"]
 
 _LOOK_AHEAD = 1 << 19  # characters in which a log must show that its newest line is first
 _ENOUGH_STEPS = 16  # back in time, to refuse a log whose beginning did not show them
@@ -39,6 +37,7 @@ class SavedLog:
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._sorter: Sorter | None = None
+        self._rejoiner = Rejoiner()
         self._entries = chain.from_iterable(self._batches(chunks))
 
     def __iter__(self) -> Iterator[Entry]:
@@ -46,6 +45,11 @@ class SavedLog:
 
     def __next__(self) -> Entry:
         return next(self._entries)
+
+    @property
+    def damage(self) -> str | None:
+        """What is missing from the lines, once all have been read."""
+        return self._rejoiner.cut
 
     def line_in_file(self, number: int) -> int:
         """Return an entry's line in the unpacked file, as `sed -n Np` counts."""
@@ -73,7 +77,7 @@ class SavedLog:
 
     def _of_lines(self, pieces: Iterator[str]) -> Iterator[list[Entry]]:
         cleaner = Cleaner()
-        blocks = with_pretty_json_joined(Rejoiner().rejoin(split_lines(pieces)))
+        blocks = with_pretty_json_joined(self._rejoiner.rejoin(split_lines(pieces)))
         is_newest_first, blocks = _begins_newest_first(blocks)
         if is_newest_first:
             blocks = _in_blocks(self._new_sorter().sort_lines(numbered_lines(blocks)))
@@ -133,12 +137,13 @@ class _Sample:
         for entry in entries:
             text = entry.text
             fields = json_object(text)
-            self._without_message += bool(fields) and "message" not in fields
+            is_known = "message" in fields or fields.get("logger") == LOGGER_NAME
+            self._without_message += bool(fields) and not is_known
             if record := RECORD_START.search(text):
                 is_in_field = _FIELD_START.search(text, 0, record.start())
                 self._in_fields += bool(is_in_field)
                 self._records += not is_in_field
-            elif "message" in fields:
+            elif is_known:
                 self._records += 1
         self.size += len(entries)
         return self.size < _SAMPLE

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from vllm_supervisor.logfiles.text import json_object, repaired
 from vllm_supervisor.logfiles.times import nanoseconds
+from vllm_supervisor.model.states import LOGGER_NAME
 
 LARGEST_RECORD = 1 << 21  # characters
 LONGEST_ORIGIN = 320
@@ -40,6 +41,7 @@ _HOSTS = ("host", "hostname", "instance", "instance_id", "instanceid")
 # What differs among the files or streams of one program.
 _PART_OF_OUTPUT = re.compile(r"[-_./]?std(?:out|err)\b|/\d+\.log.*|(?<=\.log)[.-]\d+$")
 _OWN_FIELDS = ("asctime", "levelname", "process", "processName", "exc_info")  # of a JSON record
+_EVENT_FIELDS = ("logger", "target", "event", "state", "reason", "cause", "rule", "ranks")
 
 
 class Record(NamedTuple):
@@ -59,7 +61,7 @@ def flattened(fields: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     flat = {}
     for key, value in fields.items():
         name = prefix + field_name(key)
-        if isinstance(value, str | int | float):
+        if isinstance(value, str | int | float) or name == "jsonpayload.ranks":
             flat[name] = str(value)
         elif isinstance(value, dict) and name.count(".") < _MAX_DEPTH:
             flat |= flattened(value, f"{name}.")
@@ -68,6 +70,8 @@ def flattened(fields: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
 
 def record_of(fields: Mapping[str, str], number: int = 0) -> Record | None:
     """Return the record, or None if no field is known to hold a message."""
+    if event := _own_event(fields):
+        fields = {**fields, "textpayload": event}
     present = [name for name in MESSAGES if name in fields]
     if not present:
         return None
@@ -75,6 +79,13 @@ def record_of(fields: Mapping[str, str], number: int = 0) -> Record | None:
     times = (nanoseconds(fields[name]) for name in _TIMES if name in fields)
     time = next((time for time in times if time is not None), None)
     return Record(_message(fields, name), time, origin_of(fields), number)
+
+
+def _own_event(fields: Mapping[str, str]) -> str | None:
+    """Put one of the supervisor's events together again, if Google Cloud has parsed it."""
+    if fields.get("jsonpayload.logger") != LOGGER_NAME:
+        return None
+    return json.dumps({key: fields.get(f"jsonpayload.{key}") or None for key in _EVENT_FIELDS})
 
 
 def _message(fields: Mapping[str, str], name: str) -> str:

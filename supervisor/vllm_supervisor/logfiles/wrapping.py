@@ -11,7 +11,6 @@ from itertools import chain, pairwise
 
 from vllm_supervisor.logfiles.decoding import Block
 from vllm_supervisor.logfiles.text import HEADER, RECORD_START, without_colours
-from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.vllm.lines import LEVEL, PROCESS, TIME
 
 _WIDTHS = range(60, 401)
@@ -110,6 +109,7 @@ class Rejoiner:
     """Watches the blocks of one log until they show a console's width, and then joins rows."""
 
     def __init__(self) -> None:
+        self.cut: str | None = None  # a message, if the lines turn out to be cut off
         self._longest = 0
         self._cuts: dict[int, int] = {}  # by width, the first line that seems cut off
 
@@ -123,7 +123,7 @@ class Rejoiner:
                 return
             yield block
         if number := self._cuts.get(self._longest):
-            raise UsageError(
+            self.cut = (
                 f"its lines are cut off at {self._longest} columns (see line {number}), which "
                 "can hide a hang or a cause; save it straight to a file, as with "
                 "`journalctl --all --no-pager -u UNIT > FILE`"

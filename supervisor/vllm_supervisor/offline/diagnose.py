@@ -15,7 +15,7 @@ from vllm_supervisor.detect.errors import (
     note_companion_line,
 )
 from vllm_supervisor.detect.state import ServerState
-from vllm_supervisor.logfiles.entries import Entry
+from vllm_supervisor.logfiles.cleaning import Entry
 from vllm_supervisor.model.diagnosis import CoreCause, LogReport, StartReport, Verdict
 from vllm_supervisor.offline.events import Event, parse_event
 from vllm_supervisor.offline.launch import Start, blank_states

@@ -13,14 +13,16 @@ from vllm_supervisor.detect.output import Shortcut, apply_line, note_name
 from vllm_supervisor.detect.processes import whole_number
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.detect.update import observe
-from vllm_supervisor.logfiles.entries import Entry
+from vllm_supervisor.logfiles.cleaning import Entry
 from vllm_supervisor.model.diagnosis import PhaseTiming, Quote
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.observations import Reach, Scraped
+from vllm_supervisor.model.states import Role
 from vllm_supervisor.offline.events import READABLE_MARK, Event
 from vllm_supervisor.offline.stalls import StallTracker
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.vllm.command import Command, parse_version
+from vllm_supervisor.vllm.lines import Line
 from vllm_supervisor.vllm.metrics import MAX_ENGINES
 from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import Flags, flags_in, launch_with, topology_of
@@ -130,6 +132,7 @@ class Start:
         self.engines_started: set[str | None] = set()  # by the name in the prefix
         self.openings: set[str] = set()  # the kinds of first line seen
         self.phase_line: Quote | None = None  # the last that showed where start-up is
+        self._only_engine_was_stopped = False
         self._flags: Flags = {}
         self._topology_inputs: tuple[object, ...] = ()  # what the topology was last worked out from
 
@@ -177,7 +180,7 @@ class Start:
         self.last_line = max(self.last_line, number)
         if not self.is_server:
             self._recognise(classified)
-        if self.asked_to_stop and not self._is_own_failure(kinds):
+        if self.asked_to_stop and not self._is_own_failure(classified):
             return
         server.line_count = number
         if server.up_at is None:
@@ -239,14 +242,24 @@ class Start:
         if "refusal" in kinds:
             self.latest.refusal = number
 
-    def _is_own_failure(self, kinds: Mapping[str, str]) -> bool:
+    def _is_own_failure(self, classified: ClassifiedLine) -> bool:
         """Tell whether a line after a request to stop still counts as a failure.
 
         Deaths and lost peers are part of a stop. Other errors may just have been saved late.
         """
-        policy = self.server.policy
-        signature = policy.signatures.get(kinds.get("signature", ""))
-        return bool(signature and "failed" not in kinds and not policy.is_second_hand(signature))
+        policy, line, kinds = self.server.policy, classified.line, classified.kinds
+        if "shutdown" in kinds and not self._is_from_engine(line):
+            self._only_engine_was_stopped = False
+        if "failed" in kinds:
+            return False
+        if signature := policy.signatures.get(kinds.get("signature", "")):
+            return not policy.is_second_hand(signature)
+        # An API server that fails to start stops its engine first, and prints its traceback then.
+        is_uncaught = line.level is None and not self._is_from_engine(line)
+        return self._only_engine_was_stopped and is_uncaught and self.server.up_at is None
+
+    def _is_from_engine(self, line: Line) -> bool:
+        return self.server.role_behind(line) in (Role.ENGINE, Role.WORKER)
 
     def _recognise(self, classified: ClassifiedLine) -> None:
         line, kinds = classified.line, classified.kinds.keys()
@@ -275,6 +288,8 @@ class Start:
             self.engines_started.add(line.name)
         members = server.members
         note_name(server, line)  # first, so that an error finds its engine
+        if "shutdown" in kinds:
+            self._only_engine_was_stopped = self._is_from_engine(line)
         if server.members is not members:
             self._learn_topology()
         apply_line(server, self.timeline.now, classified)

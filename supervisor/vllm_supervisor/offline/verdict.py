@@ -55,7 +55,8 @@ def conclude(start: Start) -> StartReport:
         first_line=start.first_line,
         last_line=start.last_line,
     )
-    if start.state_event:  # the supervisor has seen tokens that the log need not show
+    # The supervisor's probes see tokens that the log does not, and statistics come only every 10 s.
+    if start.state_event or (verdict is Verdict.FAILED and all(start.latest.successes)):
         report = replace(report, stage=Stage.SERVING)
         diagnosis = diagnosis and replace(diagnosis, stage=Stage.SERVING)
     return _with_cause(report, diagnosis, start) if diagnosis else report
@@ -199,8 +200,8 @@ def _reason_without_cause(start: Start) -> str:
         return f"the server {did}, and {'was asked to stop' if stopped else 'nothing failed'}"
     if not start.saw_start_up:
         return "these lines show neither a failure nor a server at work"
-    if _script_ended(start):
-        return "no HTTP server came up, and the engine ended as it does when a script exits"
+    if start.is_script:
+        return "the engine became ready, and no HTTP server came up, as in a script"
     where = f" ({server.startup_step})" if server.startup_step else ""
     return f"{'it was asked to stop' if stopped else 'the log ends'} during start-up{where}"
 

@@ -229,6 +229,14 @@ def test_an_engine_that_is_seen_to_end_is_named_by_its_exception():
     assert world.incidents[0].cause == "checkpoint-mismatch"
 
 
+def test_an_engine_that_a_failing_api_server_has_stopped_is_not_the_cause():
+    world = World().run(10)
+    sample(world, None, without=[ENGINE])
+    world.feed(Printed(tuple(NO_MODULE)))
+    world.feed(Exited(1))
+    assert (world.incidents[0].cause, world.incidents[0].stage) == ("broken-install", "starting")
+
+
 def test_an_exception_that_the_server_outlived_does_not_name_its_exit():
     world = World().serving()
     for line in NO_MODULE:
@@ -273,8 +281,9 @@ def test_a_rank_that_raised_and_left_the_others_waiting_is_named_by_its_exceptio
 def test_a_dead_thread_is_not_forgotten_while_the_last_requests_finish(error, cause, prefix):
     world = World().serving()
     lines = [THREAD_DIED, *traceback(error, "vllm/v1/engine/core.py:process_input_sockets")]
+    world.server.engines[0].requests = 1
     world.feed(Printed(tuple(prefix + line for line in lines)))
-    assert not world.run(120).incidents
+    assert not world.run(40).incidents
     world.server.stall()
     incident, _ = world.verdict()
     # Without a prefix nothing proves whose line it is, so it does not hasten the verdict.
@@ -282,10 +291,10 @@ def test_a_dead_thread_is_not_forgotten_while_the_last_requests_finish(error, ca
     assert error in [quote.text for quote in incident.evidence]
 
 
-def test_the_same_words_in_an_engine_s_record_are_forgotten():
+def test_the_same_words_are_forgotten_once_a_canary_is_answered():
     world = World().serving()
-    world.server.say(THREAD_DIED, level="ERROR")
-    world.run(120).server.stall()
+    world.feed(Printed((THREAD_DIED,)))
+    world.run(40).server.stall()
     assert world.verdict()[0].cause == "engine-stall"
 
 

@@ -3,10 +3,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.timeline import API, ENGINE, SHM_WARNING, WORKER, World
+from tests.saved_logs import UP
+from tests.timeline import API, ENGINE, SHM_WARNING, WORKER, World, policy
 from vllm_supervisor.control import recorder
 from vllm_supervisor.detect.output import read_lines
+from vllm_supervisor.logfiles.cleaning import Entry
 from vllm_supervisor.model.observations import Printed
+from vllm_supervisor.offline.diagnose import LogReader
 
 STAMP = "03-14 10:00:00"
 HEADS = [
@@ -28,6 +31,8 @@ TEXTS = [
     *("torch.OutOfMemoryError: CUDA out of memory.", "world_size=2 rank=1 local_rank=1"),
     "Dumping scheduler output for model execution: SchedulerOutput(",
     '{"message": "a step", "process": 300}',
+    *("AsyncLLM output_handler failed.", "KeyError: 1", ' 10.0.0.1:5 - "POST /v1/a HTTP/1.1" 500'),
+    *('10.0.0.1:5 - "POST /v1/a HTTP/1.1" 500', '10.0.0.1:5 - "POST /v1/a HTTP/1.1" 200'),
 ]
 
 
@@ -62,6 +67,17 @@ def test_a_batch_reads_as_its_lines_do_one_by_one(lines, seconds, node):
     kept = read_lines(batch, now, lines, node)
     assert kept == tuple(read_lines(singly, now, [line], node)[0] for line in lines)
     assert known(batch) == known(singly)
+
+
+@settings(max_examples=80)
+@given(floods(), st.lists(st.integers(0, 900), min_size=40, max_size=40))
+def test_a_saved_log_reads_the_same_without_the_shortcut(lines, times):
+    entries = [Entry(n, text, times[n - 2], None) for n, text in enumerate(lines, 2) if text]
+    skimming, in_full = LogReader(policy()), LogReader(policy())
+    skimming.read([Entry(1, UP, 0, None), *entries])
+    for entry in [Entry(1, UP, 0, None), *entries]:
+        in_full.read([entry])  # the first entry of each call is read in full
+    assert skimming.report() == in_full.report()
 
 
 def test_a_flood_between_two_ticks_is_recorded_within_the_budget(monkeypatch):

@@ -51,7 +51,9 @@ def diagnose_exit(server: ServerState, code: int, now: float, node: int = 0) -> 
     """Diagnose an unrequested exit. Even 0 is a failure, as vLLM gives it when an engine dies."""
     engines = list(server.engines.values())
     errors = errors_of(engines)
-    suspect = fatal_error(server, errors) or _death(server, engines)
+    suspect = fatal_error(server, errors)
+    if suspect is None and not (code == 1 and _api_server_raised(server, errors)):
+        suspect = _death(server, engines)
     if suspect is None and code < 0 and not any(error.raised for error in errors):
         suspect = SuspectedCause(CoreCause.SERVER_KILLED, "")
     suspect = _blame_silent_node(server, suspect or first_exception(server, errors))
@@ -198,6 +200,15 @@ def _signal_in(code: int) -> int | None:
     if code < 0:
         return -code
     return code - _SHELL_SIGNAL_BASE if 0 < code - _SHELL_SIGNAL_BASE < signal.NSIG else None
+
+
+def _api_server_raised(server: ServerState, errors: Sequence[ErrorLine]) -> bool:
+    """Whether a start ended in an exception that blames no other process.
+
+    An API server that fails to start stops its engine first, whose end is then no cause.
+    """
+    blames_another = any(error.final or error.raised for error in errors)
+    return server.up_at is None and not blames_another and any(e.uncaught for e in errors)
 
 
 def _blame_silent_node(server: ServerState, suspect: SuspectedCause) -> SuspectedCause:

@@ -45,7 +45,7 @@ class ErrorLine:
     about: Mapping[str, str] = field(default_factory=dict)  # the pattern's named groups
     phase_count: int = 0  # start-up phases entered before it
     node: int = 0
-    lasting: bool = False  # later tokens do not show that the server got over it
+    lasting: bool = False  # only an answer to a later request shows that the server got over it
     frames: tuple[str, ...] = ()  # an exception's innermost ones, as FILE:FUNCTION
     kind: int = field(init=False)  # stored, as a flood of errors compares it all the time
 
@@ -214,6 +214,8 @@ class EngineState:
         self.refusals = canary.refusals if is_refused and not canary.has_worked else 0
         if reply is Reply.ANSWERED and surely_this_engine:
             self.advance(at, at if sent_at is None else sent_at, token=True)
+            # Older requests can finish without a thread that has died, but a new one cannot.
+            self.errors = [error for error in self.errors if error.at > (sent_at or at)]
         if reply is Reply.ANSWERED and sent_at is not None and at > sent_at:
             self.pace.best_rate = max(self.pace.best_rate, 1 / (at - sent_at))
             self.step_times.note_answer(at - sent_at, canary.tokens)

@@ -120,10 +120,11 @@ class LogReader:
     def _may_be_a_client_s(self, entry: Entry) -> bool:
         """Whether the line goes on with a request's traceback, whose lines have no header."""
         start = self._open.get(entry.origin)
-        record = start.server.client_text if start else None
-        return bool(
-            record and record.is_error and not record.opener.source and not record.opener.place
-        )
+        if not start or not (record := start.server.client_text):
+            return False
+        start.timeline.move_to(entry.at)
+        is_bare = not record.opener.source and not record.opener.place
+        return record.is_error and is_bare and start.timeline.now - record.at <= 1
 
     def _read_event(self, event: Event, origin: str | None) -> None:
         """Give one of the supervisor's own lines to the start that it is about.

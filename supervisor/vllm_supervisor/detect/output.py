@@ -157,16 +157,16 @@ class Shortcut:
     def take(self, at: float, raw: str) -> frozenset[str] | None:
         """Apply a line and return its kinds, or return None if it must be read in full."""
         head, text = self.split(raw)
-        known = self._meaningless.get(head)
+        opener, known = self._clients.get(head), self._meaningless.get(head)
         # A JSON record has its header inside it.
-        if not (known or head in self._clients) or not text or text[0] == "{":
+        if not (known or opener) or not text or text[0] == "{":
             return None
         server, kinds = self._server, self._kinds_in(text)
-        if "ignore" in kinds and head in self._clients:
-            server.client_text = ClientText(self._clients[head], text, at, False)
+        if opener and "ignore" in kinds:
+            server.client_text = ClientText(opener, text, at, False)
             return kinds
         client_text = server.client_text
-        if not known or not kinds <= _MEANINGLESS or (client_text and server.up_at is None):
+        if not known or (kinds and kinds != _MEANINGLESS) or (client_text and server.up_at is None):
             return None
         earlier, last_lines = known
         if client_text:

@@ -68,6 +68,7 @@ def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
     whole = f"(?:{PROCESS})*+{own}(?:{_HEADER.pattern})?"
     match_head = re.compile(whole, re.ASCII).match
 
+    initials = "(DIWEC" + logging_prefix[:1]  # of a process's prefix, and of the levels
     # Heads with a place, and uvicorn's. Looking them up is quicker than the pattern.
     known: set[str] = set()
 
@@ -88,7 +89,8 @@ def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
                 text = text[stray.end() :]
         if "[repeated " in text:
             text = _FOLDED_BY_RAY.sub("", text)
-        if not (found := match_head(text)) or not (head := found[0]):
+        found = text[:1] in initials and match_head(text)
+        if not found or not (head := found[0]):
             return "", text
         if head.endswith(("] ", _UVICORN)) and not logging_prefix:
             if len(known) >= _MAX_HEADS:

@@ -13,6 +13,12 @@ exceptions:
     restart: while-serving # a start does the same each time
     advice: Search vLLM's issues for the exception. If it is new, go back to the last version that worked.
 
+  device-or-file-error: # these may pass
+    match:
+      - '(OS|IO|EOF|BrokenPipe|FileNotFound|FileExists|Permission|Cancelled|ZMQ|Accelerator|NVML\w*)Error\b'
+      - '(?i)\b(cuda|hip|nccl) error|\bray\.'
+    cause: unknown
+
   # --- Checking the flags ---
 
   flags-refused:
@@ -78,31 +84,26 @@ exceptions:
       - 'Cannot find the config file for \w'
     cause: checkpoint-mismatch
 
-  weights-not-fetched: # this happens inside load_weights, too
-    raised_in:
-      - ':(_prepare_weights|download_\w+_from_hf|\w+_weights_iterator|snapshot_download|hf_hub_download)$'
-    cause: model-access
-    restart: first
-    advice: The model's files could not be fetched or read. Check the path, the storage and the network.
-
   # --- Compiled code ---
 
   loaded-graph-failed:
     match: *logic
     raised_in: '/torch/(_dynamo/aot_compile|_inductor/output_code)\.py:|/vllm/compilation/caching\.py:|/torch_compile_cache/'
     after: 'Directly load (AOT compilation|the compiled graph)'
+    stages: starting
     cause: compile-cache-corrupt
 
   model-not-traced:
     match: 'torch\._dynamo\.exc\.\w+|torch\.fx\.[\w.]+: '
     cause: unknown
-    restart: last
+    restart: while-serving
     ladder: [enforce-eager]
     advice: torch.compile cannot trace this model's code.
 
   graph-not-compiled:
     match: 'torch\._inductor\.exc\.\w+|\b(InductorError|BackendCompilerFailed): '
     cause: jit-build-failed
+    restart: while-serving
     ladder: [no-compile-cache, enforce-eager]
     advice: torch.compile failed on this model. Check that torch is the version that vLLM pins.
 
@@ -150,6 +151,7 @@ exceptions:
     match: *kernel-errors
     raised_in: '/flashinfer/autotuner[/.]|:flashinfer_autotune$'
     cause: kernel-backend-failed
+    restart: while-serving
     ladder: [no-flashinfer-autotune]
 
   in-flashinfer-attention:
@@ -201,13 +203,20 @@ exceptions:
     restart: while-serving
     ladder: [no-aiter-moe, no-aiter]
 
-  # --- Errors that may pass. As their cause is unknown, any rule that knows one beats this. ---
+  # --- The network, whichever of the above was using it ---
 
-  passing-error:
+  network-error:
     match:
-      - '(OS|IO|EOF|Timeout|Connection\w*|BrokenPipe|FileNotFound|FileExists|Cancelled|ZMQ|HTTP\w*|Dist\w*|Accelerator|NVML\w*)Error\b'
-      - '(?i)\btime(d |d-|)out\b|\b(cuda|hip|nccl) error|\b(requests|httpx|httpcore|urllib3|aiohttp|ray)\.'
+      - '(Timeout|Connect\w*|HTTP\w*|Dist(Network|Store))Error\b|^(requests|httpx|httpcore|urllib3|aiohttp)\.'
+      - '(?i)\btimed out\b|\bconnection (reset|refused|aborted|closed)|temporary failure'
     cause: unknown
+
+  weights-not-fetched: # this happens inside load_weights, too
+    raised_in:
+      - ':(_prepare_weights|download_\w+_from_hf|\w+_weights_iterator|snapshot_download|hf_hub_download)$'
+    cause: model-access
+    restart: first
+    advice: The model's files could not be fetched or read. Check the path, the storage and the network.
 
   # --- Connectors and background tasks ---
 
@@ -237,6 +246,12 @@ exceptions:
   in-import:
     raised_in: '/\w{1,40}\.py:<module>$' # Inductor's generated modules have longer names
     cause: broken-install
+
+  script-without-guard:
+    raised_in: '/multiprocessing/spawn\.py:_check_not_importing_main$'
+    cause: unknown
+    restart: last
+    advice: vLLM's processes import the script again. Put its work under `if __name__ == "__main__":`.
 
   other-interface: # a library takes other arguments than its caller gives
     match:
@@ -272,7 +287,7 @@ exceptions:
     cause: broken-install
 
   extension-not-linked:
-    match: 'Error: .*undefined symbol: '
+    match: '(^|Error: .*|\.so[.\d]*: )undefined symbol: '
     cause: broken-install
     advice: >-
       A compiled extension was built for other libraries than are installed. Install the torch that
@@ -295,11 +310,12 @@ exceptions:
 
   user-without-name:
     match: 'getpwuid\(\): uid not found|No username set in the environment'
+    stages: starting
     cause: container-user
     ladder: [name-the-user]
 
   home-not-writable:
-    match: "PermissionError: .*'(/\\.\\w|/nonexistent|/root[/']|/home/[^/]+'|.*/\\.(cache|triton|config|local|nv|deep_gemm|tilelang)[/'])"
+    match: "PermissionError: .*'(/\\.\\w|/nonexistent|/root(/\\.|')|/home/[^/]+'|.*/\\.(cache|triton|config|local|nv|deep_gemm|tilelang)[/'])"
     cause: container-user
 
   fork-refused:
@@ -308,7 +324,8 @@ exceptions:
     cause: thread-limit
 
   no-pinned-memory:
-    match: 'Error: (UVA is not available|.*requires (UVA|pin(ned)? memory))'
+    match: '(^|Error: )(UVA is not available|.*requires (UVA|pin(ned)? memory))'
+    stages: starting
     cause: unsupported-platform
     ladder: [wsl-pinned-memory]
     advice: vLLM needs pinned memory. Under WSL 2 that takes kernel 4.19.121 or later.

@@ -121,7 +121,7 @@ logs:
     shell: '(^|\d +)(Killed|Aborted|Segmentation fault|Bus error|Illegal instruction|killed|segmentation fault)( +\(core dumped\))?( +\S*(vllm|python).*)?$'
     manager: '^(\S+ )?exited with code [1-9]|Main process exited, code=(killed|dumped|exited, status=[1-9])'
   exception:
-    python: '^(\[rank\d+\]:)?[ |]*(([A-Za-z_][\w.]*)?(Error|Exception)(\(\w+\))?|StopIteration)(: |$)'
+    python: '^(\[rank\d+\]:)?[ |]*(([A-Za-z_][\w.]*)?(Error|Exception)(\(\w+\))?|StopIteration)(: |:?$)'
     qualified: '^(\[rank\d+\]:)?[ |]*([a-z_]\w*\.)+[A-Z][a-z]\w*: '
     pydantic: '^ *(Value error|Assertion failed), '
   # A crash prints a stack below one of these, with the innermost frame first.
@@ -137,6 +137,7 @@ logs:
     banner: '█ +version \d|^vLLM (API |gRPC )?server version|^Launching .*headless'
     arguments: '^non-default args:|^args: Namespace'
     usage: '^usage: (vllm|api_server\.py)'
+    supervisor: '^\{"logger": "vllm-supervisor".*"event": "launch"' # in a log that `--log` follows
   engine_start:
     config: '^Initializing an? (V[01] )?LLM engine'
   arguments:

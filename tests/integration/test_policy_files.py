@@ -154,7 +154,7 @@ def test_files_saved_on_windows(load, encoding):
         ("causes:\n  unknown:\n    ladder:\n      - no-p2p\n      - eager", "p.yaml:6: causes.unknown.ladder[1]: unknown remedy 'eager'"),
         ("causes:\n  mine: {ladder: [no-p2p]}", "p.yaml:3: causes.mine.summary: this key is required"),
         ("causes:\n  server-killed: null", "p.yaml:3: causes.server-killed: every policy must define this cause"),
-        ("remedies:\n  enforce-eager: null", "p.yaml:3: remedies.enforce-eager: is removed, but "),
+        ("remedies:\n  roll-back-image: null", "p.yaml:3: remedies.roll-back-image: is removed, but "),
         ("remedies:\n  r: {summary: x}", "p.yaml:3: remedies.r: a remedy needs flags"),
         ("remedies:\n  r:\n    summary: x\n    flags: {-tp: 2}", "p.yaml:5: remedies.r.flags.-tp: '-tp' is not a long flag"),
         ("allow: [shorten-contex]", "p.yaml:2: allow[0]: unknown remedy 'shorten-contex'; did you mean 'shorten-context'?"),
@@ -299,3 +299,22 @@ def test_reading_an_unchanged_policy_again_makes_no_second_copy(tmp_path):
     assert load_policy(str(path)) is first
     path.write_text("{version: 1, probes: {interval: 4s}}")
     assert load_policy(str(path)).probes.interval == 4
+
+
+def test_a_removed_remedy_leaves_the_built_in_ladders(load):
+    policy = load(b"version: 1\nremedies: {enforce-eager: null}")
+    assert policy.causes["cudagraph-failure"].ladder == ("piecewise-graphs",)
+    assert policy.causes["silent-rank"].ladder_while["starting"] == ("no-p2p",)
+    assert policy.exceptions["model-not-traced"].ladder == ()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "signatures: {gpu-memory-busy: {match: 'my text'}}",
+        "logs: {start: {supervisor: null}}",
+        "signatures: {import-failed: {match: mine, cause: unknown}}",
+    ],
+)
+def test_what_a_release_allowed_still_loads(load, text):
+    assert load(f"version: 1\n{text}".encode()).version == "1"

@@ -1,8 +1,10 @@
 """Exported, reversed, wrapped and cut logs give the result of the clean log, or say why not."""
 
 import json
+import re
 import shutil
 import subprocess
+import textwrap
 import tracemalloc
 from itertools import chain
 
@@ -231,11 +233,15 @@ def test_a_rejoined_line_has_the_number_of_its_first_row():
             for word in ("AllReduce", "AllGather", "Broadcast")
         ],
         TRACEBACK[:3] * 9,
+        [
+            f'  File "/opt/venv/lib/python3.12/site-packages/{name}.py", line 1, in <module>'
+            for name in ("ab", "cd")
+        ],
         ["=" * 80, "starting the server", "=" * 80, UP],
         [f"| {name * 70} |" for name in "abcdef"],
         [says("Waiting for the weights to be downloaded..."), UP] * 5,
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_lines_of_equal_length_are_left_alone(log):
     assert texts(lines(log)) == log
@@ -257,6 +263,17 @@ def test_the_supervisor_s_events_are_read_alone_and_as_google_cloud_has_parsed_t
     parsed = {"timestamp": "2026-03-04T10:00:00Z", "jsonPayload": event, "insertId": "a"}
     for log in json.dumps(event), json.dumps(parsed), json.dumps([parsed], indent=2):
         assert diagnose(tmp_path, log).stdout.startswith("hung: silent-rank, rank 2\n")
+
+
+@pytest.mark.parametrize("width", [*range(70, 130, 7), 112])
+def test_an_excerpt_with_one_wrapped_message_is_never_healthy(width, tmp_path):
+    more = (
+        " This typically happens when some processes are hanging or doing some time-consuming work."
+    )
+    warning = says(SHM_WARNING + more * 2, place="shm_broadcast.py:5", at=80)
+    for rows in textwrap.wrap(warning, width), re.findall(f".{{1,{width}}}", warning):
+        result = diagnose(tmp_path, lines([UP, answered(200), *(row.rstrip() for row in rows)]))
+        assert "stuck-first-request" in result.stdout or "wrapped" in str(result.exception)
 
 
 def test_a_cut_command_line_above_whole_lines_does_no_harm():

@@ -11,9 +11,16 @@ program-error:
   - ["NameError: x", vllm/v1/worker/gpu/kv_connector.py:no_forward]
   - ["RuntimeError: bad", torch/_dynamo/aot_compile.py:__call__]
   - ["NameError: x", vllm/v1/utils.py:f, "/cache/ab/cabcdefghijklmnopqrstuvwxyz234567abcdefghijklmnopqrst.py:<module>"]
-passing-error:
+device-or-file-error:
+  - ["PermissionError: [Errno 13] Permission denied: '/root/models/m'"]
+  - ["RuntimeError: CUDA error: operation not permitted"]
+network-error:
   - ["ConnectionResetError: [Errno 104] Connection reset by peer", vllm/distributed/utils.py:create]
-  - ["RuntimeError: the handshake timed out", vllm/v1/engine/core.py:startup_handshake]
+  - ["RuntimeError: Request timed out", vllm/transformers_utils/config.py:get_config]
+  - ["pydantic_core.ValidationError: 1 validation error for ModelConfig\n  Value error, Connection reset by peer", vllm/engine/arg_utils.py:create_model_config]
+  - ["RuntimeError: Timed out waiting for peers", flashinfer/comm/mnnvl.py:barrier]
+script-without-guard:
+  - ["RuntimeError: ", "<string>:<module>", "/work/run.py:<module>", multiprocessing/spawn.py:_check_not_importing_main]
 flags-refused:
   - ["NotImplementedError: Concurrent Partial Prefill is not supported.", vllm/engine/arg_utils.py:create_engine_config]
   - ["AssertionError", vllm/platforms/cuda.py:check_and_update_config]

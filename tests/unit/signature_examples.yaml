@@ -590,6 +590,9 @@ kv-connector-failed:
   - 'RuntimeError: Mooncake memory registration failed.'
   - 'RuntimeError: Initialize MooncakeDistributedStore failed.'
 
+requests-failing:
+  - "AttributeError: '_IncludedRouter' object has no attribute 'path'"
+
 mm-cache-desync:
   - |
     Exception in thread Thread-2 (process_input_sockets):

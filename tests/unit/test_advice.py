@@ -45,6 +45,28 @@ def test_a_server_beside_another_process_comes_up_with_the_first_remedy():
 
 
 @pytest.mark.parametrize(
+    "too_little",
+    [
+        "ValueError: To serve at least one request with the model's max seq len, more is needed.",
+        "ValueError: No available memory for the cache blocks.",
+        "torch.OutOfMemoryError: CUDA out of memory.",
+    ],
+)
+def test_a_model_that_does_not_fit_beside_another_process_waits_for_the_memory(too_little):
+    def error_for(launch):
+        if launch.value("--gpu-memory-utilization"):
+            return too_little
+        return not freed and BUSY.format(30)
+
+    freed = []
+    world = World(on_launch=fails(error_for)).run(600)
+    assert values(world, "--gpu-memory-utilization").count("0.35") == 1
+    freed.append(True)
+    assert world.until(lambda: world.status.ready) < 60
+    assert world.status.remedies == ()
+
+
+@pytest.mark.parametrize(
     ("error", "change"),
     [
         ("ValueError: User-specified max_model_len (9000) is greater than the derived max_model_len (n_positions=1024.0 or None)", "--max-model-len 1024"),

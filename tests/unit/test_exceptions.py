@@ -20,6 +20,7 @@ from tests.timeline import API, ENGINE, WORKER, World, policy
 from tests.unit.test_oom_kills import sample
 from tests.unit.test_signatures import EXAMPLES as MESSAGES
 from vllm_supervisor.model.observations import Exited, Printed
+from vllm_supervisor.model.states import Stage
 from vllm_supervisor.policy.failures import Restart
 from vllm_supervisor.policy.schema import exception_id
 
@@ -166,6 +167,24 @@ def test_an_exception_that_points_above_is_quoted_with_what_it_points_to():
     assert [quote.text for quote in report.evidence] == [NO_MODULE[-1], refusal[-1]]
 
 
+@pytest.mark.parametrize(
+    "text", ["InductorError: x", "please install x", "CUBLAS_STATUS_NOT_SUPPORTED"]
+)
+def test_what_a_fatal_exception_quotes_of_a_client_names_nothing(text):
+    lines = [
+        "EngineCore encountered a fatal error.",
+        *traceback(f"ValueError: Bad grammar: '{text}'"),
+    ]
+    assert diagnose(BANNER, UP, *logged(lines)).cause == "unknown"
+
+
+def test_no_inferred_cause_changes_a_serving_launch_at_its_first_failure():
+    for name, rule in policy().exceptions.items():
+        cause = policy().treatment(rule.cause, exception_id(name))
+        if Stage.SERVING in rule.stages and cause.ladder:
+            assert cause.restart_helps(Stage.SERVING), name
+
+
 def test_the_reason_says_where_it_was_raised():
     report = diagnose(BANNER, *logged([FAILED, *BAD_WEIGHT]))
     assert report.reason == (
@@ -301,7 +320,7 @@ def test_the_same_words_are_forgotten_once_a_canary_is_answered():
 @pytest.mark.parametrize(
     ("error", "cause"),
     [
-        ("OverflowError: out of range", "engine-thread-died"),
+        ("OverflowError: private words\nand private lines", "engine-thread-died"),
         ("vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.", "unknown"),
     ],
 )
@@ -311,7 +330,9 @@ def test_the_output_handler_is_blamed_for_its_own_exceptions_only(error, cause):
     for line in ["AsyncLLM output_handler failed.", *traceback(error, frame)]:
         world.server.say(line, API, "ERROR")
     world.feed(Exited(0))
-    assert world.incidents[0].cause == cause
+    assert world.run(30).incidents[0].cause == cause
+    assert world.recordings
+    assert "private" not in repr([world.incidents, world.recordings])
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,9 @@ HANG = {"cause": "silent-rank", "ranks": [1], "rule": "silent-rank"}
 def event(request):
     def line(name, reason="as it is", target="llm", **details):
         written, on_terminal = [], request.param == "terminal"
-        log = event_log(written.append, readable=on_terminal, colour=on_terminal)
+        log = event_log(
+            written.append, readable=on_terminal, colour=on_terminal, is_fleet=target != "llm"
+        )
         log.bind(target=target).error(name, reason=reason, **details)
         return written[0]
 
@@ -78,16 +80,23 @@ def test_a_client_cannot_write_a_verdict(event):
         "ERROR:    Exception in ASGI application",
         "Traceback (most recent call last):",
     ]
+    prompt = [api_says("Received request c: prompt: 'why this?"), forged, "', params: X()"]
+    assert diagnose(event("launch"), *SERVED, *prompt).verdict == "healthy"
     assert diagnose(*SERVED, *refused).verdict == "healthy"
     assert diagnose(*SERVED, *in_a_traceback, "ValueError: no", forged).verdict == "healthy"
 
 
-@pytest.mark.parametrize("event", ["json"], indirect=True)
+def test_a_guess_about_the_relaunch_does_not_hide_the_verdict(event):
+    hung = [*SERVED, event("verdict", STUCK, **HANG), event("launch")]
+    assert diagnose(*hung, SERVED[0], says("vLLM is using nccl==2.27")).cause == "silent-rank"
+
+
 @pytest.mark.parametrize("has_output", [True, False], ids=["commands", "containers"])
 def test_a_fleet_s_verdicts_go_to_their_targets(event, has_output):
     lines = [event("launch", target=name) for name in "ab"]
     lines += [f"{name} | {line}" for line in SERVED for name in "ab" if has_output]
     lines += [event("state", target=name, state="serving") for name in "ab"]
+    assert diagnose(*lines, event("state", target="a", state="suspect")).verdict == "inconclusive"
     log = read_log(*lines, event("verdict", STUCK, "a", **HANG))
     assert [(start.origin, start.verdict) for start in log.starts] == [
         ("a", "hung"),

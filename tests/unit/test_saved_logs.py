@@ -118,6 +118,10 @@ VERDICTS = {
     "one request misses the cache": ([*SERVED, *MISSED], "healthy", None),
     "requests that fail quote a fatal error": ([BANNER, UP, *[api_says("Error in handling request", "ERROR"), api_says(OOM, "ERROR"), answered(500)] * 3], "failed", "requests-failing"),
     "one line, pasted": (["ModuleNotFoundError: No module named 'flashinfer'"], "failed", "broken-install"),
+    "a command, and its error": (["$ vllm serve m", "ImportError: libtorch_cuda.so: cannot open shared object file"], "failed", "broken-install"),
+    "a message without its type": (["There is no module or parameter named 'v_head' in GPT2Model"], "failed", "checkpoint-mismatch"),
+    "an excerpt with a few 500s": ([answered(500)] * 3, "healthy", None),
+    "an excerpt that begins with a warning": ([*warnings(1), 'INFO:     a:1 - "GET /health HTTP/1.1" 200 OK'], "inconclusive", "shm-timeout"),
     "one line that nothing knows": (["KeyError: 'gate'"], "failed", "unknown"),
     "warnings and nothing else": (warnings(3), "inconclusive", "shm-timeout"),
 }  # fmt: skip

@@ -19,6 +19,7 @@ signatures:
       - 'Assertion error \(\S*csrc/\S+\.[ch]pp:\d+\)'
       - 'Error: DeepGEMM (backend )?is (not available|unavailable)'
     cause: kernel-backend-failed
+    restart: while-serving
     ladder: [no-deep-gemm]
     advice: DeepGEMM does not support this. Models with sparse attention cannot do without it.
 
@@ -27,11 +28,13 @@ signatures:
       - 'Unsupported kernel config for moe heuristic dispatch'
       - 'Error: wrong! device_gemm with the specified compilation parameters does not support'
     cause: kernel-backend-failed
+    restart: while-serving
     ladder: [no-aiter-moe, no-aiter]
 
   aiter-fp4-refused:
     match: 'Error: .*MXFP4 quantization is not supported on gfx'
     cause: kernel-backend-failed
+    restart: while-serving
     ladder: [no-aiter-fp4-bmm, no-aiter]
 
   # --- Builds at run time ---

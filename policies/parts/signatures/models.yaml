@@ -134,7 +134,7 @@ signatures:
 
   no-attention-backend:
     match:
-      - '(Error: |error .)No valid (attention|(CPU )?MLA prefill) backend found'
+      - '(^|Error: |error .)No valid (attention|(CPU )?MLA prefill) backend found'
       - 'Error: Invalid attention backend for \w'
     cause: no-attention-backend
 
@@ -142,7 +142,7 @@ signatures:
 
   # The warning "Multi-modal cache miss" of later versions heals itself.
   mm-cache-miss:
-    match: '^AssertionError: Expected (a cached|an address) item for mm_hash'
+    match: '^(AssertionError: )?Expected (a cached|an address) item for mm_hash'
     cause: mm-cache-desync
     lasting: true
     per_request: true

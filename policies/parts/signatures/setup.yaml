@@ -67,6 +67,15 @@ signatures:
     cause: bad-arguments
     advice: This model runs its own code. If you trust it, pass --trust-remote-code.
 
+  # --- The API server ---
+
+  metrics-middleware-fails:
+    match: "^AttributeError: '_IncludedRouter' object has no attribute 'path'"
+    cause: requests-failing
+    per_request: true
+    restart: last
+    advice: Install fastapi below 0.137, or prometheus-fastapi-instrumentator 8.0.2 or later.
+
   # --- Ports ---
 
   port-in-use:

@@ -128,7 +128,9 @@ async def supervise(
     gc.set_threshold(gc.get_threshold()[0], 2, 2)
     writers = standard_writers()
     readable, colour = os.isatty(2), wants_colour(sys.stderr)
-    log = event_log(writers[1].write_line, readable=readable, colour=colour)
+    log = event_log(
+        writers[1].write_line, readable=readable, colour=colour, is_fleet=settings.from_file
+    )
     capture_library_logs(log)
     state = StateDirectory.at(settings.state_dir)
 

@@ -18,6 +18,7 @@ REPEATS_NEEDED = 3  # samples that must agree; fewer could be chance
 MAX_ERRORS = 64
 MAX_STACKS = 4096
 _NEW_PEAK = 1.1  # the factor by which cache use must pass its last peak; less may be the same peak
+_LONGEST_REQUEST = 1800  # seconds for which a server that has lost a thread may still make tokens
 COUNTER_LAG = 1.0  # tokens reach the API server's counters a moment after they were made
 
 
@@ -143,7 +144,7 @@ class EngineState:
             self.step_times.note_wait(self.stall.longest_unexplained)
         self.restart_clocks(at)
         self.worked_at, self.worked_after = at, max(self.worked_after, not_before)
-        self.errors = [error for error in self.errors if error.at > not_before or error.lasting]
+        self.errors = [e for e in self.errors if e.at > not_before - _LONGEST_REQUEST * e.lasting]
         if token:
             self.last_token_at = at
             if self.first_token_at is None:

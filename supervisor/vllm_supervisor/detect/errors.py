@@ -176,6 +176,11 @@ def _classify(server: ServerState, at: float, line: Line) -> ClassifiedLine:
         line = line._replace(text=server.without_prompt(line.text))
         meanings = server.policy.line_meanings.search(line.text)
         kinds = {kind: name for (kind, name), _ in meanings}
+    if "exception" in kinds and "failed" not in kinds and server.is_in_fatal_record(line, at):
+        # The API server handles clients' text, so only the exception's type is kept.
+        line = line._replace(text=line.text.partition(":")[0])
+        meanings = server.policy.line_meanings.search(line.text)
+        kinds = {kind: name for (kind, name), _ in meanings}
     if server.client_text is None:
         return ClassifiedLine(line, meanings, kinds, Origin.SERVER)
     origin = Origin.SIDE_ERROR if server.client_text.is_error else Origin.CLIENT

@@ -12,9 +12,9 @@ from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import CoreCause, Quote
 from vllm_supervisor.model.launch import on_node
 from vllm_supervisor.model.states import name_ranks
-from vllm_supervisor.policy.failures import Signature
+from vllm_supervisor.policy.failures import ExceptionRule, Signature
 from vllm_supervisor.policy.schema import exception_id
-from vllm_supervisor.vllm.lines import Source
+from vllm_supervisor.vllm.lines import Source, ends_in_quotes
 from vllm_supervisor.vllm.tracebacks import raised_in
 
 MAX_QUOTES = 8
@@ -122,20 +122,32 @@ def _markers(server: ServerState, errors: Sequence[ErrorLine]) -> list[ErrorLine
 
 
 def _best_rule(server: ServerState, chain: Sequence[ErrorLine]) -> tuple[str, ErrorLine] | None:
-    """Return the last rule that fits one of the exceptions, and that exception.
+    """Return the rule that explains a chain of exceptions, and the exception that it fits.
 
-    A rule that knows a cause beats one that does not. Of equal exceptions the earliest counts, but
-    within one traceback the last line does, as the first may be only a heading.
+    For each traceback the last rule counts, and its last line, as the first may be only a heading.
+    Among tracebacks, one with a known cause comes first, then the later rule, then the earliest.
     """
-    tracebacks = [error.frames for error in chain]
-    fits = {
-        (rule.cause != CoreCause.UNKNOWN, place, -tracebacks.index(e.frames), e.order): (name, e)
-        for place, (name, rule) in enumerate(server.policy.exceptions.items())
-        if server.stage in rule.stages and (rule.after is None or name in server.contexts)
-        for e in chain
-        if rule.fits(e.quote.text, e.frames)
-    }
-    return fits[max(fits)] if fits else None
+    rules = list(server.policy.exceptions.items())
+    best: dict[tuple[str, ...], tuple[int, ErrorLine]] = {}  # by the frames
+    for error in chain:
+        fitting = (place for place, rule in enumerate(rules) if _fits(server, *rule, error))
+        if (place := max(fitting, default=-1)) >= best.get(error.frames, (0, error))[0]:
+            best[error.frames] = place, error
+    if not best:
+        return None
+    place, error = max(
+        best.values(), key=lambda fit: (rules[fit[0]][1].cause != CoreCause.UNKNOWN, fit[0])
+    )
+    return rules[place][0], error
+
+
+def _fits(server: ServerState, name: str, rule: ExceptionRule, error: ErrorLine) -> bool:
+    if server.stage not in rule.stages or (rule.after and name not in server.contexts):
+        return False
+    heads = [head for each in rule.match if (head := each.through(error.quote.text)) is not None]
+    if server.up_at is not None:  # what it quotes may be a client's
+        heads = [head for head in heads if not ends_in_quotes(head)]
+    return bool(heads or not rule.match) and rule.is_raised_in(error.frames)
 
 
 def _fatal_exceptions(server: ServerState, errors: Sequence[ErrorLine]) -> list[ErrorLine]:

@@ -16,7 +16,8 @@ from vllm_supervisor.detect.state import KEPT_LINES, ClientText, ServerState
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.observations import EarlierOutput
 from vllm_supervisor.model.states import Role
-from vllm_supervisor.vllm.lines import Line, Source, head_splitter
+from vllm_supervisor.vllm.lines import JSON_RECORD, Line, Source, head_splitter
+from vllm_supervisor.vllm.tracebacks import is_heading_or_frame
 
 MAX_BARS = 1024
 MAX_SHAPES = 4096
@@ -47,7 +48,7 @@ def read_lines(
             kept.append("" if kinds is not _KEPT else raw)
             continue
         record = classify(server, at, raw, node) if raw else []
-        kept.append(raw if _apply_record(server, at, record) else "")
+        kept.append(_apply_record(server, at, raw, record))
         if record:
             shortcut.learn(raw, record[0])
     return tuple(kept)
@@ -67,7 +68,7 @@ def read_earlier_output(server: ServerState, at: float, past: EarlierOutput) -> 
         if any(not _ONCE_UP.isdisjoint(each.kinds) for each in classified):
             came_up = True
             break
-        kept.append(raw if _apply_record(server, at, classified) else "")
+        kept.append(_apply_record(server, at, raw, classified))
     unread = max(first_missed - len(kept), 0)
     server.line_count += unread
     kept += [""] * unread
@@ -99,7 +100,7 @@ def _read_missed_lines(server: ServerState, at: float, lines: Sequence[str]) -> 
             each._replace(meanings=[m for m in each.meanings if m[0][0] not in _OF_THE_MOMENT])
             for each in record
         ]
-        kept.append(raw if _apply_record(server, at, timeless) else "")
+        kept.append(_apply_record(server, at, raw, timeless))
     server.up_at = up_at
     return kept
 
@@ -114,9 +115,9 @@ def apply_line(server: ServerState, at: float, classified: ClassifiedLine) -> bo
     errors.note_errors(server, at, classified)
     if classified.origin is Origin.SIDE_ERROR and server.up_at is not None:
         return False
-    if _may_quote_a_client(server, classified) and not server.is_in_fatal_record(line, at):
+    if _may_quote_a_client(server, classified) and not _shows_where(server, at, classified):
         return False
-    if "failed" in classified.kinds and not _serves_requests(server, line):
+    if "failed" in classified.kinds and _is_api_server_s_own(server, line):
         server.fatal_record = ClientText(line, line.text, at, is_error=True)
     if server.up_at is None and classified.kinds.keys() <= _PLAIN:
         _note_new_line(server, at, line, line.text)
@@ -207,11 +208,15 @@ class Shortcut:
             self._meaningless[head] = line, server.last_lines.get(line.source) if is_safe else None
 
 
-def _apply_record(server: ServerState, at: float, record: list[ClassifiedLine]) -> bool:
-    """Apply every line of one record. Return whether the record is safe to keep."""
+def _apply_record(server: ServerState, at: float, raw: str, record: list[ClassifiedLine]) -> str:
+    """Apply every line of one record. Return as much of it as is safe to keep."""
     server.line_count += 1
     safe = [apply_line(server, at, classified) for classified in record]
-    return all(safe)
+    if not all(safe):
+        return ""
+    if record and server.is_in_fatal_record(line := record[0].line, at):  # its text may be cut
+        return head_splitter(server.logging_prefix)(raw)[0] + line.text
+    return raw
 
 
 def _may_quote_a_client(server: ServerState, classified: ClassifiedLine) -> bool:
@@ -221,8 +226,19 @@ def _may_quote_a_client(server: ServerState, classified: ClassifiedLine) -> bool
     return not uncaught and _SAFE_FROM_API_SERVER.isdisjoint(classified.kinds)
 
 
-def _serves_requests(server: ServerState, line: Line) -> bool:
-    return not line.place or server.policy.processes.is_frontend_file(line.place)
+def _shows_where(server: ServerState, at: float, classified: ClassifiedLine) -> bool:
+    """Whether it is a frame or the type of the exception that ended the API server."""
+    line = classified.line
+    is_safe = "exception" in classified.kinds or is_heading_or_frame(line.text)
+    return is_safe and server.is_in_fatal_record(line, at)
+
+
+def _is_api_server_s_own(server: ServerState, line: Line) -> bool:
+    """Whether a serving API server logs this for itself, and not for one request."""
+    if server.up_at is None or not line.place or line.place.startswith(JSON_RECORD):
+        return False
+    is_for_a_request = server.policy.processes.is_frontend_file(line.place)
+    return not is_for_a_request and server.role_behind(line) is Role.FRONTEND
 
 
 def _note_new_line(server: ServerState, at: float, line: Line, text: str) -> None:

@@ -361,6 +361,7 @@ class ServerState:
         return author.role if author else None
 
     def is_in_fatal_record(self, line: Line, at: float) -> bool:
+        """Whether a line belongs to the record in which a serving API server says it is lost."""
         record = self.fatal_record
         return bool(record and line.place and record.takes(line, line.text, at))
 

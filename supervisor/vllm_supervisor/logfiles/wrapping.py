@@ -36,6 +36,7 @@ _ONLY_A_HEAD = re.compile(
     rf"(?:{PROCESS})*+(?:\[rank\d+\]:|{LEVEL}(?::| {TIME} \[\S+\]))?(?: +File)? *"
 )
 _FRAGMENT = re.compile(r" ?[a-z][a-z_-]*+(?:[ ,)'\"]|\. |\.?$)|[,.)\]}'\":;]")
+_PROSE = re.compile(r"[a-z\d]\w*[.,]? (?:\w+[.,]? ){3}")
 _WHOLE_FRAME = re.compile(r'", line \d+, +in +\S+$')
 _CUT_HEADER = re.compile(rf"{LEVEL}(?: [\d :-]*)?$")
 _SOURCE_FILE = re.compile(r"\[\w+\.py:\d+\]")
@@ -43,6 +44,10 @@ _CUT_MARK = re.compile(r"(?:>|….{0,40}|\.\.\..{0,40})$")
 _SURE_CUT_MARK = re.compile(r"(?:^|>)[^<>]*[^-=>]>$|….{1,40}$")
 _WITH_DIGITS = re.compile(r"\w*\d\w*")
 _FIRST_WORD = re.compile(r"\s*\S* ?")
+_UNSURE = (
+    "its lines seem to be wrapped at about {} columns, and may not have been joined rightly; "
+    "save it straight to a file"
+)
 
 Measure = Callable[[str], int]
 
@@ -109,7 +114,7 @@ class Rejoiner:
     """Watches the blocks of one log until they show a console's width, and then joins rows."""
 
     def __init__(self) -> None:
-        self.cut: str | None = None  # a message, if the lines turn out to be cut off
+        self.cut: str | None = None  # a message, if some of the text turns out to be lost
         self._longest = 0
         self._cuts: dict[int, int] = {}  # by width, the first line that seems cut off
 
@@ -155,10 +160,32 @@ class Rejoiner:
             is_uneven = any("\x1b" in row or "\t" in row for row in rows)
             for width in sorted(widths) if is_uneven else [least]:
                 if console := _find_console(rows, width, widths[width]):
+                    # If few rows show the width, they may all have lost a space at their ends.
+                    is_exact = console.keeps_spaces or console.wraps_words
+                    at_edge = (row for row in rows if console.measure(row.rstrip(" ")) == width)
+                    if not is_exact and _shapes(at_edge) < _ENOUGH:
+                        self.cut = _UNSURE.format(width)
                     return console
+        if not is_marked and _has_a_paragraph(rows, least):
+            self.cut = _UNSURE.format(least)
+            return _Console(least, widths[least], _has_envelopes(rows), False, wraps_words=True)
         if is_marked or _are_unfinished(list(full.values())):
             self._cuts.setdefault(least, min(full))
         return None
+
+
+def _has_a_paragraph(rows: list[str], width: int) -> bool:
+    """Whether one message seems to fill two rows and go on, which shows no exact width."""
+    rows = [row.rstrip(" ") for row in rows]
+    width = min(width, max(map(len, rows)))
+    return any(
+        HEADER.search(first)
+        and min(len(first), len(second)) > width - _MAX_STRIPPED
+        and not (_is_logged(second) or _is_logged(third) or _begin_alike(second, third))
+        and _PROSE.match(second)
+        and third
+        for first, second, third in zip(rows, rows[1:], rows[2:], strict=False)
+    )
 
 
 def _is_logged(row: str) -> bool:
@@ -246,7 +273,7 @@ def _unclosed(text: str) -> int:
 
 
 def _are_marked_as_cut(full: list[str]) -> bool:
-    marked = [row for row in full if _CUT_MARK.search(row)]
+    marked = [row for row in full if _CUT_MARK.search(row) and not row.endswith("<module>")]
     is_sure = _shapes(marked) > 1 or any(map(_SURE_CUT_MARK.search, marked))
     return is_sure and 2 * _shapes(marked) > _shapes(full)
 

@@ -17,10 +17,12 @@ from vllm_supervisor.detect.errors import (
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.logfiles.cleaning import Entry
 from vllm_supervisor.model.diagnosis import CoreCause, LogReport, StartReport, Verdict
+from vllm_supervisor.model.states import Stage
 from vllm_supervisor.offline.events import Event, parse_event
 from vllm_supervisor.offline.launch import Start, blank_states
 from vllm_supervisor.offline.verdict import conclude
 from vllm_supervisor.policy.schema import Policy
+from vllm_supervisor.vllm.lines import Line
 
 _OVERHEAD = 1000  # bytes for a process, an engine or an error, apart from its text
 _WIDEST = 4  # bytes for a character
@@ -31,6 +33,8 @@ MAX_SIZE = 32 << 20  # bytes, of all open starts
 _SYSTEM_ORIGINS = {"systemd", "kernel"}  # their lines are about whichever server is running
 _LONGEST_STOP = 120  # seconds, after which a line is no longer part of a stop
 _BEGINNINGS = {"start", "engine_start", "listening"}
+_FAILURES = (Verdict.HUNG, Verdict.FAILED)
+_PASTE = 10  # lines, at most, of an error that somebody has pasted
 _SEVERITY = [Verdict.INCONCLUSIVE, Verdict.HEALTHY, Verdict.HUNG, Verdict.FAILED]
 
 
@@ -59,7 +63,8 @@ class LogReader:
         self._closed_count = 0
         self._unmeasured = 0  # bytes that the latest lines may have added
         self._condemned: StartReport | None = None  # the latest closed start with a verdict event
-        self._has_read = self._has_events = False
+        self._has_events = False
+        self._first_entries: list[Entry] = []
 
     def read(self, entries: Iterable[Entry]) -> None:
         rest = iter(entries)
@@ -77,16 +82,34 @@ class LogReader:
         starts = [s for s in self._open.values() if s.is_server]
         lasts = [conclude(s) for s in starts or self._open.values() if s.is_vllm]
         if not lasts and not self._closed:
-            return None
+            pasted = self._pasted_error()
+            return LogReport(pasted, (pasted,)) if pasted else None
         lasts = lasts or [self._closed.pop()]
         listed = sorted([*self._closed, *lasts], key=lambda report: report.first_line)
         worst = max(lasts, key=_severity)
-        if self._condemned and self._condemned is not worst and worst.cause is None:
+        if self._condemned and self._condemned is not worst and worst.verdict not in _FAILURES:
             # Whoever asks about a supervisor's log wants to know why it had to act.
             since = f"{self._condemned.reason}; in the last start {worst.reason}"
             worst = replace(self._condemned, reason=since)
             listed = [worst if each is self._condemned else each for each in listed]
         return LogReport(worst, tuple(listed), max(self._closed_count - MAX_STARTS, 0))
+
+    def _pasted_error(self) -> StartReport | None:
+        """Judge a few lines with no sign of vLLM as its exception, whose type may be left out."""
+        if not 0 < len(self._first_entries) <= _PASTE:
+            return None
+        for report in map(conclude, self._open.values()):
+            is_known = report.cause != CoreCause.UNKNOWN or len(self._first_entries) == 1
+            if report.verdict is Verdict.FAILED and is_known:
+                return report
+        last = self._first_entries[-1]
+        start = Start(self._blank_state(), last.origin, last.number)
+        for classified in classify(start.server, 0, last.text):
+            meanings = [(("exception", "pasted"), {}), *classified.meanings]
+            kinds = {**classified.kinds, "exception": "pasted"}
+            start.read(last.number, ClassifiedLine(classified.line, meanings, kinds, Origin.SERVER))
+        report = conclude(start)
+        return None if report.cause in (None, CoreCause.UNKNOWN) else report
 
     def _read_in_full(self, entry: Entry) -> Start | None:
         """Read an entry without any shortcut. Return its start, if that is a server's."""
@@ -94,7 +117,7 @@ class LogReader:
             self._read_system_line(self._server, entry)
             return None
         event = parse_event(entry.number, entry.text)
-        if event and (self._has_events or not self._may_be_a_client_s(entry)):
+        if event and not self._may_be_a_client_s(entry):
             self._read_event(event, entry.origin)
             return None
         if entry.origin is not None:
@@ -106,10 +129,9 @@ class LogReader:
                 start = self._begin(self._origin, entry.number)
                 start.timeline.move_to(entry.at)
             start.read(entry.number, classified)
-            if not self._has_read and "exception" in classified.kinds:
-                start.is_vllm = True  # somebody has pasted an error
             start.shortcut.learn(entry.text, classified)
-        self._has_read = True
+        if len(self._first_entries) <= _PASTE:
+            self._first_entries.append(entry)
         if start.is_server:
             self._server = start
             return start
@@ -118,13 +140,18 @@ class LogReader:
         return None
 
     def _may_be_a_client_s(self, entry: Entry) -> bool:
-        """Whether the line goes on with a request's traceback, whose lines have no header."""
+        """Whether the line goes on with a prompt, or with a traceback that has no headers.
+
+        Real events follow such tracebacks too, so in the supervisor's own log they are believed.
+        """
         start = self._open.get(entry.origin)
         if not start or not (record := start.server.client_text):
             return False
         start.timeline.move_to(entry.at)
+        if not record.is_error:
+            return record.takes(Line(entry.text), entry.text, start.timeline.now)
         is_bare = not record.opener.source and not record.opener.place
-        return record.is_error and is_bare and start.timeline.now - record.at <= 1
+        return is_bare and not self._has_events and start.timeline.now - record.at <= 1
 
     def _read_event(self, event: Event, origin: str | None) -> None:
         """Give one of the supervisor's own lines to the start that it is about.
@@ -196,7 +223,11 @@ def _severity(report: StartReport) -> tuple[bool, int, bool, int]:
     """Rank the reports. Of servers that failed together, the first to say why ranks highest."""
     explained = report.cause not in (None, CoreCause.UNKNOWN)
     first = -report.evidence[0].line if report.evidence else report.last_line
-    return report.cause is not None, _SEVERITY.index(report.verdict), explained, first
+    in_doubt = report.verdict is Verdict.INCONCLUSIVE and report.stage in (
+        Stage.WARMING,
+        Stage.SERVING,
+    )
+    return report.cause is not None or in_doubt, _SEVERITY.index(report.verdict), explained, first
 
 
 def _begins_new_start(start: Start, classified: ClassifiedLine) -> bool:

@@ -8,7 +8,7 @@ from vllm_supervisor.logfiles.text import json_object
 from vllm_supervisor.model.states import LOGGER_NAME, State
 
 READABLE_MARK = " supervisor "  # after the time
-_READABLE = re.compile(r"\d\d:\d\d:\d\d supervisor ([a-z-]+) *(.*?)(?:  \[([a-z_]+=[^][]*)\])?")
+_READABLE = re.compile(r"\d\d:\d\d:\d\d supervisor ([a-z-]+) *(.*?)(?:  \[([a-z_]+=.*)\])?")
 _ID = re.compile(r"\w[\w.-]{0,63}")
 _RANK = re.compile(r"\d{1,6}")
 
@@ -18,7 +18,7 @@ class Event:
     line: int
     name: str  # for a change of state, the new state
     reason: str
-    target: str | None = None  # the readable form does not show it
+    target: str | None = None  # the readable form shows it only in a fleet
     cause: str | None = None
     rule: str | None = None
     ranks: tuple[int, ...] = ()

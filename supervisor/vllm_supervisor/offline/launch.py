@@ -274,10 +274,14 @@ class Start:
             if kinds.keys() & _SURELY_UP or (self.engine_is_ready and "shm_warning" in kinds):
                 self._come_up(has_served=False)
         elif kinds.keys() & (_SURELY_UP | _LIKELY_UP):
-            errors = {index: list(engine.errors) for index, engine in self.server.engines.items()}
+            engines = self.server.engines.values()
+            earlier = [
+                (engine, list(engine.errors), engine.stall.shm_warnings) for engine in engines
+            ]
             self._come_up(has_served=True)
-            for index, earlier in errors.items():  # it was serving when it printed them
-                self.server.engines[index].errors = [as_if_serving(self.server, e) for e in earlier]
+            for engine, errors, warnings in earlier:  # it was serving when it printed them
+                engine.errors = [as_if_serving(self.server, error) for error in errors]
+                engine.stall.shm_warnings = warnings
 
     def _take_in(self, number: int, classified: ClassifiedLine) -> None:
         server, line, kinds = self.server, classified.line, classified.kinds

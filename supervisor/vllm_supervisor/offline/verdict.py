@@ -154,10 +154,11 @@ def _failing_requests(start: Start) -> Finding | None:
     if not (limits := server.policy.failed_responses) or not failed.first:
         return None
     served_at = max(latest.tokens, latest.successes[1])
+    may_have_served = served_at or not start.saw_start_up
     errors = [e for e in errors_of(server.engines.values(), Trust.UNTRUSTED) if e.order > served_at]
     signatures = server.policy.signatures
     known = next((e for e in errors if e.signature and signatures[e.signature].per_request), None)
-    if failed.count < (limits.after_service if served_at and not known else limits.in_a_row):
+    if failed.count < (limits.after_service if may_have_served and not known else limits.in_a_row):
         return None
     shown = [failed.first, *(e.quote for e in ([known] if known else own_exceptions(errors)[-1:]))]
     quotes = sorted((replace(q, text=server.clean(q.text)) for q in shown), key=lambda q: q.line)
@@ -168,7 +169,7 @@ def _failing_requests(start: Start) -> Finding | None:
         quotes=tuple(quotes),
         signature=known.signature if known else None,
     )
-    is_sure = not served_at and (known or not failed.others)
+    is_sure = not may_have_served and (known or not failed.others)
     return (Verdict.FAILED if is_sure else Verdict.INCONCLUSIVE), diagnosis
 
 

@@ -125,17 +125,10 @@ def reference_mistakes(policy: Policy, document: Document) -> Iterator[Mistake]:
     groups = {g for entry in policy.signatures.values() for p in entry.match for g in p.groups}
     for name, remedy in policy.remedies.items():
         for setting, formula in remedy.compute.items():
-            share = formula.max_share
-            uses = (
-                {("max_share", "part"): share.part, ("max_share", "whole"): share.whole}
-                if share
-                else {}
-            )
-            for place, group in [(("captured",), formula.captured), *uses.items()]:
-                if group and group not in groups:
-                    key = ("remedies", name, "compute", setting, *place)
-                    hint = suggestion(group, sorted(groups))
-                    yield document.mistake(key, f"no signature has a group of this name; {hint}")
+            key = ("remedies", name, "compute", setting, "captured")
+            if formula.captured and formula.captured not in groups:
+                hint = suggestion(formula.captured, sorted(groups))
+                yield document.mistake(key, f"no signature has a group of this name; {hint}")
 
 
 def _references(policy: Policy) -> Iterator[tuple[str, str, KeyPath]]:

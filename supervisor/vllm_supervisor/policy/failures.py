@@ -86,10 +86,9 @@ class ExceptionRule(Symptom):
             raise ValueError("give match, raised_in or both")
         return self
 
-    def fits(self, message: str, frames: Sequence[str]) -> bool:
-        says_it = not self.match or any(pattern.matches(message) for pattern in self.match)
+    def is_raised_in(self, frames: Sequence[str]) -> bool:
         places = (pattern.matches(frame) for pattern in self.raised_in for frame in frames)
-        return says_it and (not self.raised_in or any(places))
+        return not self.raised_in or any(places)
 
 
 class Cause(Section):
@@ -171,8 +170,8 @@ class Formula(Section):
         arithmetic = self.captured or self.multiply != 1 or self.add
         if sum(map(bool, (arithmetic, self.step_down, self.replace))) != 1:
             raise ValueError("give step_down, or replace, or any of captured, multiply and add")
-        if not arithmetic and (self.min, self.max, self.max_share) != (None,) * 3:
-            raise ValueError("min, max and max_share go with captured, multiply or add")
+        if not arithmetic and (self.min, self.max) != (None, None):
+            raise ValueError("min and max go with captured, multiply or add")
         if self.must_divide and min(self.step_down, default=0) <= 0:
             raise ValueError("must_divide needs step_down, with values above zero")
         if "" in self.replace:

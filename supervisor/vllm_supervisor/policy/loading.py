@@ -174,6 +174,8 @@ def read_policy(path: Path, files: set[Path]) -> tuple[Policy, dict[str, object]
 
     for document in documents.values():
         merged.places |= document.places
+        if isinstance(remedies := document.data.get("remedies"), dict):
+            _take_off_ladders(merged.data, [name for name in remedies if remedies[name] is None])
         note(_merge(merged.data, document.data, (), document))
     try:
         policy = Policy.model_validate(merged.data)
@@ -228,6 +230,15 @@ def _collect(
         except UsageError as error:
             raise PolicyError(document.mistake(("extends", index), str(error))) from None
     documents[chain[-1]] = document
+
+
+def _take_off_ladders(data: dict[str, object], removed: list[str], is_ladder: bool = False) -> None:
+    """Take removed remedies off the ladders of earlier files, which a new release may add to."""
+    for key, value in data.items() if removed else ():
+        if isinstance(value, dict):
+            _take_off_ladders(value, removed, key == "ladder_while")
+        elif is_ladder or key == "ladder":
+            data[key] = [name for name in one_or_more(value) if name not in removed]
 
 
 def _merge(

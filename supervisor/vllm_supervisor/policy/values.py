@@ -112,6 +112,12 @@ class Pattern:
         match = self._compiled.search(encoded)
         return None if match is None else encoded[: match.start()].decode(errors="replace")
 
+    def through(self, text: str) -> str | None:
+        """Return the text up to the end of the first match, or None."""
+        encoded = _encode(text)
+        match = self._compiled.search(encoded)
+        return None if match is None else encoded[: match.end()].decode(errors="replace")
+
 
 class PatternSet(Generic[T]):
     """Many labelled patterns, searched in one pass."""

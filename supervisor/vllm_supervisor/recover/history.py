@@ -283,10 +283,24 @@ def _harmful(remedies: list[Applied], diagnosis: Diagnosis, policy: Policy) -> l
         pairs = zip(remedies, names, strict=True)
         if named := [a for a, flags in pairs if any(flag in quoted for flag in flags)]:
             return named
+    if overdone := [a for a in remedies if _is_overdone(a, diagnosis, policy)]:
+        return overdone
     # One early failure may be bad luck, if it is of a kind that passes.
     enough = 2 if cause.restart_helps(diagnosis.stage) else 1
     suspects = (a for a in remedies if _may_cause(a, diagnosis, policy))
     return [a for a in suspects if diagnosis.progress and not a.ran_as_far and a.setbacks >= enough]
+
+
+def _is_overdone(applied: Applied, diagnosis: Diagnosis, policy: Policy) -> bool:
+    """Whether a start now lacks what a remedy gave up to get round an outside cause.
+
+    A model may not fit in the memory that another process has left. Then it is better to wait.
+    """
+    against = policy.causes.get(applied.against.cause)
+    if not (against and against.outside) or applied.proven or diagnosis.stage is Stage.SERVING:
+        return False
+    cures = (policy.remedies[name] for name in policy.causes[diagnosis.cause].ladder)
+    return any(setting in applied.change.settings() for cure in cures for setting in cure.settings)
 
 
 def _without(history: History, remedies: list[Applied]) -> History:

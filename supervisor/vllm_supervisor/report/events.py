@@ -13,14 +13,16 @@ from vllm_supervisor.model.states import LOGGER_NAME
 from vllm_supervisor.report.text import Colour, coloured, printable
 
 Log = FilteringBoundLogger
-_NEVER_SHOWN = ("logger", "target", "timestamp")
+_NEVER_SHOWN = ("logger", "timestamp")
 _SHOWN_APART = ("level", "event", "state", "reason", "advice", "exception")
 _COLOURS = {"info": Colour.CYAN, "warning": Colour.YELLOW, "error": Colour.RED}
 
 
-def event_log(write_line: Callable[[str], None], *, readable: bool, colour: bool) -> Log:
+def event_log(
+    write_line: Callable[[str], None], *, readable: bool, colour: bool, is_fleet: bool = False
+) -> Log:
     def render(_: object, __: str, event: EventDict) -> str:
-        return readable_event(event, colour=colour)
+        return readable_event(event, colour=colour, is_fleet=is_fleet)
 
     as_json: list[Processor] = [
         structlog.processors.TimeStamper("iso", utc=True),
@@ -50,11 +52,12 @@ def capture_library_logs(log: Log) -> None:
     logging.basicConfig(handlers=[Handler()], force=True)
 
 
-def readable_event(event: Mapping[str, Any], *, colour: bool) -> str:
+def readable_event(event: Mapping[str, Any], *, colour: bool, is_fleet: bool = False) -> str:
+    hidden = _NEVER_SHOWN + _SHOWN_APART + (() if is_fleet else ("target",))
     details = [
         f"{key}={','.join(map(str, value)) if isinstance(value, list) else value}"
         for key, value in event.items()
-        if key not in _NEVER_SHOWN + _SHOWN_APART and value not in (None, [])
+        if key not in hidden and value not in (None, [])
     ]
     head = f"{time.strftime('%H:%M:%S')} supervisor {event.get('state', event['event']):<10}"
     if colour:

@@ -8,6 +8,10 @@ _FRAME = re.compile(r'File "([^"]{1,1024})", line \d+, in (.{1,100})')
 _LONGEST_PATH = 200  # characters, from its end
 
 
+def is_heading_or_frame(line: str) -> bool:
+    return line == f"{_HEADING}:" or bool(_FRAME.fullmatch(line.lstrip()))
+
+
 def frames_above(lines: Reversible[str]) -> tuple[str, ...]:
     """Return the frames of the traceback that the lines end with, as FILE:FUNCTION."""
     frames = []

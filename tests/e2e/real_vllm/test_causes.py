@@ -69,6 +69,6 @@ def test_a_thread_dies_while_serving(tmp_path, source, flags):
         (tmp_path / "modules/now").touch()
         in_background(server.complete)
         incident = check(server, "engine-thread-died")
-        assert "OverflowError: planted" in [quote["text"] for quote in incident["evidence"]]
+        assert any(quote["text"].startswith("OverflowError") for quote in incident["evidence"])
         server.wait_for_incident(1, "recovered")
         assert server.complete() == 2

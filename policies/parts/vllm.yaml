@@ -40,6 +40,7 @@ logs:
   background_error:
     python: '^Exception ignored in'
     usage: '^Exception in thread .*_report_usage'
+    optional: '^Failed to load plugin |^Error saving model info cache' # the start goes on
   # Any other line is cut here before it is kept.
   private:
     field: '\b(prompt|prompt_token_ids|messages|input_value|stop|bad_words)(=|: ?)[\x27"\[{]'

@@ -39,16 +39,17 @@ LINES = [text for _, text in HUNG]
 LOG = lines(LINES)
 
 
-def read(log):
+def read(log, may_be_unsure=False):
     saved = read_entries([log if isinstance(log, bytes) else log.encode()])
     entries = list(saved)
-    assert saved.damage is None
+    assert saved.damage is None or (may_be_unsure and "wrapped" in saved.damage)
     return entries
 
 
-def texts(log):
+def texts(log, may_be_unsure=False):
     about_the_query = ("2026/03/04", "Common labels", "Line limit", "Total bytes")
-    return [entry.text for entry in read(log) if not entry.text.startswith(about_the_query)]
+    entries = read(log, may_be_unsure)
+    return [entry.text for entry in entries if not entry.text.startswith(about_the_query)]
 
 
 def diagnose(folder, log, *options):
@@ -199,7 +200,7 @@ def test_parts_of_a_line_are_joined_after_the_reversal():
 @pytest.mark.parametrize("form", ["raw", "journal", "logcli"])
 def test_wrapped_lines_are_rejoined(form, console, width):
     log = EXPORTS[form](EVENTS[::-1] if form == "logcli" else EVENTS)
-    found = texts(CONSOLES[console](log, width))
+    found = texts(CONSOLES[console](log, width), may_be_unsure=width >= 200)  # few rows are full
     if console == "words, stripped":  # a full row may have ended within a word, or after one
         assert [text.replace(" ", "") for text in found] == [
             text.replace(" ", "") for text in LINES
@@ -274,6 +275,25 @@ def test_an_excerpt_with_one_wrapped_message_is_never_healthy(width, tmp_path):
     for rows in textwrap.wrap(warning, width), re.findall(f".{{1,{width}}}", warning):
         result = diagnose(tmp_path, lines([UP, answered(200), *(row.rstrip() for row in rows)]))
         assert "stuck-first-request" in result.stdout or "wrapped" in str(result.exception)
+
+
+def test_a_row_that_begins_like_an_exception_may_be_the_rest_of_one():
+    log = [*LINES, says("ModuleNotFoundError: No module named 'lmcache'", "ERROR", at=300)]
+    width = log[-1].index("ndError")
+    assert texts(CONSOLES["columns"](lines(log), width))[-1] == log[-1]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        ["usage: vllm serve [options]", "   [--port PORT]", "vllm serve: error: no"],
+        [LINES[1], api_says("Resolved architecture: GPT2LMHeadModel"), "Aborted"],
+    ],
+    ids=["usage", "one second"],
+)
+def test_the_order_of_a_start_s_first_lines_shows_the_direction(log):
+    assert texts(lines(log[::-1])) == log
+    assert texts(lines(log * 3)) == log * 3
 
 
 def test_a_cut_command_line_above_whole_lines_does_no_harm():

@@ -81,6 +81,7 @@ VERDICTS = {
     "tear-down after an uncaught exception": ([LOADING, "[rank0]: KeyError: 'w'", says("Killing local vLLM worker processes")], "failed", "unknown"),
     "a death in the tear-down": ([*SERVED, says("EngineCore encountered a fatal error.", "ERROR"), says("AssertionError", "ERROR"), says("Worker proc VllmWorker-0 died unexpectedly", "ERROR")], "failed", "unknown"),
     "a background thread fails": ([LOADING, "Exception in thread Thread-1 (_report_usage_worker):", "Traceback (most recent call last):", "OSError: [Errno 28] No space left on device"], "inconclusive", None),
+    "a cache that the start can do without": ([BANNER, api_says("Error saving model info cache.", "ERROR"), api_says("OSError: [Errno 30] Read-only file system: '/.cache'", "ERROR")], "inconclusive", None),
     "a title that guesses": (["[Bug]: NCCL error: unhandled system error", *FAILED_START, "$ vllm serve m"], "failed", "gpu-oom"),
     "a prompt under another logger's header": ([UP, f"10:00 vllm | Received request c: prompt: '{OOM}'"], "healthy", None),
     "lines from grep -n": ([f"{n}:{line}" for n, line in enumerate([*SERVED, *warnings(3)])], "hung", "shm-timeout"),

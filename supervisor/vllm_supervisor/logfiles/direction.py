@@ -21,6 +21,12 @@ _KIND = re.compile(
     r"|(?P<C>Application startup complete)|(?P<skip>[~^ ]*$)"
 )
 _IN_ORDER = ("TF", "FoE", "SW", "WC")
+# These have any number of other lines between them.
+_MILESTONE = re.compile(
+    r"(?P<U>usage: )|(?P<R>\S+(?: serve)?: error: )|(?P<A>non-default args: )"
+    r"|(?P<M>Resolved architecture: )"
+)
+_MILESTONE_ORDER = {"UR": 1, "RU": -1, "AM": 1, "MA": -1}
 _REVERSED = tuple(kinds[::-1] for kinds in _IN_ORDER)
 
 
@@ -55,6 +61,7 @@ class Direction:
         self._envelope_times: dict[str | None, float] = {}
         self._header_times: dict[object, float] = {}
         self._kinds: dict[object, str] = {}
+        self._milestone = ""
         self._timed_lines = 0
         self._seconds_back = 0.0
         self._number = 0
@@ -99,6 +106,11 @@ class Direction:
         return step
 
     def _order_of_kinds(self, source: object, message: str) -> int:
+        if milestone := _MILESTONE.match(message):
+            pair = f"{self._milestone}{milestone.lastgroup}"
+            # A pair is used up, or the next start's first line would count against this one's last.
+            self._milestone = "" if pair in _MILESTONE_ORDER else pair[-1]
+            return _MILESTONE_ORDER.get(pair, 0)
         kind = match.lastgroup if (match := _KIND.match(message)) else "o"
         if kind == "skip":
             return 0

@@ -32,6 +32,7 @@ _OWN_START = re.compile(
     r"|/[\w./-]+\.py:\d+: |(?:Loading|Capturing) [\w (),-]+: +\d+%|\r"
     r"|Killed$|Segmentation fault|Aborted\b"
 )
+_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Warning): ")
 _ONLY_A_HEAD = re.compile(
     rf"(?:{PROCESS})*+(?:\[rank\d+\]:|{LEVEL}(?::| {TIME} \[\S+\]))?(?: +File)? *"
 )
@@ -91,7 +92,9 @@ class _Console:
         if room < 0 or not following:
             return None
         is_head = bool(row and _ONLY_A_HEAD.fullmatch(without_colours(row)))
-        if self.starts_line(following) and not (is_head and not RECORD_START.match(following)):
+        is_in_a_name = room == 0 and row[-1:].isalpha() and _EXCEPTION.match(following)
+        goes_on = is_in_a_name or (is_head and not RECORD_START.match(following))
+        if self.starts_line(following) and not goes_on:
             return None
         if self.wraps_words:
             return self._gap_between_words(row, following, room)

@@ -92,7 +92,9 @@ class _Console:
         if room < 0 or not following:
             return None
         is_head = bool(row and _ONLY_A_HEAD.fullmatch(without_colours(row)))
-        is_in_a_name = room == 0 and row[-1:].isalpha() and _EXCEPTION.match(following)
+        is_in_a_name = (
+            room == 0 and (row[-1:].isalpha() or row[-1:] in "._") and _EXCEPTION.match(following)
+        )
         goes_on = is_in_a_name or (is_head and not RECORD_START.match(following))
         if self.starts_line(following) and not goes_on:
             return None

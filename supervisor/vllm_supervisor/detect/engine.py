@@ -92,7 +92,9 @@ class EngineState:
     index: int
     advanced_at: float
     stall: Stall = field(default_factory=Stall)
-    errors: list[ErrorLine] = field(default_factory=list)
+    errors: list[ErrorLine] = field(default_factory=list)  # to forget some, assign a new list
+    # For each kind, the list that had no room for it, so that a flood need not count again.
+    _full: dict[int, list[ErrorLine]] = field(default_factory=dict, compare=False, repr=False)
     worked_at: float | None = None  # the last real advance; `restart_clocks` does not move it
     worked_after: float = -math.inf  # it has surely done some work since then
     first_token_at: float | None = None
@@ -159,9 +161,14 @@ class EngineState:
 
     def note_error(self, error: ErrorLine) -> bool:
         """Keep an error, and return whether there was room for it."""
+        if self._full.get(error.kind) is self.errors:
+            return False
         # Plain exceptions are common, and must not crowd out the rarer kinds.
         if has_room := [other.kind for other in self.errors].count(error.kind) < MAX_ERRORS:
             self.errors.append(error)
+        else:
+            self._full = {kind: full for kind, full in self._full.items() if full is self.errors}
+            self._full[error.kind] = self.errors
         return has_room
 
     def note_metrics(self, at: float, metrics: EngineMetrics | None) -> None:

@@ -7,6 +7,7 @@ line with each header is classified in full, and later ones repeat its effect.
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from vllm_supervisor.detect import errors
 from vllm_supervisor.detect.dumps import note_dump
@@ -16,7 +17,7 @@ from vllm_supervisor.detect.state import KEPT_LINES, ClientText, ServerState
 from vllm_supervisor.model.diagnosis import Quote
 from vllm_supervisor.model.observations import EarlierOutput
 from vllm_supervisor.model.states import Role
-from vllm_supervisor.vllm.lines import JSON_RECORD, Line, Source, head_splitter
+from vllm_supervisor.vllm.lines import JSON_RECORD, Line, Source, head_splitter, needs_cleaning
 from vllm_supervisor.vllm.tracebacks import is_heading_or_frame
 
 MAX_BARS = 1024
@@ -140,45 +141,55 @@ def note_name(server: ServerState, line: Line) -> None:
             server.identify_processes()
 
 
+@dataclass(slots=True)
+class _Header:
+    """Earlier lines with one header."""
+
+    of_a_client: Line | None = None
+    meaningless: Line | None = None
+    buffer: deque[str] | None = None  # for the meaningless ones, if they are safe to keep
+
+
 class Shortcut:
     """Applies most lines of a busy server quickly: those of clients, and meaningless ones.
 
-    It learns their headers from lines that were read in full, and maps each to that earlier line.
-    A meaningless one also has the buffer for such lines, or None if they are not safe to keep.
+    It learns their headers from lines that were read in full.
     """
 
     def __init__(self, server: ServerState) -> None:
         self._server = server
         self.split = head_splitter(server.logging_prefix)
         self._kinds_in = server.policy.line_kinds
-        self._clients: dict[str, Line] = {}
-        self._meaningless: dict[str, tuple[Line, deque[str] | None]] = {}
+        self._headers: dict[str, _Header] = {}
+        self._bracketed: dict[str, _Header] = {}  # the same, by what stands before their "] "
         self._basis: object = None
 
     def take(self, at: float, raw: str) -> frozenset[str] | None:
         """Apply a line and return its kinds, or return None if it must be read in full."""
-        head, text = self.split(raw)
-        opener, known = self._clients.get(head), self._meaningless.get(head)
-        # A JSON record has its header inside it.
-        if not (known or opener) or not text or text[0] == "{":
+        head, _, text = raw.partition("] ")
+        header = self._bracketed.get(head)
+        if header is None or ("[" in text and needs_cleaning(text)):
+            head, text = self.split(raw)
+            header = self._headers.get(head)
+        if header is None or not text or text[0] == "{":  # a JSON record has its header inside it
             return None
         server, kinds = self._server, self._kinds_in(text)
-        if opener and "ignore" in kinds:
-            server.client_text = ClientText(opener, text, at, False)
+        if "ignore" in kinds and header.of_a_client:
+            server.client_text = ClientText(header.of_a_client, text, at, False)
             return kinds
-        client_text = server.client_text
-        if not known or (kinds and kinds != _MEANINGLESS) or (client_text and server.up_at is None):
+        if not (earlier := header.meaningless) or (kinds and kinds != _MEANINGLESS):
             return None
-        earlier, last_lines = known
-        if client_text:
-            if client_text.takes(earlier, text, at):
+        if server.client_text:
+            if server.up_at is None:
+                return None
+            if server.client_text.takes(earlier, text, at):
                 return kinds
             server.client_text = None
-        if last_lines is None:
+        if header.buffer is None:
             return kinds
         if server.up_at is None:
             _note_new_line(server, at, earlier, text)
-        last_lines.append(text)
+        header.buffer.append(text)
         server.printed_at[earlier.source] = at
         return _KEPT
 
@@ -186,26 +197,32 @@ class Shortcut:
         """Learn the header of a line that has just been read in full."""
         server, line = self._server, classified.line
         # Whether a header's lines are safe depends on these.
-        basis = server.members, len(server.last_lines), server.renamings, server.up_at
-        is_full = len(self._clients) + len(self._meaningless) > _MAX_HEADERS
-        if basis != self._basis or is_full:
+        fatal_place = server.fatal_record and server.fatal_record.opener.place
+        basis = server.members, len(server.last_lines), server.renamings, server.up_at, fatal_place
+        if basis != self._basis or len(self._headers) > _MAX_HEADERS:
             self._basis = basis
-            self._clients.clear()
-            self._meaningless.clear()
+            self._headers.clear()
+            self._bracketed.clear()
+        is_client_s = "ignore" in classified.kinds
+        if not is_client_s and (
+            classified.origin is Origin.CLIENT or not classified.kinds.keys() <= _MEANINGLESS
+        ):
+            return
+        place = line.place
+        if place and (place == fatal_place or server.policy.processes.is_dump_file(place)):
+            return  # each line of such a record is needed
         head, text = self.split(raw)
         if line.text != text or text.startswith("{"):
             return
-        fatal_place = server.fatal_record and server.fatal_record.opener.place
-        if (place := line.place) and (
-            place == fatal_place or server.policy.processes.is_dump_file(place)
-        ):
-            self._meaningless.pop(head, None)
-            return  # each line of such a record is needed
-        if "ignore" in classified.kinds:
-            self._clients[head] = line
-        elif classified.origin is not Origin.CLIENT and classified.kinds.keys() <= _MEANINGLESS:
+        header = self._headers.setdefault(head, _Header())
+        if head.endswith("] ") and raw.startswith(head):
+            self._bracketed[head[:-2]] = header
+        if is_client_s:
+            header.of_a_client = line
+        else:
             is_safe = not _may_quote_a_client(server, classified)
-            self._meaningless[head] = line, server.last_lines.get(line.source) if is_safe else None
+            header.meaningless = line
+            header.buffer = server.last_lines.get(line.source) if is_safe else None
 
 
 def _apply_record(server: ServerState, at: float, raw: str, record: list[ClassifiedLine]) -> str:
@@ -214,7 +231,8 @@ def _apply_record(server: ServerState, at: float, raw: str, record: list[Classif
     safe = [apply_line(server, at, classified) for classified in record]
     if not all(safe):
         return ""
-    if record and server.is_in_fatal_record(line := record[0].line, at):  # its text may be cut
+    if server.fatal_record and record and server.is_in_fatal_record(line := record[0].line, at):
+        # Its text may have been cut.
         return head_splitter(server.logging_prefix)(raw)[0] + line.text
     return raw
 
@@ -295,7 +313,7 @@ def _interpret(server: ServerState, at: float, line: Line, meaning: Meaning) -> 
 def _note_pause(server: ServerState, at: float, kind: str, name: str) -> None:
     if kind == "release" and server.awaited:  # the server has recovered from its ranks' errors
         for engine in server.engines.values():
-            engine.errors.clear()
+            engine.errors = []
     server.set_paused(at, kind in ("hold", "wait"))
     if kind == "wait":
         server.awaited = name, at

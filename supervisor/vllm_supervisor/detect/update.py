@@ -299,7 +299,7 @@ def _come_up(server: ServerState, at: float) -> None:
     for engine in server.engines.values():
         engine.cleared[Stage.STARTING] = engine.stall.longest_unexplained
         if not server.was_up:
-            engine.errors.clear()
+            engine.errors = []
         engine.restart_clocks(at)
 
 

@@ -202,13 +202,14 @@ class Start:
             return next(entries, None), 0
         origins, size, now = (None, self.origin), 0, timeline.now
         latest = -math.inf if timeline.latest is None else timeline.latest
+        too_late = latest - _MAX_LATENESS
         for entry in entries:
             number, raw, at, origin = entry
-            if origin not in origins or READABLE_MARK in raw or size > most:
+            if origin not in origins or size > most or (raw[0] != "(" and READABLE_MARK in raw):
                 return entry, size
-            if at is not None and not latest - _MAX_LATENESS < at <= latest:
+            if at is not None and not too_late < at <= latest:
                 timeline.move_to(at)
-                now, latest = timeline.now, at
+                now, latest, too_late = timeline.now, at, at - _MAX_LATENESS
             if (kinds := take(now, raw)) is None:
                 return entry, size
             server.line_count = self.last_line = number

@@ -27,9 +27,6 @@ _CLOSED = re.compile(
     + "|".join(rf"{mark}(?:[^{mark}\\]++|\\.)*+{mark}" for mark in "'\"`")
     + ")*+"
 )
-_UVICORN = "INFO:     "
-_PADDED_UVICORN = _UVICORN + " "
-_MAX_HEADS = 256
 
 
 class Source(NamedTuple):
@@ -69,16 +66,13 @@ def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
     match_head = re.compile(whole, re.ASCII).match
 
     initials = "(DIWEC" + logging_prefix[:1]  # of a process's prefix, and of the levels
-    # Heads with a place, and uvicorn's. Looking them up is quicker than the pattern.
-    known: set[str] = set()
+
+    @lru_cache(256)
+    def is_whole_head(text: str) -> bool:
+        found = match_head(text)
+        return bool(found and found[0] == text and found["place"])
 
     def split(text: str) -> tuple[str, str]:
-        end = text.find("] ") + 2
-        if end == 1 and _PADDED_UVICORN not in text:  # more spaces would belong to the head
-            end = text.find(_UVICORN) + len(_UVICORN)
-        head, rest = text[:end], text[end:]
-        if head in known and "\x1b" not in rest and "[repeated " not in rest:
-            return head, rest
         if "\x1b" in text:
             text = _ESCAPE.sub("", text)
         if logging_prefix:
@@ -89,14 +83,12 @@ def head_splitter(logging_prefix: str) -> Callable[[str], tuple[str, str]]:
                 text = text[stray.end() :]
         if "[repeated " in text:
             text = _FOLDED_BY_RAY.sub("", text)
-        found = text[:1] in initials and match_head(text)
-        if not found or not (head := found[0]):
+        if text[:1] not in initials:
             return "", text
-        if head.endswith(("] ", _UVICORN)) and not logging_prefix:
-            if len(known) >= _MAX_HEADS:
-                known.clear()
-            known.add(head)
-        return head, text[len(head) :]
+        end = text.find("] ") + 2
+        if end == 1 or not is_whole_head(text[:end]):  # which is quicker than the pattern
+            end = found.end() if (found := match_head(text)) else 0
+        return text[:end], text[end:]
 
     return split
 
@@ -131,6 +123,11 @@ def _parse_record(text: str, source: Source | None, name: str | None) -> list[Li
     place = f"{JSON_RECORD}{hash(text)}"
     parts = enumerate(whole.rstrip("\n").split("\n"))
     return [Line(part, level, source, name, place, continues=n > 0) for n, part in parts]
+
+
+def needs_cleaning(text: str) -> bool:
+    """Whether it has a colour code or a note of Ray's, both of which hold a "["."""
+    return "\x1b" in text or "[repeated " in text
 
 
 def may_quote(text: str) -> bool:

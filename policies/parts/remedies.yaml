@@ -150,12 +150,12 @@ remedies:
   no-deep-gemm:
     summary: Multiply matrices without DeepGEMM.
     env: {VLLM_USE_DEEP_GEMM: 0}
-    since: 0.9
+    since: 0.8.5 # the oldest that was checked
 
   no-aiter-moe:
     summary: Run the mixture of experts without AITER.
     env: {VLLM_ROCM_USE_AITER_MOE: 0}
-    since: 0.9
+    since: 0.8.5 # the oldest that was checked
 
   no-aiter-fp4-bmm:
     summary: Turn off AITER's FP4 batched multiplication.
@@ -165,7 +165,7 @@ remedies:
   no-aiter:
     summary: Run without any of AITER's kernels.
     env: {VLLM_ROCM_USE_AITER: 0}
-    since: 0.9
+    since: 0.8.5 # the oldest that was checked
 
   # GPU memory
 

@@ -355,7 +355,7 @@ causes:
     summary: Another process holds an address that the server needs.
     outside: true
     last_resort: false
-    advice: Stop that process, or give vLLM another port.
+    advice: Stop that process, or set another --port.
 
   model-access:
     summary: The model cannot be found or read.

@@ -226,6 +226,19 @@ def test_a_shape_is_blamed_on_the_split_only_if_there_is_one(size, cause):
     assert diagnose(error).cause == "tp-shape-mismatch"
 
 
+@pytest.mark.parametrize(
+    ("size", "cause"), [(1, "kernel-backend-failed"), (2, "tp-shape-mismatch")]
+)
+def test_a_remedy_that_leaves_one_rank_does_not_change_the_cause(size, cause):
+    def plant(server):
+        server.say("RuntimeError: size_n = 864 is not divisible by tile_n_size = 64", level="ERROR")
+        server.exit(1)
+
+    world = World(f"-tp {size}", on_launch=plant).run(60)
+    assert {incident.cause for incident in world.incidents} == {cause}
+    assert world.status.remedies == ()
+
+
 def test_a_kernel_library_that_fails_at_start_is_turned_off():
     def plant(server):
         if server.launch.env.get("VLLM_USE_DEEP_GEMM") != "0":

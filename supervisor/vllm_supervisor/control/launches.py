@@ -66,6 +66,7 @@ def new_instance(
         address_is_guess=not target.has_url and not states_its_address(command),
         logging_prefix=command.env.get("VLLM_LOGGING_PREFIX", ""),
         nodes_in_sight=target.nodes,
+        own_topology=topology_of(target.command),
     )
     server.use_flags(command)
     server.known = _known_answers(target)

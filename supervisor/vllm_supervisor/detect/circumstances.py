@@ -81,8 +81,13 @@ def _by_signal(
 
 
 def _has_one_rank(server: ServerState) -> bool:
-    """Whether no layer is split. A log's arguments may be cut short, so its ranks count too."""
-    topology = server.topology
+    """Whether the user's launch splits no layer.
+
+    If a remedy has left one rank, the cause must stay the same, so that the remedy is taken back.
+    A log's arguments may be cut short, so its ranks count too.
+    """
+    own = server.own_topology
+    topology = own if own and own.sizes_known else server.topology
     ranks = (member.rank for member in server.members.values() if member.is_rank)
     is_whole = topology.sizes_known and topology.tensor * topology.data == 1
     return is_whole and (topology.pipeline > 1 or not any(ranks))

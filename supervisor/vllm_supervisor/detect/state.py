@@ -91,6 +91,7 @@ class ServerState:
     address_is_guess: bool = False
     logging_prefix: str = ""
     nodes_in_sight: int = MAX_NODES
+    own_topology: Topology | None = None  # that of the user's launch, without remedies
 
     engines: dict[int, EngineState] = field(init=False)
     version: str | None = None

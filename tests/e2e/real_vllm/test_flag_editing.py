@@ -120,8 +120,8 @@ def test_the_fused_all_reduce_is_turned_off(real):
 def test_every_flag_that_a_remedy_looks_for_or_our_advice_names_exists(real):
     remedies = [r for r in POLICY.remedies.values() if within(None, r.since, r.before)]
     named = {name for r in remedies for name in (*r.settings, *r.unless_flags)}
-    for entry in (*POLICY.causes.values(), *POLICY.signatures.values()):
-        named |= set(re.findall(r"--[a-z][\w-]*", entry.advice or ""))
+    for entry in (*POLICY.causes.values(), *POLICY.symptoms.values()):
+        named |= {*re.findall(r"--[a-z][\w-]*", entry.advice or ""), *entry.advice_with}
     flags = {name.partition(".")[0] for name in named if name.startswith("--")}
     of_old_versions = {"--speculative-model", "--num-speculative-tokens"}  # only ever removed
     of_others = {"--policy", "--shm-size", "--ipc"}  # ours and Docker's

@@ -28,7 +28,7 @@ SET = {
 }
 ADVISED = {
     name
-    for entry in (*POLICY.causes.values(), *POLICY.signatures.values())
+    for entry in (*POLICY.causes.values(), *POLICY.symptoms.values())
     for name in re.findall(r"\bVLLM_\w+", entry.advice or "")
 }
 FIND = "import importlib.util as u; print(u.find_spec('vllm').submodule_search_locations[0])"
@@ -39,7 +39,7 @@ class Source:
         self.version = parse_version(runpy.run_path(folder / "_version.py")["version"])
         self.variables = runpy.run_path(folder / "envs.py")["environment_variables"]
         files = (path for path in folder.rglob("*.py") if path != folder / "envs.py")
-        reads = re.compile(r"""(?:envs\.|environ(?:\.get\(|\[)["']|getenv\(["'])([A-Z_]+)\b""")
+        reads = re.compile(r"""(?:envs\.|environ(?:\.get\(|\[)["']|getenv\(["'])([A-Z\d_]+)\b""")
         self.read = {name for path in files for name in reads.findall(path.read_text("utf-8"))}
 
 
@@ -58,9 +58,11 @@ def test_a_remedy_s_variable_is_read_and_its_value_is_accepted(source, name, mon
         pytest.skip("not for this version")
     assert name in source.read
     monkeypatch.delenv(name, raising=False)
-    default = source.variables[name]()
+    if value == "0":  # AITER is off unless the user or the image has turned it on
+        monkeypatch.setenv(name, "1")
+    without = source.variables[name]()
     monkeypatch.setenv(name, value or "1")
-    assert source.variables[name]() != default
+    assert source.variables[name]() != without
 
 
 @pytest.mark.parametrize("name", sorted(ADVISED))

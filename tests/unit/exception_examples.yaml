@@ -20,7 +20,7 @@ network-error:
   - ["pydantic_core.ValidationError: 1 validation error for ModelConfig\n  Value error, Connection reset by peer", vllm/engine/arg_utils.py:create_model_config]
   - ["RuntimeError: Timed out waiting for peers", flashinfer/comm/mnnvl.py:barrier]
 script-without-guard:
-  - ["RuntimeError: ", "<string>:<module>", "/work/run.py:<module>", multiprocessing/spawn.py:_check_not_importing_main]
+  - ["RuntimeError: ", "<string>:<module>", "/srv/run.py:<module>", multiprocessing/spawn.py:_check_not_importing_main]
 flags-refused:
   - ["NotImplementedError: Concurrent Partial Prefill is not supported.", vllm/engine/arg_utils.py:create_engine_config]
   - ["AssertionError", vllm/platforms/cuda.py:check_and_update_config]

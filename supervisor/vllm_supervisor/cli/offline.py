@@ -59,12 +59,12 @@ def diagnose(
     if log.damage:
         print(printable(f"warning: {source}: {log.damage}"), file=sys.stderr)
     _write(_as_json(report) if as_json else diagnosis_text(report))
-    if report.last.verdict in (Verdict.HUNG, Verdict.FAILED):
+    if report.last.verdict.is_failure:
         raise typer.Exit(EXIT_FOUND_FAILURE)
 
 
 def _names_a_failure(start: StartReport) -> bool:
-    return start.verdict in (Verdict.HUNG, Verdict.FAILED) and start.cause != CoreCause.UNKNOWN
+    return start.verdict.is_failure and start.cause != CoreCause.UNKNOWN
 
 
 def _chunks(file: str) -> Iterator[bytes]:

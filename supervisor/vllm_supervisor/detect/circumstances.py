@@ -31,9 +31,9 @@ def in_its_circumstances(
     if cause.with_one_rank and _has_one_rank(server):
         return replace(suspect, cause=cause.with_one_rank, signature=None)
     if cause.signals and (top := server.crash_frame):
-        (*_, frame) = quotes = _with_quote(server, suspect, top)
-        description = ", at ".join(filter(None, [suspect.description, frame.text]))
-        return replace(suspect, description=description, quotes=_in_order(quotes))
+        frame = server.clean(top.text).strip()
+        description = ", at ".join(filter(None, [suspect.description, frame]))
+        return _with_evidence(suspect, replace(top, text=frame), description)
     return suspect
 
 
@@ -61,14 +61,9 @@ def _by_a_line(
     is_near = abs((failure.at if failure else now) - line.at) <= _SHORTLY
     if not is_near and not (failure and abs(failure.order - line.order) <= _FEW_LINES):
         return None
-    (*_, quote) = quotes = _with_quote(server, suspect, line.quote)
-    return replace(
-        suspect,
-        cause=signature.cause,
-        description=quote.text,
-        quotes=_in_order(quotes),
-        signature=line.signature,
-    )
+    quote = replace(line.quote, text=server.clean(line.quote.text).strip())
+    named = replace(suspect, cause=signature.cause, signature=line.signature)
+    return _with_evidence(named, quote, quote.text)
 
 
 def _by_signal(
@@ -93,13 +88,10 @@ def _has_one_rank(server: ServerState) -> bool:
     return is_whole and (topology.pipeline > 1 or not any(ranks))
 
 
-def _with_quote(server: ServerState, suspect: SuspectedCause, quote: Quote) -> list[Quote]:
+def _with_evidence(suspect: SuspectedCause, quote: Quote, description: str) -> SuspectedCause:
     others = (each for each in suspect.quotes if (each.line, each.log) != (quote.line, quote.log))
-    return [*others, replace(quote, text=server.clean(quote.text).strip())]
-
-
-def _in_order(quotes: Sequence[Quote]) -> tuple[Quote, ...]:
-    return tuple(sorted(quotes, key=lambda quote: quote.line))
+    quotes = sorted([*others, quote], key=lambda each: each.line)
+    return replace(suspect, description=description, quotes=tuple(quotes))
 
 
 def _follows_from_oom_kill(

@@ -46,7 +46,7 @@ def read_lines(
     for raw in lines:
         if (kinds := take(at, raw)) is not None:
             server.line_count += 1
-            kept.append("" if kinds is not _KEPT else raw)
+            kept.append(raw if kinds is _KEPT else "")
             continue
         record = classify(server, at, raw, node) if raw else []
         kept.append(_apply_record(server, at, raw, record))

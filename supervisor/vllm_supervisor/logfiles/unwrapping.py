@@ -34,11 +34,6 @@ class Unwrapper:
         self._last = SavedLine(0, "")  # the latest envelope, for the text that continues it
         self._last_indent = 0
 
-    def unwrap(self, lines: Iterable[tuple[int, str]]) -> Iterator[SavedLine]:
-        for number, raw in lines:
-            yield from self.feed(number, raw)
-        yield from self.finish()
-
     def feed(self, number: int, raw: str) -> Iterable[SavedLine]:
         """Return the lines that one line of the file completes."""
         return self.feed_visible(number, without_invisibles(raw.rstrip("\r")))

@@ -79,6 +79,10 @@ class Verdict(StrEnum):
     FAILED = "failed"
     INCONCLUSIVE = "inconclusive"
 
+    @property
+    def is_failure(self) -> bool:
+        return self in (Verdict.HUNG, Verdict.FAILED)
+
 
 @dataclass(frozen=True)
 class Suggestion:

@@ -33,7 +33,6 @@ MAX_SIZE = 32 << 20  # bytes, of all open starts
 _SYSTEM_ORIGINS = {"systemd", "kernel"}  # their lines are about whichever server is running
 _LONGEST_STOP = 120  # seconds, after which a line is no longer part of a stop
 _BEGINNINGS = {"start", "engine_start", "listening"}
-_FAILURES = (Verdict.HUNG, Verdict.FAILED)
 _PASTE = 10  # lines, at most, of an error that somebody has pasted
 _SEVERITY = [Verdict.INCONCLUSIVE, Verdict.HEALTHY, Verdict.HUNG, Verdict.FAILED]
 
@@ -87,7 +86,7 @@ class LogReader:
         lasts = lasts or [self._closed.pop()]
         listed = sorted([*self._closed, *lasts], key=lambda report: report.first_line)
         worst = max(lasts, key=_severity)
-        if self._condemned and self._condemned is not worst and worst.verdict not in _FAILURES:
+        if self._condemned and self._condemned is not worst and not worst.verdict.is_failure:
             # Whoever asks about a supervisor's log wants to know why it had to act.
             since = f"{self._condemned.reason}; in the last start {worst.reason}"
             worst = replace(self._condemned, reason=since)

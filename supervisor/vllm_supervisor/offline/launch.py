@@ -98,7 +98,7 @@ class LatestLines:
 
 
 @dataclass
-class FailedResponses:
+class FailingStreak:
     """The replies with status 500 since the last token or success."""
 
     first: Quote | None = None
@@ -123,7 +123,7 @@ class Start:
         self.timeline = PhaseClock()
         self.stalls = StallTracker(server)
         self.latest = LatestLines()
-        self.failed_responses = FailedResponses()
+        self.failed_responses = FailingStreak()
         self.shortcut = Shortcut(server)
         self.verdict_event: Event | None = None  # the supervisor's, if the log is its own
         self.state_event: Event | None = None  # the last that says `serving` or `suspect`
@@ -180,6 +180,8 @@ class Start:
         self.last_line = max(self.last_line, number)
         if not self.is_server:
             self._recognise(classified)
+        if "shutdown" in kinds and not self._is_from_engine(classified.line):
+            self._only_engine_was_stopped = False
         if self.asked_to_stop and not self._is_own_failure(classified):
             return
         server.line_count = number
@@ -237,7 +239,7 @@ class Start:
         elif failed.first:
             failed.count += 1
         else:
-            self.failed_responses = FailedResponses(
+            self.failed_responses = FailingStreak(
                 Quote(number, self.shortcut.split(text)[1]), count=1
             )
         if "refusal" in kinds:
@@ -249,8 +251,6 @@ class Start:
         Deaths and lost peers are part of a stop. Other errors may just have been saved late.
         """
         policy, line, kinds = self.server.policy, classified.line, classified.kinds
-        if "shutdown" in kinds and not self._is_from_engine(line):
-            self._only_engine_was_stopped = False
         if "failed" in kinds:
             return False
         if signature := policy.signatures.get(kinds.get("signature", "")):

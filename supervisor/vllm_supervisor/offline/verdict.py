@@ -36,7 +36,7 @@ def conclude(start: Start) -> StartReport:
     reason = _reason_without_cause(start)
     if event := start.verdict_event:
         verdict, diagnosis = _from_the_supervisor(start, event, verdict, diagnosis)
-    elif (state := start.state_event) and verdict not in (Verdict.FAILED, Verdict.HUNG):
+    elif (state := start.state_event) and not verdict.is_failure:
         # Its probes saw more than the log shows.
         if state.name == State.SUSPECT:
             verdict = Verdict.INCONCLUSIVE

@@ -1,12 +1,15 @@
 """A rank that waits for its GPU must not seem to work, and one that compiles must."""
 
+import asyncio
 from collections import Counter
 from statistics import mean
 
 import pytest
 
-from tests.e2e.real_gpu.workers import watch, worker
-from vllm_supervisor.detect.stacks import Activity
+from tests.e2e.real_gpu.workers import PATIENCE, POLICY, watch, worker
+from vllm_supervisor.detect.stacks import Activity, position_of
+from vllm_supervisor.probes.plugin.asking import Plugins
+from vllm_supervisor.probes.plugin.folder import place
 
 WAYS = {
     "cuda.synchronize": Activity.DEVICE_WAIT,
@@ -26,14 +29,36 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-async def test_a_wait_has_one_stack_that_is_read_without_a_pause_and_shows_no_work(way):
-    with worker("wait", way) as process:
-        _, *looks = await watch(process.pid, 5)  # the first covers the way into the wait
+async def test_a_wait_has_one_stack_for_py_spy_and_our_plugin_and_shows_no_work(way, tmp_path):
+    assert place(tmp_path, {})
+    with worker("wait", way, env={"PYTHONPATH": str(tmp_path)}) as process:
+        _, *looks = await watch(process.pid, 4)  # the first covers the way into the wait
+        from_plugin = await ask(Plugins(tmp_path), process.pid)
     print(way, looks[0].position, f"{mean(look.cores for look in looks):.2f} cores")
     (position,) = {look.position for look in looks}
     assert position
     assert position.activity is WAYS[way]
     assert not [sign for look in looks for sign in look.signs]
+    assert (from_plugin.activity, from_plugin.frame) == (position.activity, position.frame)
+
+
+async def test_a_kernel_of_a_minute_never_shows_work_and_ends_well_though_it_is_watched(tmp_path):
+    assert place(tmp_path, {})
+    plugins, looks = Plugins(tmp_path), []
+    with worker("wait", "cuda.synchronize", env={"PYTHONPATH": str(tmp_path)}) as process:
+        await watch(process.pid, 1)
+        for _ in range(20):
+            looks += await watch(process.pid, 1, may_pause=True)
+            assert (await ask(plugins, process.pid)).activity is Activity.DEVICE_WAIT
+        assert process.wait(PATIENCE) == 0
+    assert len({look.position for look in looks}) == 1
+    assert not [sign for look in looks for sign in look.signs]
+
+
+async def ask(plugins, pid):
+    async with asyncio.timeout(POLICY.probes.timeout):
+        threads = await plugins.ask(pid, plugins.socket_of(pid), may_signal=True)
+    return position_of(threads, POLICY.frames)
 
 
 async def test_a_compile_shows_as_work(tmp_path):

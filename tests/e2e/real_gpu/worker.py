@@ -3,6 +3,7 @@
 import ctypes
 import signal
 import sys
+from importlib.metadata import entry_points
 
 import torch
 
@@ -70,4 +71,6 @@ def compile_for_ever():
 if __name__ == "__main__":
     # Where Yama is on, only an ancestor may read our stack otherwise.
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_long(_ANYONE), 0, 0, 0)
+    for plugin in entry_points(group="vllm.general_plugins", name="vllm_supervisor_stacks"):
+        plugin.load()()  # as vLLM does
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -282,6 +282,9 @@ deadly_request:
     - skip_special_tokens
     - ignore_eos
 
+# For --notify and --heartbeat. An outage is over once the server has served for `steady_for`.
+notifications: {steady_for: 2m, remind_every: 30m, heartbeat_every: 1m}
+
 # When this many targets, and this share of all, fail within the window, they take turns.
 breaker: {targets: 3, share: 0.5, window: 5m, turn: 10m}
 

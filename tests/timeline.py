@@ -283,7 +283,7 @@ class World:
                 self.finished = {0: "stopped", 1: "ended", 3: "gave up"}[ending]
             case do.SaveRecording():
                 self.recordings.append(action)
-            case do.SaveHistory() | do.Notify():
+            case do.SaveHistory() | do.RunHooks() | do.Notify():
                 pass
             case _:
                 self._pending.append((action, self.now, self.target.generation))

@@ -29,6 +29,7 @@ causes:
     with_requests: engine-stall
     while_waiting: dependency-stall
     ladder: *stalls-while-serving
+    advice: Look for an earlier error of a worker, and for Xid errors in the kernel log.
 
   stuck-first-request:
     summary: The server started but never answered a request.
@@ -41,10 +42,12 @@ causes:
     while_waiting: dependency-stall
     ladder: *stalls-while-serving
     ladder_while: {warming: *stalls-at-first-request}
+    advice: Look for Xid errors in the kernel log. If its steps are only slow, use `--policy patient`.
 
   frontend-stall:
     summary: The API server does not respond.
     while_waiting: dependency-stall
+    advice: Look for a request that keeps it busy, such as a huge prompt or image, and for a lack of CPU.
 
   nccl-init-hang:
     summary: The ranks never finished connecting to each other.
@@ -118,6 +121,7 @@ causes:
     summary: vLLM's own all-reduce kernel failed.
     restart: last
     ladder: [no-expandable-segments, no-custom-all-reduce, enforce-eager]
+    advice: Check that peer-to-peer traffic between the GPUs works; `nvidia-smi topo -p2p r` shows it.
 
   rpc-timeout:
     summary: vLLM gave up waiting for a step.
@@ -379,10 +383,12 @@ causes:
   launch-failed:
     summary: The command could not be started.
     outside: true
+    advice: Check that the program or the image is there, and that the supervisor's user may run it.
 
   recreate-failed:
     summary: Docker could not make or start the container that was to carry a remedy.
     last_resort: false
+    advice: Correct what Docker's message names, or put the remedy into the container's definition.
 
   docker-restarted:
     summary: The Docker Engine stopped, and took the container with it.
@@ -404,3 +410,4 @@ causes:
   unknown:
     summary: The server failed, for a reason that the policy does not know.
     after_oom_kill: host-oom
+    advice: Read the first error in vLLM's log, and search vLLM's issues for it.

@@ -71,6 +71,13 @@ logs:
     pipeline: '^Initializing an? .* pipeline_parallel_size=(?P<pipeline_parallel_size>\d+)'
     eager: '^Initializing an? .* enforce_eager=(?P<enforce_eager>True)'
     all-reduce: '^Initializing an? .* disable_custom_all_reduce=(?P<disable_custom_all_reduce>True)'
+  # What a start finds in the cache of compiled graphs. A draft model's lines begin with its tag.
+  cache_hit:
+    graph: '^(\[\S+\] )?Directly load (AOT compilation|the compiled graph)'
+  cache_miss:
+    graph: '^(\[\S+\] )?(Cache the graph .* for later use|saved AOT compiled function to )'
+  cache_off:
+    graph: '^(\[\S+\] )?vLLM.s torch\.compile cache is disabled'
   # The first of these tells whether Ray's workers inherit the server's variables.
   own_ray:
     started: '-- Started a local Ray instance'

@@ -31,7 +31,9 @@ async def test_it_relaunches_and_then_stops_although_one_call_raises(broken, tmp
     call.side_effect = [RuntimeError("once"), *[call.return_value] * 20]
     stacks = MagicMock(sample=AsyncMock(return_value=seen.StacksSampled({})))
     gpus = MagicMock(sample=AsyncMock(return_value=seen.GpusSampled(())))
-    tools = Tools(stacks, gpus, store, MagicMock(), log, asyncio.get_running_loop().time)
+    tools = Tools(
+        stacks, gpus, store, MagicMock(), MagicMock(), log, asyncio.get_running_loop().time
+    )
     target = Target("t", policy(), command(f"vllm serve m --uds {tmp_path}/s").launch)
     driver = Driver(target, runtime, tools, None, ())
     running = asyncio.create_task(driver.run(lambda: None))

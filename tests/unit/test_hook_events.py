@@ -11,7 +11,7 @@ RAY = "ray: {events: before-relaunch, command: ray}"
 
 
 def notices(world):
-    return [(a.event, a.incident.outcome) for a in world.actions if isinstance(a, do.Notify)]
+    return [(a.event, a.incident.outcome) for a in world.actions if isinstance(a, do.RunHooks)]
 
 
 def outage(hooks):
@@ -24,7 +24,7 @@ def outage(hooks):
 def test_notifications_take_no_time_and_the_verdict_comes_with_its_evidence():
     world = outage(CHAT)
     assert notices(world) == [("verdict", "pending"), ("recovery", "recovered")]
-    verdict, recovery = (a.incident for a in world.actions if isinstance(a, do.Notify))
+    verdict, recovery = (a.incident for a in world.actions if isinstance(a, do.RunHooks))
     assert verdict.processes
     assert recovery.outage_seconds
     assert world.launched_at == outage("").launched_at
@@ -46,7 +46,7 @@ def test_a_relaunch_waits_for_its_hooks_and_the_first_launch_has_none():
 @pytest.mark.parametrize(("cause", "runs"), [("silent-rank", 1), ("gpu-oom", 0)])
 def test_a_hook_can_be_for_some_causes_only(cause, runs):
     world = outage(f"ray: {{events: [verdict, before-relaunch], command: ray, causes: {cause}}}")
-    assert (world.count(do.Notify), world.count(do.PrepareRelaunch)) == (runs, runs)
+    assert (world.count(do.RunHooks), world.count(do.PrepareRelaunch)) == (runs, runs)
 
 
 def test_a_container_is_stopped_before_the_hook_of_an_operators_restart():

@@ -9,7 +9,7 @@ from tests.timeline import Attached, World, policy
 from tests.unit.test_recovery import KV_ERROR, dies_saying, hangs_at_first_request, p2p_is_off
 from vllm_supervisor.control.launches import Reloaded
 from vllm_supervisor.control.requests import refusal
-from vllm_supervisor.model.actions import Notify
+from vllm_supervisor.model.actions import RunHooks
 from vllm_supervisor.model.observations import RestartRequested, StopRequested
 from vllm_supervisor.policy.failures import Restart
 
@@ -51,7 +51,7 @@ def events(world, name):
 
 
 def hooks(world):
-    return [action.event for action in world.actions if isinstance(action, Notify)]
+    return [action.event for action in world.actions if isinstance(action, RunHooks)]
 
 
 def gaps(world):

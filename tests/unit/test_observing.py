@@ -16,7 +16,7 @@ FAULTS = {
 
 
 def acts(world):
-    return world.count(do.StopServer | do.RestoreOriginal | do.Notify | do.PrepareRelaunch)
+    return world.count(do.StopServer | do.RestoreOriginal | do.RunHooks | do.PrepareRelaunch)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -27,7 +27,7 @@ def headline(world):
 
 def exposition(world):
     reading = Reading(world.status, world.target.counters, world.target.policy, world.now)
-    return Metrics(lambda: [reading], lambda: Vitals(0, True, {}, True)).text().decode()
+    return Metrics(lambda: [reading], lambda: Vitals(0, True, {}, True, {})).text().decode()
 
 
 def samples(world):
@@ -190,7 +190,7 @@ def test_metrics_that_are_asked_for_again_show_what_has_changed():
     def readings():
         return [Reading(world.status, world.target.counters, world.target.policy, world.now)]
 
-    metrics = Metrics(readings, lambda: Vitals(0, True, {}, True))
+    metrics = Metrics(readings, lambda: Vitals(0, True, {}, True, {}))
     metrics.text()
     world.target.counters.canary.add(0.3)
     world.target.counters.shm_warnings += 1

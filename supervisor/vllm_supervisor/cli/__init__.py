@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from vllm_supervisor import __version__
-from vllm_supervisor.cli import controls, demo, offline, run, upgrade
+from vllm_supervisor.cli import controls, demo, notify, offline, run, upgrade
 from vllm_supervisor.cli.common import EXIT_USAGE, complain, give_up_output
 from vllm_supervisor.model.states import UsageError
 from vllm_supervisor.store.directory import DISK_TROUBLE
@@ -39,6 +39,7 @@ for command in (
     demo.demo,
 ):
     app.command()(command)
+app.command("test-notify")(notify.send_trial)
 
 
 def _print_version(is_wanted: bool) -> None:

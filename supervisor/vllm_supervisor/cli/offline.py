@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import stat
 import sys
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from vllm_supervisor.report.text import printable
 from vllm_supervisor.store.directory import StateDirectory
 
 _CHUNK = 2**16
+_NARROWEST = 40  # columns
 _PROGRESS_AFTER = 4 * 2**20  # bytes, which take about a second to read
 _NOT_A_LOG = "this is not a vLLM log: no line of it comes from vLLM or names a failure"
 
@@ -128,7 +130,7 @@ def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")]) -> Non
 
 def incidents(
     number: Annotated[
-        int | None, typer.Argument(metavar="[ID]", help="Show this one in full.")
+        int | None, typer.Argument(metavar="[ID]", help="Say what happened, and what to do.")
     ] = None,
     state_dir: StateDir = None,
     as_json: AsJson = False,
@@ -138,6 +140,9 @@ def incidents(
     controls: Annotated[
         bool, typer.Option("--controls", help="List what operators have asked for instead.")
     ] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="With an ID: its log lines, stacks, launch and machine.")
+    ] = False,
 ) -> None:
     """List past failures, oldest first, with what was done about each."""
     from vllm_supervisor.report import incident as report
@@ -146,8 +151,9 @@ def incidents(
 
     if markdown and as_json:
         raise UsageError("give either --markdown or --json, not both")
-    if markdown and number is None:
-        raise UsageError("--markdown prints one incident: give its ID, which `incidents` lists")
+    if (markdown or full) and number is None:
+        option = "--markdown" if markdown else "--full"
+        raise UsageError(f"{option} prints one incident: give its ID, which `incidents` lists")
     if controls and number is not None:
         raise UsageError("--controls takes no ID")
     path = StateDirectory.at(state_dir).database
@@ -159,8 +165,13 @@ def incidents(
         print(json.dumps(records, indent=2) if as_json else report.incident_table(records))
     else:
         record = completed(database.read_incident(path, number))
-        for_people = report.incident_markdown if markdown else report.incident_text
-        print(json.dumps(record, indent=2) if as_json else for_people(record))
+        if as_json:
+            print(json.dumps(record, indent=2))
+        elif markdown or full:
+            print((report.incident_markdown if markdown else report.incident_text)(record))
+        else:
+            width = max(shutil.get_terminal_size().columns, _NARROWEST)
+            print(report.incident_in_brief(record, width if sys.stdout.isatty() else None))
 
 
 def replay(

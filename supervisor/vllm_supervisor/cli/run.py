@@ -35,6 +35,12 @@ def run(
     listen: str | None = _option("HOST:PORT", "For metrics and status.  [default: 127.0.0.1:9847]"),
     state_dir: StateDir = None,
     url: str | None = _option("URL", "The server's address, if its flags do not say.", "--url"),
+    notify: list[str] | None = _option(  # noqa: B008
+        "URL|FILE", "Send a message as an outage begins and ends.  [env: SUPERVISOR_NOTIFY]"
+    ),
+    heartbeat: list[str] | None = _option(  # noqa: B008
+        "URL|FILE", "Ask for this URL each minute while all is well.  [env: SUPERVISOR_HEARTBEAT]"
+    ),
     observe: bool = typer.Option(
         False, "--observe", help="Decide, record and export, but never act."
     ),
@@ -119,6 +125,7 @@ def run(
     def read_settings(rules: str | None = policy) -> settings.Settings:
         """The command line overrules the file, and the file the environment."""
         given = replace(read(rules, observe=observe), watched_policy=watched)
+        given = settings.with_destinations(given, notify or (), heartbeat or ())
         if given.uses_docker:
             settings.docker_of(given.docker_host)
         folder = state_dir if is_on_command_line else given.state_dir or state_dir

@@ -4,7 +4,9 @@ from collections.abc import Generator, Mapping
 from dataclasses import replace
 from random import Random
 
+from vllm_supervisor.control.notifications import note_failure
 from vllm_supervisor.control.phases import Instance, Restart, Verdict
+from vllm_supervisor.control.restart_times import with_restart_times
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.answers import EngineAnswers
 from vllm_supervisor.detect.processes import ServerProcess
@@ -14,7 +16,7 @@ from vllm_supervisor.model.actions import (
     Action,
     Announce,
     GatherEvidence,
-    Notify,
+    RunHooks,
     SaveIncident,
     SaveRecording,
 )
@@ -96,7 +98,7 @@ def note_unkillable(target: Target, reason: str, now: float) -> Generator[Action
     why = "a second server must not start beside it"
     decision = Decision(Response.GIVE_UP, why, history, advice, Retry.OUTSIDE)
     verdict = yield from _record(target, diagnosis, decision, now)
-    yield from notify_of_verdict(target, verdict)
+    yield from notify_of_verdict(target, verdict, now)
     return verdict.restart
 
 
@@ -131,6 +133,7 @@ def note_takeover(target: Target, now: float) -> Actions:
     if target.outage and not target.observing:
         yield from close_incident(target, Outcome.INTERRUPTED, now)
         target.taken_over, target.outage = target.outage[-1], []
+        target.recovered_from = None
 
 
 def in_words(decision: Decision, target: Target) -> str:
@@ -255,6 +258,7 @@ def _open_incident(target: Target, diagnosis: Diagnosis, decision: Decision, now
         rule=diagnosis.rule,
         ranks=diagnosis.ranks,
         frame=diagnosis.frame,
+        raised_in=diagnosis.raised_in,
         remedies=decision.history.remedy_names,
         advice=decision.advice,
         evidence=diagnosis.quotes,
@@ -318,29 +322,32 @@ def close_incident(target: Target, outcome: Outcome, now: float) -> Actions:
 def end_outage(target: Target, now: float) -> Actions:
     yield from close_incident(target, Outcome.RECOVERED, now)
     incidents, target.outage, target.taken_over = target.outage, [], None
+    incidents[-1] = with_restart_times(incidents[-1], target, now)
     target.counters.to_recover.add(now - incidents[0].at)
     ended = [replace(i, outage_seconds=now - (i.outage_began_at or i.at)) for i in incidents]
+    target.recovered_from = ended[-1]
     yield from map(SaveIncident, ended)
-    yield from _notify(target, HookEvent.RECOVERY, ended[-1])
+    yield from _run_hooks(target, HookEvent.RECOVERY, ended[-1])
 
 
 def notify_after_takeover(target: Target, now: float) -> Actions:
     """Whoever was told of a failure is told of its end, also if the operator brought that about."""
     if incident := target.taken_over:
         target.taken_over, seconds = None, now - (incident.outage_began_at or incident.at)
-        yield from _notify(target, HookEvent.RECOVERY, replace(incident, outage_seconds=seconds))
+        yield from _run_hooks(target, HookEvent.RECOVERY, replace(incident, outage_seconds=seconds))
 
 
-def notify_of_verdict(target: Target, verdict: Verdict) -> Actions:
+def notify_of_verdict(target: Target, verdict: Verdict, now: float) -> Actions:
     """Call it once the incident has all the evidence that it will get."""
+    yield from note_failure(target, verdict, now)
     for event in verdict.hook_events:
-        yield from _notify(target, event, target.outage[-1])
+        yield from _run_hooks(target, event, target.outage[-1])
 
 
-def _notify(target: Target, event: HookEvent, incident: Incident) -> Actions:
+def _run_hooks(target: Target, event: HookEvent, incident: Incident) -> Actions:
     """A hook may do anything, so none runs for a server that we only observe."""
     if not target.observing and (hooks := target.policy.hooks_for(event, incident.cause)):
-        yield Notify(hooks, event, incident)
+        yield RunHooks(hooks, event, incident)
 
 
 def _outage_began_at(target: Target, diagnosis: Diagnosis, now: float) -> float | None:

@@ -6,7 +6,7 @@
 from dataclasses import replace
 from signal import SIGKILL, SIGTERM, Signals
 
-from vllm_supervisor.control import incidents, launches, probing, requests, running
+from vllm_supervisor.control import incidents, launches, notifications, probing, requests, running
 from vllm_supervisor.control.launches import Reloaded
 from vllm_supervisor.control.phases import (
     Backoff,
@@ -31,6 +31,7 @@ from vllm_supervisor.control.phases import (
     time_limit,
 )
 from vllm_supervisor.control.planned import MaintenanceTurn, planned_restart
+from vllm_supervisor.control.restart_times import note_stopped
 from vllm_supervisor.control.status import publish
 from vllm_supervisor.control.target import Actions, Target
 from vllm_supervisor.detect.diagnosis import diagnose_hang
@@ -103,11 +104,13 @@ def _react(target: Target, event: Event, now: float) -> Actions:
             return
         case _, seen.Tick():
             yield from _tick(target, now)
+            yield from notifications.follow_up(target, now)
         case ((Running(instance) | Draining(instance)), _) if isinstance(event, seen.Finding):
             yield from probing.receive(target, instance, event, now)
 
         # From the operator.
         case _, seen.StopRequested(signal):
+            yield from notifications.close_if_well(target, now)
             yield from _stop_requested(target, signal, now)
         case _, seen.ResetRequested():
             target.requests.reset = True
@@ -283,7 +286,7 @@ def _launched(target: Target, instance: Instance, event: seen.Launched, now: flo
 
 def _launch_failed(target: Target, failure: Diagnosis, now: float, *, may_run: bool) -> Actions:
     verdict = yield from incidents.give_verdict(target, failure, now)
-    yield from incidents.notify_of_verdict(target, verdict)
+    yield from incidents.notify_of_verdict(target, verdict, now)
     if target.observing:
         yield from _observed_end(target, verdict, now)
     elif may_run or (target.attached and verdict.restart.gave_up):
@@ -327,8 +330,9 @@ def _watch(target: Target, phase: Watched, gap: float, now: float) -> Actions:
     elif hang and not phase.verdict and running.may_give_verdict(target):
         failure = diagnose_hang(instance.server, hang, now)
         verdict = yield from incidents.give_verdict(target, failure, now)
-        if target.observing:
+        if target.observing:  # somebody may end the server before the evidence is in
             yield from _move(target, Running(instance, verdict), now)
+            yield from incidents.notify_of_verdict(target, verdict, now)
         else:
             yield from _move(target, Collecting(instance, verdict, has_exited=False), now)
         yield incidents.gather_evidence(instance)
@@ -366,7 +370,7 @@ def _collected(
     instance, verdict, asked = phase.instance, phase.verdict, target.requests
     if verdict.hook_events:
         yield from incidents.add_evidence(target, instance.server, evidence)
-    yield from incidents.notify_of_verdict(target, verdict)
+    yield from incidents.notify_of_verdict(target, verdict, now)
     if target.observing:
         yield from _observed_end(target, verdict, now)
     elif not target.history.hold or asked.stop_signal or asked.wants_relaunch:
@@ -430,6 +434,7 @@ def _stop_after_verdict(target: Target, restart: Restart, now: float) -> Actions
 
 def _stopped(target: Target, then: Restart | StoppedByOthers | None, now: float) -> Actions:
     """No server runs now."""
+    note_stopped(target, now)
     if then is None or target.is_ending_its_server:
         yield from _finish(target, Ending.REQUESTED, now)
     elif isinstance(then, StoppedByOthers):

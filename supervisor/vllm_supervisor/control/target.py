@@ -96,9 +96,11 @@ class Target:
     requests: Requests = field(default_factory=Requests)
     blockers: dict[Blocker, str] = field(default_factory=dict)  # with their reasons
     resumed_at: float = 0  # when the last hold ended
+    stopped_at: float = 0  # when the server of the last incident had gone
 
     outage: list[Incident] = field(default_factory=list)  # those since the server last served
     taken_over: Incident | None = None  # the last of an outage that the operator has taken over
+    recovered_from: Incident | None = None  # the last of the outage that has ended most recently
     warnings: dict[str, TargetWarning] = field(default_factory=dict)  # that outlast a launch
     has_maintenance_turn: bool = True  # in a fleet, one target has it at a time
     counters: Counters = field(default_factory=Counters)

@@ -65,7 +65,11 @@ def add_controls(app: web.Application, fleet: Fleet, tools: Tools, upgrade: Upgr
         except UsageError as error:
             return _refused(str(error), 409)
 
+    async def send_trial(_: web.Request) -> web.Response:
+        return web.json_response({"results": await tools.notifier.send_trial()})
+
     app.router.add_post("/api/v1/control", control)
+    app.router.add_post("/api/v1/test-notify", send_trial)
     app.router.add_post("/api/v1/upgrade", give_way)
 
 

@@ -14,10 +14,12 @@ from vllm_supervisor.control.status import status_of
 from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.connection import Connection
 from vllm_supervisor.daemon.hooks import Hooks
+from vllm_supervisor.daemon.notifier import Notifier
 from vllm_supervisor.daemon.settings import TargetSpec, stated_endpoint
 from vllm_supervisor.group.runtime import GroupRuntime
 from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
+from vllm_supervisor.model.history import History
 from vllm_supervisor.model.observations import CompanionPrinted
 from vllm_supervisor.model.states import Ending, State, UsageError
 from vllm_supervisor.model.status import TargetStatus
@@ -78,6 +80,7 @@ class Tools:
     gpus: GpuReader
     store: Store
     hooks: Hooks
+    notifier: Notifier
     log: Log
     clock: Callable[[], float]
 
@@ -219,9 +222,7 @@ class Driver(BaseDriver):
             case do.Announce(event, reason, level, details):
                 getattr(self._log, level)(event, reason=reason, **details)
             case do.SaveHistory(history):
-                if not self.target.observing:  # a trial must not change a real run's history
-                    redact = Redactor(self.target.remedied, self.target.policy)
-                    store.save_history(self.target.name, history.without_secrets(redact))
+                self._save(history)
             case do.SaveIncident(incident):
                 store.save_incident(incident)
             case do.SaveRecording(incident, recording, scrub):
@@ -238,7 +239,9 @@ class Driver(BaseDriver):
             case do.GatherEvidence(pids):
                 self._begin(action, self._gather(pids), self._tasks)
             case do.Notify():
-                hooks.notify(self.target, action)
+                self._tools.notifier.notify(self.target.name, action)
+            case do.RunHooks():
+                hooks.start(self.target, action)
             case do.PrepareRelaunch():
                 self._begin(action, hooks.prepare(self.target, action), self._tasks)
             case do.Finish(ending):
@@ -246,6 +249,17 @@ class Driver(BaseDriver):
                     self._ending.set_result(ending)
             case _:
                 self._begin(action, self._probe(action), self._probes)
+
+    def _save(self, history: History) -> None:
+        """An observer must not change a real run's history, but for what people have been told."""
+        target, store = self.target, self._tools.store
+        if not target.observing:
+            redact = Redactor(target.remedied, target.policy)
+            store.save_history(target.name, history.without_secrets(redact))
+        elif self._tools.notifier.settings.notify:
+            stored = store.histories.get(target.name, History())
+            if stored.notified != history.notified:
+                store.save_history(target.name, replace(stored, notified=history.notified))
 
     def _probe(self, action: do.ProbeAction) -> Work:
         assert self._http

@@ -90,8 +90,14 @@ class Fleet:
         beats = [self._tended_at, *(driver.ticked_at for driver in self.drivers.values())]
         return self._clock() - min(beats)
 
+    @property
+    def needs_a_person(self) -> bool:
+        """Whether we have given up on a target, or cannot supervise one."""
+        states = [each.state for each in (*self.drivers.values(), *self._kept_out.values())]
+        return State.FAILED in states or any(d.target.calls_for_help for d in self.drivers.values())
+
     def configure(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings = self._services.tools.notifier.settings = settings
         self._selection.select(settings.specs)
         self.changed.set()
 

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import IO
 
 from vllm_supervisor.control.target import Target
-from vllm_supervisor.model.actions import Notify, PrepareRelaunch
+from vllm_supervisor.model.actions import PrepareRelaunch, RunHooks
 from vllm_supervisor.model.incident import Incident
 from vllm_supervisor.model.launch import MASK
 from vllm_supervisor.model.observations import HooksRan
@@ -20,9 +20,9 @@ from vllm_supervisor.model.status import HookResult
 from vllm_supervisor.policy.schema import Hook
 from vllm_supervisor.report.events import Log
 from vllm_supervisor.store.store import Store
-from vllm_supervisor.system.children import Children, open_reader, without_systemd
+from vllm_supervisor.system.children import Children, open_reader, without_our_variables
 
-MAX_WAITING = 16  # notifications for one hook and target
+MAX_WAITING = 16  # runs for one hook and target
 _LAST_WORDS = 0.2  # seconds; what a hook leaves running may keep its output open
 _TAIL = 4096  # bytes
 _SHORTEST_SECRET = 8
@@ -48,7 +48,7 @@ class Hooks:
                 reason = "its command is not found, or is not executable"
                 self._log.warning("hook", reason=reason, hook=name, target=target.name)
 
-    def notify(self, target: Target, order: Notify) -> None:
+    def start(self, target: Target, order: RunHooks) -> None:
         for name in order.hooks:
             lane = target.name, name
             if self._queued[lane] > MAX_WAITING:
@@ -65,7 +65,7 @@ class Hooks:
 
     async def close(self) -> None:
         if left := self._queued.total():
-            self._log.warning("hook", reason=f"stopping with {left} notifications not done")
+            self._log.warning("hook", reason=f"stopping with {left} runs not done")
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -76,7 +76,7 @@ class Hooks:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _in_turn(self, target: Target, name: str, hook: Hook, order: Notify) -> None:
+    async def _in_turn(self, target: Target, name: str, hook: Hook, order: RunHooks) -> None:
         """Run hooks in order, so that a recovery is never reported before its verdict."""
         lane = target.name, name
         try:
@@ -101,7 +101,7 @@ class Hooks:
         self._note(target, name, event, result, reason)
 
     async def _execute(self, hook: Hook, given: bytes) -> tuple[HookResult, str]:
-        env = {**without_systemd(os.environ), **hook.env}
+        env = {**without_our_variables(os.environ), **hook.env}
         child = self._children.spawn(hook.command, env, given)
         tails = bytearray(), bytearray()
         pipes = zip((child.stdout, child.stderr), tails, strict=True)

@@ -30,7 +30,7 @@ from vllm_supervisor.daemon.upgrade import (
     take_signals,
 )
 from vllm_supervisor.model.launch import Endpoint
-from vllm_supervisor.model.states import Ending, UsageError
+from vllm_supervisor.model.states import Ending, State, UsageError
 from vllm_supervisor.model.status import Status, TargetStatus
 from vllm_supervisor.report.events import Log, capture_library_logs, event_log
 from vllm_supervisor.report.http import application
@@ -49,7 +49,9 @@ _EXTENSION = 30  # seconds more that systemd grants a start or a stop, renewed w
 _LONGEST_STATUS = 300
 _TICK = 1  # seconds; a change of state does not wait for it
 _HANDOVER_WAIT = 5  # seconds for which our HTTP waits, after an upgrade, for targets to be ready
-_LAST_NOTIFICATIONS = 5  # seconds left for notification hooks once we are told to stop
+_LAST_WORDS = 5  # seconds left for hooks and messages, where somebody waits for our exit
+_LAST_CALL_FOR_HELP = 20  # seconds left for a message, where we exit because we have given up
+_STUCK = 60  # seconds for which one of our loops may stand still, before the heartbeat stops
 
 
 async def report_lost_output(writers: tuple[OutputWriter, OutputWriter], log: Log) -> None:
@@ -149,6 +151,7 @@ async def supervise(
         ownership = (NoOwnership if settings.observe else OwnershipFiles)(state.containers)
         services = Services(settings, store, ownership, children, writers, log)
         stack.push_async_callback(services.tools.hooks.close)
+        stack.push_async_callback(services.tools.notifier.close)
         daemon = _Daemon(Fleet(settings, services), reread, services.tools)
         upgrade = Upgrade(daemon.fleet, services.tools, children, public, writers)
         public.runner, private_runner = runners = [
@@ -162,7 +165,7 @@ async def supervise(
         listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         _announce_start(settings, state, listen, log)
         opening = daemon.open_once_ready(public, handover)
-        for job in (opening, report_lost_output(writers, log)):
+        for job in (opening, report_lost_output(writers, log), daemon.send_heartbeats()):
             stack.callback(asyncio.create_task(job).cancel)
         await daemon.run(services.look_for_leftovers(handover.ready if handover else None))
         await services.end_unadopted()
@@ -173,7 +176,7 @@ async def supervise(
 class _Daemon:
     def __init__(self, fleet: Fleet, reread: Callable[[], Settings], tools: Tools) -> None:
         self.fleet, self._tools, self._reloader = fleet, tools, Reloader(fleet, reread, tools.log)
-        self._notifier, self._is_ready = SystemdNotifier(), False
+        self._systemd, self._is_ready = SystemdNotifier(), False
         self._started_at, self._exit_by = tools.clock(), math.inf
         handle = asyncio.get_running_loop().add_signal_handler
         for number in STOP_SIGNALS:
@@ -205,24 +208,45 @@ class _Daemon:
         fleet, looking = self.fleet, asyncio.create_task(look_for_leftovers)
         fleet.configure(fleet.settings)
         while not looking.done():
-            self._notify()
+            self._tell_systemd()
             await asyncio.wait([looking], timeout=_TICK)
         looking.result()
         reloader = asyncio.create_task(self._reloader.run())
         fleet.tend()
-        while not fleet.is_finished or self._awaits_hooks():
-            await wait_for_event(fleet.changed, min(_TICK, self._notifier.period))
-            self._notify()  # first, so that systemd is left with a finished target's last state
-            fleet.tend()
+        while not fleet.is_finished:
+            await self._tend(min(_TICK, self._systemd.period))
+        wait = _LAST_CALL_FOR_HELP if fleet.ending is Ending.BAD_LAUNCH else _LAST_WORDS
+        messages_by = self._tools.clock() + wait
+        while self._has_last_words(messages_by):
+            await self._tend(_TICK / 10)
         reloader.cancel()
 
+    async def _tend(self, seconds: float) -> None:
+        await wait_for_event(self.fleet.changed, seconds)
+        self._tell_systemd()  # first, so that systemd is left with a finished target's last state
+        self.fleet.tend()
+
+    async def send_heartbeats(self) -> None:
+        """The first waits until a target serves, or a supervisor that keeps exiting would pass."""
+        fleet = self.fleet
+        first_by = self._tools.clock() + fleet.settings.policy.notifications.heartbeat_every
+        while self._tools.clock() < first_by and not any(  # noqa: ASYNC110
+            driver.state is State.SERVING for driver in fleet.drivers.values()
+        ):
+            await asyncio.sleep(_TICK)
+        await self._tools.notifier.beat(
+            lambda: fleet.heartbeat_age < _STUCK and not fleet.needs_a_person
+        )
+
     def _stop(self, number: int) -> None:
-        self._exit_by = min(self._exit_by, self._tools.clock() + _LAST_NOTIFICATIONS)
+        self._exit_by = min(self._exit_by, self._tools.clock() + _LAST_WORDS)
         self.fleet.stop(number)
 
-    def _awaits_hooks(self) -> bool:
-        """Whether to wait for hooks, which may be announcing that we have just given up."""
-        return self._tools.hooks.are_busy and self._tools.clock() < self._exit_by
+    def _has_last_words(self, messages_by: float) -> bool:
+        """Hooks and messages may be announcing that we have just given up."""
+        tools, now = self._tools, self._tools.clock()
+        is_busy = tools.hooks.are_busy or (tools.notifier.is_busy and now < messages_by)
+        return is_busy and now < self._exit_by
 
     def _status(self, statuses: Callable[[], list[TargetStatus]]) -> Status:
         return Status(
@@ -236,12 +260,13 @@ class _Daemon:
     def _vitals(self) -> Vitals:
         reloader = self._reloader
         is_saved = not self._tools.store.is_behind
-        return Vitals(self.fleet.heartbeat_age, not reloader.problem, reloader.results, is_saved)
+        age, sent = self.fleet.heartbeat_age, self._tools.notifier.results
+        return Vitals(age, not reloader.problem, reloader.results, is_saved, sent)
 
-    def _notify(self) -> None:
-        """Update systemd. A unit that wraps one server is ready once that server serves."""
+    def _tell_systemd(self) -> None:
+        """A unit that wraps one server is ready once that server serves."""
         fleet = self.fleet
-        if not self._notifier.is_enabled:
+        if not self._systemd.is_enabled:
             return
         drivers = fleet.drivers.values()
         wraps = not fleet.settings.from_file and fleet.settings.specs[0].launch
@@ -249,7 +274,7 @@ class _Daemon:
         status = systemd_status(fleet.public_statuses())  # systemd shows it to every user
         if self._reloader.problem:
             status = f"the last reload failed; {status}"
-        self._notifier.send(status, ready=self._is_ready, stopping=fleet.is_stopping)
+        self._systemd.send(status, ready=self._is_ready, stopping=fleet.is_stopping)
 
     def _forward(self, number: int) -> None:
         for driver in self.fleet.drivers.values():

@@ -14,6 +14,7 @@ from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.driver import Companion, Driver, Tools
 from vllm_supervisor.daemon.follower import Follower
 from vllm_supervisor.daemon.hooks import Hooks
+from vllm_supervisor.daemon.notifier import Notifier
 from vllm_supervisor.daemon.settings import Settings, TargetSpec, docker_of
 from vllm_supervisor.daemon.sockets import listen_for_members
 from vllm_supervisor.group.leader import GroupProbes, Members
@@ -65,7 +66,8 @@ class Services:
     ) -> None:
         stacks = StackReader(children, may_pause=not settings.observe)
         gpus, hooks = GpuReader(), Hooks(children, store, log)
-        self.tools = Tools(stacks, gpus, store, hooks, log, _steady_clock())
+        notifier = Notifier(settings, children, store, log)
+        self.tools = Tools(stacks, gpus, store, hooks, notifier, log, _steady_clock())
         self.ownership, self._children, self._writers = ownership, children, writers
         self._settings = settings  # as at the start
         commands = {spec.name: spec.policy for spec in settings.specs if spec.launch}
@@ -140,7 +142,8 @@ class Services:
         observes = self._settings.observe
         # As PID 1 our exit would only have the container restarted. An observer leaves that be.
         is_init = os.getpid() == 1 and not observes
-        stored = History() if observes else self.tools.store.histories.get(spec.name, History())
+        stored = self.tools.store.histories.get(spec.name, History())
+        stored = History(notified=stored.notified) if observes else stored
         target = Target(
             spec.name,
             spec.policy,

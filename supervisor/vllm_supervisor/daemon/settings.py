@@ -10,12 +10,13 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
 import yaml
 
+from vllm_supervisor.daemon.destinations import from_option, heartbeat_urls, notify_urls
 from vllm_supervisor.model.launch import (
     MAX_NODES,
     NEEDS_A_GROUP,
@@ -38,7 +39,11 @@ from vllm_supervisor.policy.loading import (
     read_policy,
 )
 from vllm_supervisor.policy.schema import Policy
-from vllm_supervisor.system.children import without_systemd
+from vllm_supervisor.system.children import (
+    HEARTBEAT_VARIABLE,
+    NOTIFY_VARIABLE,
+    without_our_variables,
+)
 from vllm_supervisor.system.files import write_atomically
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import (
@@ -99,7 +104,7 @@ def read_launch(argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> 
     """Check the user's command, and return its launch with vLLM's --config file."""
     if shutil.which(argv[0], path=env.get("PATH")) is None:
         raise UsageError(_not_a_command(argv[0]))
-    launch = Launch(tuple(argv), without_systemd(env))
+    launch = Launch(tuple(argv), without_our_variables(env))
     return replace(launch, config=read_config(Command(launch, policy.command_line)))
 
 
@@ -245,6 +250,8 @@ class Settings:
     observe: bool = False
     watched_policy: WatchedPolicy | None = None
     problem: str | None = None  # what is wrong with the policy, if its last good copy is in use
+    notify: tuple[str, ...] = field(default=(), repr=False)  # URLs, which are secrets
+    heartbeat: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def uses_docker(self) -> bool:
@@ -305,8 +312,33 @@ def from_file(path: Path, policy: str | None = None, *, observe: bool = False) -
             _refuse_a_shared_address(spec, specs, config.listen)
         specs.append(spec)
     state_dir = _path(config.state_dir, folder) if config.state_dir else None
+    with _at(document, "notify"):
+        notify = notify_urls(config.notify, folder)
+    with _at(document, "heartbeat"):
+        heartbeat = heartbeat_urls(config.heartbeat, folder)
     return Settings(
-        tuple(specs), general, True, config.listen, state_dir, config.docker_host, observe
+        tuple(specs),
+        general,
+        True,
+        config.listen,
+        state_dir,
+        config.docker_host,
+        observe,
+        notify=notify,
+        heartbeat=heartbeat,
+    )
+
+
+def with_destinations(
+    settings: Settings, notify: Sequence[str], heartbeat: Sequence[str]
+) -> Settings:
+    """Add the URLs from these options, or from their variables."""
+    return replace(
+        settings,
+        notify=from_option(notify_urls, "--notify", notify, settings.notify, NOTIFY_VARIABLE),
+        heartbeat=from_option(
+            heartbeat_urls, "--heartbeat", heartbeat, settings.heartbeat, HEARTBEAT_VARIABLE
+        ),
     )
 
 

@@ -158,6 +158,8 @@ class Upgrade:
             return "our output is read so slowly that some would be lost"
         if busy := [name for name, driver in self._fleet.drivers.items() if driver.is_busy]:
             return f"{busy[0]} is being started, drained or stopped"
+        if self._tools.notifier.is_busy:
+            return "a message is still to be sent"
         return "a hook is running" if self._tools.hooks.are_busy else None
 
     async def _give_way(self, version: str) -> None:

@@ -17,6 +17,7 @@ from vllm_supervisor.detect.first_error import (
     SuspectedCause,
     fatal_error,
     first_exception,
+    raised_in,
     raised_rank,
     reported_exceptions,
 )
@@ -187,6 +188,7 @@ def _diagnosis(
         ranks=suspect.ranks,
         quotes=suspect.quotes,
         frame=suspect.frame,
+        raised_in=raised_in(server, suspect),
         signature=suspect.signature if cause == suspect.cause else None,
         has_outside_peers=server.topology.has_outside_peers,
         numbers={**server.settings, **suspect.numbers},

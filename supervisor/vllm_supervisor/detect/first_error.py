@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from vllm_supervisor.detect.engine import ErrorLine, Trust
+from vllm_supervisor.detect.errors import errors_of
 from vllm_supervisor.detect.processes import whole_number
 from vllm_supervisor.detect.state import ServerState
 from vllm_supervisor.model.diagnosis import CoreCause, Quote
@@ -15,7 +16,7 @@ from vllm_supervisor.model.states import name_ranks
 from vllm_supervisor.policy.failures import ExceptionRule, Signature
 from vllm_supervisor.policy.schema import exception_id
 from vllm_supervisor.vllm.lines import Source, ends_in_quotes
-from vllm_supervisor.vllm.tracebacks import raised_in
+from vllm_supervisor.vllm.tracebacks import innermost_frame
 
 MAX_QUOTES = 8
 _LAST_WORDS = 5  # lines, such as the rest of its message, that may follow a fatal exception
@@ -95,17 +96,30 @@ def first_exception(server: ServerState, errors: Sequence[ErrorLine]) -> Suspect
     if not (found := _best_rule(server, chain)):
         return suspect
     name, exception = found
-    (quote,), place = _quotes_of(server, [exception]), server.clean(raised_in(exception.frames))
+    (quote,), place = _quotes_of(server, [exception]), _place_of(server, exception)
     # An uncaught exception often says only that the reason was logged above.
     above = [e for e in own_exceptions(errors) if chain[0].uncaught and e.order < chain[0].order]
     quotes = suspect.quotes if raised else _quotes_of(server, [*above[-1:], *_ends_of_chain(chain)])
     return SuspectedCause(
         server.policy.exceptions[name].cause,
-        description=f"{quote.text}, {place}" if place else quote.text,
+        description=f"{quote.text}, raised in {place}" if place else quote.text,
         ranks=suspect.ranks if raised else _ranks_in(server, chain),
         quotes=tuple(sorted(dict.fromkeys([*quotes, quote]), key=lambda each: each.line)),
         signature=exception_id(name),
     )
+
+
+def raised_in(server: ServerState, suspect: SuspectedCause) -> str | None:
+    """Return where the exception behind a cause was raised, if its traceback was printed."""
+    errors = [error for error in errors_of(server.engines.values()) if error.frames]
+    by_line = {error.quote.line: error for error in errors}
+    quotes = sorted(suspect.quotes, key=lambda quote: quote.text not in suspect.description)
+    quoted = (by_line[q.line] for q in quotes if q.line in by_line and not q.log)
+    return next((_place_of(server, error) for error in quoted), None)
+
+
+def _place_of(server: ServerState, exception: ErrorLine) -> str | None:
+    return server.clean(innermost_frame(exception.frames)) if exception.frames else None
 
 
 def reported_exceptions(server: ServerState, errors: Sequence[ErrorLine]) -> list[ErrorLine]:

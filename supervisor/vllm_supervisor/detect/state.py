@@ -26,6 +26,7 @@ _NEVER_CUT = LineSplitter.LONGEST - 512  # bytes of text that are never cut, wha
 _NEW_TRACEBACK = re.compile(r"Traceback \(most recent call last\)|\[rank\d+\]:")
 _CHAINS = ("exception occurred:", "following exception:")
 _LONGEST_DUMP = 2**17  # characters
+_FIRST_STEP = "launch"  # Python's imports, which come before the first line of any phase
 LONGEST_QUOTE = 600
 LAST_LINES = 15  # of a process, as evidence
 KEPT_LINES = 60  # of a process, which is enough for twenty frames of a traceback
@@ -108,6 +109,8 @@ class ServerState:
     # From the output.
     startup_step: str | None = None  # shown as `phase`, one of the policy's `phases`
     startup_step_since: float = 0
+    step_seconds: dict[str, float] = field(default_factory=dict)  # of the steps that are over
+    cache_uses: set[str] = field(default_factory=set)  # `cache_hit` and the like, of `logs`
     furthest_phase: int = 0
     phase_count: int = 0  # how often the furthest phase has changed
     listening_at: float | None = None  # when it said, or was seen, to be listening
@@ -195,6 +198,13 @@ class ServerState:
     @property
     def is_furthest_phase(self) -> bool:
         return self.startup_step not in list(self.policy.phases)[: max(self.furthest_phase - 1, 0)]
+
+    def begin_step(self, at: float, step: str | None) -> None:
+        """Move on in start-up. A step that comes again, as with several engines, is added up."""
+        last = self.startup_step or _FIRST_STEP
+        seconds = at - (self.startup_step_since if self.startup_step else self.launched_at)
+        self.step_seconds[last] = self.step_seconds.get(last, 0) + seconds
+        self.startup_step, self.startup_step_since = step, at
 
     def progress_at(self, stage: Stage) -> int:
         """Return how far the launch has come, as a number to compare with other launches."""

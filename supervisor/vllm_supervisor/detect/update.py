@@ -293,7 +293,8 @@ def _asleep(server: ServerState) -> bool:
 
 
 def _come_up(server: ServerState, at: float) -> None:
-    server.up_at, server.startup_step = at, None
+    server.begin_step(at, None)
+    server.up_at = at
     server.gone.clear()
     server.line_shapes.clear()
     for engine in server.engines.values():

@@ -6,10 +6,12 @@ from typing import Literal
 
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.diagnosis import CoreCause
-from vllm_supervisor.model.history import History
+from vllm_supervisor.model.history import History, NotifiedOutage
 from vllm_supervisor.model.incident import Incident, Recording
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.states import Ending, HookEvent
+
+MessageKind = Literal["opening", "reminder", "final", "closing"]
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,17 @@ class Announce:
 
 @dataclass(frozen=True)
 class Notify:
-    """Run these hooks. Nothing waits for them."""
+    """Tell people of an outage, if they have asked for that. Nothing waits for it."""
+
+    kind: MessageKind
+    outage: NotifiedOutage
+    incident: Incident | None  # the latest; None if an earlier supervisor saw it
+    remedies: tuple[str, ...]  # in effect now
+
+
+@dataclass(frozen=True)
+class RunHooks:
+    """Nothing waits for them."""
 
     hooks: tuple[str, ...]
     event: HookEvent
@@ -160,6 +172,7 @@ Action = (
     | SaveRecording
     | Announce
     | Notify
+    | RunHooks
     | PrepareRelaunch
     | Finish
 )

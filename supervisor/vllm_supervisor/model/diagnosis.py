@@ -61,6 +61,7 @@ class Diagnosis:
     ranks: tuple[int, ...] = ()
     quotes: tuple[Quote, ...] = ()
     frame: str | None = None  # where it is stuck
+    raised_in: str | None = None  # the innermost frame of its exception
     rule: str | None = None  # the hang rule that fired; None when the server ended by itself
     certain: bool = True  # False if we ended the server on a stall and a message alone
     signature: str | None = None  # the signature, or rule for exceptions, that named the cause

@@ -158,6 +158,20 @@ class Baseline:
 
 
 @dataclass(frozen=True)
+class NotifiedOutage:
+    """An outage as people are told of it. It lasts until the server has served steadily."""
+
+    began_at: float
+    notified_at: float  # when the last message was sent
+    cause: str  # of its latest failure
+    failures: int = 1
+    serving_since: float | None = None  # None while the server is down
+    longest_service: float = 0  # seconds between two failures
+    is_final: bool = False  # people have been told that there will be no further attempt
+    is_over: bool = False
+
+
+@dataclass(frozen=True)
 class History:
     launch_id: str = ""  # a digest of the user's launch; most fields below hold for that one only
     restarts: int = 0
@@ -180,6 +194,7 @@ class History:
     first_token_at: float | None = None  # of that server
     definition: str | None = None  # Compose's digest of the container's service
     crashes: tuple[Crash, ...] = ()  # the latest few
+    notified: NotifiedOutage | None = None  # the present one, or the last; of any launch
 
     @property
     def remedy_names(self) -> tuple[str, ...]:

@@ -30,6 +30,15 @@ class Outcome(StrEnum):
     CLEARED = "cleared"  # no action was taken, and the same server came back
 
 
+class CompileCache(StrEnum):
+    """What a start found in vLLM's cache of compiled graphs."""
+
+    WARM = "warm"
+    COLD = "cold"  # as it must be for a launch that is new
+    LOST = "lost"  # cold, though the same launch has filled it before
+    OFF = "off"
+
+
 @dataclass(frozen=True)
 class ProcessEvidence:
     pid: int
@@ -59,6 +68,7 @@ class Incident:
     rule: str | None = None
     ranks: tuple[int, ...] = ()
     frame: str | None = None  # where it was stuck
+    raised_in: str | None = None  # the innermost frame of its exception
     remedies: tuple[str, ...] = ()  # in effect for the next launch
     advice: tuple[str, ...] = ()
     evidence: tuple[Quote, ...] = ()
@@ -71,6 +81,9 @@ class Incident:
     launch_after: str | None = None  # None if there is no next launch
     outage_began_at: float | None = None  # carried over from incidents that it follows on from
     outage_seconds: float | None = None  # once the server serves again
+    # From the verdict until it served, by step and in order. Only an outage's last incident has it.
+    restart_seconds: Mapping[str, float] | None = None
+    compile_cache: CompileCache | None = None  # of that restart, if its log tells
     observed: bool = False  # the action was not taken
     requests: tuple[StepRequest, ...] = ()  # of the step that failed, new ones first
     unlisted_requests: int = 0  # at least so many more were in that step

@@ -35,6 +35,9 @@ class Logs(Section):
     harmless: Patterns
     version: Patterns
     setting: Patterns
+    cache_hit: Patterns = {}
+    cache_miss: Patterns = {}
+    cache_off: Patterns = {}
     own_ray: Patterns
     shared_ray: Patterns
     rank: Patterns

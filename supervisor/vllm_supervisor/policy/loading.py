@@ -117,6 +117,8 @@ class Config(Section):
     listen: Annotated[Argument, AfterValidator(_listen)] | None = None
     state_dir: Argument | None = None
     docker_host: Annotated[Argument, AfterValidator(docker_url)] | None = None
+    notify: OneOrMore[Argument] = ()
+    heartbeat: OneOrMore[Argument] = ()
 
 
 def is_config(document: Document) -> bool:

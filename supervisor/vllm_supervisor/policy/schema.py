@@ -255,6 +255,12 @@ class DeadlyRequest(Section):
     everyday_settings: OneOrMore[Id] = ()
 
 
+class Notifications(Section):
+    steady_for: Duration = 120
+    remind_every: Interval = 1800
+    heartbeat_every: Interval = 60
+
+
 class Breaker(Section):
     targets: Annotated[int, Field(ge=2, le=MOST)]
     share: Fraction
@@ -299,6 +305,7 @@ class Policy(Section):
     recovery: Recovery
     maintenance: Maintenance | None = None
     deadly_request: DeadlyRequest = DeadlyRequest()
+    notifications: Notifications = Notifications()
     breaker: Breaker
     stop: Stop
     retention: Retention

@@ -58,8 +58,8 @@ def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) ->
 def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:
     """Return a stored history without what no longer holds for this launch, policy and clock."""
     if history.launch_id != launch_id:
-        served, hold = history.served, history.hold
-        return History(launch_id, history.restarts, history.last_cause, served=served, hold=hold)
+        fresh = History(launch_id, history.restarts, history.last_cause)
+        return replace(fresh, served=history.served, hold=history.hold, notified=history.notified)
 
     def usable(remedies: tuple[Applied, ...]) -> tuple[Applied, ...]:
         return tuple(

@@ -9,6 +9,7 @@ backslashes.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from textwrap import TextWrapper
 
 from vllm_supervisor.report.text import columns, printable
 
@@ -51,20 +52,24 @@ def section(heading: str, *blocks: Fields | Listing) -> list[Block]:
     return [Heading(heading), *filled] if filled else []
 
 
-def as_text(blocks: Iterable[Block]) -> str:
-    return "\n".join(printable(line) for block in blocks for line in _lines(block))
+def as_text(blocks: Iterable[Block], width: int | None = None) -> str:
+    return "\n".join(printable(line) for block in blocks for line in _lines(block, width))
 
 
 def as_markdown(blocks: Iterable[Block]) -> str:
     return "\n\n".join(map(_markdown, blocks))
 
 
-def _lines(block: Block) -> list[str]:
+def _lines(block: Block, width: int | None) -> list[str]:
     match block:
         case Title(text, summary):
             return [text, summary, ""]
         case Heading(words):
             return ["", words]
+        case Fields(rows) if width:
+            indent = " " * (max(len(label) for label, _ in rows) + 4)
+            wrapper = TextWrapper(width, subsequent_indent=indent, break_on_hyphens=False)
+            return [part for line in columns(rows, indent="  ") for part in wrapper.wrap(line)]
         case Fields(rows):
             return columns(rows, indent="  ")
         case Listing(lines, ""):

@@ -4,16 +4,16 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import MISSING, fields
-from itertools import groupby
 from typing import Any
 
 from vllm_supervisor.model.diagnosis import Quote
-from vllm_supervisor.model.incident import Incident, Outcome, ProcessEvidence
+from vllm_supervisor.model.incident import Incident, ProcessEvidence
 from vllm_supervisor.model.observations import Gpu, Host
 from vllm_supervisor.model.states import Role, duration
 from vllm_supervisor.report.blocks import (
     Block,
     Fields,
+    Heading,
     Listing,
     Title,
     as_markdown,
@@ -21,17 +21,22 @@ from vllm_supervisor.report.blocks import (
     filled_fields,
     section,
 )
-from vllm_supervisor.report.text import Record, columns, timestamp
+from vllm_supervisor.report.summary import (
+    action_of,
+    cause_and_ranks,
+    launch_changes,
+    outage_length,
+    shortened,
+    summary_rows,
+)
+from vllm_supervisor.report.text import Record, columns, rank_ranges, rank_runs, timestamp
 
 UNREADABLE = "not readable"
 REQUESTS_HEADING = "Requests in the step that failed"
 MAX_IN_FULL = 8  # groups of one kind; any others get a line each
 MAX_PIDS = 8
 MAX_REQUESTS = 5
-SHORT_DIFFERENCE = 200  # characters
 _NOUNS = {Role.WORKER: "worker", Role.ENGINE: "engine", Role.FRONTEND: "API server"}
-_SHELL_WORD = r"(?:'[^']*'|\"[^\"]*\"|\S)+"
-_SETTING = re.compile(rf"(?:-[^\s=]+ (?!-))?{_SHELL_WORD}")  # a flag stays with its value
 
 Group = Sequence[Record]  # of processes
 
@@ -119,17 +124,6 @@ def _process_sections(incident: Record) -> Iterator[Block]:
     yield from section("Last lines", *(listing for kind in kinds for listing in _last_lines(kind)))
 
 
-def _rank_ranges(ranks: Sequence[int]) -> str:
-    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(rank_runs(ranks))
-
-
-def rank_runs(ranks: Sequence[int]) -> Iterator[str]:
-    """Yield ranks with long runs shortened, such as 0, 1 and 3-63."""
-    for _, pairs in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
-        run = [str(rank) for _, rank in pairs]
-        yield from [f"{run[0]}-{run[-1]}"] if len(run) > 3 else run
-
-
 def _states(processes: Group, blamed: Sequence[int]) -> Listing:
     alike = _grouped(
         processes,
@@ -197,7 +191,7 @@ def _name(group: Group) -> str:
 
 
 def _ranks(group: Group) -> str | None:
-    return None if group[0]["rank"] is None else _rank_ranges([p["rank"] for p in group])
+    return None if group[0]["rank"] is None else rank_ranges([p["rank"] for p in group])
 
 
 def _noun(process: Record) -> str:
@@ -213,53 +207,30 @@ def _pids(group: Group) -> str:
     return "; ".join(parts) + more
 
 
-def blocks_of(stored: Record) -> Iterator[Block]:
-    """Yield the blocks of an incident's report, the most urgent first."""
-    incident = completed(stored)
-    ranks = f", {_rank_ranges(incident['ranks'])}" if incident["ranks"] else ""
-    title = f"Incident {incident['id']} of {incident['target']}: {incident['cause']}{ranks}"
+def _summary(incident: Record) -> list[Block]:
+    title = f"Incident {incident['id']} of {incident['target']}: {cause_and_ranks(incident)}"
     frame = f", in {incident['frame']}" if incident["frame"] else ""
-    yield Title(title + frame, incident["summary"])
-    yield _overview(incident)
-    yield from section("Evidence", Listing(columns([_quote(q) for q in incident["evidence"]])))
+    return [Title(title + frame, incident["summary"]), Fields(summary_rows(incident))]
+
+
+def _all_blocks(stored: Record) -> Iterator[Block]:
+    """Yield the blocks of an incident's full report, the most urgent first."""
+    incident = completed(stored)
+    yield from _summary(incident)
+    verdict = filled_fields(
+        ("rule", incident["rule"]),
+        (
+            "reason",
+            None if shortened(incident["reason"]) == incident["reason"] else incident["reason"],
+        ),
+    )
+    quotes = Listing(columns([_quote(quote) for quote in incident["evidence"]]))
+    yield from section("Evidence", verdict, quotes)
     requests = request_lines(incident["requests"], incident["unlisted_requests"])
     yield from section(REQUESTS_HEADING, Listing(requests))
     yield from section("Launch", _launch(incident))
     yield from _process_sections(incident)
     yield from _machine_sections(incident)
-
-
-def action_of(incident: Record) -> str:
-    return f"{incident['action']} (not taken)" if incident["observed"] else str(incident["action"])
-
-
-def outage_length(incident: Record) -> str | None:
-    """Describe the length of the outage. None if it ended under a version that did not measure."""
-    if incident["outage_seconds"] is not None:
-        return duration(incident["outage_seconds"])
-    if incident["outcome"] == Outcome.FAILED_AGAIN:
-        return "continued"
-    return None if incident["outcome"] in (Outcome.RECOVERED, Outcome.CLEARED) else "not ended"
-
-
-def _overview(incident: Record) -> Fields:
-    ended_at = incident["ended_at"]
-    took = f" after {duration(ended_at - incident['at'])}" if ended_at else ""
-    outage = outage_length(incident) or "not recorded"
-    if outage == "continued":
-        outage += " into the next incident"
-    if incident["outage_began_at"] is not None:
-        outage += f"; it began {timestamp(incident['outage_began_at'])}"
-    return filled_fields(
-        ("when", f"{timestamp(incident['at'])}, while {incident['stage']}"),
-        ("seen", incident["reason"]),
-        ("rule", incident["rule"]),
-        ("action", f"{action_of(incident)}: {incident['action_reason']}"),
-        ("remedies", ", ".join(incident["remedies"])),
-        *(("advice", advice) for advice in incident["advice"]),
-        ("outcome", incident["outcome"] + took),
-        ("outage", outage),
-    )
 
 
 def _quote(quote: Record) -> tuple[str, str]:
@@ -295,21 +266,16 @@ def _request(request: Record) -> tuple[str, ...]:
 
 
 def _launch(incident: Record) -> Fields:
-    version = ("vLLM", incident["vllm_version"])
     before, after = incident["launch_before"], incident["launch_after"]
-    if before is None:
-        return filled_fields(version, ("after", after))
-    if after in (None, before):
-        relaunch = "no relaunch" if after is None else "unchanged"
-        return filled_fields(version, ("before", before), ("after", relaunch))
-    changes = [("removed", _only_in(before, after)), ("added", _only_in(after, before))]
-    short = sum(len(text) for _, text in changes) <= SHORT_DIFFERENCE
-    return filled_fields(version, ("before", before), ("after", after), *(changes if short else ()))
-
-
-def _only_in(command: str, other: str) -> str:
-    shared = set(_SETTING.findall(other))
-    return " ".join(setting for setting in _SETTING.findall(command) if setting not in shared)
+    if before is not None and after in (None, before):
+        after = "no relaunch" if after is None else "unchanged"
+    return filled_fields(
+        ("vLLM", incident["vllm_version"]),
+        ("before", before),
+        ("after", after),
+        *launch_changes(incident),
+        ("remedies", ", ".join(incident["remedies"])),
+    )
 
 
 def incident_table(incidents: Sequence[Record]) -> str:
@@ -339,9 +305,15 @@ def control_table(controls: Sequence[Record]) -> str:
     return "\n".join(columns([header, *rows])) if rows else "No controls."
 
 
+def incident_in_brief(stored: Record, width: int | None = None) -> str:
+    """Return the summary alone. With a `width`, long rows are wrapped beneath their first word."""
+    more = "Add --full for its log lines, stacks, launch and machine."
+    return as_text([*_summary(completed(stored)), Heading(more)], width)
+
+
 def incident_text(incident: Record) -> str:
-    return as_text(blocks_of(incident))
+    return as_text(_all_blocks(incident))
 
 
 def incident_markdown(incident: Record) -> str:
-    return as_markdown(blocks_of(incident))
+    return as_markdown(_all_blocks(incident))

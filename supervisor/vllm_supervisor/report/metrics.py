@@ -60,6 +60,7 @@ _GAUGES = {
 }
 _COUNTERS = {
     "reloads": "Reloads.",
+    "notifications": "Attempts to send a message or a heartbeat.",
     "incidents": "Failures.",
     "restarts": "Relaunches of the server.",
     "shm_warnings": "Shared-memory warnings in the server's log.",
@@ -121,6 +122,7 @@ class Vitals:
     last_reload_successful: bool
     reloads: Mapping[str, int]
     state_saved: bool
+    notifications: Mapping[tuple[str, str], int]  # by kind and result
 
 
 class Metrics:
@@ -191,6 +193,12 @@ def _own_samples(vitals: Vitals) -> Iterator[Sample]:
     yield "state_saved", {}, vitals.state_saved
     for result in ("success", "failure"):
         yield "reloads", {"result": result}, vitals.reloads.get(result, 0)
+    for kind, result in product(("message", "heartbeat"), ("ok", "failed")):
+        yield (
+            "notifications",
+            {"kind": kind, "result": result},
+            vitals.notifications.get((kind, result), 0),
+        )
 
 
 def _target_samples(reading: Reading) -> Iterator[Sample]:

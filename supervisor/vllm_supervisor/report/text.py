@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
+from itertools import groupby
 from typing import Any, TextIO
 
 Record = Mapping[str, Any]  # a JSON object, as programs get it from --json
@@ -34,6 +35,17 @@ def printable(text: str) -> str:
 
 def timestamp(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at))
+
+
+def rank_ranges(ranks: Sequence[int]) -> str:
+    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(rank_runs(ranks))
+
+
+def rank_runs(ranks: Sequence[int]) -> Iterator[str]:
+    """Yield ranks with long runs shortened, such as 0, 1 and 3-63."""
+    for _, pairs in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        yield from [f"{run[0]}-{run[-1]}"] if len(run) > 3 else run
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:

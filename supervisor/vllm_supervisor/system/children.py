@@ -16,12 +16,13 @@ from typing import IO, Self
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MOST_OUTPUT = 4 * 2**20  # bytes per stream of a short command, which is killed beyond that
-_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
+NOTIFY_VARIABLE, HEARTBEAT_VARIABLE = "SUPERVISOR_NOTIFY", "SUPERVISOR_HEARTBEAT"
+_OURS = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", NOTIFY_VARIABLE, HEARTBEAT_VARIABLE)
 
 
-def without_systemd(env: Mapping[str, str]) -> dict[str, str]:
-    """Return a child's variables. It must not speak to systemd in our name."""
-    return {name: value for name, value in env.items() if name not in _SYSTEMD_VARIABLES}
+def without_our_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Return a child's variables. It must not speak to systemd, or to people, in our name."""
+    return {name: value for name, value in env.items() if name not in _OURS}
 
 
 @dataclass(frozen=True)
@@ -98,10 +99,10 @@ class Children:
         self._running[process.pid] = process, exit_code
         return Child(process.pid, process.stdout, process.stderr, exit_code)
 
-    async def run(self, argv: Sequence[str]) -> tuple[int, bytes, bytes]:
+    async def run(self, argv: Sequence[str], given: bytes = b"") -> tuple[int, bytes, bytes]:
         """Return a short command's exit code, stdout and stderr. Cancelling kills it."""
         await self.wait_for_turn()
-        child = self.spawn(argv)
+        child = self.spawn(argv, given=given)
 
         async def read(pipe: IO[bytes]) -> bytes:
             reader, transport = await open_reader(pipe)

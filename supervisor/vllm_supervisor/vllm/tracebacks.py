@@ -28,9 +28,7 @@ def frames_above(lines: Reversible[str]) -> tuple[str, ...]:
     return tuple(frames)
 
 
-def raised_in(frames: Sequence[str]) -> str:
+def innermost_frame(frames: Sequence[str]) -> str:
     """Name the innermost frame, with enough of its path to show the library."""
-    if not frames:
-        return ""
     file, _, function = frames[-1].partition(":")
-    return f"raised in {function} at {'/'.join(file.rpartition('-packages/')[2].split('/')[-6:])}"
+    return f"{function} at {'/'.join(file.rpartition('-packages/')[2].split('/')[-6:])}"

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.e2e.scenarios.test_notifying import nine_crashes_give_two_messages
+
 ROOT = Path(__file__).parents[3]
 
 
@@ -45,6 +47,9 @@ def test_from_a_git_url_and_from_a_wheel(tmp_path):
     run(venv / "pip", "uninstall", "-y", "vllm-supervisor", cwd=tmp_path)
     run(venv / "pip", "install", *tmp_path.glob("*.whl"), cwd=tmp_path)
     works()
+
+    (folder := tmp_path / "notifying").mkdir()
+    nine_crashes_give_two_messages(folder, [venv / "vllm-supervisor"])
 
     demo = run(venv / "vllm-supervisor", "demo", cwd=tmp_path)
     story = [

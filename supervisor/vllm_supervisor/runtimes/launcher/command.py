@@ -37,7 +37,7 @@ from vllm_supervisor.runtimes.launcher.link import (
 )
 from vllm_supervisor.runtimes.launcher.runtime import ANSWER_TIMEOUT, LauncherRuntime
 from vllm_supervisor.runtimes.tree import Resources
-from vllm_supervisor.system.children import Children, without_systemd
+from vllm_supervisor.system.children import Children, without_our_variables
 from vllm_supervisor.system.output import Sink
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.settings import read_config
@@ -156,7 +156,7 @@ class CommandRuntime(LauncherRuntime):
             listener.bind(_address(marker))
             listener.listen()
             argv = [_PYTHON, "-I", "-S", "-c", _RUN_CODE, str(listener.fileno())]
-            env = without_systemd(os.environ)
+            env = without_our_variables(os.environ)
             child = self._host.children.spawn(argv, env, _CODE, [listener.fileno()])
         child.stdout.close()
         child.stderr.close()

@@ -35,7 +35,7 @@ inhibit_rules:
 
   # What comes with an outage waits for its end, and is sent then if it is still true.
   - source_matchers: &outage
-      - alertname =~ "VllmHung|VllmWrongOutput|VllmRequestsFailing|VllmCrashed|VllmGaveUp|VllmSuspect"
+      - alertname =~ "VllmHung|VllmWrongOutput|VllmRequestsFailing|VllmCrashed|VllmGaveUp|VllmSuspect|VllmStopped"
     target_matchers:
       - alertname =~ "VllmRestartingRepeatedly|VllmDegraded|VllmSlowStart|VllmProbeBlind"
     equal: [job, instance, target]

@@ -53,6 +53,26 @@ groups:
             unless on (job, instance, target) vllm_supervisor_ready
           )
 
+      # Each stopped target, with the same value. A hold says that the stop is meant, and an
+      # observer's outage has a page already. While the supervisor is down this lasts 3 minutes, or
+      # for good if it has paged: one that shuts down is last seen with its targets stopped.
+      - record: target:vllm_supervisor_stopped:observing
+        expr: |
+          (
+            vllm_supervisor_observing
+            and on (job, instance, target) vllm_supervisor_state{state="stopped"} == 1
+            unless on (job, instance, target) vllm_supervisor_hold_remaining_seconds > 0
+            unless on (job, instance, target) target:vllm_supervisor_outage:observing
+          ) or (
+            target:vllm_supervisor_stopped:observing
+            and on (job, instance, target) target:vllm_supervisor_ready:last
+            and on (job, instance, target) (
+              last_over_time(vllm_supervisor_ready[3m])
+              or ALERTS{alertname="VllmStopped", alertstate="firing"}
+            )
+            unless on (job, instance, target) vllm_supervisor_ready
+          )
+
       # Each supervisor, with its target's name if it has just one. `run -- vllm serve` exits on a
       # launch that cannot work, and the name puts that on the page that is open for the outage.
       - record: instance:vllm_supervisor:labels
@@ -133,6 +153,20 @@ groups:
           summary: "{{ $labels.target }} on {{ $labels.instance }} may be hung"
           description: It has been unready for {{ $value | humanizeDuration }} without a verdict.
           runbook_url: docs/runbook.md#vllmsuspect
+
+      # A page, as clients get no answers and nothing will start it. The wait is for whoever is
+      # replacing a container. A supervisor that restarts says `starting` until it has looked.
+      - alert: VllmStopped
+        expr: target:vllm_supervisor_stopped:observing
+        for: 10m
+        keep_firing_for: 1m
+        labels: *outage-labels
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} stays stopped"
+          description: >-
+            The supervisor will not start it. Run `vllm-supervisor status` to see why, then start
+            it, or `hold` it if the stop is meant.
+          runbook_url: docs/runbook.md#vllmstopped
 
       # One that keeps dying may never be down for 30 s at a stretch.
       - alert: VllmSupervisorDown

@@ -226,6 +226,109 @@ tests:
               runbook_url: docs/runbook.md#vllmsuspect
       - {eval_time: 5m, alertname: VllmSuspect}
 
+  - name: a target that stays stopped pages, through missed scrapes, until it is started
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_state{instance="a", target="chat", state="stopped"}
+        values: 0 1x3 stale 1x5 0 1 0x3 # a new supervisor has not looked yet at 12m
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0x4 stale 0x11
+      - series: vllm_supervisor_ready{instance="a", target="chat"}
+        values: 1 0x3 stale 0x11
+      - series: vllm_supervisor_hold_remaining_seconds{instance="a", target="chat"}
+        values: 0x4 stale 0x11
+      # Quiet: a namesake that is replaced in time, a neighbour that is held, and one that is removed.
+      - series: vllm_supervisor_state{instance="b", target="chat", state="stopped"}
+        values: 0 1x8 0x7
+      - series: vllm_supervisor_observing{instance="b", target="chat"}
+        values: 0x17
+      - series: vllm_supervisor_ready{instance="b", target="chat"}
+        values: 1 0x16
+      - series: vllm_supervisor_state{instance="a", target="embed", state="stopped"}
+        values: 1x17
+      - series: vllm_supervisor_observing{instance="a", target="embed"}
+        values: 0x17
+      - series: vllm_supervisor_hold_remaining_seconds{instance="a", target="embed"}
+        values: 3600-60x17
+      - series: vllm_supervisor_state{instance="a", target="old", state="stopped"}
+        values: 1 stale
+      - series: vllm_supervisor_observing{instance="a", target="old"}
+        values: 0 stale
+      - series: vllm_supervisor_ready{instance="a", target="old"}
+        values: 0 stale
+    alert_rule_test:
+      - {eval_time: 10m, alertname: VllmStopped}
+      - eval_time: 11m
+        alertname: VllmStopped
+        exp_alerts: &stopped
+          - exp_labels: {severity: page, mode: supervise, instance: a, target: chat}
+            exp_annotations: &stopped-text
+              summary: chat on a stays stopped
+              description: The supervisor will not start it. Run `vllm-supervisor status` to see why, then start it, or `hold` it if the stop is meant.
+              runbook_url: docs/runbook.md#vllmstopped
+      - {eval_time: 12m, alertname: VllmStopped, exp_alerts: *stopped}
+      - {eval_time: 13m, alertname: VllmStopped, exp_alerts: *stopped}
+      - {eval_time: 15m, alertname: VllmStopped}
+
+  - name: a hold ends the page for a stopped target, which returns after the hold
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_state{instance="a", target="chat", state="stopped"}
+        values: 1x25
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0x25
+      - series: vllm_supervisor_ready{instance="a", target="chat"}
+        values: 0x25
+      - series: vllm_supervisor_hold_remaining_seconds{instance="a", target="chat"}
+        values: 0x10 180 120 60 0x11
+    alert_rule_test:
+      - {eval_time: 10m, alertname: VllmStopped, exp_alerts: *stopped}
+      - {eval_time: 12m, alertname: VllmStopped}
+      - {eval_time: 23m, alertname: VllmStopped}
+      - {eval_time: 24m, alertname: VllmStopped, exp_alerts: *stopped}
+
+  - name: an observer pages for a stopped server, unless its crash has paged
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_state{instance="a", target="chat", state="stopped"}
+        values: 1x10
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 1x10
+      - series: vllm_supervisor_state{instance="b", target="chat", state="stopped"}
+        values: 1x10
+      - series: vllm_supervisor_observing{instance="b", target="chat"}
+        values: 1x10
+      - series: vllm_supervisor_outage_duration_seconds{instance="b", target="chat", cause="gpu-oom", verdict="failed"}
+        values: 0+60x10
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: VllmStopped
+        exp_alerts:
+          - exp_labels: {severity: page, mode: observe, instance: a, target: chat}
+            exp_annotations: *stopped-text
+
+  - name: a supervisor's end neither raises nor resolves the page for a stopped target
+    interval: 1m
+    input_series:
+      - series: up{instance="a"}
+        values: 1x10 0x19 1x4 # it comes back without these targets
+      - series: vllm_supervisor_state{instance="a", target="chat", state="stopped"}
+        values: 1x10 stale
+      - series: vllm_supervisor_observing{instance="a", target="chat"}
+        values: 0x10 stale
+      - series: vllm_supervisor_ready{instance="a", target="chat"}
+        values: 0x10 stale
+      # It stops this one as it shuts down.
+      - series: vllm_supervisor_state{instance="a", target="embed", state="stopped"}
+        values: 0x9 1 stale
+      - series: vllm_supervisor_observing{instance="a", target="embed"}
+        values: 0x10 stale
+      - series: vllm_supervisor_ready{instance="a", target="embed"}
+        values: 1x9 0 stale
+    alert_rule_test:
+      - {eval_time: 30m, alertname: VllmStopped, exp_alerts: *stopped}
+      - {eval_time: 33m, alertname: VllmStopped}
+
   - name: a supervisor that is down keeps the name of its only target, and one missed scrape is quiet
     interval: 1m
     input_series:

@@ -81,7 +81,7 @@ def test_the_stages_of_an_incident_are_one_page_that_resolves_once(routing):
     assert routing.webhook.story("page").count([]) == 1
 
 
-@pytest.mark.parametrize("page", [*VERDICTS, "VllmGaveUp", "VllmSuspect"])
+@pytest.mark.parametrize("page", [*VERDICTS, "VllmGaveUp", "VllmSuspect", "VllmStopped"])
 def test_a_page_holds_back_only_its_own_targets_symptoms(routing, page):
     routing.fire(page)
     routing.wait_for_page(page)

@@ -49,6 +49,7 @@ docs: $(READY)
 	$(BIN)/python -m tools.lifecycle_diagram
 	$(BIN)/python deploy/grafana/generate.py
 	$(BIN)/python -m tools.schema_files
+	$(BIN)/python -m tools.runbook_page
 
 picture: $(READY)
 	$(BIN)/python -m tools.demo_picture

@@ -71,6 +71,9 @@ services:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
       - --web.external-url=http://127.0.0.1:9090  # for the links in alerts
+      - --web.user-assets=/etc/prometheus/assets  # the runbook, also while the supervisor is down
+      - --enable-feature=expand-external-labels
+    environment: [RUNBOOK_URL]
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       # Folders, because a file that is mounted alone misses the edits of most editors.
@@ -83,15 +86,18 @@ services:
   alertmanager:
     profiles: [monitoring]
     image: ${ALERTMANAGER_IMAGE:-prom/alertmanager:v0.28.1}
+    entrypoint: [sh, /etc/alertmanager/start.sh, alertmanager]
     command:
       - --config.file=/etc/alertmanager/alertmanager.yml
       - --storage.path=/alertmanager
       - --web.external-url=http://127.0.0.1:9093
       - --cluster.listen-address=  # it has no peers
+    environment: [PAGE_SLACK_URL, PAGE_WEBHOOK_URL, TICKET_SLACK_URL, TICKET_WEBHOOK_URL]
     ports: ["127.0.0.1:9093:9093"]
     volumes:
       - ./alertmanager:/etc/alertmanager:ro
       - alertmanager:/alertmanager
+    tmpfs: [/tmp]  # for the configuration with the URLs in it
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     restart: unless-stopped

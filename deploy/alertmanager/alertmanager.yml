@@ -1,12 +1,17 @@
 # Alertmanager in compose.yaml: one incident is one page. See docs/runbook.md.
 
-# Nothing is sent until you fill these in, here with webhooks or with your pager's own integration.
+# start.sh turns on each commented line whose variable is set in deploy/.env, so that no secret is
+# in this file. Your pager's own integration can go beside them.
 receivers:
   - name: page
-    # webhook_configs: [{url: PAGE_URL, send_resolved: true}]
+    # slack_configs: [{api_url: PAGE_SLACK_URL, send_resolved: true}]
+    # webhook_configs: [{url: PAGE_WEBHOOK_URL, send_resolved: true}]
   - name: ticket
     # Alertmanager keeps quiet about a ticket that ends while inhibited, so close them by hand.
-    # webhook_configs: [{url: TICKET_URL, send_resolved: false}]
+    # slack_configs: [{api_url: TICKET_SLACK_URL, send_resolved: false}]
+    # webhook_configs: [{url: TICKET_WEBHOOK_URL, send_resolved: false}]
+
+templates: [slack.tmpl]
 
 route:
   receiver: ticket

@@ -3,6 +3,10 @@
 #
 # `page`: clients get no right answers, or nothing protects them. `ticket`: it can wait for the day.
 # A target is known by job, instance and target, as many supervisors call theirs `vllm`.
+#
+# A page says what to do first, as its link may be out of a phone's reach. The external label
+# `vllm_runbook` is the runbook's address. Without it, links lead to this Prometheus, which serves
+# the folder `assets` if --web.user-assets names it.
 groups:
   - name: vllm-supervisor
     rules:
@@ -96,9 +100,10 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} hung: {{ $labels.cause }}"
           description: &outage-description >-
-            {{ if $value }}This supervisor only observes, and will not restart it.{{ else
-            }}The supervisor restarts it if it can. This resolves when it serves.{{ end }}
-          runbook_url: docs/runbook.md#vllmhung
+            {{ if $value }}This supervisor only observes. Restart the server yourself.{{ else
+            }}The supervisor restarts it if it can. Run `vllm-supervisor status --watch` to follow
+            that. This resolves when it serves.{{ end }}
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmhung'
 
       # The verdict on any server that still runs is `hung`, even if it answers at once.
       - alert: VllmWrongOutput
@@ -107,7 +112,7 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} answered with NaN or nonsense"
           description: *outage-description
-          runbook_url: docs/runbook.md#vllmwrongoutput
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmwrongoutput'
 
       - alert: VllmRequestsFailing
         expr: target:vllm_supervisor_outage:observing{verdict="hung", cause="requests-failing"}
@@ -115,7 +120,7 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} answered requests with errors"
           description: *outage-description
-          runbook_url: docs/runbook.md#vllmrequestsfailing
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmrequestsfailing'
 
       - alert: VllmCrashed
         expr: target:vllm_supervisor_outage:observing{verdict="failed"}
@@ -123,7 +128,7 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} crashed: {{ $labels.cause }}"
           description: *outage-description
-          runbook_url: docs/runbook.md#vllmcrashed
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmcrashed'
 
       # The outage lends its cause. A target that cannot be supervised at all may have none.
       - alert: VllmGaveUp
@@ -138,8 +143,10 @@ groups:
           summary: >-
             The supervisor gave up on {{ $labels.target }} on {{ $labels.instance
             }}{{ with $labels.cause }}: {{ . }}{{ end }}
-          description: It is down and needs you. `vllm-supervisor status` says what might help.
-          runbook_url: docs/runbook.md#vllmgaveup
+          description: >-
+            It is down and needs you. Run `vllm-supervisor status` for advice, fix what it names,
+            then run `vllm-supervisor reset`.
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmgaveup'
 
       # By default a doubt ends in a verdict within 2 minutes. A crawl takes nearly 4, so it pages
       # here first.
@@ -151,8 +158,11 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} may be hung"
-          description: It has been unready for {{ $value | humanizeDuration }} without a verdict.
-          runbook_url: docs/runbook.md#vllmsuspect
+          description: >-
+            It has been unready for {{ $value | humanizeDuration }} without a verdict. Run
+            `vllm-supervisor status` to see what it waits for, and `restart` if you know that it is
+            hung.
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmsuspect'
 
       # A page, as clients get no answers and nothing will start it. The wait is for whoever is
       # replacing a container. A supervisor that restarts says `starting` until it has looked.
@@ -166,7 +176,7 @@ groups:
           description: >-
             The supervisor will not start it. Run `vllm-supervisor status` to see why, then start
             it, or `hold` it if the stop is meant.
-          runbook_url: docs/runbook.md#vllmstopped
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmstopped'
 
       # One that keeps dying may never be down for 30 s at a stretch.
       - alert: VllmSupervisorDown
@@ -178,8 +188,10 @@ groups:
         labels: {severity: page}
         annotations:
           summary: The supervisor on {{ $labels.instance }} is down, or keeps restarting
-          description: A server that it started may be down too. It may have given up and exited.
-          runbook_url: docs/runbook.md#vllmsupervisordown
+          description: >-
+            A server that it started may be down too. Run `vllm-supervisor status`, which works
+            without it, read the end of its output, then start it.
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmsupervisordown'
 
       # The last value stands for a while, so that this lasts until VllmSupervisorDown takes over.
       - alert: VllmSupervisorStuck
@@ -189,8 +201,10 @@ groups:
         labels: {severity: page}
         annotations:
           summary: The supervisor on {{ $labels.instance }} is stuck
-          description: One of its loops has stood still for a minute, so it may miss a hang.
-          runbook_url: docs/runbook.md#vllmsupervisorstuck
+          description: >-
+            One of its loops has stood still for a minute, so it may miss a hang. Save its output,
+            then restart it, which also restarts the servers that it started.
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmsupervisorstuck'
 
       # Long enough for a pod to be scheduled. A dead supervisor has its own, quicker alert.
       - alert: VllmNodeOutOfContact
@@ -200,8 +214,10 @@ groups:
         annotations:
           summary: >-
             {{ $labels.target }} on {{ $labels.instance }} lacks its node {{ $labels.node }}
-          description: Until that node's supervisor has joined, the server cannot be relaunched.
-          runbook_url: docs/runbook.md#vllmnodeoutofcontact
+          description: >-
+            Until that node's supervisor has joined, the server cannot be relaunched. Check whether
+            that node's pod, machine or supervisor is down.
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmnodeoutofcontact'
 
       - alert: VllmSupervisorAbsent
         expr: absent(up{job="vllm-supervisor"})
@@ -209,8 +225,10 @@ groups:
         labels: {severity: page}
         annotations:
           summary: Prometheus knows of no supervisor
-          description: The job vllm-supervisor has nothing to scrape, so no other alert can fire.
-          runbook_url: docs/runbook.md#vllmsupervisorabsent
+          description: >-
+            The job vllm-supervisor has nothing to scrape, so no other alert can fire. Check its
+            name and its service discovery on Prometheus's Targets page.
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmsupervisorabsent'
 
       # A warning has had its wait in the policy. Its last value bridges a missed scrape, whereas
       # `keep_firing_for` would outlast a restart that cures it, and send a ticket afterwards.
@@ -220,7 +238,7 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} is far slower than it has been"
           description: It is not restarted for this. `vllm-supervisor status` has the figures.
-          runbook_url: docs/runbook.md#vllmslow
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmslow'
 
       - alert: VllmStuckRequest
         expr: last_over_time(vllm_supervisor_warning{warning="stuck-request"}[3m]) == 1
@@ -228,7 +246,7 @@ groups:
         annotations:
           summary: A request to {{ $labels.target }} on {{ $labels.instance }} gets no tokens
           description: The supervisor's own requests are answered, so it does not restart it.
-          runbook_url: docs/runbook.md#vllmstuckrequest
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmstuckrequest'
 
       - alert: VllmNoCanary
         expr: last_over_time(vllm_supervisor_warning{warning="no-canary"}[3m]) == 1
@@ -236,7 +254,7 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} takes no canary"
           description: A hang or wrong answers may go unnoticed. `vllm-supervisor status` says why.
-          runbook_url: docs/runbook.md#vllmnocanary
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmnocanary'
 
       - alert: VllmDeadlyRequest
         expr: last_over_time(vllm_supervisor_warning{warning="deadly-request"}[3m]) == 1
@@ -244,7 +262,7 @@ groups:
         annotations:
           summary: A client's request may be what crashes {{ $labels.target }} on {{ $labels.instance }}
           description: No restart cures that. `vllm-supervisor status` says what to block.
-          runbook_url: docs/runbook.md#vllmdeadlyrequest
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmdeadlyrequest'
 
       # Below, `keep_firing_for` keeps a missed scrape from starting `for`, and a ticket, anew.
 
@@ -256,7 +274,7 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} keeps failing"
           description: It needed {{ $value | printf "%.0f" }} restarts in the last hour.
-          runbook_url: docs/runbook.md#vllmrestartingrepeatedly
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmrestartingrepeatedly'
 
       # Longer than a remedy's usual probation, so that rungs that are only tried stay quiet.
       - alert: VllmDegraded
@@ -267,7 +285,7 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} runs with {{ $labels.remedy }}"
           description: This fallback may cost speed or features, and stays until you reset it.
-          runbook_url: docs/runbook.md#vllmdegraded
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmdegraded'
 
       - alert: VllmSlowStart
         expr: |
@@ -277,7 +295,7 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} is slow to start"
           description: It was launched {{ $value | humanizeDuration }} ago and has not served yet.
-          runbook_url: docs/runbook.md#vllmslowstart
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmslowstart'
 
       # A probe has no series from a relaunch until it is tried, so its last result stands. No
       # deadline depends on `gpus`, and many healthy models lack `answers`. A refused canary is left
@@ -297,7 +315,7 @@ groups:
           summary: >-
             The {{ $labels.probe }} probe of {{ $labels.target }} on {{ $labels.instance }} is blind
           description: A hang is found later, or not at all. `vllm-supervisor status` says why.
-          runbook_url: docs/runbook.md#vllmprobeblind
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmprobeblind'
 
       - alert: VllmSupervisorHookFailing
         expr: sum without (result) (increase(vllm_supervisor_hook_runs_total{result!="ok"}[1h])) > 0
@@ -306,7 +324,7 @@ groups:
           summary: >-
             The hook {{ $labels.hook }} failed for {{ $labels.target }} on {{ $labels.instance }}
           description: It failed, timed out or was dropped in the last hour.
-          runbook_url: docs/runbook.md#vllmsupervisorhookfailing
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmsupervisorhookfailing'
 
       # Whoever sent the signal gets a few minutes to mend the file.
       - alert: VllmSupervisorReloadFailed
@@ -317,7 +335,7 @@ groups:
         annotations:
           summary: The supervisor on {{ $labels.instance }} refused its new files
           description: It keeps the old settings, but would not start with these files.
-          runbook_url: docs/runbook.md#vllmsupervisorreloadfailed
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmsupervisorreloadfailed'
 
       - alert: VllmSupervisorStateNotSaved
         expr: vllm_supervisor_state_saved == 0
@@ -327,4 +345,4 @@ groups:
         annotations:
           summary: The supervisor on {{ $labels.instance }} cannot write its state
           description: It goes on from memory, and would forget remedies and budget at its restart.
-          runbook_url: docs/runbook.md#vllmsupervisorstatenotsaved
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmsupervisorstatenotsaved'

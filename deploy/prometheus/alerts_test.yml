@@ -1,7 +1,7 @@
 # promtool test rules alerts_test.yml
 #
 # One sample a minute. `stale` is what Prometheus writes when a series vanishes or a scrape fails.
-# A check without `exp_alerts` expects silence.
+# A check without `exp_alerts` expects silence. Links lack a host unless a test gives one.
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 
@@ -34,14 +34,45 @@ tests:
           - exp_labels: {severity: page, mode: supervise, instance: a, target: chat, cause: silent-rank, verdict: hung}
             exp_annotations:
               summary: "chat on a hung: silent-rank"
-              description: The supervisor restarts it if it can. This resolves when it serves.
-              runbook_url: docs/runbook.md#vllmhung
+              description: The supervisor restarts it if it can. Run `vllm-supervisor status --watch` to follow that. This resolves when it serves.
+              runbook_url: /user/runbook.html#vllmhung
       - {eval_time: 2m, alertname: VllmHung, exp_alerts: *hung}
       - {eval_time: 2m, alertname: VllmCrashed}
       - {eval_time: 2m, alertname: VllmWrongOutput}
       - {eval_time: 2m, alertname: VllmRequestsFailing}
       - {eval_time: 2m, alertname: VllmGaveUp}
       - {eval_time: 3m, alertname: VllmHung}
+
+  - name: a link leads to Prometheus's own address
+    interval: 1m
+    external_url: https://prometheus.example/prefix
+    input_series: &full-disk
+      - series: vllm_supervisor_state_saved{instance="a"}
+        values: 0x5
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: VllmSupervisorStateNotSaved
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: a}
+            exp_annotations:
+              summary: The supervisor on a cannot write its state
+              description: It goes on from memory, and would forget remedies and budget at its restart.
+              runbook_url: https://prometheus.example/prefix/user/runbook.html#vllmsupervisorstatenotsaved
+
+  - name: an external label sends a link elsewhere
+    interval: 1m
+    external_url: https://prometheus.example
+    external_labels: {vllm_runbook: "https://git.example/docs/runbook.md"}
+    input_series: *full-disk
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: VllmSupervisorStateNotSaved
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: a}
+            exp_annotations:
+              summary: The supervisor on a cannot write its state
+              description: It goes on from memory, and would forget remedies and budget at its restart.
+              runbook_url: https://git.example/docs/runbook.md#vllmsupervisorstatenotsaved
 
   - name: a server that answers wrongly or with errors pages, and is not said to hang
     interval: 1m
@@ -61,16 +92,16 @@ tests:
           - exp_labels: {severity: page, mode: supervise, instance: a, target: chat, cause: wrong-output, verdict: hung}
             exp_annotations:
               summary: chat on a answered with NaN or nonsense
-              description: The supervisor restarts it if it can. This resolves when it serves.
-              runbook_url: docs/runbook.md#vllmwrongoutput
+              description: The supervisor restarts it if it can. Run `vllm-supervisor status --watch` to follow that. This resolves when it serves.
+              runbook_url: /user/runbook.html#vllmwrongoutput
       - eval_time: 1m
         alertname: VllmRequestsFailing
         exp_alerts:
           - exp_labels: {severity: page, mode: observe, instance: b, target: chat, cause: requests-failing, verdict: hung}
             exp_annotations:
               summary: chat on b answered requests with errors
-              description: This supervisor only observes, and will not restart it.
-              runbook_url: docs/runbook.md#vllmrequestsfailing
+              description: This supervisor only observes. Restart the server yourself.
+              runbook_url: /user/runbook.html#vllmrequestsfailing
       - {eval_time: 1m, alertname: VllmHung}
       - {eval_time: 2m, alertname: VllmWrongOutput}
       - {eval_time: 2m, alertname: VllmRequestsFailing}
@@ -113,8 +144,8 @@ tests:
           - exp_labels: {severity: page, instance: a, target: box}
             exp_annotations:
               summary: The supervisor gave up on box on a
-              description: It is down and needs you. `vllm-supervisor status` says what might help.
-              runbook_url: docs/runbook.md#vllmgaveup
+              description: It is down and needs you. Run `vllm-supervisor status` for advice, fix what it names, then run `vllm-supervisor reset`.
+              runbook_url: /user/runbook.html#vllmgaveup
       - {eval_time: 31m, alertname: VllmHung}
       - {eval_time: 31m, alertname: VllmGaveUp}
 
@@ -163,8 +194,8 @@ tests:
           - exp_labels: {severity: page, mode: observe, instance: a, target: chat, cause: gpu-oom, verdict: failed}
             exp_annotations:
               summary: "chat on a crashed: gpu-oom"
-              description: This supervisor only observes, and will not restart it.
-              runbook_url: docs/runbook.md#vllmcrashed
+              description: This supervisor only observes. Restart the server yourself.
+              runbook_url: /user/runbook.html#vllmcrashed
       - {eval_time: 1m, alertname: VllmHung}
       - {eval_time: 2m, alertname: VllmCrashed}
 
@@ -192,8 +223,8 @@ tests:
           - exp_labels: {severity: page, instance: a, target: chat, cause: gpu-oom, verdict: failed}
             exp_annotations:
               summary: "The supervisor gave up on chat on a: gpu-oom"
-              description: It is down and needs you. `vllm-supervisor status` says what might help.
-              runbook_url: docs/runbook.md#vllmgaveup
+              description: It is down and needs you. Run `vllm-supervisor status` for advice, fix what it names, then run `vllm-supervisor reset`.
+              runbook_url: /user/runbook.html#vllmgaveup
       - {eval_time: 2m, alertname: VllmGaveUp, exp_alerts: *gave-up}
       - {eval_time: 3m, alertname: VllmGaveUp}
       - {eval_time: 4m, alertname: VllmGaveUp}
@@ -222,8 +253,8 @@ tests:
           - exp_labels: {severity: page, instance: a, target: chat}
             exp_annotations:
               summary: chat on a may be hung
-              description: It has been unready for 4m 0s without a verdict.
-              runbook_url: docs/runbook.md#vllmsuspect
+              description: It has been unready for 4m 0s without a verdict. Run `vllm-supervisor status` to see what it waits for, and `restart` if you know that it is hung.
+              runbook_url: /user/runbook.html#vllmsuspect
       - {eval_time: 5m, alertname: VllmSuspect}
 
   - name: a target that stays stopped pages, through missed scrapes, until it is started
@@ -265,7 +296,7 @@ tests:
             exp_annotations: &stopped-text
               summary: chat on a stays stopped
               description: The supervisor will not start it. Run `vllm-supervisor status` to see why, then start it, or `hold` it if the stop is meant.
-              runbook_url: docs/runbook.md#vllmstopped
+              runbook_url: /user/runbook.html#vllmstopped
       - {eval_time: 12m, alertname: VllmStopped, exp_alerts: *stopped}
       - {eval_time: 13m, alertname: VllmStopped, exp_alerts: *stopped}
       - {eval_time: 15m, alertname: VllmStopped}
@@ -347,8 +378,8 @@ tests:
           - exp_labels: {severity: page, job: vllm-supervisor, instance: a, target: chat}
             exp_annotations: &down-text
               summary: The supervisor on a is down, or keeps restarting
-              description: A server that it started may be down too. It may have given up and exited.
-              runbook_url: docs/runbook.md#vllmsupervisordown
+              description: A server that it started may be down too. Run `vllm-supervisor status`, which works without it, read the end of its output, then start it.
+              runbook_url: /user/runbook.html#vllmsupervisordown
       - {eval_time: 30m, alertname: VllmSupervisorDown, exp_alerts: *down-with-target}
       - {eval_time: 30m, alertname: VllmSupervisorAbsent}
       - {eval_time: 31m, alertname: VllmSupervisorDown}
@@ -404,8 +435,8 @@ tests:
           - exp_labels: {severity: page, job: vllm-supervisor, instance: a}
             exp_annotations:
               summary: The supervisor on a is stuck
-              description: One of its loops has stood still for a minute, so it may miss a hang.
-              runbook_url: docs/runbook.md#vllmsupervisorstuck
+              description: One of its loops has stood still for a minute, so it may miss a hang. Save its output, then restart it, which also restarts the servers that it started.
+              runbook_url: /user/runbook.html#vllmsupervisorstuck
       - {eval_time: 4m, alertname: VllmSupervisorStuck, exp_alerts: *stuck}
       - {eval_time: 4m, alertname: VllmSupervisorDown, exp_alerts: *down}
       - {eval_time: 5m, alertname: VllmSupervisorStuck}
@@ -425,8 +456,8 @@ tests:
           - exp_labels: {severity: page, job: vllm-supervisor}
             exp_annotations:
               summary: Prometheus knows of no supervisor
-              description: The job vllm-supervisor has nothing to scrape, so no other alert can fire.
-              runbook_url: docs/runbook.md#vllmsupervisorabsent
+              description: The job vllm-supervisor has nothing to scrape, so no other alert can fire. Check its name and its service discovery on Prometheus's Targets page.
+              runbook_url: /user/runbook.html#vllmsupervisorabsent
 
   - name: three restarts in an hour are a ticket, unless an operator asked or the target is gone
     interval: 1m
@@ -451,7 +482,7 @@ tests:
             exp_annotations:
               summary: chat on a keeps failing
               description: It needed 3 restarts in the last hour.
-              runbook_url: docs/runbook.md#vllmrestartingrepeatedly
+              runbook_url: /user/runbook.html#vllmrestartingrepeatedly
       - {eval_time: 130m, alertname: VllmRestartingRepeatedly}
 
   - name: a remedy that stays is a ticket, and one that is taken back is not
@@ -471,7 +502,7 @@ tests:
             exp_annotations:
               summary: chat on a runs with enforce-eager
               description: This fallback may cost speed or features, and stays until you reset it.
-              runbook_url: docs/runbook.md#vllmdegraded
+              runbook_url: /user/runbook.html#vllmdegraded
       - {eval_time: 30m, alertname: VllmDegraded, exp_alerts: *degraded}
       - {eval_time: 40m, alertname: VllmDegraded}
 
@@ -499,7 +530,7 @@ tests:
             exp_annotations:
               summary: chat on a is slow to start
               description: It was launched 21m 0s ago and has not served yet.
-              runbook_url: docs/runbook.md#vllmslowstart
+              runbook_url: /user/runbook.html#vllmslowstart
       - {eval_time: 22m, alertname: VllmSlowStart}
 
   - name: a blind probe is one ticket through a relaunch
@@ -534,7 +565,7 @@ tests:
             exp_annotations:
               summary: The stacks probe of chat on a is blind
               description: A hang is found later, or not at all. `vllm-supervisor status` says why.
-              runbook_url: docs/runbook.md#vllmprobeblind
+              runbook_url: /user/runbook.html#vllmprobeblind
       - {eval_time: 35m, alertname: VllmProbeBlind, exp_alerts: *blind}
       - {eval_time: 50m, alertname: VllmProbeBlind}
 
@@ -557,7 +588,7 @@ tests:
             exp_annotations:
               summary: A client's request may be what crashes chat on a
               description: No restart cures that. `vllm-supervisor status` says what to block.
-              runbook_url: docs/runbook.md#vllmdeadlyrequest
+              runbook_url: /user/runbook.html#vllmdeadlyrequest
       - {eval_time: 2m, alertname: VllmDeadlyRequest}
       - {eval_time: 0m, alertname: VllmSlow}
       - eval_time: 1m
@@ -567,7 +598,7 @@ tests:
             exp_annotations:
               summary: chat on a is far slower than it has been
               description: It is not restarted for this. `vllm-supervisor status` has the figures.
-              runbook_url: docs/runbook.md#vllmslow
+              runbook_url: /user/runbook.html#vllmslow
       - {eval_time: 2m, alertname: VllmSlow, exp_alerts: *slow}
       - {eval_time: 4m, alertname: VllmSlow}
       - {eval_time: 3m, alertname: VllmStuckRequest}
@@ -578,7 +609,7 @@ tests:
             exp_annotations:
               summary: A request to chat on a gets no tokens
               description: The supervisor's own requests are answered, so it does not restart it.
-              runbook_url: docs/runbook.md#vllmstuckrequest
+              runbook_url: /user/runbook.html#vllmstuckrequest
       - {eval_time: 5m, alertname: VllmStuckRequest, exp_alerts: *stuck-request}
       - {eval_time: 7m, alertname: VllmStuckRequest}
       - {eval_time: 6m, alertname: VllmNoCanary}
@@ -589,7 +620,7 @@ tests:
             exp_annotations:
               summary: chat on a takes no canary
               description: A hang or wrong answers may go unnoticed. `vllm-supervisor status` says why.
-              runbook_url: docs/runbook.md#vllmnocanary
+              runbook_url: /user/runbook.html#vllmnocanary
       - {eval_time: 8m, alertname: VllmNoCanary, exp_alerts: *no-canary}
       - {eval_time: 10m, alertname: VllmNoCanary}
 
@@ -660,7 +691,7 @@ tests:
             exp_annotations:
               summary: The hook chat-room failed for chat on a
               description: It failed, timed out or was dropped in the last hour.
-              runbook_url: docs/runbook.md#vllmsupervisorhookfailing
+              runbook_url: /user/runbook.html#vllmsupervisorhookfailing
       - {eval_time: 6m, alertname: VllmSupervisorHookFailing, exp_alerts: *hook}
       - {eval_time: 70m, alertname: VllmSupervisorHookFailing}
 
@@ -679,7 +710,7 @@ tests:
             exp_annotations:
               summary: The supervisor on a refused its new files
               description: It keeps the old settings, but would not start with these files.
-              runbook_url: docs/runbook.md#vllmsupervisorreloadfailed
+              runbook_url: /user/runbook.html#vllmsupervisorreloadfailed
       - {eval_time: 10m, alertname: VllmSupervisorReloadFailed, exp_alerts: *reload}
       - {eval_time: 20m, alertname: VllmSupervisorReloadFailed}
 
@@ -697,7 +728,7 @@ tests:
             exp_annotations:
               summary: The supervisor on a cannot write its state
               description: It goes on from memory, and would forget remedies and budget at its restart.
-              runbook_url: docs/runbook.md#vllmsupervisorstatenotsaved
+              runbook_url: /user/runbook.html#vllmsupervisorstatenotsaved
       - {eval_time: 10m, alertname: VllmSupervisorStateNotSaved, exp_alerts: *unsaved}
       - {eval_time: 20m, alertname: VllmSupervisorStateNotSaved}
 
@@ -795,6 +826,6 @@ tests:
           - exp_labels: {severity: page, instance: a, target: chat, node: "1"}
             exp_annotations:
               summary: chat on a lacks its node 1
-              description: Until that node's supervisor has joined, the server cannot be relaunched.
-              runbook_url: docs/runbook.md#vllmnodeoutofcontact
+              description: Until that node's supervisor has joined, the server cannot be relaunched. Check whether that node's pod, machine or supervisor is down.
+              runbook_url: /user/runbook.html#vllmnodeoutofcontact
       - {eval_time: 13m, alertname: VllmNodeOutOfContact}

@@ -46,6 +46,7 @@ monitoring:
   podMonitor: false
   interval: 5s
   rules: false  # they cover every release, so turn them on in one only
+  runbookUrl: ""  # where your copy of docs/runbook.md can be read, for the links in alerts
   labels: {}  # by which your Prometheus selects monitors and rules
 
 # For every container: the sidecar can signal and read only processes that are like its own.

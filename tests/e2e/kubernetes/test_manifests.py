@@ -152,6 +152,19 @@ def test_the_rules_are_those_of_the_compose_example_also_in_a_packaged_chart(tmp
         assert render(MONITORED, chart=chart)["PrometheusRule"]["spec"] == rules
 
 
+def test_one_value_gives_every_alert_its_link_and_helm_asks_for_it(cluster):
+    address = "https://git.example/docs/runbook.md?a=$1&b"
+    linked = {"monitoring": {"runbookUrl": address}}
+    [group] = render(MONITORED, linked)["PrometheusRule"]["spec"]["groups"]
+    links = {r["alert"]: r["annotations"]["runbook_url"] for r in group["rules"] if "alert" in r}
+    assert links
+    assert links == {name: f"{address}#{name.lower()}" for name in links}
+
+    namespace = cluster.namespace()
+    assert "monitoring.runbookUrl" in cluster.install(namespace, MONITORED).stdout
+    assert "monitoring.runbookUrl" not in cluster.install(namespace, MONITORED, linked).stdout
+
+
 def test_the_monitor_scrapes_the_sidecar_under_the_job_that_the_rules_name():
     manifests = render(MONITORED)
     [endpoint] = manifests["PodMonitor"]["spec"]["podMetricsEndpoints"]
@@ -192,6 +205,7 @@ BAD_VALUES = [
     ({"vllm": {"args": ["--node_rank", 1]}}, "the chart sets --node-rank; use group.nodes"),
     ({"vllm": {"port": 9847}}, "are the supervisor's"),
     ({"vllm": {"shmSize": "16g"}}, "'/vllm/shmSize'"),
+    ({"monitoring": {"runbookUrl": "docs/runbook.md"}}, "'/monitoring/runbookUrl'"),
     ({"group": {"nodes": 0}}, "'/group/nodes'"),
     ({"group": {"nodes": 2}}, "set group.existingSecret"),
     ({**GROUP, "supervisor": {"observe": True}}, "a group cannot only observe"),

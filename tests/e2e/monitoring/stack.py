@@ -6,6 +6,7 @@ Only addresses, paths and intervals are changed. The rules are loaded from where
 import json
 import os
 import re
+import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -22,6 +23,7 @@ PROJECT = Path(__file__).parents[3]
 PROMETHEUS = PROJECT / "deploy/prometheus/prometheus.yml"
 RULES = PROJECT / "deploy/prometheus/alerts.yml"
 ALERTMANAGER = PROJECT / "deploy/alertmanager/alertmanager.yml"
+COMPOSE = PROJECT / "deploy/compose.yaml"
 PROGRAMS = ("prometheus", "promtool", "prometheus-alertmanager", "amtool")
 
 
@@ -45,19 +47,22 @@ def load(path):
 class Server:
     """Runs from entering to leaving; entering waits until it is ready."""
 
-    def __init__(self, folder, name, config, *flags):
+    def __init__(self, folder, name, config, *flags, env=None):
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.url = f"http://{self.address}"
         self.folder = folder / f"{name}-{self.port}"
         self.folder.mkdir(parents=True)
-        (self.folder / "config.yml").write_text(yaml.safe_dump(config))
+        (self.folder / "config.yml").write_text(config)
+        self._env = {"PATH": os.environ["PATH"], "TMPDIR": str(self.folder), **(env or {})}
         self._argv = [program(name), "--config.file=config.yml", *flags]
         self._argv.append(f"--web.listen-address={self.address}")
 
     def __enter__(self):
         with (self.folder / "log").open("wb") as log:
-            self.process = subprocess.Popen(self._argv, cwd=self.folder, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                self._argv, cwd=self.folder, env=self._env, stdout=log, stderr=log
+            )
         try:
             self.wait_for(lambda: request(self.port, "/-/ready")[0] == 200)
         except BaseException:
@@ -77,8 +82,10 @@ class Server:
                 if result := condition():
                     return result
             time.sleep(0.2)
-        log = (self.folder / "log").read_text(errors="replace")[-4000:]
-        raise AssertionError(f"the condition never came true\n{log}")
+        raise AssertionError(f"the condition never came true\n{self.log()[-4000:]}")
+
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
 
     def get(self, path, **parameters):
         status, text = request(self.port, f"{path}?{urlencode(parameters)}")
@@ -89,7 +96,7 @@ class Server:
 class Prometheus(Server):
     """Scrapes each HOST:PORT of `addresses` every second. The first scrape takes 5 s or more."""
 
-    def __init__(self, folder, addresses, alertmanager=None):
+    def __init__(self, folder, addresses, alertmanager=None, **env):
         config = load(PROMETHEUS)
         config["global"] |= {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config["rule_files"] = [str(RULES)]
@@ -97,7 +104,14 @@ class Prometheus(Server):
         job["static_configs"][0]["targets"] = list(addresses)
         [peer] = config["alerting"]["alertmanagers"]
         peer["static_configs"][0]["targets"] = [alertmanager.address] if alertmanager else []
-        super().__init__(folder, "prometheus", config, "--storage.tsdb.path=data")
+        flags = [
+            flag.replace("/etc/prometheus", str(PROMETHEUS.parent))
+            for flag in load(COMPOSE)["services"]["prometheus"]["command"]
+            if flag.startswith(("--web.user-assets", "--enable-feature"))
+        ]
+        flags.append("--storage.tsdb.path=data")
+        super().__init__(folder, "prometheus", yaml.safe_dump(config), *flags, env=env)
+        self._argv.append(f"--web.external-url={self.url}")
 
     def query(self, expr):
         """[{"metric": LABELS, "value": [TIME, TEXT]}], as in Prometheus's API."""
@@ -114,12 +128,15 @@ class Webhook:
 
     def __init__(self):
         self.received = received = []
+        self.paths = paths = []
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
+                paths.append(self.path)
                 received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
                 self.send_response(200)
                 self.end_headers()
+                self.wfile.write(b"ok")  # as Slack answers
 
             def log_message(self, *_):
                 pass
@@ -151,13 +168,17 @@ class Webhook:
 
 
 class Alertmanager(Server):
-    """With the example's commented webhooks filled in, as a user would."""
+    """Started as Compose starts it. `urls` are the variables of deploy/.env."""
 
-    def __init__(self, folder, webhook):
-        text = ALERTMANAGER.read_text().replace("# webhook_configs", "webhook_configs")
-        text = re.sub(r"\w+_URL", webhook.url, text)
+    def __init__(self, folder, text=None, **urls):
+        service = load(COMPOSE)["services"]["alertmanager"]
+        text = text or ALERTMANAGER.read_text()
         text = re.sub(r"(group_wait|group_interval): \w+", r"\1: 2s", text)
         flags = "--storage.path=data", "--cluster.listen-address="
-        super().__init__(folder, "prometheus-alertmanager", yaml.safe_load(text), *flags)
+        env = {name: urls[name] for name in service["environment"] if name in urls}
+        super().__init__(folder, "prometheus-alertmanager", text, *flags, env=env)
+        shutil.copytree(ALERTMANAGER.parent, self.folder, dirs_exist_ok=True)
+        shell, script, _ = service["entrypoint"]
+        self._argv[:0] = [shell, Path(script).relative_to("/etc/alertmanager")]
         # Where it looks for its templates: see `install`.
         (self.folder / "usr").symlink_to(program("amtool").resolve().parents[1])

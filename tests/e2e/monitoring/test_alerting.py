@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -80,11 +81,12 @@ class Pager:
 
 
 @contextmanager
-def pager_of(folder, *daemons):
+def pager_of(folder, *daemons, **env):
+    addresses = [daemon.address for daemon in daemons]
     with (
         Webhook() as webhook,
-        Alertmanager(folder, webhook) as alertmanager,
-        Prometheus(folder, [daemon.address for daemon in daemons], alertmanager) as prometheus,
+        Alertmanager(folder, PAGE_WEBHOOK_URL=webhook.url) as alertmanager,
+        Prometheus(folder, addresses, alertmanager, **env) as prometheus,
     ):
         for daemon in daemons:
             daemon.wait_until("serving")
@@ -100,6 +102,16 @@ def pager_of(folder, *daemons):
             print("pages:", webhook.story("page"))  # shown if the test fails
         [group] = prometheus.get("/api/v1/rules")["data"]["groups"]
         assert [rule["lastError"] for rule in group["rules"] if "lastError" in rule] == []
+
+
+def entry_behind(link, prometheus):
+    """The heading at which a browser would open the link."""
+    parts = urlsplit(link)
+    assert (parts.scheme, parts.netloc) == ("http", prometheus.address)
+    status, page = request(parts.port, parts.path)
+    assert status == 200
+    [heading] = re.findall(rf'<h3 id="{parts.fragment}">(.*?)</h3>', page)
+    return heading
 
 
 def budget(restarts):
@@ -125,6 +137,8 @@ def test_a_dead_supervisor_pages_and_one_that_gives_up_adds_to_its_open_page(tmp
         assert spent.stop() == 0
 
         down = pager.wait_for(killed, "VllmSupervisorDown")
+        link = down["commonAnnotations"]["runbook_url"]
+        assert entry_behind(link, pager.prometheus) == "VllmSupervisorDown"
         pager.prometheus.wait_for(lambda: "VllmSupervisorDown" in pager.story(spent)[-1])
         assert pager.story(spent)[-1][0] == "VllmGaveUp"
         last = pager.webhook.messages("page", instance=spent.address)[-1]
@@ -165,11 +179,17 @@ def test_the_metrics_are_well_formed_and_hold_all_that_the_rules_ask_for(tmp_pat
 
 
 def test_a_hang_is_one_alert_that_names_target_and_cause_and_resolves(tmp_path):
-    with Gated(tmp_path / "daemon") as daemon, pager_of(tmp_path, daemon) as pager:
+    runbook = "https://git.example/docs/runbook.md"
+    with (
+        Gated(tmp_path / "daemon") as daemon,
+        pager_of(tmp_path, daemon, RUNBOOK_URL=runbook) as pager,
+    ):
         daemon.hang()
         [alert] = pager.wait_for(daemon, "VllmHung")["alerts"]
         assert (alert["labels"]["target"], alert["labels"]["cause"]) == ("vllm", "silent-rank")
         assert alert["annotations"]["summary"] == f"vllm on {daemon.address} hung: silent-rank"
+        assert alert["annotations"]["runbook_url"] == f"{runbook}#vllmhung"
+        assert runbook not in alert["labels"].values()
 
         daemon.closed.unlink()
         [resolved] = pager.wait_for(daemon)["alerts"]

@@ -56,7 +56,7 @@ class Routing:
 
 @pytest.fixture
 def routing(tmp_path):
-    with Webhook() as webhook, Alertmanager(tmp_path, webhook) as alertmanager:
+    with Webhook() as webhook, Alertmanager(tmp_path, PAGE_WEBHOOK_URL=webhook.url) as alertmanager:
         yield Routing(alertmanager, webhook)
 
 

@@ -43,8 +43,15 @@ def test_every_alert_is_tested_firing_and_quiet():
 def test_every_alert_points_at_its_entry_in_the_runbook():
     entries = dict(re.findall(r"^### (\w+)\n\n(Page|Ticket)\b", RUNBOOK, re.MULTILINE))
     assert entries == {name: rule["labels"]["severity"].title() for name, rule in ALERTS.items()}
+    links = {name: rule["annotations"]["runbook_url"].split("#") for name, rule in ALERTS.items()}
+    assert len({address for address, _ in links.values()}) == 1
+    assert all(anchor == name.lower() for name, (_, anchor) in links.items())
+
+
+def test_every_page_says_what_to_do_first():
     for name, rule in ALERTS.items():
-        assert rule["annotations"]["runbook_url"] == f"docs/runbook.md#{name.lower()}"
+        if rule["labels"]["severity"] == "page":
+            assert re.search(r"\. (Run|Check|Save) ", rule["annotations"]["description"]), name
 
 
 def test_the_runbooks_alert_for_no_traffic_and_its_autoscaler_query_work(tmp_path):

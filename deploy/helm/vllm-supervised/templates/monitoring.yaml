@@ -33,7 +33,11 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- toYaml $labels | nindent 4 }}
 spec:
-  {{- $groups := (.Files.Get "alerts.yml" | fromYaml).groups }}
+  {{- $text := .Files.Get "alerts.yml" }}
+  {{- with .Values.monitoring.runbookUrl }}
+    {{- $text = regexReplaceAllLiteral `runbook_url: '.*#` $text (print "runbook_url: '" . "#") }}
+  {{- end }}
+  {{- $groups := (fromYaml $text).groups }}
   {{- $_ := required "the chart's alerts.yml must link to deploy/prometheus/alerts.yml" $groups }}
   groups: {{- toYaml $groups | nindent 4 }}
 {{- end }}

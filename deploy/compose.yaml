@@ -14,7 +14,15 @@ services:
     environment: [HF_TOKEN, VLLM_API_KEY]
     ports: ["127.0.0.1:8000:8000"]
     volumes:
-      - cache:/root/.cache  # models and compiled kernels
+      - cache:/root/.cache  # models, and what vLLM and FlashInfer compile
+      # The other compilers' own folders. Variables that led them into /root/.cache would stop an
+      # image that does not run as root.
+      - triton:/root/.triton
+      - torchinductor:/tmp/torchinductor_root
+      - tensorrt-llm:/root/.tensorrt_llm
+      - tilelang:/root/.tilelang
+      - humming:/root/.humming
+      - cuda:/root/.nv
     shm_size: 16g
     restart: unless-stopped
     deploy:
@@ -126,6 +134,12 @@ services:
 
 volumes:
   cache:
+  triton:
+  torchinductor:
+  tensorrt-llm:
+  tilelang:
+  humming:
+  cuda:
   state:
   prometheus:
   alertmanager:

@@ -20,4 +20,6 @@ securityContext:
 
 pod:
   volumes:
+    # Models and compiled kernels, for as long as the pod lives. To keep them longer, set
+    # cache.volume.
     - {name: cache, emptyDir: {}}

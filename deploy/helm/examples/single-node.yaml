@@ -12,5 +12,6 @@ vllm:
 
 pod:
   volumes:
-    # Models and compiled kernels. With a claim instead, they outlive the pod.
+    # Models and compiled kernels, for as long as the pod lives. To keep them longer, set
+    # cache.volume.
     - {name: cache, emptyDir: {}}

@@ -29,6 +29,13 @@ supervisor:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 512Mi}
 
+# Compiled kernels outlive vLLM's container: on your mount at ~/.cache, or else on an emptyDir.
+cache:
+  enabled: true
+  # For kernels and models that outlive the pod, such as {persistentVolumeClaim: {claimName: NAME}}
+  # or {hostPath: {path: /var/cache/vllm, type: DirectoryOrCreate}}.
+  volume: {}
+
 policy:
   # Text, not a map: Helm would drop each null, which in a policy removes a key.
   text: |

@@ -51,9 +51,25 @@ def helm(*arguments, values=(), **options):
 
 
 def render(*values, release="chat", chart=CHART):
-    """The manifests, by kind."""
+    """The manifests, by kind. As there are several ConfigMaps, those are by name."""
     text = helm("template", release, chart, values=values).stdout
-    return {each["kind"]: each for each in yaml.safe_load_all(text) if each}
+    return {
+        each["metadata"]["name"] if each["kind"] == "ConfigMap" else each["kind"]: each
+        for each in yaml.safe_load_all(text)
+        if each
+    }
+
+
+def data_of(manifests):
+    return {name: each["data"] for name, each in manifests.items() if each["kind"] == "ConfigMap"}
+
+
+def variables_of(container, objects):
+    """A later source overrides an earlier one, and `env` overrides them all."""
+    variables = {}
+    for source in container.get("envFrom", ()):
+        variables |= objects[source["configMapRef"]["name"]]
+    return variables | {each["name"]: each.get("value", "") for each in container.get("env", ())}
 
 
 def pod_templates(manifests):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.e2e.kubernetes.chart import containers
+from tests.e2e.kubernetes.chart import containers, variables_of
+from tests.e2e.lab import caches
 from tests.e2e.lab.engine import wait_for
 from tests.harness import events_in, free_port, request
 from tests.integration.simulated import answers
@@ -20,7 +21,17 @@ NETWORK = "pods"
 
 # A field that the chart gains must be taught to this file, or the tests would prove less.
 CONTAINER_FIELDS = {
-    *("name", "image", "command", "args", "env", "ports", "volumeMounts", "securityContext"),
+    *(
+        "name",
+        "image",
+        "command",
+        "args",
+        "env",
+        "envFrom",
+        "ports",
+        "volumeMounts",
+        "securityContext",
+    ),
     *("resources", "restartPolicy", "readinessProbe", "livenessProbe"),
 }
 
@@ -51,8 +62,8 @@ class Pod:
         container, sandbox = self.containers[name], f"container:{self.name}"
         assert container.keys() <= CONTAINER_FIELDS
         env = dict(self.injected)
-        for variable in container.get("env", ()):
-            env[variable["name"]] = _expand(variable["value"], env)
+        for variable, value in variables_of(container, self.objects).items():
+            env[variable] = _expand(value, env)
         words = [_expand(word, env) for word in container["command"] + container.get("args", [])]
         options = [f"--name={self.name}-{name}", f"--network={sandbox}", f"--ipc={sandbox}"]
         options += [f"--env={key}={value}" for key, value in env.items()]
@@ -68,6 +79,14 @@ class Pod:
         self.engine.docker(
             "run", *options, "--entrypoint", words[0], container["image"], *words[1:]
         )
+
+    def replace(self, name):
+        """The kubelet's restart, which unlike Docker's keeps none of the container's own files."""
+        self.engine.docker("rm", "--force", f"{self.name}-{name}")
+        self.run(name)
+
+    def caches(self, verb):
+        return caches.in_container(self.engine, f"{self.name}-vllm", verb, self.status()["pid"])
 
     def stop(self):
         """Sidecars last, as the kubelet does. Gives the exit codes."""

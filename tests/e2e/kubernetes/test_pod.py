@@ -5,8 +5,9 @@ from contextlib import suppress
 
 import pytest
 
-from tests.e2e.kubernetes.chart import GROUP, pod_templates, render
+from tests.e2e.kubernetes.chart import GROUP, data_of, pod_templates, render
 from tests.e2e.kubernetes.pod import Pod
+from tests.e2e.lab.caches import ALL, COMPILED
 from tests.e2e.lab.engine import Engine
 from tests.e2e.real_docker.containers import CURE, RECURRING_HANG
 from tests.e2e.real_docker.test_deploy import build
@@ -39,10 +40,7 @@ def pods(engine, tmp_path):
     def make(*values, faults=(), env=None):
         variables = [{"name": k, "value": v} for k, v in (encode(*faults) | (env or {})).items()]
         manifests = render(SMALL, {"vllm": {"env": variables}}, *values)
-        objects = {
-            "chat-policy": manifests["ConfigMap"]["data"],
-            "vllm-group": {"secret": "sixteen characters or more"},
-        }
+        objects = data_of(manifests) | {"vllm-group": {"secret": "sixteen characters or more"}}
         first = len(made)
         for index, template in enumerate(pod_templates(manifests)):
             injected = {"LWS_LEADER_ADDRESS": LEADER, "LWS_WORKER_INDEX": str(index)}
@@ -80,6 +78,7 @@ def test_a_frozen_rank_is_named_and_the_container_lives_on(pods, values):
     assert pod.status()["probes"]["processes"] == {"working": True, "problem": None}
     assert pod.ready()
     old = pod.processes()
+    assert pod.caches("write") >= COMPILED
 
     frozen_at = time.time()
     pod.exec("vllm", "kill", "-STOP", ranks[1])
@@ -127,25 +126,30 @@ def test_a_remedy_goes_through_the_launcher_and_outlives_either_container(pods):
     restart(pod, "supervisor")
     pod.wait_until("serving", remedies=["no-p2p"], pid=cured)
 
-    restart(pod, "vllm")
+    assert pod.caches("write") == ALL
+    pod.replace("vllm")
     pod.wait_until("serving", remedies=["no-p2p"], restarts=3)
     assert pod.answers()
-    assert pod.launches() == 4
+    assert pod.launches() == 1  # in the new container's log
+    assert pod.caches("find") == COMPILED
     assert [incident["cause"] for incident in pod.incidents()[2:]] == ["server-killed"]
 
 
 def test_a_flag_is_edited_kept_on_a_claim_for_the_next_pod_and_reset(pods):
     values = {
         "supervisor": {"stateClaim": "state"},
+        "cache": {"volume": {"persistentVolumeClaim": {"claimName": "cache"}}},
         "policy": {"text": POLICY + "causes: {silent-rank: {ladder: [enforce-eager]}}"},
     }
     faults = [Fault("freeze", "first-request", unless="--enforce-eager")]
     [old], [new] = pods(values, faults=faults), pods(values, faults=faults)
     old.start().wait_until("serving", remedies=["enforce-eager"])
+    assert old.caches("write") == ALL
     old.stop()
 
     new.start().wait_until("serving", remedies=["enforce-eager"])
     assert new.launches() == 1
+    assert new.caches("find") == ALL
     assert "'enforce_eager': True" in new.logs("vllm")
 
     new.cli("reset")

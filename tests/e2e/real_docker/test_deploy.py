@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.e2e.lab import caches
 from tests.e2e.lab.engine import PROJECT, wait_for
 from tests.harness import request
 from tests.integration.simulated import QUICK, answers
@@ -38,6 +40,11 @@ def build(engine, dockerfile, base, tag):
     options = ["--network", "none", "--build-arg", f"BASE_IMAGE={base}", "--tag", tag]
     engine.docker("build", "--file", DEPLOY / dockerfile, *options, PROJECT)
     return tag
+
+
+def volumes_in_manual(heading):
+    section = (PROJECT / "docs/docker.md").read_text().split(f"# {heading}\n")[1]
+    return [f"--volume={each}" for each in re.findall(r"-v (\S+)", section.split("```")[1])]
 
 
 class Supervised:
@@ -77,6 +84,10 @@ class Sidecar(Supervised):
         self.folder = folder
 
     def up(self, *faults, user=0):
+        self.configure(*faults, user=user)
+        self.compose("up", "--detach", "--wait")
+
+    def configure(self, *faults, user=0):
         config = (DEPLOY / "supervisor.yaml").read_text()
         config += "policy: /etc/vllm-supervisor/policy.yaml\n"
         (self.folder / "supervisor.yaml").write_text(config)
@@ -84,9 +95,8 @@ class Sidecar(Supervised):
         (self.folder / "override.yaml").write_text(
             OVERRIDE.format(environment=json.dumps(encode(*faults)), user=user, folder=self.folder)
         )
-        self.compose("up", "--detach", "--wait")
 
-    def compose(self, *arguments):
+    def compose(self, *arguments, **options):
         env = {
             "DOCKER_SOCKET": self.engine.socket,
             "VLLM_IMAGE": "lab-sim:1",
@@ -95,7 +105,7 @@ class Sidecar(Supervised):
             "VLLM_API_KEY": "",
         }
         files = ["--file", DEPLOY / "compose.yaml", "--file", self.folder / "override.yaml"]
-        return self.engine.compose(*files, *arguments, env=env)
+        return self.engine.compose(*files, *arguments, env=env, **options)
 
     def server(self):
         found = self.engine.inspect("vllm")
@@ -143,10 +153,17 @@ def test_the_sidecar_names_a_frozen_rank_and_restarts_the_container(sidecar, use
 
 
 def test_a_cure_outlives_up_an_upgrade_and_down_which_leaves_no_container(engine, sidecar):
+    # An earlier container fills the caches, so that the fallback's replacement must find them.
+    sidecar.configure()
+    script = Path(caches.__file__).read_text()
+    argv = ["run", "--rm", "-T", "--entrypoint", "python3", "vllm", "-", "write", "self"]
+    assert set(sidecar.compose(*argv, input=script).split()) == caches.ALL
+
     sidecar.up(Fault("spin", "first-request", unless="NCCL_P2P_DISABLE=1"))
     sidecar.wait_until(state="serving", remedies=["no-p2p"])
     assert "NCCL_P2P_DISABLE=1" in engine.inspect("vllm")["Config"]["Env"]
     assert [incident["action"] for incident in sidecar.incidents()] == ["restart", "fallback"]
+    assert caches.in_container(engine, "vllm", "find") == caches.ALL
     cured = sidecar.server()
 
     sidecar.compose("up", "--detach", "--wait")
@@ -160,12 +177,15 @@ def test_a_cure_outlives_up_an_upgrade_and_down_which_leaves_no_container(engine
     sidecar.compose("down")
     assert not engine.docker("ps", "--all", "--format", "{{.Names}}")
     assert not engine.docker("network", "ls", "--quiet", "--filter", "type=custom")
-    assert engine.docker("volume", "ls", "--quiet").split() == ["vllm_cache", "vllm_state"]
+    volumes = engine.docker("volume", "ls", "--quiet").split()
+    assert "vllm_state" in volumes
+    assert all(name.startswith("vllm_") for name in volumes)
 
     sidecar.compose("up", "--detach")
     sidecar.wait_until(state="serving", remedies=["no-p2p"])
     assert "NCCL_P2P_DISABLE=1" in engine.inspect("vllm")["Config"]["Env"]
     assert answers(SERVER)
+    assert caches.in_container(engine, "vllm", "find") == caches.ALL
     # If the server has loaded before the supervisor starts, it must first fail once more.
     assert [incident["action"] for incident in sidecar.incidents()[2:]] in ([], ["fallback"])
 
@@ -208,8 +228,10 @@ def test_upgrading_the_sidecar_leaves_the_server_serving(engine, sidecar):
 def test_as_the_entrypoint_of_vllms_image(engine):
     image = build(engine, "entrypoint.Dockerfile", "lab-sim:1", "vllm-supervised")
     ports = [f"--publish=127.0.0.1:{port}:{port}" for port in (SERVER, SUPERVISOR)]
-    options = ["--name", "vllm", "--memory", "512m", *ports]
-    engine.docker("run", "--detach", *options, image, "model", "--host", "0.0.0.0", "-tp", "2")
+    volumes = volumes_in_manual("The entrypoint of vLLM's image")
+    options = ["--name", "vllm", "--memory", "512m", *ports, *volumes]
+    run = ["run", "--detach", *options, image, "model", "--host", "0.0.0.0", "-tp", "2"]
+    engine.docker(*run)
     supervisor = Supervised(engine, "vllm")
     ranks = supervisor.wait_for_ranks()
     assert answers(SERVER)
@@ -226,8 +248,30 @@ def test_as_the_entrypoint_of_vllms_image(engine):
     assert (incident["cause"], incident["ranks"]) == ("silent-rank", [1])
     assert answers(SERVER)
 
+    def server():
+        return supervisor.wait_until(state="serving")["pid"]
+
+    assert caches.in_container(engine, "vllm", "write", server()) == caches.ALL
     engine.docker("stop", "--time", "60", "vllm")
     assert engine.inspect("vllm")["State"]["ExitCode"] == 0
+
+    engine.docker("rm", "vllm")
+    engine.docker(*run)
+    assert caches.in_container(engine, "vllm", "find", server()) == caches.ALL
+
+    def variables(*options):
+        return engine.docker("run", "--rm", *options, "--entrypoint", "with-caches", image, "env")
+
+    assert "TRITON_HOME=/mine" in variables(*volumes, "--env", "TRITON_HOME=/mine")
+    assert "TRITON_HOME" not in variables(*volumes, "--user", "2000")
+
+
+def test_the_manuals_volumes_keep_the_caches_of_a_container_of_ones_own(engine):
+    run = ["run", "--rm", "--interactive", *volumes_in_manual("Caches"), "lab-base:1"]
+    script = Path(caches.__file__).read_text()
+    for verb in ("write", "find"):
+        found = engine.docker(*run, "python3", "-", verb, "self", input=script)
+        assert set(found.split()) == caches.ALL
 
 
 def test_an_up_with_a_changed_definition_is_a_new_launch(engine, sidecar):

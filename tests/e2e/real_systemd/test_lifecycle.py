@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.e2e.lab import caches
 from tests.e2e.real_systemd.host import CONFIG, POLICY, WRAPPED_PATH, Template, commands_under
 from tests.integration.simulated import QUICK
 
@@ -42,8 +43,10 @@ def test_the_examples_run_side_by_side(host, template, daemon):
     assert host.shm_files()  # those of the first, which has the same user
 
 
-def test_a_reload_keeps_the_server_and_a_stop_leaves_nothing(host, unit):
-    unit.configure()
+def test_a_reload_keeps_the_server_and_a_stop_leaves_nothing_but_the_caches(host, unit):
+    host.sh("install -m 644 tests/e2e/lab/caches.py /opt/")
+    host.wrap_vllm("python3 /opt/caches.py find self >~/found; python3 /opt/caches.py write self")
+    unit.configure(PATH=WRAPPED_PATH)
     unit.start()
     unit.wait_for_text("chat: serving")
     before = unit.targets()["chat"]
@@ -71,6 +74,12 @@ def test_a_reload_keeps_the_server_and_a_stop_leaves_nothing(host, unit):
     assert "what is left of" not in host.journal()  # the supervisor has left nothing to do
     assert unit.events("state")[-1]["state"] == "stopped"
     assert not unit.incidents()
+
+    found = f"cat /var/cache/{unit.user}/found"
+    assert not host.sh(found)
+    host.write(POLICY, QUICK)
+    assert unit.systemctl("start --no-block")
+    assert set(host.wait_for(lambda: host.sh(found)).split()) == caches.ALL
 
 
 def test_the_daemon_takes_new_targets_and_outlives_a_hopeless_one(host, daemon):

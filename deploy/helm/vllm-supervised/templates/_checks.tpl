@@ -31,6 +31,11 @@
 {{- if and .Values.strategy (or $group .Values.supervisor.stateClaim) }}
   {{- fail "strategy is for a Deployment without supervisor.stateClaim" }}
 {{- end }}
+{{- with .Values.cache }}
+  {{- if and .volume (not (dig "enabled" true .)) }}
+    {{- fail "cache.volume needs cache.enabled" }}
+  {{- end }}
+{{- end }}
 {{- if hasKey .Values.policy.files "policy.yaml" }}
   {{- fail "policy.files: give policy.yaml as policy.text" }}
 {{- end }}

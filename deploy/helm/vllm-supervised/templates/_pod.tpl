@@ -24,6 +24,12 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
   {{- $_ = set $sidecarContext "capabilities" $capabilities }}
 {{- end }}
 
+{{- $cache := include "vllm-supervised.cache" . | fromYaml }}
+{{- if $cache.variables }}
+  {{- $paths := dict "configMapRef" (dict "name" (print .Release.Name "-cache-paths")) }}
+  {{- $vllm = set (deepCopy $vllm) "envFrom" (prepend ($vllm.envFrom | default list) $paths) }}
+{{- end }}
+
 {{- $labels := include "vllm-supervised.labels" . | fromYaml }}
 {{- $_ := set $labels "app.kubernetes.io/component" .role }}
 {{- $annotations := dict "kubectl.kubernetes.io/default-container" "vllm" }}
@@ -137,6 +143,9 @@ spec:
       volumeMounts:
         - {name: launcher, mountPath: /vllm-supervisor}
         - {name: shm, mountPath: /dev/shm}
+        {{- with $cache.mountPath }}
+        - {name: vllm-supervisor-cache, mountPath: {{ . }}}
+        {{- end }}
         {{- with $vllm.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     - name: launcher
@@ -151,6 +160,10 @@ spec:
       {{- end }}
     - name: supervisor-tmp
       emptyDir: {}
+    {{- with $cache.volume }}
+    - name: vllm-supervisor-cache
+      {{- toYaml . | nindent 6 }}
+    {{- end }}
     - name: policy
       configMap:
         name: {{ .Values.policy.existingConfigMap | default (print .Release.Name "-policy") | quote }}

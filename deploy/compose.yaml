@@ -36,6 +36,7 @@ services:
     image: vllm-supervisor
     build: {context: .., dockerfile: deploy/Dockerfile}
     command: [run, --config, /etc/vllm-supervisor/supervisor.yaml]
+    environment: [SUPERVISOR_NOTIFY, SUPERVISOR_HEARTBEAT]  # see docs/notifications.md
     depends_on: [vllm]  # so that `down` stops the supervisor first
     ports: ["127.0.0.1:9847:9847"]
     volumes:

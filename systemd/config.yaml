@@ -1,6 +1,8 @@
 # /etc/vllm-supervisor/config.yaml. After a change: systemctl reload vllm-supervisor
 version: 1
 listen: 127.0.0.1:9847
+# A file with the URLs for messages about outages, which only the unit's user may read.
+# notify: notify-urls
 targets:
   # Each container with this label, as it comes and goes.
   fleet: {label: vllm-supervisor.enable=true}

@@ -287,14 +287,22 @@ groups:
           description: This fallback may cost speed or features, and stays until you reset it.
           runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmdegraded'
 
+      # The second is for a target that has no launch, as Docker or its launcher is out of reach.
       - alert: VllmSlowStart
         expr: |
-          vllm_supervisor_startup_duration_seconds > 20 * 60
+          (
+            vllm_supervisor_startup_duration_seconds > 20 * 60
+            or (
+              vllm_supervisor_state_duration_seconds > 20 * 60
+              and vllm_supervisor_startup_duration_seconds == 0
+              unless on (job, instance, target) vllm_supervisor_last_advance_age_seconds
+            )
+          )
           and on (job, instance, target) vllm_supervisor_state{state=~"starting|warming"} == 1
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} is slow to start"
-          description: It was launched {{ $value | humanizeDuration }} ago and has not served yet.
+          description: It has been starting for {{ $value | humanizeDuration }} and has not served yet.
           runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmslowstart'
 
       # A probe has no series from a relaunch until it is tried, so its last result stands. No
@@ -325,6 +333,15 @@ groups:
             The hook {{ $labels.hook }} failed for {{ $labels.target }} on {{ $labels.instance }}
           description: It failed, timed out or was dropped in the last hour.
           runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmsupervisorhookfailing'
+
+      # A single failure is tried again and does no harm.
+      - alert: VllmSupervisorNotificationFailing
+        expr: sum without (result) (increase(vllm_supervisor_notifications_total{result="failed"}[1h])) >= 5
+        labels: {severity: ticket}
+        annotations:
+          summary: The supervisor on {{ $labels.instance }} cannot send a {{ $labels.kind }}
+          description: Five attempts or more failed in the last hour. Its output says why.
+          runbook_url: '{{ or $externalLabels.vllm_runbook (print $externalURL "/user/runbook.html") }}#vllmsupervisornotificationfailing'
 
       # Whoever sent the signal gets a few minutes to mend the file.
       - alert: VllmSupervisorReloadFailed

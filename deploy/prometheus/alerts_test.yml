@@ -529,9 +529,32 @@ tests:
           - exp_labels: {severity: ticket, instance: a, target: chat}
             exp_annotations:
               summary: chat on a is slow to start
-              description: It was launched 21m 0s ago and has not served yet.
+              description: It has been starting for 21m 0s and has not served yet.
               runbook_url: /user/runbook.html#vllmslowstart
       - {eval_time: 22m, alertname: VllmSlowStart}
+
+  - name: a target that cannot even be launched is a slow start too
+    interval: 1m
+    input_series:
+      - {series: 'vllm_supervisor_state{instance="a", target="chat", state="starting"}', values: 1x30}
+      - {series: 'vllm_supervisor_state_duration_seconds{instance="a", target="chat"}', values: 0+60x30}
+      - {series: 'vllm_supervisor_startup_duration_seconds{instance="a", target="chat"}', values: 0x30}
+      # Quiet: a server that runs, and has no HTTP in our reach.
+      - {series: 'vllm_supervisor_state{instance="b", target="chat", state="starting"}', values: 1x30}
+      - {series: 'vllm_supervisor_state_duration_seconds{instance="b", target="chat"}', values: 0+60x30}
+      - {series: 'vllm_supervisor_startup_duration_seconds{instance="b", target="chat"}', values: 0x30}
+      - series: vllm_supervisor_last_advance_age_seconds{instance="b", target="chat", engine="0"}
+        values: 0+60x30
+    alert_rule_test:
+      - {eval_time: 20m, alertname: VllmSlowStart}
+      - eval_time: 21m
+        alertname: VllmSlowStart
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: a, target: chat}
+            exp_annotations:
+              summary: chat on a is slow to start
+              description: It has been starting for 21m 0s and has not served yet.
+              runbook_url: /user/runbook.html#vllmslowstart
 
   - name: a blind probe is one ticket through a relaunch
     interval: 1m
@@ -694,6 +717,27 @@ tests:
               runbook_url: /user/runbook.html#vllmsupervisorhookfailing
       - {eval_time: 6m, alertname: VllmSupervisorHookFailing, exp_alerts: *hook}
       - {eval_time: 70m, alertname: VllmSupervisorHookFailing}
+
+  - name: a service that takes no message is a ticket, and a single failure is none
+    interval: 1m
+    input_series:
+      - series: vllm_supervisor_notifications_total{instance="a", kind="message", result="failed"}
+        values: 0x9 6x70
+      - series: vllm_supervisor_notifications_total{instance="a", kind="heartbeat", result="failed"}
+        values: 0x9 1x70
+      - series: vllm_supervisor_notifications_total{instance="a", kind="heartbeat", result="ok"}
+        values: 0+1x80
+    alert_rule_test:
+      - {eval_time: 9m, alertname: VllmSupervisorNotificationFailing}
+      - eval_time: 11m
+        alertname: VllmSupervisorNotificationFailing
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: a, kind: message}
+            exp_annotations:
+              summary: The supervisor on a cannot send a message
+              description: Five attempts or more failed in the last hour. Its output says why.
+              runbook_url: /user/runbook.html#vllmsupervisornotificationfailing
+      - {eval_time: 75m, alertname: VllmSupervisorNotificationFailing}
 
   - name: a bad file is a ticket, unless it is mended at once
     interval: 1m

@@ -1,3 +1,3 @@
 """Keeps vLLM servers answering. docs/architecture.md maps the packages."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -94,7 +94,8 @@ class Fleet:
     def needs_a_person(self) -> bool:
         """Whether we have given up on a target, or cannot supervise one."""
         states = [each.state for each in (*self.drivers.values(), *self._kept_out.values())]
-        return State.FAILED in states or any(d.target.calls_for_help for d in self.drivers.values())
+        targets = (driver.target for driver in self.drivers.values())
+        return State.FAILED in states or any(t.calls_for_help or t.unreachable for t in targets)
 
     def configure(self, settings: Settings) -> None:
         self.settings = self._services.tools.notifier.settings = settings

@@ -27,7 +27,7 @@ def test_each_incident_names_the_request_that_crashed_the_server(tmp_path):
             assert request["sampling"] == {"temperature": 0.5, "stop": True, "max_tokens": 9}
             assert incident["unlisted_requests"] == 0
             assert "CONFIDENTIAL" not in json.dumps(incident)
-            assert request["id"] in server.ask("incidents", number)
+            assert request["id"] in server.ask("incidents", number, "--full")
             assert "deadly-" + str(number) not in json.dumps(server.public_status())
             assert json.loads(server.ask("replay", number, "--json"))["same"]
 

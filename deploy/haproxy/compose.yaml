@@ -8,21 +8,24 @@ x-replica: &replica
   command:
     - ${MODEL:-Qwen/Qwen3-0.6B}
     - --host=0.0.0.0
-  environment:
-    HF_TOKEN:
-    VLLM_API_KEY:
-    # On the volume, so that a replacement container need not compile again.
-    TRITON_CACHE_DIR: /root/.cache/triton
-    TORCHINDUCTOR_CACHE_DIR: /root/.cache/torchinductor
+  environment: [HF_TOKEN, VLLM_API_KEY]
   shm_size: 16g
   restart: unless-stopped
 
 services:
-  # Each has a cache of its own, so that a damaged file cannot break both.
+  # Each has caches of its own, so that a damaged file cannot break both. ../compose.yaml says
+  # what they hold.
   vllm-a:
     <<: *replica
     container_name: vllm-a  # as in supervisor.yaml
-    volumes: ["cache-a:/root/.cache"]
+    volumes:
+      - cache-a:/root/.cache
+      - triton-a:/root/.triton
+      - torchinductor-a:/tmp/torchinductor_root
+      - tensorrt-llm-a:/root/.tensorrt_llm
+      - tilelang-a:/root/.tilelang
+      - humming-a:/root/.humming
+      - cuda-a:/root/.nv
     deploy:
       resources:
         reservations:
@@ -31,7 +34,14 @@ services:
   vllm-b:
     <<: *replica
     container_name: vllm-b
-    volumes: ["cache-b:/root/.cache"]
+    volumes:
+      - cache-b:/root/.cache
+      - triton-b:/root/.triton
+      - torchinductor-b:/tmp/torchinductor_root
+      - tensorrt-llm-b:/root/.tensorrt_llm
+      - tilelang-b:/root/.tilelang
+      - humming-b:/root/.humming
+      - cuda-b:/root/.nv
     deploy:
       resources:
         reservations:
@@ -42,6 +52,7 @@ services:
     image: vllm-supervisor
     build: {context: ../.., dockerfile: deploy/Dockerfile}
     command: [run, --config, /etc/vllm-supervisor/supervisor.yaml]
+    environment: [SUPERVISOR_NOTIFY, SUPERVISOR_HEARTBEAT]  # see docs/notifications.md
     depends_on: [vllm-a, vllm-b]  # so that `down` stops the supervisor first
     ports: ["127.0.0.1:9847:9847"]
     volumes:
@@ -83,5 +94,17 @@ services:
 
 volumes:
   cache-a:
+  triton-a:
+  torchinductor-a:
+  tensorrt-llm-a:
+  tilelang-a:
+  humming-a:
+  cuda-a:
   cache-b:
+  triton-b:
+  torchinductor-b:
+  tensorrt-llm-b:
+  tilelang-b:
+  humming-b:
+  cuda-b:
   state:

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.e2e.balancer.haproxy import BALANCER, CONFIG, Balancer, problems, traffic
+from tests.e2e.lab import caches
 from tests.e2e.lab.engine import Engine, wait_for
 from tests.e2e.real_docker.test_deploy import build
 from tests.harness import request
@@ -79,6 +80,7 @@ def test_no_request_fails_while_containers_are_replaced_and_change_their_address
     with traffic(PORT, {"max_tokens": 8}) as outcomes:
         # The second hang gets a remedy, and that takes a new container.
         original = engine.inspect("vllm-a")["Id"]
+        assert caches.in_container(engine, "vllm-a", "write") == caches.ALL
         for _ in range(2):
             engine.docker("exec", "vllm-a", "touch", "/tmp/freeze")
             proxy.wait_until("ready", "b")
@@ -95,3 +97,8 @@ def test_no_request_fails_while_containers_are_replaced_and_change_their_address
             assert address(name) != old
             wait_until_both_serve()
     assert problems(outcomes) == []
+
+    compose("down")
+    compose("up", "--detach")
+    assert caches.in_container(engine, "vllm-a", "find") == caches.ALL
+    assert caches.in_container(engine, "vllm-b", "find") == set()

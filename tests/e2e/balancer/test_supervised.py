@@ -1,9 +1,5 @@
-"""HAProxy before two simulated servers, each under the real daemon.
+"""HAProxy before two simulated servers, each under the real daemon."""
 
-The variable VLLM_SUPERVISOR names a `vllm-supervisor` command to test instead of the checkout's.
-"""
-
-import os
 import signal
 from contextlib import ExitStack, contextmanager
 
@@ -15,7 +11,6 @@ from tests.harness import SUPERVISOR, in_background, request
 from tests.integration.simulated import Simulated
 from vllm_supervisor.simulator.faults import Fault
 
-PROGRAM = [os.environ["VLLM_SUPERVISOR"]] if os.environ.get("VLLM_SUPERVISOR") else SUPERVISOR
 POLICY = """
 version: 1
 probes: {interval: 0.5s}
@@ -30,8 +25,8 @@ LONG = {"max_tokens": int(8 / STEP)}  # outlasts the checks that would have it c
 
 
 @contextmanager
-def supervised(folder, *, verdict_after="2s", faults=(), config=CONFIG):
-    options = {"policy": POLICY % verdict_after, "program": PROGRAM, "faults": faults}
+def supervised(folder, *, verdict_after="2s", faults=(), config=CONFIG, program=SUPERVISOR):
+    options = {"policy": POLICY % verdict_after, "program": program, "faults": faults}
     with ExitStack() as stack:
         daemons = {}
         for name in "ab":
@@ -67,8 +62,8 @@ def freeze(daemon):
     next(p for p in daemon.tree() if p.name().startswith("VLLM::Engine")).suspend()
 
 
-def failures_in_a_hang(folder, config):
-    with supervised(folder, config=config) as (proxy, a, b), traffic(proxy.port, SHORT) as outcomes:
+def failures_in_a_hang(folder, **options):
+    with supervised(folder, **options) as (proxy, a, b), traffic(proxy.port, SHORT) as outcomes:
         wait_for_clients(a, b)
         freeze(a)
         assert a.wait_for_incident(1, "recovered")["cause"] == "engine-stall"
@@ -78,11 +73,12 @@ def failures_in_a_hang(folder, config):
 
 
 def test_no_request_fails_while_a_replica_hangs_and_is_restarted(tmp_path):
-    assert failures_in_a_hang(tmp_path, CONFIG) == []
+    assert failures_in_a_hang(tmp_path) == []
 
 
 def test_without_the_retry_the_same_hang_fails_requests(tmp_path):
-    assert "status 502" in failures_in_a_hang(tmp_path, edited(tmp_path, "retries 1", "retries 0"))
+    config = edited(tmp_path, "retries 1", "retries 0")
+    assert "status 502" in failures_in_a_hang(tmp_path, config=config)
 
 
 def test_requests_leave_a_suspect_replica_before_any_verdict(tmp_path):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.e2e.balancer.test_supervised import failures_in_a_hang
 from tests.e2e.scenarios.test_notifying import nine_crashes_give_two_messages
 
 ROOT = Path(__file__).parents[3]
@@ -50,6 +51,8 @@ def test_from_a_git_url_and_from_a_wheel(tmp_path):
 
     (folder := tmp_path / "notifying").mkdir()
     nine_crashes_give_two_messages(folder, [venv / "vllm-supervisor"])
+    (folder := tmp_path / "failover").mkdir()
+    assert failures_in_a_hang(folder, program=[venv / "vllm-supervisor"]) == []
 
     demo = run(venv / "vllm-supervisor", "demo", cwd=tmp_path)
     story = [

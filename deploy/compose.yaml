@@ -37,6 +37,7 @@ services:
     build: {context: .., dockerfile: deploy/Dockerfile}
     command: [run, --config, /etc/vllm-supervisor/supervisor.yaml]
     environment: [SUPERVISOR_NOTIFY, SUPERVISOR_HEARTBEAT]  # see docs/notifications.md
+    uts: host  # so that messages name the machine, and not the container's id
     depends_on: [vllm]  # so that `down` stops the supervisor first
     ports: ["127.0.0.1:9847:9847"]
     volumes:

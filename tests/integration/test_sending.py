@@ -44,6 +44,7 @@ def posted(monkeypatch):
         URL.encode(),
         f"\ufeff{URL}\r\n".encode(),
         f'# the pager\n\n  "{URL}"  # ours\n{URL},\n'.encode(),
+        f'{URL},{URL};"{URL}"'.encode(),
     ],
 )
 def test_a_file_as_people_save_it(tmp_path, content):
@@ -88,6 +89,15 @@ def test_a_bad_url_is_refused_before_anything_is_launched(tmp_path, given, why):
     assert SECRET not in done.stderr
 
 
+def test_a_url_in_the_wrong_place_is_not_quoted(tmp_path):
+    (config := tmp_path / "config.yaml").write_text(
+        f"version: 1\nnotify: {{{URL}}}\ntargets: {{}}\n"
+    )
+    for arguments in (["--config", config], ["--heartbeat", URL, URL, "--", "true"]):
+        done = cli("run", "--state-dir", tmp_path, *arguments)
+        assert (done.returncode, "URL" in done.stderr, SECRET in done.stderr) == (2, True, False)
+
+
 def test_the_option_overrules_the_config_and_that_the_variable(tmp_path, monkeypatch):
     config = tmp_path / "config.yaml"
     plain = "version: 1\ntargets: {a: {command: [sleep, '1']}}\n"
@@ -113,7 +123,9 @@ def test_a_trial_says_how_each_url_fared():
     with webhook() as good, webhook() as refusing, webhook() as moved:
         refusing.statuses, moved.statuses = [404], [302]
         dead = f"json://127.0.0.1:{free_port()}/{SECRET}"
-        done = cli("test-notify", f"{good.url}?sig=a%2Fb&v=1", refusing.url, moved.url, dead)
+        done = cli(
+            "test-notify", f"{good.url}//a?sig=a%2Fb+%2525&v=1&v=2", refusing.url, moved.url, dead
+        )
     assert (done.returncode, done.stderr) == (1, "")
     assert done.stdout.splitlines() == [
         "sent to URL 1 (JSON)",
@@ -121,7 +133,7 @@ def test_a_trial_says_how_each_url_fared():
         "not sent to URL 3 (JSON): it answers with status 302",
         "not sent to URL 4 (JSON): it cannot be reached",
     ]
-    assert good.requests == [f"POST /{SECRET}?sig=a%2Fb&v=1"]
+    assert good.requests == [f"POST /{SECRET}//a?sig=a%2Fb+%2525&v=1&v=2"]
     assert good.messages[0]["title"].startswith("Trial message")
 
 

@@ -11,9 +11,10 @@ from markdown_it import MarkdownIt
 
 from tests.timeline import ENGINE, World, policy
 from vllm_supervisor.model import actions as do
-from vllm_supervisor.model.observations import Host, KernelMessage
+from vllm_supervisor.model.observations import Host, KernelMessage, StopRequested
 from vllm_supervisor.report.incident import incident_in_brief, incident_text
 from vllm_supervisor.report.messages import outage_message
+from vllm_supervisor.report.summary import with_later_news
 
 MARKUP = [
     *("<!channel>", "<@U1>", "@everyone", "#general", "~town-square", "<b>", "&lt;", ":fire:"),
@@ -32,9 +33,24 @@ MARKUP = [
         "\r> j",
     ),
     *("[k](l)", "![m](n)", "https://example.org/o", "www.example.org", "example.org/p", "10.0.0.1"),
-    *("mailto:q@example.org", "example.py/r", "example.so", "_", "]", "(", " ", "\u202e", "a"),
+    *(
+        "mailto:q@example.org",
+        "example.py/r",
+        "example.so",
+        "example.py",
+        "example\u3002org",
+        " :100:",
+        "_",
+        "]",
+        "(",
+        " ",
+        "\u202e",
+        "a",
+    ),
 ]
-ACTIVE = re.compile(r"[<@*~|#$`\\]|://|&\w+;|:fire:|example\.(org|so|py/)|\d\.\d+\.\d+\.\d")
+ACTIVE = re.compile(
+    r"[<@*~|#$`\\]|://|&\w+;|:fire:| :100:|example[.\u3002][a-z]{2}|\d\.\d+\.\d+\.\d"
+)
 
 
 def orders(world):
@@ -67,7 +83,8 @@ def test_the_opening_says_what_to_do_where_it_stuck_and_what_was_done(hung):
     assert lines[0] == "Do now: Nothing yet. The supervisor is restarting it."
     assert re.search("^Seen: .*launch_kernel at attention.py:1", message.body, re.M)
     assert "Done: fallback: it has happened before; trying piecewise-graphs" in lines
-    assert lines[-2].startswith("If it recurs: If it is always the same rank")
+    assert lines[-3].startswith("If it recurs: If it is always the same rank")
+    assert lines[-2].startswith("Outage: since ")
     assert lines[-1] == "More: vllm-supervisor incidents 1"
 
 
@@ -79,7 +96,23 @@ def test_the_closing_names_the_fallback_and_resolves_its_own_opening_only(hung):
     )
     assert "It came back with piecewise-graphs" in closing.body
     assert (opening.level, closing.level) == ("failure", "success")
-    assert first.key != opening.key == closing.key
+    assert "Try: If it is always the same rank" in closing.body
+    elsewhere = outage_message(orders(hung)[-1], "chat", "another-container", None, "")
+    assert first.key != opening.key == closing.key == elsewhere.key
+
+
+def test_a_stop_soon_after_an_outage_is_not_called_a_recovery():
+    world = World().serving()
+    world.server.exit(1)
+    world.run(1).serving().run(5).feed(StopRequested(15))
+    message = worded(orders(world)[-1])
+    assert message.title.endswith("but its supervisor is being stopped")
+    assert re.search(r"It had served for only \d(\.\d)? s", message.body)
+
+
+def test_advice_that_had_to_be_changed_says_so(hung):
+    body = worded(orders(hung)[0], advice=("Run `ls ~/a`.", "Run `ls /a`.")).body
+    assert "'ls \uff5e/a'. (copy this from the incident)\nIf it recurs: Run 'ls /a'.\n" in body
 
 
 def test_a_closing_needs_no_incident(hung):
@@ -101,7 +134,7 @@ def test_text_from_a_log_neither_mentions_nor_links_nor_formats(hung, text):
 def test_the_text_can_still_be_read_and_searched_for(hung):
     text = "torch.OutOfMemoryError: <class 'x'> in _run at a_b.py:3, 1.5 GiB, see https://a.org"
     body = worded(orders(hung)[0], reason=text).body
-    assert "in _run at a_b.py:3, 1.5 GiB" in body
+    assert "in _run at a_b\u2024py:3, 1.5 GiB" in body
     assert f"Seen: {text}\n" in unicodedata.normalize("NFKC", body)
 
 
@@ -109,7 +142,9 @@ def test_a_long_one_keeps_what_to_do_and_fits_a_pager(hung):
     long = dict.fromkeys(("reason", "raised_in"), "é" * 600)
     message = worded(orders(hung)[0], **long, advice=("a" * 2000, "Look."))
     assert len(message.title) + len(message.body) <= 1000
-    assert re.fullmatch("Do now: .*\nIf it recurs: Look.\nMore: .*", message.body, re.S)
+    assert re.fullmatch(
+        "Do now: .*\nIf it recurs: Look.\n(Outage: .*\n)?More: .*", message.body, re.S
+    )
 
 
 def test_an_incident_fits_24_lines_of_80_columns(hung):
@@ -161,6 +196,21 @@ def test_a_known_message_says_where_it_was_raised():
 def test_what_to_do_follows_from_the_outcome(hung, changes, words):
     incident = replace(hung.incidents[1], **{"outage_seconds": None, **changes})
     assert re.search(f"do now +{re.escape(words)}", in_brief(incident))
+
+
+@pytest.mark.parametrize(
+    ("history", "words"),
+    [
+        ({}, "It needs you"),
+        ({"first_token_at": 90, "hold": {"until": 150}}, "It needs you"),
+        ({"first_token_at": 110}, "Nothing. It has served since"),
+        ({"hold": {"until": 250}}, "It is on hold"),
+    ],
+)
+def test_what_to_do_about_an_open_incident_follows_what_came_later(hung, history, words):
+    changes = {"at": 100, "outcome": "gave-up", "action": "give-up", "outage_seconds": None}
+    incident = with_later_news({"id": 1, **asdict(hung.incidents[0]), **changes}, history, now=200)
+    assert re.search(f"do now +{words}", incident_in_brief(incident))
 
 
 @pytest.mark.parametrize(("seconds_ago", "is_shown"), [(20, True), (7200, False)])

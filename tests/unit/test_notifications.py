@@ -1,5 +1,6 @@
 """Which messages an outage gives, and when, under the default policy."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -103,11 +104,25 @@ def test_later_supervisors_repeat_nothing_and_close_the_outage_of_a_corrected_la
     assert sent(corrected)[0].outage.began_at == sent(first)[0].outage.began_at
 
 
+def test_a_clock_that_was_set_back_does_not_silence_the_next_supervisor():
+    history = crash(World()).target.history
+    ahead = replace(history.notified, notified_at=history.notified.notified_at + 86400)
+    world = World(on_launch=lambda s: s.exit(1), history=replace(history, notified=ahead))
+    assert kinds(world.run(32 * MINUTE)) == ["reminder"]
+
+
+def test_the_next_supervisor_sends_a_closing_message_that_nobody_heard():
+    history = crash(World()).serving().run(3 * MINUTE).target.history
+    unheard = replace(history, notified=history.notified.unheard())
+    later = [World(history=each).serving().run(3 * MINUTE) for each in (history, unheard)]
+    assert list(map(kinds, later)) == [[], ["closing"]]
+
+
 def test_a_stop_closes_the_outage_only_if_the_server_serves():
     down, back = crash(World()), crash(World()).serving().run(5)
     for world in (down, back):
         world.feed(seen.StopRequested(15))
-    assert [kinds(down), kinds(back)] == [["opening"], ["opening", "closing"]]
+    assert [kinds(down), kinds(back)] == [["opening"], ["opening", "stopping"]]
 
 
 def test_it_does_not_close_while_the_server_is_in_doubt():

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -147,6 +148,7 @@ def incidents(
     """List past failures, oldest first, with what was done about each."""
     from vllm_supervisor.report import incident as report
     from vllm_supervisor.report.incident import completed
+    from vllm_supervisor.report.summary import with_later_news
     from vllm_supervisor.store import database
 
     if markdown and as_json:
@@ -167,7 +169,10 @@ def incidents(
         record = completed(database.read_incident(path, number))
         if as_json:
             print(json.dumps(record, indent=2))
-        elif markdown or full:
+            return
+        history = database.read_histories(path).get(record["target"], {})
+        record = with_later_news(record, history, time.time())
+        if markdown or full:
             print((report.incident_markdown if markdown else report.incident_text)(record))
         else:
             width = max(shutil.get_terminal_size().columns, _NARROWEST)

@@ -110,7 +110,7 @@ def _react(target: Target, event: Event, now: float) -> Actions:
 
         # From the operator.
         case _, seen.StopRequested(signal):
-            yield from notifications.close_if_well(target, now)
+            yield from notifications.close_if_well(target, "stopping", now)
             yield from _stop_requested(target, signal, now)
         case _, seen.ResetRequested():
             target.requests.reset = True

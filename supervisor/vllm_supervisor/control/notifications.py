@@ -54,15 +54,15 @@ def follow_up(target: Target, now: float) -> Actions:
             outage = replace(outage, serving_since=now, is_final=False)
             target.history = replace(target.history, notified=outage)
     elif now - outage.serving_since >= _steady_for(outage, target.policy.notifications):
-        yield from close_if_well(target, now)
+        yield from close_if_well(target, "closing", now)
 
 
-def close_if_well(target: Target, now: float) -> Actions:
-    """Also for a supervisor that is told to stop, and so cannot wait for steady service."""
+def close_if_well(target: Target, kind: MessageKind, now: float) -> Actions:
+    """A supervisor that is `stopping` cannot wait for steady service."""
     outage = target.history.notified
     is_well = target.published.state in (State.SERVING, State.HELD) and not target.outage
     if outage and not outage.is_over and outage.serving_since is not None and is_well:
-        yield from _send(target, "closing", replace(outage, is_over=True), now)
+        yield from _send(target, kind, replace(outage, is_over=True), now)
 
 
 def _steady_for(outage: NotifiedOutage, rules: Notifications) -> float:

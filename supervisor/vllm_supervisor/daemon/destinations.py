@@ -19,7 +19,9 @@ SENDER = (sys.executable, "-P", "-m", "vllm_supervisor.daemon.sender")
 MAX_URLS = 16
 _LONGEST_FILE = 2**16  # characters
 _CHECK_TIMEOUT = 20  # seconds
-_URL = re.compile(r"[A-Za-z][\w+.-]*://\S+")
+_SCHEME = r"[A-Za-z][\w+.-]*://"
+_URL = re.compile(rf"{_SCHEME}\S+")
+_COMMA_BETWEEN = re.compile(rf"[,;](?=[\"']?{_SCHEME})")
 
 Urls = tuple[str, ...]
 
@@ -102,9 +104,9 @@ def _urls_in_file(path: Path) -> list[str]:
 
 
 def _urls_in(text: str) -> Iterator[str]:
-    """White space separates URLs, which may be in quotes. A # begins a comment."""
+    """White space or a comma separates URLs, which may be in quotes. A # begins a comment."""
     for number, line in enumerate(lines := text.splitlines(), 1):
-        for word in re.split(r"(?:^|\s)#", line)[0].split():
+        for word in _COMMA_BETWEEN.sub(" ", re.split(r"(?:^|\s)#", line)[0]).split():
             url = re.sub(r"""^(["'])(.*)\1$""", r"\2", word.removesuffix(","))
             if not _URL.fullmatch(url) or not url.isprintable():
                 where = f"line {number}: " if len(lines) > 1 else ""

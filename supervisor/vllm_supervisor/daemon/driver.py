@@ -253,10 +253,13 @@ class Driver(BaseDriver):
     def _save(self, history: History) -> None:
         """An observer must not change a real run's history, but for what people have been told."""
         target, store = self.target, self._tools.store
+        can_notify = bool(self._tools.notifier.settings.notify)
+        if not can_notify:  # nobody has been told, so a later run with a URL must tell them
+            history = replace(history, notified=None)
         if not target.observing:
             redact = Redactor(target.remedied, target.policy)
             store.save_history(target.name, history.without_secrets(redact))
-        elif self._tools.notifier.settings.notify:
+        elif can_notify:
             stored = store.histories.get(target.name, History())
             if stored.notified != history.notified:
                 store.save_history(target.name, replace(stored, notified=history.notified))

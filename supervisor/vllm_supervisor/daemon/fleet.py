@@ -98,7 +98,8 @@ class Fleet:
         return State.FAILED in states or any(t.calls_for_help or t.unreachable for t in targets)
 
     def configure(self, settings: Settings) -> None:
-        self.settings = self._services.tools.notifier.settings = settings
+        self.settings = settings
+        self._services.tools.notifier.configure(settings)
         self._selection.select(settings.specs)
         self.changed.set()
 

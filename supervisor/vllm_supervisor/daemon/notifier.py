@@ -6,7 +6,7 @@ import shlex
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 import aiohttp
@@ -56,50 +56,85 @@ async def send_trial(children: Children, urls: Sequence[str]) -> list[tuple[bool
     return [(not r.problem, r.in_words(url_name(n, urls))) for n, r in enumerate(results, 1)]
 
 
+@dataclass
+class _Outgoing:
+    target: str
+    order: Notify
+    stale_at: float
+    is_delivered: bool = False  # to any URL
+
+
 class Notifier:
     def __init__(self, settings: Settings, children: Children, store: Store, log: Log) -> None:
-        self.settings = settings  # the fleet keeps it up to date
+        self.settings = settings
         self._children, self._store, self._log = children, store, log
+        self._clock = asyncio.get_running_loop().time
         # A target's messages to a URL keep their order, and a URL has one sender at a time.
         self._queues: defaultdict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
         self._senders: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], str] = {}  # with the URL of each
+        self._latest: dict[str, _Outgoing] = {}  # by target
         self.results: Counter[tuple[str, str]] = Counter()  # of attempts, by kind and result
 
     @property
     def is_busy(self) -> bool:
         return bool(self._tasks)
 
+    def configure(self, settings: Settings) -> None:
+        """A new URL is told of open outages, as it may correct one that took no message."""
+        added = [url for url in settings.notify if url not in self.settings.notify]
+        self.settings = settings
+        if dropped := [task for task, url in self._tasks.items() if url not in settings.notify]:
+            reason = f"dropping {len(dropped)} messages, as their URL has been removed"
+            self._log.warning("notify", reason=reason)
+        for task in dropped:
+            task.cancel()
+        for latest in self._latest.values():
+            if not latest.order.outage.is_over and self._clock() < latest.stale_at:
+                self._begin(latest, added)
+
     def notify(self, target: str, order: Notify) -> None:
-        for url in self.settings.notify:
-            task = asyncio.create_task(self._deliver(target, order, url))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+        self._latest[target] = _Outgoing(target, order, self._clock() + _STALE_AFTER)
+        self._begin(self._latest[target], self.settings.notify)
 
     async def send_trial(self) -> list[tuple[bool, str]]:
         return await send_trial(self._children, self.settings.notify)
 
     async def close(self) -> None:
+        """Call it once the targets are finished. The next run says what nobody has heard."""
         if self._tasks:
             self._log.warning("notify", reason=f"stopping with {len(self._tasks)} messages unsent")
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        for target, latest in self._latest.items():
+            history = self._store.histories.get(target)
+            if history and history.notified and not latest.is_delivered:
+                unheard = history.notified.unheard()
+                self._store.save_history(target, replace(history, notified=unheard))
 
-    async def _deliver(self, target: str, order: Notify, url: str) -> None:
-        clock, pause = asyncio.get_running_loop().time, _FIRST_PAUSE
-        stale_at, log = clock() + _STALE_AFTER, self._log.bind(target=target, kind=order.kind)
+    def _begin(self, outgoing: _Outgoing, urls: Sequence[str]) -> None:
+        for url in urls:
+            task = asyncio.create_task(self._deliver(outgoing, url))
+            self._tasks[task] = url
+            task.add_done_callback(self._tasks.pop)
+
+    async def _deliver(self, outgoing: _Outgoing, url: str) -> None:
+        target, order, pause = outgoing.target, outgoing.order, _FIRST_PAUSE
+        log = self._log.bind(target=target, kind=order.kind)
         async with self._queues[target, url]:
             message = await self._worded(target, order)
-            while url in (urls := self.settings.notify):  # a reload may remove it
+            while True:
                 async with self._senders[url]:
                     delivery = await send(self._children, url, message)
                 self.results["message", "failed" if delivery.problem else "ok"] += 1
+                urls = self.settings.notify
                 said = delivery.in_words(url_name(urls.index(url) + 1, urls))
                 if not delivery.problem:
+                    outgoing.is_delivered = True
                     log.info("notify", reason=said, result="ok")
                     return
-                if clock() + pause > stale_at:
+                if self._clock() + pause > outgoing.stale_at:
                     log.error("notify", reason=f"{said}; giving up", result="failed")
                     return
                 again = f"{said}; trying again in {duration(pause)}"

@@ -9,9 +9,11 @@ import json
 import logging
 import re
 import sys
+from http import HTTPStatus
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
+import requests
 from apprise import Apprise, AppriseAsset, NotifyBase
 
 _READ_TIMEOUT = 30  # seconds; after Apprise's own 4, a slow service would get each message again
@@ -26,23 +28,37 @@ _ASSET = AppriseAsset(
 
 
 def _service_at(url: str) -> NotifyBase | None:
-    """Any HTTP URL that is no known service's is taken for a webhook that wants JSON."""
     try:
-        parts = urlsplit(url)
+        urlsplit(url)
     except ValueError:
         return None
-    service = Apprise.instantiate(url, _ASSET)
-    if service is None and parts.scheme in ("http", "https"):
-        # Apprise passes on only the parameters that it finds marked with a hyphen.
-        pairs = parse_qsl(parts.query, keep_blank_values=True)
-        query = urlencode([(f"-{name}", value) for name, value in pairs])
-        as_json = parts._replace(scheme=parts.scheme.replace("http", "json"), query=query)
-        service = Apprise.instantiate(as_json.geturl(), _ASSET)
-    return service
+    return Apprise.instantiate(url, _ASSET)
+
+
+def _is_webhook(url: str) -> bool:
+    """Any HTTP URL that is no known service's is taken for a webhook that wants JSON."""
+    try:
+        requests.Request("POST", url).prepare()
+    except ValueError:
+        return False
+    return urlsplit(url).scheme in ("http", "https")
+
+
+def _post(url: str, message: dict[str, str]) -> str | None:
+    """Apprise's own `json://` would rewrite the path and the query, and so break a signed URL."""
+    body = {"title": message["title"], "message": message["body"], "type": message["level"]}
+    try:
+        reply = requests.post(url, json=body, timeout=_READ_TIMEOUT, allow_redirects=False)
+    except OSError:
+        return "it cannot be reached"
+    status = reply.status_code
+    return None if status < HTTPStatus.MULTIPLE_CHOICES else f"it answers with status {status}"
 
 
 def _send(url: str, message: dict[str, str]) -> dict[str, str | None]:
     if not (service := _service_at(url)):
+        if _is_webhook(url):
+            return {"service": "JSON", "problem": _post(url, message)}
         return {"service": None, "problem": "Apprise does not understand this URL"}
     given = dict(parse_qsl(urlsplit(url).query))
     if "rto" not in given:
@@ -63,7 +79,7 @@ def _problem(said: str) -> str:
 
 def _answer(request: dict[str, Any]) -> object:
     if "check" in request:
-        return [_service_at(url) is not None for url in request["check"]]
+        return [_service_at(url) is not None or _is_webhook(url) for url in request["check"]]
     return _send(request["url"], request["message"])
 
 

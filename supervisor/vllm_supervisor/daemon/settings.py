@@ -112,6 +112,8 @@ def _not_a_command(word: str) -> str:
     """Explain why this is no command. What follows a space or `=` may be secret, so is left out."""
     if os.path.exists(word):  # noqa: PTH110 - never raises
         return f"{word}: not an executable file"
+    if re.match(r"[\w+.-]+://", word):
+        return "a URL is not a command; repeat --notify or --heartbeat before each URL"
     if assignment := re.match(r"\w+=", word):
         return f"{assignment[0]}... is not a command; put `env` before it"
     if len(words := word.split()) > 1:

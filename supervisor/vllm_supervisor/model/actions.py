@@ -11,7 +11,7 @@ from vllm_supervisor.model.incident import Incident, Recording
 from vllm_supervisor.model.launch import Launch
 from vllm_supervisor.model.states import Ending, HookEvent
 
-MessageKind = Literal["opening", "reminder", "final", "closing"]
+MessageKind = Literal["opening", "reminder", "final", "closing", "stopping"]
 
 
 @dataclass(frozen=True)

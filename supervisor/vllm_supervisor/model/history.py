@@ -170,6 +170,10 @@ class NotifiedOutage:
     is_final: bool = False  # people have been told that there will be no further attempt
     is_over: bool = False
 
+    def unheard(self) -> "NotifiedOutage":
+        """Return it as if its last message were still due."""
+        return replace(self, notified_at=0, is_over=False)
+
 
 @dataclass(frozen=True)
 class History:

@@ -101,7 +101,9 @@ def _without_secrets(key: KeyPath) -> KeyPath:
     """Shorten a key path that may hold a secret.
 
     Where quotes are missing, YAML takes pieces of a command or of a variable's value for keys.
+    So it does with a URL in braces.
     """
+    key = tuple("URL" if "://" in str(part) else part for part in key)
     if not _may_hold_secrets(key):
         return key
     keeps_fourth_part = len(key) > 3 and (key[2] == "env" or isinstance(key[3], int))

@@ -57,9 +57,14 @@ def learn(diagnosis: Diagnosis, history: History, policy: Policy, now: float) ->
 
 def adopt(history: History, launch_id: str, policy: Policy, now: float) -> History:
     """Return a stored history without what no longer holds for this launch, policy and clock."""
+    if notified := history.notified:
+        since = notified.serving_since and min(notified.serving_since, now)
+        notified = replace(
+            notified, notified_at=min(notified.notified_at, now), serving_since=since
+        )
     if history.launch_id != launch_id:
         fresh = History(launch_id, history.restarts, history.last_cause)
-        return replace(fresh, served=history.served, hold=history.hold, notified=history.notified)
+        return replace(fresh, served=history.served, hold=history.hold, notified=notified)
 
     def usable(remedies: tuple[Applied, ...]) -> tuple[Applied, ...]:
         return tuple(
@@ -80,6 +85,7 @@ def adopt(history: History, launch_id: str, policy: Policy, now: float) -> Histo
         recent_restarts=tuple(min(at, now) for at in history.recent_restarts),
         cases=tuple(with_usable(c) for c in history.cases if c.failure.cause in policy.causes),
         remedies=usable(history.remedies),
+        notified=notified,
     )
 
 

@@ -22,13 +22,13 @@ _MARKUP = re.compile(
     r"""[@<*~|#$\\]
     | \](?=\()              # a link's text
     | _(?![^\W_])           # the end of an emphasis
-    | :(?=//|[a-z+-][\w+-]*:)  # a URL or an emoji
+    | :(?=//|[a-z+-][\w+-]*:) | (?<!\w):(?=\d+:)  # a URL or an emoji
     | &(?=\w+;)             # an entity
     """,
     re.VERBOSE,
 )
-# Chats link a host's name or address even without a scheme.
-_DOT_OF_A_HOST = re.compile(r"(?<=\w)\.(?:(?!py\b(?![/.?]))(?=[^\W\d]{2})|(?=\d+\.\d+\.\d))")
+# Chats link a host's name or address even without a scheme, and `.py` is a country's domain.
+_DOT_OF_A_HOST = re.compile(r"(?<=\w)[.\u3002\uff0e\uff61](?=[^\W\d]{2}|\d+\.\d+\.\d)")
 _FROM_THE_SERVER = ("seen", "stuck in", "raised in", "kernel")
 
 
@@ -50,41 +50,51 @@ def outage_message(
 ) -> Message:
     """`command` is the one that shows the incident."""
     outage, who = order.outage, f"{target} on {host}"
-    length = duration((outage.serving_since or outage.notified_at) - outage.began_at)
+    back_at = outage.serving_since or outage.notified_at
+    length = duration(max(back_at - outage.began_at, 0))  # the clock may have been set back
     cause = summary.cause_and_ranks(incident) if incident else outage.cause
     title = {
         "opening": f"{who} is down: {cause}",
         "reminder": f"{who} is still failing after {length}: {cause}",
         "final": f"{who} stays down until you act: {cause}",
         "closing": f"{who} serves again after {length}",
+        "stopping": f"{who} came back after {length}, but its supervisor is being stopped",
     }[order.kind]
     failures = "one failure" if outage.failures == 1 else f"{outage.failures} failures"
-    history = [("outage", f"since {timestamp(outage.began_at)}, with {failures}")]
+    since = f"since {timestamp(outage.began_at)}, with {failures}"
     rows: list[Row]
-    if order.kind == "closing":
+    if outage.is_over:
+        served = duration(outage.notified_at - back_at)
+        step = f"Nothing, if you meant to stop it. It had served for only {served}."
+        if order.kind == "closing":
+            step = summary.after_recovery(order.remedies)
         last = "last cause" if outage.failures > 1 else "cause"
-        rows = [*history, (last, cause), ("do now", summary.after_recovery(order.remedies))]
-        rows += summary.restart_rows(incident) if incident else ()
+        rows = [("outage", since), (last, cause), ("do now", step)]
+        if incident:
+            rows += summary.restart_rows(incident)
+            rows += [("try", advice) for advice in incident["advice"] if order.remedies]
     else:
         assert incident
-        step, *advice = summary.what_to_do(incident)
+        first, *advice = summary.what_to_do(incident)
         seen, done = summary.what_happened(incident), summary.what_was_done(incident)
-        rows = [step, ("cause", incident["summary"]), *seen, *done, *advice]
-        rows += history if order.kind != "opening" else ()
+        rows = [first, ("cause", incident["summary"]), *seen, *done, *advice]
+        rows.append(("outage", f"{since}; it lasts until a message says that it is over"))
     more = f"More: {command}"
     lines = _those_that_fit(map(_line, rows), _LONGEST - len(title) - len(more) - 2)
-    level: Literal["success", "failure"] = "success" if order.kind == "closing" else "failure"
-    key = f"{host}/{target}/{outage.began_at:.0f}"
+    level: Literal["success", "failure"] = "success" if outage.is_over else "failure"
+    key = f"{target}/{outage.began_at:.6f}"  # without the host, which a new container renames
     return Message(title, "\n".join([*lines, more]), level, key)
 
 
 def _line(row: Row) -> str:
     """Each begins with our label, so that a log's text cannot pass for a line of ours."""
-    label, text = row
-    text = _MARKUP.sub(lambda found: chr(ord(found[0]) + _FULL_WIDTH), printable(text).strip())
-    if label in _FROM_THE_SERVER:  # the others may hold a file's name that is to be copied
+    label, plain = row[0], printable(row[1]).strip().replace("`", "'")
+    text = _MARKUP.sub(lambda found: chr(ord(found[0]) + _FULL_WIDTH), plain)
+    if label in _FROM_THE_SERVER:
         text = _DOT_OF_A_HOST.sub("\N{ONE DOT LEADER}", text)
-    return f"{label.capitalize()}: " + text.replace("`", "'")
+    elif text != plain:  # a command or a path would look right, and fail
+        text += " (copy this from the incident)"
+    return f"{label.capitalize()}: {text}"
 
 
 def _those_that_fit(lines: Iterable[str], room: int) -> list[str]:

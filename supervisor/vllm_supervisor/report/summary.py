@@ -20,8 +20,8 @@ _SHELL_WORD = r"(?:'[^']*'|\"[^\"]*\"|\S)+"
 _SETTING = re.compile(rf"(?:-[^\s=]+ (?!-))?{_SHELL_WORD}")  # a flag stays with its value
 _NEEDLESSLY_COLD = {
     CompileCache.LOST: (
-        "vLLM compiled again what this launch had compiled before. Keep its cache (~/.cache/vllm, "
-        "or VLLM_CACHE_ROOT) on a volume that lasts."
+        "vLLM compiled again what this launch had compiled before. Keep its cache (.cache/vllm in "
+        "its home, or VLLM_CACHE_ROOT) on a volume that lasts."
     ),
     CompileCache.OFF: "vLLM's compile cache is turned off, so every start compiles.",
 }
@@ -129,6 +129,13 @@ def restart_rows(incident: Record) -> Iterator[Row]:
         yield "cold cache", _NEEDLESSLY_COLD[cache]
 
 
+def with_later_news(incident: Record, history: Record, now: float) -> Record:
+    """An incident is not updated by a later supervisor, but its target's stored history is."""
+    hold, first_token_at = history.get("hold"), history.get("first_token_at") or 0
+    is_held = bool(hold and now < hold["until"])
+    return {**incident, "has_served_since": first_token_at > incident["at"], "is_held": is_held}
+
+
 def what_to_do(incident: Record) -> Iterator[Row]:
     step, needs_a_person = _next_step(incident)
     yield "do now", step
@@ -146,24 +153,28 @@ def _next_step(incident: Record) -> tuple[str, bool]:
         return "Read the later incidents: the next launch failed too.", False
     if outcome == Outcome.INTERRUPTED:
         return "See `vllm-supervisor status`: somebody took over, or stopped the supervisor.", False
+    if incident.get("has_served_since"):
+        return "Nothing. It has served since, under a later run of the supervisor.", False
+    if incident.get("is_held"):
+        return "It is on hold. `vllm-supervisor resume` lets the supervisor go on.", True
     if incident["observed"]:
         return "Restart it, unless something else does. The supervisor only observes.", True
     if incident["action"] != Response.GIVE_UP:
-        return (
-            "Nothing yet. The supervisor is restarting it.",
-            False,
-        )
+        return "Nothing yet. The supervisor is restarting it.", False
     if incident["launch_after"] is None:
         return "Correct the launch and start it again. The supervisor will not try again.", True
-    return "It needs you. The supervisor goes on trying, but that has not helped.", True
+    return (
+        "It needs you. The supervisor tries for as long as it runs, but that has not helped.",
+        True,
+    )
 
 
 def after_recovery(remedies: Sequence[str]) -> str:
     if not remedies:
         return "Nothing. It came back."
     return (
-        f"Nothing urgent. It came back with {', '.join(remedies)}, which may cost speed; "
-        "`vllm-supervisor reset` goes back to your own launch."
+        f"Nothing urgent. It came back with {', '.join(remedies)}, which may cost speed. "
+        "`vllm-supervisor status` says when your own launch is tried again."
     )
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import signal
 import unicodedata
 
 import pytest
@@ -101,8 +102,34 @@ def test_a_launch_that_cannot_work_is_told_before_the_exit_and_closed_by_the_nex
 
         with notifying(tmp_path, *options) as daemon:
             daemon.logged("notify")
+            assert "It has served since" in daemon.ask("incidents", "1")
             assert daemon.ask("test-notify") == "sent to the URL (JSON)\n"
     assert [message["type"] for message in chat.messages] == ["failure", "success", "info"]
+
+
+def test_an_outage_that_nobody_heard_of_is_told_by_the_next_run(tmp_path):
+    with webhook() as chat:
+        for options in ([], ["--notify", f"http://127.0.0.1:{free_port()}"]):
+            with Simulated(tmp_path, "--nope", options=options, env=NO_PROXY) as daemon:
+                if options:
+                    assert daemon.logged("notify")[0]["kind"] == "opening"
+                    daemon.process.terminate()
+                daemon.exit_code()
+        with Simulated(tmp_path, "--nope", options=["--notify", chat.url], env=NO_PROXY) as daemon:
+            assert daemon.exit_code() == 3
+    (message,) = chat.messages
+    assert "Do now: Correct the launch" in message["message"]
+
+
+def test_a_url_that_a_reload_corrects_gets_the_waiting_message(tmp_path):
+    (file := tmp_path / "urls").write_text(f"http://127.0.0.1:{free_port()}")
+    with webhook() as chat, notifying(tmp_path, "--notify", file, policy=QUICK) as daemon:
+        daemon.wait_for_ranks(2)[0].kill()
+        daemon.logged("notify")
+        file.write_text(chat.url)
+        daemon.process.send_signal(signal.SIGHUP)
+        assert " is down: " in daemon.wait_for(lambda: chat.messages)[0]["title"]
+        assert any("has been removed" in event["reason"] for event in daemon.events("notify"))
 
 
 def test_the_heartbeat_stops_while_the_server_needs_a_person(tmp_path):

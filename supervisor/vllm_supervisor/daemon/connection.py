@@ -14,6 +14,7 @@ from vllm_supervisor.control.target import Target
 from vllm_supervisor.daemon.settings import stated_endpoint
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.actions import SendCanary
+from vllm_supervisor.model.digest import digest
 from vllm_supervisor.model.launch import Endpoint, node_of
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.probes import flags
@@ -23,7 +24,7 @@ from vllm_supervisor.probes.http import Client, Scraper
 from vllm_supervisor.runtimes.base import Listener, Runtime
 from vllm_supervisor.system.waiting import BlockingCalls
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.secrets import Redactor, digest
+from vllm_supervisor.vllm.secrets import Redactor
 from vllm_supervisor.vllm.settings import api_key_of, endpoint_of
 
 _NO_ADDRESS = "no port is shown to be this server's; see --url"

@@ -1,13 +1,12 @@
 """The sections of a policy that describe vLLM's logs, stacks, processes, API and flags."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Annotated, Any
 
 from pydantic import Field, Json
 
+from vllm_supervisor.model.digest import digest
 from vllm_supervisor.model.states import Role
 from vllm_supervisor.policy.values import (
     Flag,
@@ -155,7 +154,7 @@ class Canary(Section):
     @cached_property
     def digest(self) -> str:
         """A hash that histories store, so that an edited canary does not count as having worked."""
-        return _digest([self.path, self.body, self.audio, self.answer])
+        return digest([self.path, self.body, self.audio, self.answer])
 
 
 class Prompt(Section):
@@ -173,11 +172,7 @@ class Check(Section):
 
     @cached_property
     def digest(self) -> str:
-        return _digest([self.body, {name: dict(prompt) for name, prompt in self.prompts.items()}])
-
-
-def _digest(request: object) -> str:
-    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
+        return digest([self.body, {name: dict(prompt) for name, prompt in self.prompts.items()}])
 
 
 class FlagMatch(Section):

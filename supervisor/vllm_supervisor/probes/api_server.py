@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from vllm_supervisor.model.digest import digest
 from vllm_supervisor.model.launch import Endpoint
 from vllm_supervisor.system import procfs
 from vllm_supervisor.vllm.command import Command
-from vllm_supervisor.vllm.secrets import digest
 
 _MOST_SOCKETS = 4096
 

@@ -15,6 +15,7 @@ from http import HTTPStatus
 from aiohttp import FormData
 
 from vllm_supervisor.model.actions import SendCanary
+from vllm_supervisor.model.digest import digest
 from vllm_supervisor.model.observations import OVERLOADED, CanaryReturned, PauseChecked, Reply
 from vllm_supervisor.policy.grammar import Canary, Check
 from vllm_supervisor.policy.schema import Policy
@@ -23,7 +24,6 @@ from vllm_supervisor.probes.http import Client, HttpResponse, NoResponse
 from vllm_supervisor.system.waiting import ReplyTimeout
 from vllm_supervisor.vllm.command import Command
 from vllm_supervisor.vllm.dump import CANARY_ID
-from vllm_supervisor.vllm.secrets import digest
 from vllm_supervisor.vllm.settings import has_flag
 
 _MODELS = "/v1/models"

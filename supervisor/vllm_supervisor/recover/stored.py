@@ -9,13 +9,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from vllm_supervisor.model.digest import digest
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.launch import MASK, Change
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import Pattern
 from vllm_supervisor.recover.ladder import change_of, with_remedies
 from vllm_supervisor.vllm.command import Command, json_or_text
-from vllm_supervisor.vllm.secrets import digest, launch_id, patterns_of, settings_of
+from vllm_supervisor.vllm.secrets import launch_id, patterns_of, settings_of
 from vllm_supervisor.vllm.settings import api_key_of
 
 _SECRET_NAMES = Pattern(

@@ -1,6 +1,5 @@
 """Mask API keys and tokens in what the supervisor writes, and show launches as shell commands."""
 
-import hashlib
 import json
 import re
 import shlex
@@ -10,6 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from vllm_supervisor.model.digest import digest
 from vllm_supervisor.model.launch import IMAGE, MASK, SHM_SIZE, Change, Launch
 from vllm_supervisor.policy.schema import Policy
 from vllm_supervisor.policy.values import Pattern, PatternSet
@@ -190,10 +190,6 @@ def settings_of(command: Command, secret_names: Pattern) -> list[str]:
     ]
     pairs = (*command.launch.config.items(), *variables, *command.launch.container.items())
     return [f"{name}={value}" for name, value in pairs]
-
-
-def digest(words: Sequence[str]) -> str:
-    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
 
 
 def patterns_of(secrets: Iterable[str]) -> list[str]:

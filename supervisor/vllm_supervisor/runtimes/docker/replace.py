@@ -11,14 +11,13 @@ The replacement takes the original's place in a swap. Every step can safely be r
 An interrupted swap is undone if the outgoing container still runs, and is otherwise finished.
 """
 
-import hashlib
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
 
+from vllm_supervisor.model.digest import digest
 from vllm_supervisor.model.history import Document, Swap
 from vllm_supervisor.model.launch import IMAGE, IPC, SHM_SIZE, Launch
 from vllm_supervisor.runtimes.docker.client import CHANGE_TIMEOUT, ApiError
@@ -32,13 +31,13 @@ _ASKED_OF_A_NETWORK = ("IPAMConfig", "Links", "DriverOpts", "GwPriority")
 _COMPOSE = "com.docker.compose.config-hash"  # its other labels are also on the images it builds
 
 
-def digest(launch: Launch, original: Container) -> str:
+def _made_for(launch: Launch, original: Container) -> str:
     """Return a hash of the launch, or an empty string if it is the user's own."""
     ours, theirs = (
-        json.dumps([each.argv, dict(each.env), dict(each.container)], sort_keys=True)
+        digest([each.argv, dict(each.env), dict(each.container)])
         for each in (launch, original.launch)
     )
-    return "" if ours == theirs else hashlib.sha256(ours.encode()).hexdigest()[:16]
+    return "" if ours == theirs else ours
 
 
 def creation_request(
@@ -165,10 +164,10 @@ class Replacer:
         return holder
 
     def has_launch(self, launch: Launch, holder: Container) -> bool:
-        return digest(launch, self.owner.original or holder) == self.owner.ownership.made_for
+        return _made_for(launch, self.owner.original or holder) == self.owner.ownership.made_for
 
     def is_original(self, launch: Launch, holder: Container) -> bool:
-        return not digest(launch, self.owner.original or holder)
+        return not _made_for(launch, self.owner.original or holder)
 
     async def leave_stopped(self, holder: Container | None, launch: Launch, grace: float) -> None:
         """Leave the container stopped, and replaced by one with this launch if possible."""
@@ -204,7 +203,7 @@ class Replacer:
         if (outgoing := await self._engine.inspect(before.current)) and outgoing.name != self._name:
             raise SwapFailed(f"{self._name} has been renamed to {outgoing.name}")
         original = owner.original or owner.latest
-        made_for = digest(launch, original)
+        made_for = _made_for(launch, original)
         if not made_for and (parked := await self._engine.named(self._parking_name(original))):
             swap = Swap(before.current, parked.name, made_for, None)
         else:

@@ -46,6 +46,8 @@ class Container:
         self.host_config: Document = document.get("HostConfig") or {}
         self.state: Document = document.get("State") or {}
         self.labels: dict[str, str] = self.config.get("Labels") or {}
+        # Only this label shows that Compose made it, as the others are also on images it builds.
+        self.definition = self.labels.get("com.docker.compose.config-hash")
 
         network = document.get("NetworkSettings") or {}
         self.networks: dict[str, Document] = network.get("Networks") or {}

@@ -28,7 +28,6 @@ from vllm_supervisor.system.waiting import wait_until
 # Docker copies these from the image into each container, where they look like the user's.
 _FROM_IMAGE = ("User", "WorkingDir", "Healthcheck", "StopSignal", "Shell")
 _ASKED_OF_A_NETWORK = ("IPAMConfig", "Links", "DriverOpts", "GwPriority")
-_COMPOSE = "com.docker.compose.config-hash"  # its other labels are also on the images it builds
 
 
 def _made_for(launch: Launch, original: Container) -> str:
@@ -291,7 +290,7 @@ class Replacer:
             return
         if container.is_being_removed and await self.wait_until_gone(container):
             return
-        can_be_parked = _COMPOSE not in container.labels and not container.removes_itself
+        can_be_parked = container.definition is None and not container.removes_itself
         if not (can_be_parked and self._is_users_original(container)):
             await self._engine.remove(container.id)
         elif container.name != (name := self._parking_name(container)):

@@ -39,7 +39,6 @@ from vllm_supervisor.vllm.settings import shutdown_seconds
 
 T = TypeVar("T")
 
-_COMPOSE_DIGEST = "com.docker.compose.config-hash"
 _POLL_INTERVAL = 10  # seconds between checks when no event comes
 _RETRY = 0.5  # seconds
 _NO_LABEL = "the container of this name does not have the label"
@@ -223,9 +222,7 @@ class DockerRuntime(SharedRuntime):
             return seen.Discovered(launch, None)
         self._found = holder
         running = replace(holder.launch, config=launch.config)
-        return seen.Discovered(
-            launch, running, is_new, definition=holder.labels.get(_COMPOSE_DIGEST)
-        )
+        return seen.Discovered(launch, running, is_new, definition=holder.definition)
 
     async def _follow(self, container: Container, listener: Listener) -> seen.Launched:
         run = await ContainerRun.of(self._engine, container)

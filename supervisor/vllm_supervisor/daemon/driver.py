@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, assert_never
@@ -21,7 +21,7 @@ from vllm_supervisor.model import actions as do
 from vllm_supervisor.model import observations as seen
 from vllm_supervisor.model.history import History
 from vllm_supervisor.model.observations import CompanionPrinted
-from vllm_supervisor.model.states import Ending, State, UsageError
+from vllm_supervisor.model.states import Ending, State
 from vllm_supervisor.model.status import TargetStatus
 from vllm_supervisor.policy.schema import Probes
 from vllm_supervisor.probes.host import GpuReader
@@ -360,12 +360,10 @@ class Driver(BaseDriver):
     async def _stop(self, order: do.StopServer) -> seen.Event:
         await self._disconnect()  # vLLM waits for open connections before it exits
         stopped = await self.runtime.stop(order)
-        with suppress(UsageError):  # vLLM will report it
-            coming = self.target.next_launch or self.target.launch
-            command = Command(coming, self.target.policy.command_line)
-            config = await self.runtime.read_config(command)
-            if config != coming.config:
-                self.feed(seen.ConfigChanged(config))
+        coming = self.target.next_launch or self.target.launch
+        reread = await self.runtime.with_config(coming, self.target.policy.command_line)
+        if reread.config != coming.config:
+            self.feed(seen.ConfigChanged(reread.config))
         return stopped
 
     async def _disconnect(self) -> None:

@@ -35,9 +35,9 @@ def print_dump(server, *requests, engine=0):
     server.world.feed(Printed(logged(dump(*requests), who)))
 
 
-def crash(server, *requests, error=f"RuntimeError: {ILLEGAL_ACCESS}"):
+def crash(server, *requests):
     """The engine fails in a step with these requests, and the server exits."""
     print_dump(server, *requests)
     server.say("EngineCore encountered a fatal error.", level="ERROR")
-    server.say(error, level="ERROR")
+    server.say(f"RuntimeError: {ILLEGAL_ACCESS}", level="ERROR")
     server.exit(0)

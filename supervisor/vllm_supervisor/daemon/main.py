@@ -121,7 +121,7 @@ def systemd_status(targets: Sequence[TargetStatus]) -> str:
 
 
 async def supervise(
-    settings: Settings, reread: Callable[[], Settings], handover: Handover | None = None
+    settings: Settings, reread: Callable[[], Settings], handover: Handover | None
 ) -> Ending:
     """Run the daemon. Raises UsageError, but only before anything is launched."""
     # What has been imported stays. Without it a full collection is quick, and can come more often,

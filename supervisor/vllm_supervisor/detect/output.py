@@ -38,9 +38,7 @@ _KEPT = frozenset({"kept"})  # in place of the kinds of a meaningless line that 
 _MAX_HEADERS = 256
 
 
-def read_lines(
-    server: ServerState, at: float, lines: Sequence[str], node: int = 0
-) -> tuple[str, ...]:
+def read_lines(server: ServerState, at: float, lines: Sequence[str], node: int) -> tuple[str, ...]:
     """Apply a batch of lines. Return them for recording, with unsafe ones left empty."""
     shortcut, kept = Shortcut(server), []
     take = shortcut.take

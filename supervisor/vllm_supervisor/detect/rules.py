@@ -103,7 +103,7 @@ def first_match(
     return next(found, None)
 
 
-def matches(rule: Rule, facts: Facts, patience: float = 0) -> bool:
+def matches(rule: Rule, facts: Facts, patience: float) -> bool:
     seconds = seconds_until_match(rule, facts, patience)
     return seconds is not None and seconds <= 0
 

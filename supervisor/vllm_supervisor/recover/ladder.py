@@ -33,8 +33,8 @@ def next_remedies(
     kept: Sequence[Applied],
     command: Command,
     policy: Policy,
-    last_image: str | None = None,
-    shared_ray: bool = False,
+    last_image: str | None,
+    shared_ray: bool,
 ) -> NextRemedies:
     """Choose the first untried remedy; once all are tried, all together; after that, none.
 

@@ -19,7 +19,7 @@ _COLOURS = {"info": Colour.CYAN, "warning": Colour.YELLOW, "error": Colour.RED}
 
 
 def event_log(
-    write_line: Callable[[str], None], *, readable: bool, colour: bool, is_fleet: bool = False
+    write_line: Callable[[str], None], *, readable: bool, colour: bool, is_fleet: bool
 ) -> Log:
     def render(_: object, __: str, event: EventDict) -> str:
         return readable_event(event, colour=colour, is_fleet=is_fleet)

@@ -110,9 +110,9 @@ class RealVllm(Daemon):
         lines = self.call("/metrics")[1].splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
-    def survive(self, strike, report, ranks=2):
+    def survive(self, strike, report):
         """Do harm to a serving server, and see it through to a clean recovery."""
-        workers = self.wait_for_ranks(ranks)
+        workers = self.wait_for_ranks(2)
         number = len(self.incidents()) + 1
         tree = psutil.Process(self.status()["pid"])
         processes = [tree, *tree.children(recursive=True)]

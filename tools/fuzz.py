@@ -1,4 +1,4 @@
-"""Fuzz one parser with atheris, against the checks in `core/test_parser_properties.py`.
+"""Fuzz one parser with atheris, against the checks in `tests/unit/test_parser_properties.py`.
 
     .venv/bin/pip install --target /tmp/atheris atheris
     PYTHONPATH=/tmp/atheris .venv/bin/python -m tools.fuzz PARSER -max_total_time=240

@@ -71,7 +71,7 @@ class Instance:
     quiet_until: float = 0  # ticks before this have nothing to do, unless something else comes
     is_outdated: bool = False  # it was adopted with an earlier command, and is to be replaced
     cured_history: History | None = None  # with the remedies that its new container lacks
-    was_serving: bool = False  # under an earlier supervisor
+    was_serving: bool = False  # the history shows that it gave tokens before we adopted it
     has_served: bool = False
     is_in_history: bool = False  # as a launch that has served
     probes_sent_at: dict[type, float] = field(default_factory=dict)  # by the type of their action

@@ -84,7 +84,7 @@ class Target:
     observing: bool = False  # decide and record, but never act
     nodes: int = 1  # in our group, of which we are the leader
     sends_canaries: bool = True  # a replay takes them from its recording instead
-    was_ready: bool = False  # a moment ago, under the version that we have taken over from
+    was_ready: bool = False  # at an upgrade, the version that we took over from reported it ready
     next_launch: Launch | None = None  # the user's new one, for when this server has ended
 
     phase: Phase = field(default_factory=Pending)  # only `machine._move` assigns it

@@ -33,7 +33,7 @@ class Follower(BaseDriver):
         )
         self._wakeup = asyncio.Event()
         self._line = LeaderConnection(membership, self._part, self._log, self._wakeup.set)
-        self._killing: asyncio.Task[object] | None = None
+        self._killing: asyncio.Task[object] | None = None  # kept, or it could be collected
 
     async def run(self, on_change: Callable[[], None]) -> Ending:
         """Run until we are asked to stop. Only the leader gives up."""

@@ -114,7 +114,7 @@ class ServerState:
     furthest_phase: int = 0
     phase_count: int = 0  # how often the furthest phase has changed
     listening_at: float | None = None  # when it said, or was seen, to be listening
-    was_up: bool = False  # before we attached to it
+    was_up: bool = False  # by its earlier output, it was listening before we attached to it
     logged_port: int | None = None
     settings: dict[str, float] = field(default_factory=dict)  # by flag
     switches: set[str] = field(default_factory=set)  # the flags that the log shows to be on

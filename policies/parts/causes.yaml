@@ -194,7 +194,7 @@ causes:
     outside: true
     last_resort: false
     ladder: [lower-utilization]
-    advice: Stop the other process; nvidia-smi or `incidents ID --full` shows its pid.
+    advice: Stop the other process; nvidia-smi or the incident's full report shows its pid.
 
   host-oom:
     summary: The host or the container ran out of memory.

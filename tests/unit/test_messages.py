@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from tests.timeline import ENGINE, World, policy
-from vllm_supervisor.model import actions as do
+from tests.unit.test_notifications import sent
 from vllm_supervisor.model.observations import Host, KernelMessage, StopRequested
 from vllm_supervisor.report.incident import incident_in_brief, incident_text
 from vllm_supervisor.report.messages import outage_message
@@ -53,10 +53,6 @@ ACTIVE = re.compile(
 )
 
 
-def orders(world):
-    return [action for action in world.actions if isinstance(action, do.Notify)]
-
-
 def worded(order, **changes):
     incident = asdict(replace(order.incident, **changes))
     return outage_message(order, "chat", "gpu-7", incident, "vllm-supervisor incidents 1")
@@ -77,7 +73,7 @@ def hung():
 
 
 def test_the_opening_says_what_to_do_where_it_stuck_and_what_was_done(hung):
-    message = worded(orders(hung)[2])
+    message = worded(sent(hung)[2])
     assert message.title == "chat on gpu-7 is down: silent-rank, rank 5"
     lines = message.body.splitlines()
     assert lines[0] == "Do now: Nothing yet. The supervisor is restarting it."
@@ -89,7 +85,7 @@ def test_the_opening_says_what_to_do_where_it_stuck_and_what_was_done(hung):
 
 
 def test_the_closing_names_the_fallback_and_resolves_its_own_opening_only(hung):
-    first, _, opening, closing = map(worded, orders(hung))
+    first, _, opening, closing = map(worded, sent(hung))
     length = round(hung.incidents[1].outage_seconds)
     assert re.fullmatch(
         f"chat on gpu-7 serves again after ({length}|{length + 1}) s", closing.title
@@ -97,7 +93,7 @@ def test_the_closing_names_the_fallback_and_resolves_its_own_opening_only(hung):
     assert "It came back with piecewise-graphs" in closing.body
     assert (opening.level, closing.level) == ("failure", "success")
     assert "Try: If it is always the same rank" in closing.body
-    elsewhere = outage_message(orders(hung)[-1], "chat", "another-container", None, "")
+    elsewhere = outage_message(sent(hung)[-1], "chat", "another-container", None, "")
     assert first.key != opening.key == closing.key == elsewhere.key
 
 
@@ -105,25 +101,25 @@ def test_a_stop_soon_after_an_outage_is_not_called_a_recovery():
     world = World().serving()
     world.server.exit(1)
     world.run(1).serving().run(5).feed(StopRequested(15))
-    message = worded(orders(world)[-1])
+    message = worded(sent(world)[-1])
     assert message.title.endswith("but its supervisor is being stopped")
     assert re.search(r"It had served for only \d(\.\d)? s", message.body)
 
 
 def test_advice_that_had_to_be_changed_says_so(hung):
-    body = worded(orders(hung)[0], advice=("Run `ls ~/a`.", "Run `ls /a`.")).body
+    body = worded(sent(hung)[0], advice=("Run `ls ~/a`.", "Run `ls /a`.")).body
     assert "'ls \uff5e/a'. (copy this from the incident)\nIf it recurs: Run 'ls /a'.\n" in body
 
 
 def test_a_closing_needs_no_incident(hung):
-    message = outage_message(orders(hung)[-1], "chat", "gpu-7", None, "vllm-supervisor incidents")
+    message = outage_message(sent(hung)[-1], "chat", "gpu-7", None, "vllm-supervisor incidents")
     assert "Cause: silent-rank\n" in message.body
 
 
 @given(st.lists(st.sampled_from(MARKUP), min_size=1, max_size=12).map("".join))
 def test_text_from_a_log_neither_mentions_nor_links_nor_formats(hung, text):
     xid = Host(xid_errors=(KernelMessage(1, text),))
-    order = orders(hung)[0]
+    order = sent(hung)[0]
     body = worded(order, reason=text, frame=f"x{text}", raised_in=f"y{text}", host=xid).body
     assert not ACTIVE.search(body)
     assert all(re.match("[A-Z][a-z ]+: ", line) for line in body.splitlines())
@@ -133,14 +129,14 @@ def test_text_from_a_log_neither_mentions_nor_links_nor_formats(hung, text):
 
 def test_the_text_can_still_be_read_and_searched_for(hung):
     text = "torch.OutOfMemoryError: <class 'x'> in _run at a_b.py:3, 1.5 GiB, see https://a.org"
-    body = worded(orders(hung)[0], reason=text).body
+    body = worded(sent(hung)[0], reason=text).body
     assert "in _run at a_b\u2024py:3, 1.5 GiB" in body
     assert f"Seen: {text}\n" in unicodedata.normalize("NFKC", body)
 
 
 def test_a_long_one_keeps_what_to_do_and_fits_a_pager(hung):
     long = dict.fromkeys(("reason", "raised_in"), "é" * 600)
-    message = worded(orders(hung)[0], **long, advice=("a" * 2000, "Look."))
+    message = worded(sent(hung)[0], **long, advice=("a" * 2000, "Look."))
     assert len(message.title) + len(message.body) <= 1000
     assert re.fullmatch(
         "Do now: .*\nIf it recurs: Look.\n(Outage: .*\n)?More: .*", message.body, re.S

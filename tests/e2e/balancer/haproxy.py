@@ -103,15 +103,15 @@ def complete(port, body, timeout):
 
 
 @contextmanager
-def traffic(port, body, *, clients=4, pause=0.1, timeout=120):
+def traffic(port, body, *, timeout=120):
     """Give the outcomes so far. No client retries, and the last requests are waited for."""
     outcomes, enough = [], Event()
 
     def keep_asking():
-        while not enough.wait(pause):
+        while not enough.wait(0.1):
             outcomes.append(complete(port, body, timeout))
 
-    asking = [in_background(keep_asking) for _ in range(clients)]
+    asking = [in_background(keep_asking) for _ in range(4)]
     try:
         yield outcomes
     finally:

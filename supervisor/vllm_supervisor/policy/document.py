@@ -103,9 +103,8 @@ def _without_secrets(key: KeyPath) -> KeyPath:
     Where quotes are missing, YAML takes pieces of a command or of a variable's value for keys.
     So it does with a URL in braces.
     """
-    key = tuple("URL" if "://" in str(part) else part for part in key)
     if not _may_hold_secrets(key):
-        return key
+        return tuple("URL" if "://" in str(part) else part for part in key)
     keeps_fourth_part = len(key) > 3 and (key[2] == "env" or isinstance(key[3], int))
     own, rest = key[:2], key[2 : 4 if keeps_fourth_part else 3]
     return own + tuple(

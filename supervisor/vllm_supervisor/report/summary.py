@@ -36,6 +36,7 @@ def summary_rows(incident: Record) -> list[Row]:
     return [
         ("when", f"{timestamp(incident['at'])}, while {incident['stage']}"),
         *what_happened(incident),
+        *_companion_logs(incident),
         *_callers(incident),
         *what_was_done(incident),
         *_outcome(incident),
@@ -54,6 +55,12 @@ def what_happened(incident: Record) -> Iterator[Row]:
         if message["seconds_ago"] <= incident["at"] - (incident["outage_began_at"] or 0) + 60:
             yield "kernel", shortened(message["text"])
             break
+
+
+def _companion_logs(incident: Record) -> Iterator[Row]:
+    """Or the reader would search vLLM's own log in vain."""
+    if logs := dict.fromkeys(quote["log"] for quote in incident["evidence"] if quote["log"]):
+        yield "in the log", shortened(", ".join(logs))
 
 
 def _callers(incident: Record) -> Iterator[Row]:

@@ -35,7 +35,7 @@ def test_a_fallback_shows_everywhere_and_outlives_the_supervisor(tmp_path):
             (1, "vllm", [1], "restart"),
             (2, "vllm", [1], "fallback"),
         ]
-        assert "launch_kernel (" in cli("incidents", 2, *where).stdout
+        assert "launch_kernel (" in cli("incidents", 2, "--full", *where).stdout
 
     assert "stopped: no supervisor is running" in cli("status", *where).stdout
     with Simulated(tmp_path, "-tp", "2", **options) as daemon:

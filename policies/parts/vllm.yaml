@@ -76,6 +76,8 @@ logs:
     graph: '^(\[\S+\] )?Directly load (AOT compilation|the compiled graph)'
   cache_miss:
     graph: '^(\[\S+\] )?(Cache the graph .* for later use|saved AOT compiled function to )'
+  cache_unusable:
+    graph: '^(\[\S+\] )?Compiling model again due to a load failure'
   cache_off:
     graph: '^(\[\S+\] )?vLLM.s torch\.compile cache is disabled'
   # The first of these tells whether Ray's workers inherit the server's variables.

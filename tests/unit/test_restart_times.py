@@ -68,13 +68,17 @@ def test_the_steps_add_up_to_the_time_from_the_verdict():
         (["Cache the graph for dynamic shape for later use"], "lost"),
         (["Cache the graph of shape None for later use"], "lost"),
         ([WARM, f"[eagle_head] saved AOT compiled function to {FOLDER}"], "lost"),
+        (
+            [f"[backbone] Compiling model again due to a load failure from {FOLDER}", COLD],
+            "unusable",
+        ),
         (["vLLM's torch.compile cache is disabled."], "off"),
     ],
 )
 def test_a_cache_that_this_launch_has_filled_should_be_warm(lines, cache):
     incident = restarted(*lines).incidents[0]
     assert incident.compile_cache == cache
-    assert ("cold cache" in dict(restart_rows(asdict(incident)))) == (cache in ("lost", "off"))
+    assert ("cold cache" in dict(restart_rows(asdict(incident)))) == (cache not in (None, "warm"))
 
 
 def test_a_fallback_must_compile_once_and_only_once():

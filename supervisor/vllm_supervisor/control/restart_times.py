@@ -36,6 +36,8 @@ def _cache(target: Target, instance: Instance) -> CompileCache | None:
     uses, history = instance.server.cache_uses, target.history
     if "cache_off" in uses:
         return CompileCache.OFF
+    if "cache_unusable" in uses:
+        return CompileCache.UNUSABLE
     if "cache_miss" not in uses:
         return CompileCache.WARM if "cache_hit" in uses else None
     # The cache's key has the flags, the variables and the code, so any change makes it cold.

@@ -28,7 +28,7 @@ _WARNINGS_IN_A_ROW = 150  # seconds; vLLM repeats the warning every 60 while it 
 _VARYING = re.compile(r"\b[^\W\d]*+\d\w*")
 # During start-up, a line that matches only these kinds can still count as a new kind of line.
 _PLAIN = {"setting", "private", "relay", "harmless", "address", "own_ray", "shared_ray", "context"}
-_PLAIN |= {"cache_hit", "cache_miss", "cache_off"}
+_PLAIN |= {"cache_hit", "cache_miss", "cache_unusable", "cache_off"}
 # Once the API server takes requests, any other line that it prints may contain a client's text.
 _SAFE_FROM_API_SERVER = {"tokens", "statistics", "listening", "failed", "shutdown", "rescaled"}
 _ONCE_UP = {"listening", "response", "statistics", "tokens"}
@@ -277,7 +277,7 @@ def _interpret(server: ServerState, at: float, line: Line, meaning: Meaning) -> 
             server.version = server.clean(groups["version"][:64])
         case "own_ray" | "shared_ray" if server.up_at is None and server.joined_ray is None:
             server.joined_ray = kind == "shared_ray"
-        case "cache_hit" | "cache_miss" | "cache_off" if server.up_at is None:
+        case "cache_hit" | "cache_miss" | "cache_unusable" | "cache_off" if server.up_at is None:
             server.cache_uses.add(kind)
         case "rank" if line.source:
             _note_rank(server, line.source, groups)

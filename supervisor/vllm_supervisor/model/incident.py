@@ -36,6 +36,7 @@ class CompileCache(StrEnum):
     WARM = "warm"
     COLD = "cold"  # as it must be for a launch that is new
     LOST = "lost"  # cold, though the same launch has filled it before
+    UNUSABLE = "unusable"  # it was there, but vLLM could not load it
     OFF = "off"
 
 

@@ -36,6 +36,7 @@ class Logs(Section):
     setting: Patterns
     cache_hit: Patterns = {}
     cache_miss: Patterns = {}
+    cache_unusable: Patterns = {}
     cache_off: Patterns = {}
     own_ray: Patterns
     shared_ray: Patterns

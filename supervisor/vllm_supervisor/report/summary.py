@@ -23,6 +23,10 @@ _NEEDLESSLY_COLD = {
         "vLLM compiled again what this launch had compiled before. Keep its cache (.cache/vllm in "
         "its home, or VLLM_CACHE_ROOT) on a volume that lasts."
     ),
+    CompileCache.UNUSABLE: (
+        "vLLM found its cache but could not load it, so it compiled again. Its log gives the "
+        "reason, after the words 'load failure'."
+    ),
     CompileCache.OFF: "vLLM's compile cache is turned off, so every start compiles.",
 }
 

@@ -34,7 +34,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
 
 test-long: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/long $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal tests/long $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from contextlib import suppress
 from http.client import IncompleteRead
 
 import pytest
@@ -32,8 +33,9 @@ def hangs(call):
 def dies_in_a_stream(call):
     call.begin_stream()
     call.send(ENGINE_DEAD)
-    call.send(b"data: [DONE]\n\n")
-    call.send(b"")
+    with suppress(ConnectionError):  # HAProxy may have given up on this replica already
+        call.send(b"data: [DONE]\n\n")
+        call.send(b"")
 
 
 CRASHES = {

@@ -60,6 +60,12 @@ def request(port, path, body=None, headers=None, timeout=30):
         return response.status, response.read().decode()
 
 
+def counted(server, name):
+    """One of vLLM's own counters, summed over its labels."""
+    lines = request(server.port, "/metrics")[1].splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
+
 def events_in(lines, name=None):
     events = [json.loads(line) for line in lines if line.startswith('{"logger": "vllm-sup')]
     return [event for event in events if name in (None, event["event"])]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks.cost import servers
 from benchmarks.cost.figures import Figure, Setting
+from tests.harness import counted
 
 MOST_A_MINUTE = 2
 _SETTLING = 15  # seconds; a start asks every prompt once, to learn the right answers
@@ -15,9 +16,9 @@ def measure(setting: Setting) -> Iterator[Figure]:
     with servers.one_server(setting, "canaries") as server:
         server.wait_for_ranks(2)
         time.sleep(_SETTLING)
-        before = servers.counted(server, "request_success_total")
+        before = counted(server, "request_success_total")
         time.sleep(60 * minutes)
-        requests = servers.counted(server, "request_success_total") - before
+        requests = counted(server, "request_success_total") - before
         if server.incidents():
             raise RuntimeError("an idle server was restarted")
     if not requests:

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.cost.figures import Setting
 from benchmarks.cost.release import Program
 from tests.e2e.real_vllm.server import RealVllm
-from tests.harness import SUPERVISOR, Daemon, free_port, request
+from tests.harness import SUPERVISOR, Daemon, free_port
 from tests.integration.simulated import Simulated
 
 
@@ -32,12 +32,6 @@ def one_server(setting: Setting, name: str, program: Program = SUPERVISOR) -> Re
 
 def simulated(folder: Path, program: Program = SUPERVISOR) -> Simulated:
     return Simulated(folder, "-tp", "2", policy=None, patience=300, program=program)
-
-
-def counted(server: RealVllm | Simulated, name: str) -> float:
-    """One of vLLM's own counters, summed over its labels."""
-    lines = request(server.port, "/metrics")[1].splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
 class Fleet(Daemon):

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from benchmarks.cost import servers
 from benchmarks.cost.figures import PAIRS, Figure, Setting, mean_and_noise
 from tests.e2e.real_vllm.server import MODEL, RealVllm
-from tests.harness import in_background, request
+from tests.harness import counted, in_background, request
 from tests.integration.simulated import Simulated
 
 CLIENTS = 8
@@ -26,7 +26,7 @@ def measure(setting: Setting) -> Iterator[Figure]:
     window, done = 8 if setting.real else 4, threading.Event()
     with servers.one_server(setting, "throughput") as server:
         server.wait_for_ranks(2)
-        at_first = servers.counted(server, _GENERATED)
+        at_first = counted(server, _GENERATED)
         clients = [in_background(_ask_until, server.port, 48 + n, done) for n in range(CLIENTS)]
         _tokens_a_second(server, 3 * window, watched=True)  # to warm up
         earlier_checks, rates = server.metric("canaries_total", reply="answered"), []
@@ -37,7 +37,7 @@ def measure(setting: Setting) -> Iterator[Figure]:
         done.set()
         printed = server.stdout.stat().st_size + server.stderr.stat().st_size
         theirs = sum(client.result() for client in clients)
-        ours = servers.counted(server, _GENERATED) - at_first - theirs
+        ours = counted(server, _GENERATED) - at_first - theirs
     if checks < LEAST_CHECKS:
         raise RuntimeError(f"only {checks:.0f} checks of answers fell into the comparison")
     # A server that had filled its pipe would have waited, and made us look good.
@@ -69,8 +69,8 @@ def _ask_until(port: int, tokens: int, done: threading.Event) -> int:
 def _tokens_a_second(server: RealVllm | Simulated, seconds: float, *, watched: bool) -> float:
     try:
         server.process.send_signal(signal.SIGCONT if watched else signal.SIGSTOP)
-        before, began = servers.counted(server, _GENERATED), time.monotonic()
+        before, began = counted(server, _GENERATED), time.monotonic()
         time.sleep(seconds)
-        return (servers.counted(server, _GENERATED) - before) / (time.monotonic() - began)
+        return (counted(server, _GENERATED) - before) / (time.monotonic() - began)
     finally:
         server.process.send_signal(signal.SIGCONT)

@@ -229,11 +229,10 @@ class _Daemon:
     async def send_heartbeats(self) -> None:
         """The first waits until a target serves, or a supervisor that keeps exiting would pass."""
         fleet = self.fleet
-        first_by = self._tools.clock() + fleet.settings.policy.notifications.heartbeat_every
-        while self._tools.clock() < first_by and not any(  # noqa: ASYNC110
-            driver.state is State.SERVING for driver in fleet.drivers.values()
-        ):
-            await asyncio.sleep(_TICK)
+        await wait_until(
+            lambda: any(driver.state is State.SERVING for driver in fleet.drivers.values()),
+            fleet.settings.policy.notifications.heartbeat_every,
+        )
         await self._tools.notifier.beat(
             lambda: fleet.heartbeat_age < _STUCK and not fleet.needs_a_person
         )

@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.balancer.haproxy import CONFIG, balancer, complete, edited, problems, traffic
 from tests.e2e.lab.engine import wait_for
-from tests.harness import SUPERVISOR, in_background, request
+from tests.harness import SUPERVISOR, counted, in_background
 from tests.integration.simulated import Simulated
 from vllm_supervisor.simulator.faults import Fault
 
@@ -42,14 +42,9 @@ def supervised(folder, *, verdict_after="2s", faults=(), config=CONFIG, program=
         yield proxy, *daemons.values()
 
 
-def count(daemon, name):
-    lines = request(daemon.port, "/metrics")[1].splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
-
-
 def wait_for_more(daemon, name, more):
-    wanted = count(daemon, name) + more
-    wait_for(lambda: count(daemon, name) >= wanted)
+    wanted = counted(daemon, name) + more
+    wait_for(lambda: counted(daemon, name) >= wanted)
 
 
 def wait_for_clients(*daemons):

@@ -314,11 +314,13 @@ def nvml(monkeypatch):
     def unsupported(_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
-    gpu = SimpleNamespace(readings=[(7, [42])])
+    gpu = SimpleNamespace(readings=[(7, [42])], reserved=2, is_old=False)
 
-    def memory(_):
-        gpu.used, gpu.pids = gpu.readings.pop(0)
-        return SimpleNamespace(used=gpu.used, total=80)
+    def memory(_, version=None):
+        if version and gpu.is_old:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+        used, gpu.pids = gpu.readings.pop(0)
+        return SimpleNamespace(used=used if version else used + gpu.reserved, total=80)
 
     for name, function in {
         "nvmlInit": lambda: None,
@@ -336,8 +338,14 @@ def nvml(monkeypatch):
     return gpu
 
 
-async def test_a_gpu_reports_what_it_can(nvml):
+async def test_a_gpu_reports_what_it_can_and_what_its_driver_reserves_is_not_in_use(nvml):
     assert (await GpuReader().sample(30)).gpus == (Gpu(0, "H100", 7, 80, None, (42,)),)
+
+
+async def test_an_old_driver_s_memory_is_read_too(nvml):
+    nvml.is_old = True
+    (gpu,) = (await GpuReader().sample(30)).gpus
+    assert (gpu.used_bytes, gpu.total_bytes) == (9, 80)
 
 
 async def test_a_stuck_driver_is_a_missing_probe(nvml, monkeypatch):

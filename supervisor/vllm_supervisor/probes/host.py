@@ -187,7 +187,10 @@ def _read(index: int) -> Gpu:
         except pynvml.NVMLError:  # MIG and unified memory support only some; a lost GPU none
             return None
 
-    memory = ask(pynvml.nvmlDeviceGetMemoryInfo)
+    # Version 1 counts what the driver reserves as used, which nvidia-smi does not. It is asked
+    # only where the driver is too old for version 2.
+    memory = ask(lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2))
+    memory = memory or ask(pynvml.nvmlDeviceGetMemoryInfo)
     utilization = ask(pynvml.nvmlDeviceGetUtilizationRates)
     return Gpu(
         index,

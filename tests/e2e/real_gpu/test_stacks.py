@@ -32,6 +32,8 @@ WAYS = {
 async def test_a_wait_has_one_stack_for_py_spy_and_our_plugin_and_shows_no_work(way, tmp_path):
     assert place(tmp_path, {})
     with worker("wait", way, env={"PYTHONPATH": str(tmp_path)}) as process:
+        if way == "compiled-launch":
+            await until_compile_workers_have_started(process.pid)
         _, *looks = await watch(process.pid, 4)  # the first covers the way into the wait
         from_plugin = await ask(Plugins(tmp_path), process.pid)
     print(way, looks[0].position, f"{mean(look.cores for look in looks):.2f} cores")
@@ -53,6 +55,13 @@ async def test_a_kernel_of_a_minute_never_shows_work_and_ends_well_though_it_is_
         assert process.wait(PATIENCE) == 0
     assert len({look.position for look in looks}) == 1
     assert not [sign for look in looks for sign in look.signs]
+
+
+async def until_compile_workers_have_started(pid):
+    """A first compile starts them and does not wait. Their imports are work, but must end."""
+    async with asyncio.timeout(45):  # while the kernel still runs
+        while signs := (await watch(pid, 1))[0].signs:
+            print(signs)
 
 
 async def ask(plugins, pid):
